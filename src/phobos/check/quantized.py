@@ -92,17 +92,29 @@ def _check_multiple(call: Call, size: Value | Size, multiple: int, message: str)
         raise call.cx.error(filled(message, f"{form.constant % multiple} past one" if form.terms else form.constant))
 
 
-def _check_grouped(call: Call, operand: _Operand) -> None:
+def _check_grouped(call: Call, operand: _Operand, block: int) -> None:
     cx, view = call.cx, operand.view
-    whole, start = views.whole(cx, view.memory, view.name), f"{call} takes whole rows, in groups of {GROUP}"
-    message = f"{start}: {operand.text} must start at column {{wanted}}, not {{given}}"
-    require(cx, view.offsets[-1], 0, message, ("another", ""))
-    message = f"{start}: {operand.text} must have all {{wanted}} columns, not {{given}}"
-    require(cx, view.shape[-1], whole.shape[-1], message, ("some", "the"))
+    whole, start = views.whole(cx, view.memory, view.name), f"{call} takes rows that are interleaved in {GROUP}s"
+    message = f"{start}: {operand.text} must start at column {GROUP * block} * b for block b, not at {{given}}"
+    _check_multiple(call, view.offsets[-1], GROUP * block, message)
+    if cx.form(view.shape[-1]) != cx.form(whole.shape[-1]):
+        message = f"{start}: the rows of `{view.name}` must be whole blocks of {block}, but have {{given}} columns"
+        _check_multiple(call, whole.shape[-1], block, message)
     message = f"{start}: {operand.text} must start at a row that is a multiple of {GROUP}, not {{given}}"
     _check_multiple(call, view.offsets[-2], GROUP, message)
     message = f"{start}: `{view.name}` must be padded to a multiple of {GROUP} rows, but has {{given}}"
     _check_multiple(call, whole.shape[-2], GROUP, message)
+
+
+def _warn_if_not_interleaved(call: Call, a: _Operand, w: _Operand, product: Product) -> None:
+    """A start that is computed as for plain rows passes the other checks, if it is a multiple of eight blocks."""
+    cx, weights, block = call.cx, product.format.block_weights, product.decoder.block_bytes
+    k, column = a.view.offsets[-1], cx.form(w.view.offsets[-1])
+    is_plain = column * weights == cx.form(k) * block or column == cx.form(calculate(cx, "div", k, weights)) * block
+    if is_plain and column != cx.form(0):
+        message = f"{w.text} starts at another block than {a.text}, because its rows are interleaved in {GROUP}s"
+        help = f"block b of the weights starts at column {GROUP * block} * b, and its scale at column {GROUP} * b"
+        cx.warn(cx.site, "quantized", message, help)
 
 
 def _check_tables(call: Call, product: Product) -> None:
@@ -119,6 +131,9 @@ def _lines(call: Call, operand: _Operand, count: int, block: int, grouped: bool)
     rank = len(memory_of(view.memory).shape)
     axes = (rank - 1, rank - 2) if operand.transposed else (rank - 2, rank - 1)
     offsets, length = views.offsets_of(cx, view), cx.ssa(operand.length)
+    if grouped:  # the program's column counts the blocks of all eight rows, and the op's those of one
+        first_block = calculate(cx, "div", view.offsets[-1], GROUP * block)
+        offsets[-1] = cx.ssa(calculate(cx, "mul", first_block, block))
     return quantized.lines(cx.builder, view.memory, offsets, axes, count, length, block, grouped)
 
 
@@ -146,8 +161,9 @@ def _product(product: Product, call: Call) -> Value:
         require(cx, operand.length, calculate(cx, "mul", blocks, block), message, ("another number", "as many"))
         require(cx, operand.count, count, f"{start} {across} in {operand.text}, but it has {{given}}", ("others", ""))
     if product.grouped:
-        _check_grouped(call, w)
-        _check_grouped(call, scales)
+        _check_grouped(call, w, decoder.block_bytes)
+        _check_grouped(call, scales, 1)
+        _warn_if_not_interleaved(call, a, w, product)
     _check_tables(call, product)
 
     read = operands if product.format.scale_at is not None else operands[:3]

@@ -23,7 +23,8 @@ class Lines:
         self.f, self.op, self.memory = e.f, op, e[op.memory]
         self.element_bytes = dtype_of(op.memory).bytes
         offsets = [e[offset] for offset in op.offsets]
-        self.first = self.memory.at(offsets)
+        self.start = offsets[op.axes[1]]  # in each line
+        self.first = self.memory.at([*offsets[:-1], self.start * GROUP] if op.grouped else offsets)
         self.limits: dict[tuple[int, int], Value] = {}  # by axis and side, counted from the slice's start
         for axis, side in decided(op, "edges"):
             edge = e.f.of(self.memory.sizes[axis] * side, "i64").resized("i64")
@@ -59,10 +60,11 @@ class Lines:
         # A group's blocks fill its eight rows in order. Only rows with a gap between them need the division.
         gap = f.of(self.distance(1, 0) - self.distance(0, width))
         each = f.clamp(width // size, 1, FARTHEST)
+        first_slot = self.start.resized("i32").binary("sdiv", size) * GROUP
         skipped = f.branch(
             gap.equals(0),
             lambda: [f.constant(gap.type, 0)] * len(slots),
-            lambda: [(slot // each).resized(gap.type, signed=False) * gap for slot in slots],
+            lambda: [((first_slot + slot) // each).resized(gap.type, signed=False) * gap for slot in slots],
         )
         starts = [self.distance(line & -GROUP, slot * size) for (line, _), slot in zip(places, slots, strict=True)]
         return [self.first + start + more for start, more in zip(starts, skipped, strict=True)]

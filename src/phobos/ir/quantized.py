@@ -51,7 +51,8 @@ class LinesOp(IRDLOperation):
     """An operand of the product that follows: a slice, masked like a load, with a `length` that need be no constant.
 
     Lines are counted on the memory's axis `axes[0]`, and run along `axes[1]`, with `block` elements for
-    each block of the format. Under `grouped`, they are whole rows, and each eight are interleaved by blocks.
+    each block of the format. Under `grouped`, each eight rows of the memory are interleaved by blocks, and the
+    offsets and the length are those of the slice in the rows as they were before that.
     """
 
     name = "tile.lines"

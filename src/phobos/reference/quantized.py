@@ -6,7 +6,7 @@ import numpy as np
 
 from phobos.ir import quantized
 from phobos.ir.types import dtype_of
-from phobos.quant.products import ungroup
+from phobos.quant.products import GROUP, ungroup
 from phobos.reference.cta import Action, Cta, action
 from phobos.reference.memory import Memory, overlap
 from phobos.reference.numbers import Array
@@ -17,17 +17,28 @@ def _dequant(op: quantized.DequantOp) -> Action:
     return lambda cta, source: op.decoder.weights(source)
 
 
+def _masked(op: quantized.LinesOp, memory: Memory, starts: list[int], shape: tuple[int, int]) -> Array:
+    """The slice with a line in each row, and zeros where it is outside the memory."""
+    walked = dict(zip(op.axes, shape, strict=True))
+    found = np.zeros([walked.get(axis, 1) for axis in range(len(starts))], dtype_of(op.result).numpy)
+    outer, inner = overlap(memory, starts, found.shape)
+    found[inner] = memory.array[memory.key(outer)]
+    return np.moveaxis(found, op.axes, (-2, -1)).reshape(shape)
+
+
 @action(quantized.LinesOp)
 def _lines(op: quantized.LinesOp) -> Action:
     def run(cta: Cta, memory: Memory, *operands: Array) -> Array:
         *offsets, length = operands
-        count = -(-op.count // 8) * 8 if op.grouped else op.count
-        walked = dict(zip(op.axes, (count, max(0, int(length))), strict=True))
-        found = np.zeros([walked.get(axis, 1) for axis in range(len(offsets))], dtype_of(op.result).numpy)
-        outer, inner = overlap(memory, offsets, found.shape)
-        found[inner] = memory.array[memory.key(outer)]
-        found = np.moveaxis(found, op.axes, (-2, -1)).reshape(tuple(walked.values()))
-        return ungroup(found, op.block.value.data)[: op.count] if op.grouped else found
+        starts, wanted = [int(offset) for offset in offsets], (op.count, max(0, int(length)))
+        if not op.grouped:
+            return _masked(op, memory, starts, wanted)
+        whole_groups = -(-op.count // GROUP) * GROUP, memory.shape[-1]
+        rows = ungroup(_masked(op, memory, [*starts[:-1], 0], whole_groups), op.block.value.data)
+        found = np.zeros(wanted, rows.dtype)
+        outer, inner = overlap(Memory(rows, memory.name), [0, starts[-1]], wanted)
+        found[inner] = rows[tuple(outer)]
+        return found
 
     return run
 

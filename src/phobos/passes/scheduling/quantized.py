@@ -117,7 +117,7 @@ def _plan_dequant(job: Job, op: DequantOp) -> None:
 def _assume_dense_rows(job: Job, op: LinesOp) -> None:
     """Ahead of time rows are dense, so the stride of rows of whole blocks is a multiple of a block."""
     facts, width = class_of(job, op.memory), Affine.of(memory_of(op.memory).shape[-1])
-    is_whole = isinstance(op.memory, BlockArgument) and Bounds(job.kernel).form(op.length) == width
+    is_whole = isinstance(op.memory, BlockArgument) and (op.grouped or Bounds(job.kernel).form(op.length) == width)
     if job.options.ahead_of_time and is_whole and dtype_of(op.memory) == I8 and facts.unit_axis == op.axes[1]:
         assert isinstance(op.memory, BlockArgument)
         stride = max(facts.stride_multiple, math.gcd(op.block.value.data, VECTOR_BYTES))
@@ -130,13 +130,12 @@ def _plan_lines(job: Job, bounds: Bounds, op: LinesOp) -> None:
     facts, kind, along = class_of(job, op.memory), memory_of(op.memory), op.axes[1]
     lengths = {op.axes[0]: Affine(op.count), along: bounds.form(op.length)}
     edges = []
-    for axis, offset in enumerate(op.offsets if kind.space == "global" else ()):
+    for axis, offset in enumerate(op.offsets):  # a buffer may hold scratch, whose slices are masked too
         start = bounds.form(offset)
         room = Affine.of(kind.shape[axis]) - start - lengths.get(axis, 1)
-        if not (op.grouped and axis == along):
-            edges += [(axis, side) for side, gap in enumerate((start, room)) if not bounds.never_negative(gap)]
+        edges += [(axis, side) for side, gap in enumerate((start, room)) if not bounds.never_negative(gap)]
     width = math.gcd(facts.address_multiple, facts.stride_multiple, bounds.divisor(op.offsets[along]))
-    if (along, 1) in edges:
+    if (along, 1) in edges and not op.grouped:  # grouped rows end with a whole block
         width = math.gcd(width, bounds.divisor(Affine.of(kind.shape[along])))
     width = width if facts.unit_axis == along else 1
     decide(op, edges=tuple(edges), vector_bytes=width)
@@ -207,7 +206,7 @@ def _staged_layout(rows: int, cols: int, warps: int, runs: int) -> Layout:
 def _side(job: Job, quants: SSAValue, lines: int, decoder: Decoder) -> Side:
     assert isinstance(quants.owner, LinesOp)
     is_plain = decoder is ACTIVATIONS and decided(quants.owner, "vector_bytes") == VECTOR_BYTES
-    can_copy = job.target.cp_async and memory_of(quants).space == "global" and job.kernel.pipeline != "off"
+    can_copy = job.target.cp_async and memory_of(quants.owner.memory).space == "global" and job.kernel.pipeline != "off"
     return Side(lines, decoder, is_plain and can_copy and not job.lean)
 
 
