@@ -41,6 +41,54 @@ def test_grid_barriers_stand_only_where_ctas_may_meet(body, count):
     assert len(ops_of(checked(in_kernel(body, "@persistent(4)")), "tile.grid_barrier")) == count
 
 
+def placed(body, attributes):
+    return len(ops_of(checked(in_kernel(body, attributes)), "tile.grid_barrier"))
+
+
+SCRATCH = "var S: tensor<f32>[64, 8] | var D: tensor<f16>[64, 8] | var W: tensor<i8>[64, 288] | let b = ctx.block.x"
+PLAIN = "t[:, 0 :+ 8] = qdot_t(B[0 :+ 8, 0 :+ 32], S[0 :+ 8, 0], W[{}], S[0 :+ 8, 0])"
+GROUPED = "t[:, 0 :+ 4] = q4k_qdot_i8_t(B[0 :+ 8, 0 :+ 256], S[0 :+ 8, :], W[{}], D[0 :+ 4, 0])"
+
+
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        ("W[b * 8 :+ 8, :] = 1 | " + PLAIN.format("b * 8 :+ 8, 0 :+ 32"), 0),
+        ("W[:, b * 32 :+ 32] = 1 | " + PLAIN.format("0 :+ 8, b * 32 :+ 32"), 0),
+        ("W[7, b] = 1 | " + PLAIN.format("0 :+ 8, 0 :+ 32"), 1),
+        ("W[:, b * 16 :+ 16] = 1 | " + PLAIN.format("0 :+ 8, b * 16 :+ 32"), 1),
+        (PLAIN.format("0 :+ 8, 0 :+ n") + " | W[b, 20] = 1", 1),
+        ("W[b * 8 :+ 8, :] = 1 | " + GROUPED.format("b * 8 :+ 4, 0 :+ 144"), 0),
+        ("W[7, b] = 1 | " + GROUPED.format("0 :+ 4, 0 :+ 144"), 1),
+        ("W[b, 200] = 1 | " + GROUPED.format("0 :+ 4, 0 :+ 144"), 1),
+        ("W[1, b] = 1 | I[b * 8 :+ 8] = window(flat(W)[0, 0 : n])[0, b * 288 :+ 8]", 1),
+        ("W[1, b] = 1 | I[b * 8 :+ 8] = flat(W)[0, b * 288 : n]", 1),
+        ("W[b, :] = 1 | I[b] = elem(W[b, 284 :+ 4], 0)", 0),
+        ("W[b, :] = 1 | I[b] = elem(W[b, 288 :+ 4], 0)", 1),
+        ("store(W[b, n :+ 4], 1) | I[b] = W[b, 0]", 1),
+        (f"{DEALT} {{ store(W[0, u * 4 :+ 4], 1) }} | {DEALT} {{ I[u] = word(W[0, u * 4 :+ 4]) }}", 0),
+        (f"{DEALT} {{ I[u * 64 :+ 64] = 1 }} | {DEALT} {{ I[u * 64 :+ 64] += 1 }}", 0),
+        ("I[n * n * 3 + b] = 1 | I[b] += 1", 1),
+        (f"{DEALT} {{ I[u * 1640531527] = 1 }} | {DEALT} {{ I[u * 1640531527 + 1] = 2 }}", 1),
+        ("I[b * 65536 * 32768] = 1 | X[b, 0] = I[b * 65536 * 32768]", 1),
+    ],
+)
+def test_accesses_are_ordered_unless_they_are_proved_apart(body, count):
+    assert placed(f"{SCRATCH} | {body}", "@persistent(3) @global(W)") == count
+
+
+def test_wrapping_keeps_shares_apart_if_their_period_is_a_power_of_two():
+    assert placed("I[n * n * 4 + ctx.block.x] = 1 | I[ctx.block.x] += 1", "@persistent(4)") == 0
+
+
+@pytest.mark.parametrize(("attribute", "first"), [("@grid_barriers(0)", ""), ("", "if ctx.block.x > n { return }")])
+def test_a_doubtful_barrier_that_cannot_be_placed_is_a_warning(attribute, first):
+    body = f"{first} | store(B[ctx.block.x, n :+ 4], 1) | I[ctx.block.x] = B[ctx.block.x, 0]"
+    kernel = checked(in_kernel(body, f"@persistent(3) {attribute}"))
+    assert not ops_of(kernel, "tile.grid_barrier")
+    assert [remark.level for remark in kernel.remarks if "past its row" in remark.message] == ["warning"]
+
+
 def test_one_wait_serves_a_whole_loop():
     kernel = checked(
         in_kernel("I[ctx.block.x] = 1 | for i in range(n) { | X[ctx.block.x, i] = I[i] }", "@persistent(4)")

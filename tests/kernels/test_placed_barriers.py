@@ -7,6 +7,7 @@
 import random
 
 import numpy as np
+import pytest
 from support.arrays import assert_same, guarded
 from support.launching import launch
 
@@ -53,3 +54,58 @@ def test_generated_persistent_kernels(device):
         for act in (*acts[:end], *acts[start:]):
             act(want)
         assert_same(np.array(got), list(want.values()), source)
+
+
+def test_before_a_quantized_product(device):
+    source = """
+    @persistent(2)
+    kernel test(A: tensor<i8>[2, 64], AS: tensor<f32>[2, 2], W: tensor<i8>[16, 64], WS: tensor<f32>[16, 2],
+                Y: tensor<f32>[2, 16]) {
+      let b = ctx.block.x
+      A[1, b * 32 :+ 32] = 1
+      Y[:, b * 8 :+ 8] = qdot_t(A[:, :], AS[:, :], W[b * 8 :+ 8, :], WS[b * 8 :+ 8, :])
+    }"""
+    a, w, y = np.zeros((2, 64), np.int8), np.ones((16, 64), np.int8), np.zeros((2, 16), np.float32)
+    launch(source, device, a, np.ones((2, 2), np.float32), w, np.ones((16, 2), np.float32), y)
+    assert y.tolist() == [[0] * 16, [64] * 16]
+
+
+def test_before_a_flat_slice_of_run_time_length(device):
+    source = """
+    @persistent(2)
+    kernel test(X: tensor<f32>[2, 24], Y: tensor<f32>[48], n: i32) {
+      for u in range(ctx.block.x, 3, 2) { X[:, u * 8 :+ 8] = 1.0 }
+      for u in range(ctx.block.x, 6, 2) { Y[u * 8 :+ 8] = flat(X)[0, u * 8 : min(u * 8 + 8, n)] }
+    }"""
+    y = np.zeros(48, np.float32)
+    launch(source, device, np.zeros((2, 24), np.float32), y, 48)
+    assert (y == 1).all()
+
+
+def test_before_a_run_that_starts_in_another_ctas_row(device):
+    source = """
+    @persistent(2)
+    kernel test(X: tensor<i32>[R, C], Y: tensor<i32>[2]) {
+      X[ctx.block.x, 0 :+ 4] = ctx.block.x + 1
+      Y[ctx.block.x] = sum(X[ctx.block.x, C :+ 4])
+    }"""
+    y = np.zeros(2, np.int32)
+    launch(source, device, np.zeros((3, 4), np.int32), y)
+    assert y.tolist() == [8, 0]
+
+
+@pytest.mark.parametrize("rows", [2, 16])
+def test_a_quantized_product_masks_scratch_that_is_held_in_shared_memory(device, rows):
+    source = f"""
+    @persistent(2) @launch(64) @shared(A, AS)
+    kernel test(W: tensor<i8>[16, 128], WS: tensor<f32>[16, 4], Y: tensor<f32>[{rows}, 16]) {{
+      var A: tensor<i8>[{rows - 1}, 64]
+      var AS: tensor<f32>[{rows - 1}, 2]
+      A[:, :] = 1
+      AS[:, :] = 0.5
+      let n = ctx.block.x * 8
+      Y[:, n :+ 8] = qdot_t(A[0 :+ {rows}, 0 :+ 128], AS[0 :+ {rows}, 0 :+ 4], W[n :+ 8, :], WS[n :+ 8, :])
+    }}"""
+    y = np.ones((rows, 16), np.float32)
+    launch(source, device, np.ones((16, 128), np.int8), np.ones((16, 4), np.float32), y)
+    assert y.tolist() == [[32] * 16] * (rows - 1) + [[0] * 16]

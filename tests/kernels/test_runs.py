@@ -5,6 +5,8 @@ import pytest
 from support.arrays import assert_same, blank, guarded, wide
 from support.launching import kernel_of, launch
 
+import phobos
+
 SUMS = {
     "sum(a * b)": lambda a, b, u, s: a * b,
     "sum(a)": lambda a, b, u, s: a,
@@ -132,3 +134,24 @@ def test_generated_tiles_feed_a_product(device, data):
     words = w.reshape(24, 12, 1, 4)
     unpacked, (row, unit) = np.concatenate([words & 15, words >> 4], 2).reshape(24, 96), np.indices((16, 24))
     assert_same(y, wide(x) @ wide(unpacked).T + row - 0.5 * unit)
+
+
+def test_a_run_may_start_past_its_row_in_a_dense_tensor(device):
+    source = """
+    @launch(32)
+    kernel test(T: tensor<i8>[G, R, C], Y: tensor<i32>[32], Z: tensor<i32>[H, W]) {
+      let t = ctx.thread
+      Y[t] = sum(T[0, 0, t * 4 :+ 4]) + elem(T[0, 1, 8 :+ 4], 3)
+      store(Z[0, t * 2 :+ 2], t, -t)
+    }"""
+    table, y, z = np.arange(128, dtype=np.int8).reshape(4, 4, 8), np.zeros(32, np.int32), np.zeros((8, 8), np.int32)
+    launch(source, device, table, y, z, grid=(1,))
+    assert_same(y, table.reshape(32, 4).sum(1, dtype=np.int32) + 19)
+    assert z.reshape(32, 2).tolist() == [[t, -t] for t in range(32)]
+
+
+@pytest.mark.parametrize(("table", "start"), [(np.zeros((2, 8), np.int8), 16), (np.zeros((2, 9), np.int8)[:, :8], 8)])
+def test_a_run_cannot_leave_its_tensor_or_cross_a_gap(table, start):
+    source = "kernel test(T: tensor<i8>[R, C], Y: tensor<i32>[1], at: i32) { Y[0] = sum(T[0, at :+ 4]) }"
+    with pytest.raises(phobos.KernelError, match="out of bounds"):
+        launch(source, "cpu", table, np.zeros(1, np.int32), start)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from phobos.check.context import Context, site_of
 from phobos.check.dataflow import Mark, Marks, controls
-from phobos.check.ownership import Ownership
+from phobos.check.ownership import Ownership, Sharing
 from phobos.check.synchronization import meet_on_launchers_words
 from phobos.check.values import Site
 from phobos.diagnostics import CompileError, Remark
@@ -43,7 +43,8 @@ def of_store(marks: Marks, op: Operation) -> Mark:
 def place_meetings(cx: Context, marks: Marks) -> None:
     """Needs: the per-thread ops are marked."""
     if cx.header.blocks:
-        _Meetings(cx, marks, Ownership(cx.header.blocks, cx.header.threads)).block(cx.body, frozenset())
+        for op, clash in _plan(cx, marks, Ownership(cx.body, cx.header.blocks, cx.header.threads)).items():
+            _meet_before(cx, op, clash)
     meetings = [op for op in cx.body.walk() if isinstance(op, threads.GridBarrierOp)]
     if cx.header.grid_barriers and (wanted := cx.header.grid_barriers[0]) != len(meetings):
         message = f"`@grid_barriers` insists on {wanted}, and the kernel has {len(meetings)}"
@@ -52,6 +53,45 @@ def place_meetings(cx: Context, marks: Marks) -> None:
 
 
 Pending = frozenset[Access]
+Clash = tuple[Access, Access]  # the earlier access, and the later one
+
+
+def _plan(cx: Context, marks: Marks, ownership: Ownership) -> dict[Operation, Clash]:
+    """The ops that need a grid barrier before them.
+
+    Doubtful cases get one too, unless the program leaves no room for it. Then they get a warning, not an error.
+    """
+    careful = _Meetings(cx, marks, ownership, Sharing.DOUBTFUL)
+    careful.block(cx.body, frozenset())
+    count = len(careful.planned) + sum(isinstance(op, threads.GridBarrierOp) for op in cx.body.walk())
+    breaks_count = cx.header.grid_barriers and cx.header.grid_barriers[0] != count
+    if not careful.impossible and not breaks_count:
+        return careful.planned
+    trusting = _Meetings(cx, marks, ownership, Sharing.POSSIBLE)
+    trusting.block(cx.body, frozenset())
+    for old, new in trusting.impossible:
+        message = f"this needs a grid barrier, as {_reason(cx, old)}, but some CTAs have jumped past it"
+        raise site_of(new.op).error(message, "put the CTA's own work under an `if`, in place of the jump")
+    for old, new in [*careful.planned.values(), *careful.impossible]:
+        if ownership.sharing(old.op, new.op) == Sharing.DOUBTFUL:
+            message = f"if a position wraps or a run starts past its row, {_reason(cx, old)}"
+            help = "a grid barrier is placed here unless `@grid_barriers` or an earlier jump rules it out"
+            cx.warn(site_of(new.op), "grid barrier", message, help)
+    return trusting.planned
+
+
+def _reason(cx: Context, old: Access) -> str:
+    verb = "wrote" if old.writes else "read"
+    return f"another CTA may touch what line {site_of(old.op).span.line} {verb} in `{cx.memory_names[old.root]}`"
+
+
+def _meet_before(cx: Context, op: Operation, clash: Clash) -> None:
+    old, new = clash
+    span = site_of(new.op).span
+    with cx.before(op):
+        cx.at(Site(span, statement=-len(cx.remarks) - 1))
+        meet_on_launchers_words(cx)
+    cx.remarks.append(Remark(span, "grid barrier", f"all CTAs meet before this, because {_reason(cx, old)}"))
 
 
 def _statement_of(op: Operation) -> Operation | int:
@@ -67,6 +107,9 @@ class _Meetings:
     cx: Context
     marks: Marks
     ownership: Ownership
+    threshold: Sharing  # from which two accesses need a grid barrier
+    planned: dict[Operation, Clash] = field(default_factory=dict)  # by the op that the barrier stands before
+    impossible: list[Clash] = field(default_factory=list)  # where some CTAs have jumped past the place
 
     def block(self, block: Block, pending: Pending, may_meet: bool = True) -> Pending:
         for _, group in itertools.groupby(list(block.ops), _statement_of):
@@ -77,6 +120,8 @@ class _Meetings:
         op = steps[0]
         if any(isinstance(step, threads.GridBarrierOp) for step in steps):
             return frozenset()
+        if op in self.planned:
+            pending = frozenset()
         is_alike = _statement_of(op) is op and not (
             "varying" in op.attributes or self.marks.highest(controls(op)).level
         )
@@ -86,7 +131,7 @@ class _Meetings:
             return self.loop(op, pending, may_meet)
         touches = [access for step in steps for access in accesses_in(step) if memory_of(access.root).space == "global"]
         if clash := self.clash(pending, touches):
-            self.meet(op, *clash, may_meet)
+            self.meet(op, clash, may_meet)
             pending = frozenset()
         if op in self.cx.guards:  # the statements that follow a jump
             self.block(op.regions[0].block, frozenset(), may_meet=False)
@@ -95,9 +140,10 @@ class _Meetings:
     def loop(self, loop: Operation, pending: Pending, may_meet: bool) -> Pending:
         """What came before is waited for once, before the loop. Then turns run until one leaves nothing new."""
         touches = [access for access in accesses_in(loop) if memory_of(access.root).space == "global"]
-        meets = any(isinstance(op, threads.GridBarrierOp) for op in loop.walk())
+        inside = [op for op in loop.walk() if op is not loop]
+        meets = any(isinstance(op, threads.GridBarrierOp) or op in self.planned for op in inside)
         if not meets and (clash := self.clash(pending, touches)) and not self.clash(frozenset(touches), touches):
-            self.meet(loop, *clash, may_meet)
+            self.meet(loop, clash, may_meet)
             pending = frozenset()
         while True:
             *test, body = blocks_of(loop)
@@ -107,7 +153,7 @@ class _Meetings:
                 return leaving
             pending |= after
 
-    def clash(self, pending: Pending, touches: list[Access]) -> tuple[Access, Access] | None:
+    def clash(self, pending: Pending, touches: list[Access]) -> Clash | None:
         ordered = sorted(pending, key=lambda access: (site_of(access.op).statement, site_of(access.op).span.column))
         return next(((old, new) for new in touches for old in ordered if self.conflict(old, new)), None)
 
@@ -116,16 +162,10 @@ class _Meetings:
             return False
         if all("atomic" in access.op.attributes or isinstance(access.op, threads.AtomicOp) for access in (old, new)):
             return False
-        return not self.ownership.never_shared(old.op, new.op)
+        return self.ownership.sharing(old.op, new.op) >= self.threshold
 
-    def meet(self, op: Operation, old: Access, new: Access, may_meet: bool) -> None:
-        cx, site = self.cx, site_of(new.op)
-        verb = "wrote" if old.writes else "read"
-        reason = f"another CTA may touch what line {site_of(old.op).span.line} {verb} in `{cx.memory_names[old.root]}`"
-        if not may_meet:
-            help = "put the CTA's own work under an `if`, in place of the jump"
-            raise site.error(f"this needs a grid barrier, as {reason}, but some CTAs have jumped past it", help)
-        with cx.before(op):
-            cx.at(Site(site.span, statement=-len(cx.remarks) - 1))
-            meet_on_launchers_words(cx)
-        cx.remarks.append(Remark(site.span, "grid barrier", f"all CTAs meet before this, because {reason}"))
+    def meet(self, op: Operation, clash: Clash, may_meet: bool) -> None:
+        if may_meet:
+            self.planned[op] = clash
+        else:
+            self.impossible.append(clash)

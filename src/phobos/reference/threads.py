@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 
 from phobos.ir import threads
-from phobos.ir.types import dtype_of
+from phobos.ir.types import dtype_of, memory_of
 from phobos.reference.cta import Action, Cta, action
 from phobos.reference.memory import Memory, checked
 from phobos.reference.numbers import Array
@@ -57,17 +58,28 @@ def _word(op: threads.BytesOp) -> Action:
     return lambda cta, *args: function(*args)
 
 
-def _along(offsets: tuple[Array, ...], axis: int, position: int) -> list[Array]:
-    return [offset + position if index == axis else offset for index, offset in enumerate(offsets)]
+def _run_keys(
+    cta: Cta, op: threads.GetRunOp | threads.SetRunOp, memory: Memory, offsets: tuple[Array, ...], varies: bool
+) -> Iterator[tuple[Array, ...]]:
+    """The subscripts of each element. In a dense tensor, a run that starts past its row lies in the rows after it."""
+    axis, shape = op.axis.value.data, memory.shape
+    is_dense = memory_of(op.memory).space == "global" and memory.array.flags.c_contiguous and memory.array.size
+    is_past = offsets[-1] >= shape[-1] if is_dense and axis == len(shape) - 1 else False
+    carries = np.any(is_past)
+    for step in range(op.length):
+        positions = [offset + step if index == axis else offset for index, offset in enumerate(offsets)]
+        for inner in range(axis, 0, -1) if carries else ():
+            carry = np.where(is_past, np.maximum(positions[inner], 0) // shape[inner], 0)
+            positions[inner - 1] = positions[inner - 1] + carry
+            positions[inner] = positions[inner] - carry * shape[inner]
+        yield checked(cta, op, memory, positions, varies)
 
 
 @action(threads.GetRunOp)
 def _get_run(op: threads.GetRunOp) -> Action:
-    axis = op.axis.value.data
-
     def run(cta: Cta, memory: Memory, *offsets: Array) -> list[Array]:
         varies = any(offset.ndim for offset in offsets)
-        found = [memory.array[checked(cta, op, memory, _along(offsets, axis, i), varies)] for i in range(op.length)]
+        found = [memory.array[key] for key in _run_keys(cta, op, memory, offsets, varies)]
         return [cta.spread(element) for element in found] if varies else found
 
     return run
@@ -75,13 +87,12 @@ def _get_run(op: threads.GetRunOp) -> Action:
 
 @action(threads.SetRunOp)
 def _set_run(op: threads.SetRunOp) -> Action:
-    axis, rank, kind = op.axis.value.data, len(op.offsets), dtype_of(op.memory).numpy
+    rank, kind = len(op.offsets), dtype_of(op.memory).numpy
 
     def run(cta: Cta, memory: Memory, *operands: Array) -> None:
         varies, values = any(operand.ndim for operand in operands), operands[rank:]
         elements = [part.astype(kind) for word in values for part in _bytes(word)] if op.words else values
-        for position, element in enumerate(elements):
-            key = checked(cta, op, memory, _along(operands[:rank], axis, position), varies)
+        for key, element in zip(_run_keys(cta, op, memory, operands[:rank], varies), elements, strict=True):
             memory.array[key] = cta.each(element) if varies else element
         cta.launch.changes += 1
 
