@@ -259,3 +259,39 @@ def test_scratch_and_barrier_words_follow_the_parameters():
     addresses = [argument["value"] for argument in contract["arguments"] if argument["type"] == "u64"]
     assert addresses[::2] == [["address", name] for name in ("X", "T", words["name"])]
     assert contract["co_resident"] and contract["grid"] == [["resident"], 1, 1]
+
+
+def bit_patterns(*words):
+    return np.array(words, np.uint32).view(np.float32)
+
+
+@pytest.mark.parametrize("place", ["T", "t"])
+def test_fetch_max_passes_over_nans_and_orders_zeros(device, place):
+    source = f"""
+    @launch(128)
+    kernel test(T: tensor<f32>[128], V: tensor<f32>[128], Old: tensor<f32>[128]) {{
+      var t = T[:]
+      Old[ctx.thread] = fetch_max({place}, ctx.thread, V[ctx.thread])
+      barrier()
+      T[:] = {place}[:]
+    }}"""
+    nans, numbers = bit_patterns(0x7FC00000, 0x7FFFFFFF, 0xFFC00000), [-np.inf, -2, -1e-45, -0.0, 0, 1e-45, 3, np.inf]
+    values = np.concatenate([nans, np.float32(numbers)])  # in rising order
+    old, new = (np.resize(ranks.ravel(), 128) for ranks in np.indices((len(values),) * 2))
+    table, seen = values[old], np.zeros(128, np.float32)
+    launch(source, device, table, values[new], seen, grid=(1,))
+    want = np.where(new < len(nans), values[old], values[np.maximum(old, new)])
+    assert table.view(np.uint32).tolist() == want.view(np.uint32).tolist()
+    assert seen.view(np.uint32).tolist() == values[old].view(np.uint32).tolist()
+
+
+@pytest.mark.parametrize("first", [0.0, -100.0])
+def test_only_one_thread_sees_the_nan_that_fetch_max_replaces(device, first):
+    source = """
+    @launch(64)
+    kernel test(T: tensor<f32>[1], Old: tensor<f32>[64], first: f32) {
+      Old[ctx.thread] = fetch_max(T, 0, first + f32(ctx.thread))
+    }"""
+    top, seen = np.float32([np.nan]), np.zeros(64, np.float32)
+    launch(source, device, top, seen, first, grid=(1,))
+    assert (top[0], np.isnan(seen).sum()) == (first + 63, 1)

@@ -6,25 +6,36 @@ and the barrier after it hands on what it acquired.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from phobos.codegen import numbers, ptx
+from phobos.codegen import ptx
 from phobos.codegen.assembly import At, Out, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.ir import threads
 
+INFINITY_BITS = 0x7F800000
+
 
 def _float_max(address: Value, value: Value, qualifiers: str) -> list[Value]:
-    """Floats are ordered as their bits are: as signed numbers from zero up, and backwards as unsigned ones below."""
+    """Floats are ordered as their bits are: as signed numbers from zero up, and backwards as unsigned ones below.
+
+    By that order a negative NaN is below every number, so a NaN operand is made the lowest of those and changes
+    nothing. A positive NaN is above every number, so one that is found in memory is replaced by compare-and-swap.
+    """
     f = address.f
-    bits = numbers.apply("max", value, f.constant("float", -math.inf)).cast("bitcast", "i32")  # never a NaN
+    is_number = value.cast("bitcast", "i32") & 0x7FFFFFFF <= INFINITY_BITS
+    bits = f.select(is_number, value.cast("bitcast", "i32"), -1)
 
-    def update(name: str) -> list[Value]:
-        return run(f, f"atom.{qualifiers}.{name}", Out("i32"), At(address), bits)
+    def update(name: str, *operands: Value) -> list[Value]:
+        return run(f, f"atom.{qualifiers}.{name}", Out("i32"), At(address), *operands)
 
-    return [f.branch(bits >= 0, lambda: update("max.s32"), lambda: update("min.u32"))[0].cast("bitcast", "float")]
+    def attempt(_: list[Value]) -> tuple[Value, list[Value]]:
+        (old,) = f.branch(bits >= 0, lambda: update("max.s32", bits), lambda: update("min.u32", bits))
+        (seen,) = f.branch(is_number & (old > INFINITY_BITS), lambda: update("cas.b32", old, bits), lambda: [old])
+        return ~seen.equals(old), [old]  # again, if another thread replaced the NaN first
+
+    return [f.loop([], attempt, lambda _: [])[0].cast("bitcast", "float")]
 
 
 def _act(op: threads.AtomicOp, address: Value, values: Sequence[Value]) -> list[Value]:

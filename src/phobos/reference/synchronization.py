@@ -14,9 +14,17 @@ from phobos.reference.cta import Action, Cta, action
 from phobos.reference.memory import Memory, checked, undefined
 from phobos.reference.numbers import Array
 
+
+def _maximum(old: Array, new: Array) -> Array:
+    """It passes over a NaN, and has 0.0 above -0.0. NumPy's `fmax` may give either zero."""
+    if np.isnan(new) or old > new or (old == new and np.signbit(new)):
+        return old
+    return new
+
+
 _UPDATES: dict[str, Callable[..., Array]] = {
     "add": np.add,
-    "max": np.fmax,
+    "max": _maximum,
     "cas": lambda old, expected, new: new if old == expected else old,
     "store": lambda old, new: new,
 }
