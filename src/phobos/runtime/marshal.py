@@ -13,7 +13,7 @@ from typing import Any
 
 from phobos.contract import Argument, Contract, Formula, evaluate
 from phobos.diagnostics import LaunchError
-from phobos.dtypes import DTYPES, DType
+from phobos.dtypes import BOOL, DTYPES, U8, DType
 from phobos.runtime.call import Call, Number, scalar_format
 from phobos.runtime.tensor import Tensor, significant_strides
 from phobos.target import GRID_LIMITS
@@ -181,4 +181,5 @@ def _tensor_map(argument: Argument, tensor: Tensor, index: int) -> Map:
         tensor.strides[axis] * tensor.dtype.bytes if size > 1 else 16
         for axis, size in zip(argument["axes"][1:], sizes[1:], strict=True)
     )
-    return Map(index, tensor.dtype, sizes, strides, tuple(argument["box"]), argument.get("swizzle_bytes", 0))
+    dtype = U8 if tensor.dtype == BOOL else tensor.dtype  # the driver has no type for a `bool`
+    return Map(index, dtype, sizes, strides, tuple(argument["box"]), argument.get("swizzle_bytes", 0))
