@@ -5,6 +5,8 @@ import pytest
 from support.arrays import assert_same, blank, guarded, wide
 from support.launching import kernel_of, launch
 
+import phobos
+
 PLACEMENTS = {
     "dense": lambda shape, dtype: blank(shape, dtype),
     "offset by one": lambda shape, dtype: blank(shape, dtype, shift=1),
@@ -129,3 +131,11 @@ def test_a_small_view_that_spans_two_to_the_31(device):
     kernel_of(ROW_NUMBERS)(guarded(np.zeros((3, 16)), "i8"), device=device)
     kernel_of(ROW_NUMBERS)(x, device=device)
     assert_same(x, np.arange(3)[:, None])
+
+
+def test_a_promise_about_no_extent_is_only_a_warning(device):
+    y = np.zeros(4, np.float32)
+    kernel = phobos.parse("@aligned(SPARE = 8, N = 4) kernel test(Y: tensor<f32>[N]) { Y[:] = 3.0 }").test
+    with pytest.warns(phobos.PerformanceWarning, match="no tensor has an extent called `SPARE`"):
+        kernel(y, device=device)
+    assert (y == 3).all()

@@ -69,7 +69,6 @@ def test_tensorcore(word, rounding):
         ("@launch(64) @launch(64)", "given twice"),
         ("@autotune(T in [])", "at least one value"),
         ("@autotune(T in [1]) @const(T = 1)", "declared twice"),
-        ("@aligned(K = 4)", "no tensor has an extent called `K`"),
         ("@index_bits(16)", "32 or 64"),
         ("@tensorcore(fast)", "takes one of"),
         ("@pipeline(maybe)", "`on`, `off` or a depth"),

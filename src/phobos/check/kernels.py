@@ -84,7 +84,7 @@ def check_kernel(
         dynamic_shared=facts.dynamic_shared,
         tensorcore=facts.tensorcore is not None,
         requirements=cx.requirements,
-        remarks=cx.remarks,
+        remarks=[*facts.warnings, *cx.remarks],
         persistent=facts.persistent,
         blocks=facts.blocks,
         scratch=tuple(cx.scratch.values()),

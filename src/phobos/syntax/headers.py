@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from phobos.diagnostics import CompileError, DoesNotFit, Span
+from phobos.diagnostics import CompileError, DoesNotFit, Remark, Span
 from phobos.dtypes import DTYPES, DType
 from phobos.limits import MAX_RANK, MAX_VARIANTS
 from phobos.syntax import habits, tree
@@ -60,6 +60,7 @@ class Header:
     blocks: int | None = None  # the constant grid of `@persistent(n)`
     placements: dict[str, tuple[str, Span]] = field(default_factory=dict)  # of scratch: `shared` or `global`
     grid_barriers: tuple[int, Span] | None = None  # the count that is insisted on
+    warnings: list[Remark] = field(default_factory=list)
 
 
 def header(kernel: tree.KernelDef, constants: Constants | None = None) -> Header:
@@ -273,8 +274,9 @@ class _Reader:
             if name.name in self.header.extents:
                 self.header.aligned[name.name] = math.lcm(multiple, self.header.aligned.get(name.name, 1))
             elif name.name not in self.header.constants:
-                help = tree.suggestion(name.name, self.header.extents)
-                raise CompileError(name.span, f"no tensor has an extent called `{name.name}`", help)
+                message = f"no tensor has an extent called `{name.name}`, so this promise has no effect"
+                help = tree.suggestion(name.name, self.header.extents) or "take it out of `@aligned`"
+                self.header.warnings.append(Remark(name.span, "aligned", message, help, "warning"))
             elif (size := self.header.constants[name.name]) % multiple:
                 raise DoesNotFit(name.span, f"`{name.name}` is {size}, which is not a multiple of {multiple}")
 
