@@ -432,3 +432,33 @@ def test_the_whole_language_runs_from_python(device, data):
     lanes = np.arange(32)
     rest = [5 + lanes, x[0].max() + x[0, lanes ^ 1], x[0].reshape(4, 8).sum(1).repeat(8)]
     assert np.array_equal(y, [*(x[[5, 2]] + x[1].sum()), *rest]) and counter == 32
+
+
+def test_a_window_that_is_assigned_once_is_a_view(device):
+    @ph.kernel
+    def shifted(X: ph.tensor[ph.f32][6], Y: ph.tensor[ph.f32][2, 4], n: ph.i32):
+        for row in range(1):
+            w = ph.window(X[0:2], -9.0)
+            at: ph.tile[ph.i32][4] = ph.iota(0) - 1
+            Y[row, :] = w[ph.pick(at)]
+        w = ph.window(X[1:n], 7.0)
+        Y[1, :] = w[0:+4]
+        w[1:+4] = 0.0
+
+    x, y = np.arange(1, 7, dtype=np.float32), np.ones((2, 4), np.float32)
+    shifted(x, y, 4, device=device)
+    assert y.tolist() == [[-9, 1, 2, -9], [2, 3, 4, 7]]
+    assert x.tolist() == [1, 2, 0, 0, 5, 6]
+
+
+def test_a_window_that_is_assigned_again_is_a_copy():
+    @ph.kernel
+    def doubled(X: ph.tensor[ph.f32][2], Y: ph.tensor[ph.f32][2]):
+        w = ph.window(X[:], -9.0)
+        w *= 2.0
+        Y[:] = w
+
+    x, y = np.float32([1, 2]), np.zeros(2, np.float32)
+    with pytest.warns(phobos.PerformanceWarning, match="the fill is never read"):
+        doubled(x, y)
+    assert (x.tolist(), y.tolist()) == ([1, 2], [2, 4])

@@ -107,6 +107,9 @@ def _declared(cx: Context, statement: tree.Declare) -> Entity:
     cx.at(statement.span)
     if not statement.mutable and is_place(entity) and declared in (None, (entity.dtype, entity.shape)):
         return entity
+    if isinstance(entity, View) and entity.masked and entity.window and entity.window.fill:
+        message = f"`{name}` is a copy of what lies inside this window, so the fill is never read"
+        cx.warn(cx.site, "window", message, "name the window with `let`; in Python, assign its name only once")
     source = Operand(places.read(cx, entity, cx.text(statement.value)), cx.origin(statement.value))
     value = source.value
     if declared and declared[1]:

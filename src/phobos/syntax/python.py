@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import numbers
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -57,6 +58,7 @@ class _Reader(ExpressionReader):
         super().__init__(definition, links)
         self.node = definition.node
         self.sizes: dict[str, int] = {}
+        self.blocks: list[Sequence[ast.stmt]] = []  # those around the current statement
 
     def declare(self, names: Iterable[str]) -> None:
         for name in names:
@@ -160,10 +162,12 @@ class _Reader(ExpressionReader):
 
     def block(self, body: Sequence[ast.stmt], names: Iterable[str] = (), keep_last: bool = False) -> tree.Block:
         self.scopes.append(set())
+        self.blocks.append(body)
         self.declare(names)
         with self.nested(body[0] if body else self.node):
             kept = [node for node in body if not _does_nothing(node) or (keep_last and node is body[-1])]
             statements = tuple(map(self.statement, kept))
+        self.blocks.pop()
         self.scopes.pop()
         return statements
 
@@ -211,12 +215,21 @@ class _Reader(ExpressionReader):
         return target
 
     def assignment(self, span: Span, target: ast.expr, declared: tree.Type | None, value: ast.expr) -> tree.Statement:
-        """The first assignment to a name declares it."""
+        """The first assignment to a name declares it: as a `var`, unless it names a window for good."""
         found = self.expression(value)
         if isinstance(target, ast.Name) and not self.visible(target.id):
             self.declare([target.id])
-            return tree.Declare(span, True, tree.Name(self.span(target), target.id), declared, found)
+            called = self.outside(value.func) if isinstance(value, ast.Call) else None
+            is_window = isinstance(called, Word) and called.name == "window" and declared is None
+            is_view = is_window and not self.is_assigned_again(target)
+            return tree.Declare(span, not is_view, tree.Name(self.span(target), target.id), declared, found)
         return tree.Assign(span, self.target(target), None, found)
+
+    def is_assigned_again(self, target: ast.Name) -> bool:
+        """Whether the rest of the block that declares this name assigns the name as a whole."""
+        later = itertools.dropwhile(lambda statement: target not in ast.walk(statement), self.blocks[-1])
+        stores = [n for s in later for n in ast.walk(s) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+        return any(store.id == target.id and store is not target for store in stores)
 
     def declaration(self, node: ast.AnnAssign) -> tree.Statement:
         span, annotation = self.span(node), self.unquoted(node.annotation)
