@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -139,3 +140,29 @@ def test_the_tolerance_ignores_types_that_the_arguments_did_not_choose(command, 
     (folder / "copy.ph").write_text(source)
     assert "relative tolerance 0.0002" in command("run copy.ph --device sim:sm_80 --check").out
     assert "relative tolerance 0.05" in command("run copy.ph T=bf16 --device sim:sm_80 --check").out
+
+
+@pytest.mark.parametrize(
+    "meeting",
+    ["grid_barrier(words)", "atomic_add(words, 0, 1); while load_acquire(words, 0) != ctx.blocks.x {}"],
+)
+def test_words_by_which_ctas_meet_start_at_zero(command, folder, device, meeting):
+    (folder / "meet.ph").write_text(f"""
+    fn meet(words) {{ {meeting} }}
+    @persistent
+    kernel twice(Y: tensor<f32>[8], W: tensor<i32>[2], I: tensor<i32>[8]) {{
+      if ctx.block.x == 0 {{ Y[:] = 4.0 }}
+      meet(W)
+      if ctx.block.x == 1 {{ Y[:] += 1.0; I[:] += 0 }}
+    }}""")
+    assert command(f"run meet.ph --device {device} --out .").status == 0
+    assert (np.load("Y.npy") == 5).all() and np.load("I.npy").any()
+
+
+@pytest.mark.parametrize("dtype", [">f4", "<f4", ">f2", ml_dtypes.bfloat16])
+def test_a_file_binds_its_own_type(command, folder, dtype):
+    source = "@types(T in [f64, f16, f32, bf16]) kernel third(X: tensor<T>[2], Y: tensor<T>[2]) { Y[:] = X[:] / 3.0 }"
+    (folder / "third.ph").write_text(source)
+    np.save("x.npy", x := np.array([1.1, 1000], dtype))
+    assert command("run third.ph X=x.npy --device cpu --out .").status == 0
+    assert np.load("Y.npy").tolist() == (x.astype(np.float32) / 3).astype(dtype).tolist()

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from xdsl.ir import BlockArgument
 
-from phobos.diagnostics import Error
-from phobos.dtypes import DType, saturated
+from phobos.check import NeedsExtent
+from phobos.diagnostics import CompileError, Error
+from phobos.dtypes import I32, DType, saturated
+from phobos.ir.walking import accesses_in
 from phobos.runtime.kernel import Kernel
 from phobos.syntax import Header, Parameter, header
 from phobos.tools.common import UsageError, assignments, integer
@@ -37,7 +40,7 @@ def make_inputs(kernel: Kernel, words: Sequence[str], seed: int) -> Inputs:
     for parameter in first.parameters:
         if parameter.type_name and parameter.name in files:
             for dtype in first.types[parameter.type_name]:
-                if dtype.numpy == files[parameter.name].dtype:
+                if _is_saved_as(dtype, files[parameter.name].dtype):
                     pins.setdefault(parameter.type_name, dtype.name)
     found = header(kernel.unit.program.kernels[kernel.name], pins)
 
@@ -64,7 +67,25 @@ def make_inputs(kernel: Kernel, words: Sequence[str], seed: int) -> Inputs:
         else:
             shape = [size if isinstance(size, int) else extents[size] for size in parameter.shape]
             arguments[parameter.name] = _random(parameter, shape, index_limit, random)
+    if made_up := {p.name for p in found.parameters if p.shape and p.dtype == I32 and p.name not in files}:
+        for name in made_up & _signals(kernel, pins, extents):
+            arguments[name][...] = 0
     return Inputs(arguments, pins, extents, frozenset(files))
+
+
+def _signals(kernel: Kernel, constants: dict[str, Any], extents: dict[str, int]) -> set[str]:
+    """The tensors by which CTAs wait for each other: the words of grid barriers, locks, flags and counters."""
+    try:
+        checked = kernel.unit.check(kernel.name, constants, 64)
+    except NeedsExtent as needed:
+        return _signals(kernel, {**constants, needed.extent: extents[needed.extent]}, extents)
+    except CompileError:  # the launch reports it, unless it finds other constants that fit
+        return set()
+    return {
+        checked.parameters[access.root.index].name
+        for access in accesses_in(checked.func)
+        if access.writes and "synchronizes" in access.op.attributes and isinstance(access.root, BlockArgument)
+    }
 
 
 def _small_extent(name: str, found: Header) -> int:
@@ -80,23 +101,25 @@ def _read(name: str, path: str) -> np.ndarray:
         raise UsageError(f"`{name}` is a tensor, so its value is the path of a .npy file, not `{path}`")
     try:
         with open(path, "rb") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
+            array = np.lib.format.read_array(file, allow_pickle=False)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}") from None
     except (ValueError, EOFError, SyntaxError) as error:
         raise Error(f"{path} is not an array that NumPy can read: {error}") from None
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _is_saved_as(dtype: DType, saved: np.dtype[Any]) -> bool:
+    """NumPy saves the types that it does not know, such as `bf16`, as raw bytes."""
+    is_raw = saved.kind == dtype.numpy.kind == "V" and not saved.names
+    return saved == dtype.numpy or (is_raw and saved.itemsize == dtype.bytes)
 
 
 def _converted(parameter: Parameter, array: np.ndarray, path: str) -> np.ndarray:
     """Floats are rounded to the parameter's type. Integers must keep their values."""
     wanted = parameter.dtype.numpy
-    if (
-        array.dtype.kind == "V"
-        and not array.dtype.names
-        and array.dtype.itemsize == wanted.itemsize
-        and wanted.kind == "V"
-    ):
-        return array.view(wanted)  # how NumPy saves bf16
+    if _is_saved_as(parameter.dtype, array.dtype):
+        return array.view(wanted)
     if array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             converted = saturated(array, parameter.dtype) if parameter.dtype.is_fp8 else array.astype(wanted)
