@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 MOST_TERMS = 64  # a longer sum becomes an atom, or each step of it would cost more than the last
+LARGEST_CONSTANT = 2**64  # or repeated squaring would double its digits at each step
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,6 @@ class Forms:
                 return total
             case "neg", [a]:
                 return a * -1
-            case "mul", [a, b] if not (a.terms and b.terms):
+            case "mul", [a, b] if not (a.terms and b.terms) and abs(a.constant * b.constant) < LARGEST_CONSTANT:
                 return a * b.constant if a.terms else b * a.constant
         return self.opaque(fn, operands)

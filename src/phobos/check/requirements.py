@@ -9,7 +9,7 @@ from phobos.check.context import Context
 from phobos.check.values import Size, Value
 from phobos.contract import Formula, Requirement
 from phobos.ir import ops, threads
-from phobos.ir.builder import constant_of
+from phobos.ir.formulas import to_formula
 
 
 def require(cx: Context, given: Value | Size, wanted: Value | Size, message: str, words: tuple[str, str]) -> None:
@@ -38,21 +38,21 @@ def filled(message: str, given: object, wanted: object = "") -> str:
 
 def formula_of(cx: Context, value: SSAValue, with_grid: bool = False) -> Formula | None:
     """How a launcher finds the value from the tensors' shapes, and perhaps from the grid, if it can."""
-    op, number = value.owner, constant_of(value)
-    if isinstance(number, int):
-        return number
-    if with_grid and isinstance(op, ops.ContextOp) and op.field.data.startswith("blocks"):
-        return ["grid", "xyz".index(op.field.data[-1])]
-    if isinstance(op, ops.ExtentOp):
+
+    def leaf(part: SSAValue) -> Formula | None:
+        op = part.owner
+        if with_grid and isinstance(op, ops.ContextOp) and op.field.data.startswith("blocks"):
+            return ["grid", "xyz".index(op.field.data[-1])]
+        if not isinstance(op, ops.ExtentOp):
+            return None
         name = op.extent.data
         sizes = (["size", p.name, p.shape.index(name)] for p in cx.header.parameters if p.shape and name in p.shape)
         return next(sizes, None)
-    if not isinstance(op, ops.ElementwiseOp) or op.fn.data not in ("add", "sub", "mul", "div", "min", "max"):
-        return None
-    left, right = (formula_of(cx, arg, with_grid) for arg in op.args)
-    if left is None or right is None:
-        return None
-    if op.fn.data == "div" and not (isinstance(right, int) and right > 0):
+
+    def quotient(_: SSAValue, left: Formula, right: Formula) -> Formula | None:
+        if isinstance(right, int) and right > 0:
+            return ["div", left, right]
         # Scratch has no other way to be sized. An empty tensor's extent must not stop the launcher.
         return ["div", left, ["max", right, 1]] if with_grid else None
-    return [op.fn.data, left, right]
+
+    return to_formula(value, leaf, quotient)

@@ -176,9 +176,20 @@ class _Sum:
 
     def products(self, value: Value) -> list[tuple[Value, Value]]:
         """Pairs of words whose `dp4a`s add up to the sum of `value`, or none."""
-        if isinstance(value, Mapped) and value.fn == "add":
-            left, right = map(self.products, value.args)
-            return left + right if left and right else []
+        pairs, pending = list[tuple[Value, Value]](), [value]
+        room = 2 * len(list(tiles.parts_of(value)))  # nested sums that reuse each other have far more terms than parts
+        while pending:
+            term = pending.pop()
+            if isinstance(term, Mapped) and term.fn == "add":
+                pending += term.args[::-1]
+            elif room and (found := self.term_products(term)):
+                pairs += found
+                room -= 1
+            else:
+                return []
+        return pairs
+
+    def term_products(self, value: Value) -> list[tuple[Value, Value]]:
         if isinstance(value, Mapped) and value.fn == "mul":
             a, b = map(self.bytes, value.args)
         else:

@@ -17,8 +17,10 @@ from phobos.contract import Formula
 from phobos.diagnostics import CompileError, Remark
 from phobos.dtypes import DType
 from phobos.ir import ops, threads
+from phobos.ir.formulas import is_too_long
 from phobos.ir.types import memory_of
 from phobos.ir.walking import access_of, root_of
+from phobos.limits import MAX_FORMULA, MAX_FORMULA_DEPTH
 from phobos.syntax import tree
 
 SHARED_SCRATCH_BYTES = 32 * 1024  # unless `@shared` insists; what is left of 48 KB is for the tiles
@@ -36,6 +38,10 @@ def declare(cx: Context, statement: tree.Declare, declared: tree.Type, dtype: DT
     shape, formulas = list[int | str](), list[Formula]()
     for axis, size in enumerate(declared.sizes):
         ssa = cx.ssa(integer_scalar(cx, expressions.evaluate(cx, size), "a tensor's size"))
+        if is_too_long(ssa):
+            limit = f"{MAX_FORMULA:,} operators, nested {MAX_FORMULA_DEPTH} deep"
+            message = f"with its names written out, {cx.text(size)} is longer than the limit of {limit}"
+            raise cx.error(message, "compute the size on the host, and pass a tensor of that size", size.span)
         formula = formula_of(cx, ssa, with_grid=True)
         if formula is None:
             help = "it may use constants, extents and `ctx.blocks.x`"

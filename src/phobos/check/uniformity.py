@@ -112,10 +112,10 @@ Unordered = dict[SSAValue, Operation]  # for each memory, a per-thread store to 
 
 
 def check_barriers(cx: Context) -> None:
-    _follow(cx, cx.body, {})
+    _follow(cx, cx.body, {}, {})
 
 
-def _follow(cx: Context, block: Block, stores: Unordered) -> Unordered:
+def _follow(cx: Context, block: Block, stores: Unordered, settled: dict[Operation, Unordered]) -> Unordered:
     for op in block.ops:
         access = access_of(op)
         if "barrier" in op.attributes:
@@ -131,18 +131,21 @@ def _follow(cx: Context, block: Block, stores: Unordered) -> Unordered:
             notes = (*site.notes, (store, "each thread stores here"))
             raise CompileError(site.span, f"{site.prefix}{message}, with no `barrier()` between", "add one", notes)
         elif isinstance(op, scf.IfOp):
-            then, otherwise = (_follow(cx, inner, stores) for inner in blocks_of(op))
+            then, otherwise = (_follow(cx, inner, stores, settled) for inner in blocks_of(op))
             stores = then | otherwise
         elif op.regions:
-            stores = _follow_loop(cx, op, stores)
+            stores = _follow_loop(cx, op, stores, settled)
     return stores
 
 
-def _follow_loop(cx: Context, loop: Operation, stores: Unordered) -> Unordered:
+def _follow_loop(cx: Context, loop: Operation, stores: Unordered, settled: dict[Operation, Unordered]) -> Unordered:
+    """It resumes from what earlier visits `settled` on. Or each loop of a nest would double the work."""
+    stores = settled.get(loop, {}) | stores
     while True:
         after = stores
         for block in blocks_of(loop):
-            after = _follow(cx, block, after)
+            after = _follow(cx, block, after, settled)
         if after.keys() <= stores.keys():
+            settled[loop] = stores
             return stores
         stores = stores | after

@@ -16,12 +16,15 @@ from typing import Any, TypeVar
 
 from xdsl.ir import Block, Operation, SSAValue
 
-from phobos.codegen.assembly import run
+from phobos.codegen.assembly import compute, run
 from phobos.codegen.llvm import Function, Guard, Number, Value, Variable, all_of
 from phobos.contract import Argument
 from phobos.diagnostics import CompileError
+from phobos.dtypes import I32, I64
 from phobos.ir.kernel import span_of
+from phobos.ir.ops import ElementwiseOp
 from phobos.ir.scheduled import FetchOp, decided
+from phobos.ir.types import dtype_of, is_tile
 from phobos.layout.registers import Layout, Mode, Point, places
 from phobos.passes.bounds import Bounds
 from phobos.passes.editing import is_pure
@@ -32,6 +35,7 @@ Emit = Callable[["Emitter", OpT], Any]
 
 _EMITTERS: dict[type[Operation], Emit[Any]] = {}
 CONSUMER_BARRIER = 1  # the kernel's own barrier, when there are producer threads that take no part
+MOST_PATHS = 4096  # through the integer arithmetic that LLVM sees in one piece; a good hash has hundreds
 
 
 def emits(*kinds: type[OpT]) -> Callable[[Emit[OpT]], Emit[OpT]]:
@@ -60,6 +64,7 @@ class Emitter:
     cursors: dict[Ring, tuple[Variable, Variable]] = field(default_factory=dict)  # the next stage, and its phase
     pairing: Value | None = None  # whether this launch's CTAs share their copies in pairs
     postponed: list[Callable[[], object]] = field(default_factory=list)  # copies to issue among the next products
+    paths: dict[SSAValue, int] = field(default_factory=dict)  # from an elementwise result back to other values
     # The producer runs the same body as everyone else, but only these ops and values of it.
     only: Collection[Operation | SSAValue] | None = None
 
@@ -76,6 +81,21 @@ class Emitter:
         result = _EMITTERS[type(op)](self, op)
         if result is not None:
             self.values.update(zip(op.results, result if isinstance(result, tuple) else (result,), strict=True))
+        if isinstance(op, ElementwiseOp):
+            self._limit_paths(op)
+
+    def _limit_paths(self, op: ElementwiseOp) -> None:
+        """Now and then hides an integer from LLVM behind a `mov`, which ptxas removes.
+
+        In a loop, LLVM 22 takes twice as long for each further step of `j = j / 2 + (j + 1) / 2`.
+        """
+        paths, dtype = sum(self.paths.get(arg, 1) for arg in op.args), dtype_of(op.result)
+        if paths <= MOST_PATHS or dtype not in (I32, I64):
+            self.paths[op.result] = paths
+            return
+        values = self[op.result] if is_tile(op.result) else [self[op.result]]
+        hidden = [compute(self.f, f"mov.b{dtype.bits}", value.type, value) for value in values]
+        self.values[op.result] = hidden if is_tile(op.result) else hidden[0]
 
     def emit_block(self, block: Block) -> Sequence[SSAValue]:
         """Gives the operands of its terminator."""

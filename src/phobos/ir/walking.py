@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
@@ -12,6 +13,7 @@ from phobos.ir import ops
 from phobos.ir.types import MemoryType
 
 Structured = scf.IfOp | scf.ForOp | scf.WhileOp
+Node = TypeVar("Node", bound=Hashable)
 
 
 def blocks_of(op: Operation) -> list[Block]:
@@ -23,6 +25,23 @@ def enclosing(op: Operation) -> Iterator[Operation]:
     while isinstance(parent := op.parent_op(), Structured):
         yield parent
         op = parent
+
+
+def post_order(roots: Iterable[Node], sources: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """Each node under the roots once, after its sources. They must form no cycle.
+
+    Values form a DAG. Plain recursion would visit the start of `x = x + x`, repeated n times, 2^n times.
+    """
+    found: dict[Node, None] = {}
+    pending = [(root, False) for root in roots][::-1]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            found[node] = None
+        elif node not in found:
+            pending.append((node, True))
+            pending += [(source, False) for source in sources(node)][::-1]
+    return list(found)
 
 
 @dataclass(frozen=True)

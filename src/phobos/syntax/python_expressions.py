@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from phobos.diagnostics import CompileError, Span
-from phobos.limits import MAX_NESTING
+from phobos.limits import MAX_EXPANSION, MAX_NESTING
 from phobos.syntax import tree
 from phobos.syntax.python_values import MISSING, ArrayType, Captured, Definition, Field, Helper, Word
 
@@ -265,7 +265,11 @@ class ExpressionReader:
             tree.Binary(span, self.inner(left), (self.step(left, op, right),))
             for left, op, right in zip(sides, node.ops, sides[1:], strict=False)
         )
-        for part in (part for later in rest for part in tree.walk(later.first)):
+        repeated = [part for later in rest for part in tree.walk(later.first)]
+        if len(repeated) > MAX_EXPANSION:  # each chain inside another doubles it
+            message = f"the middle of this chain of comparisons expands to more than {MAX_EXPANSION:,} nodes"
+            raise CompileError(span, message, "give it a name first")
+        for part in repeated:
             if isinstance(part, tree.Call) and part.callee.name in _HAVE_EFFECTS:
                 message = f"in the middle of a chain of comparisons, `{part.callee.name}` would happen twice"
                 raise CompileError(part.span, message, "give its result a name first")

@@ -20,7 +20,7 @@ from phobos.dtypes import I64
 from phobos.ir import ops
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.types import dtype_of, is_tile
-from phobos.ir.walking import blocks_of
+from phobos.ir.walking import blocks_of, post_order
 from phobos.passes.bounds import Affine, Bounds
 from phobos.passes.editing import Loop, find, is_pure, operands_if, recipe, replace, replay, terminator
 from phobos.passes.job import Job
@@ -50,16 +50,21 @@ def count_turns(job: Job) -> None:
         simplify(job)
 
 
-def _conjuncts(condition: SSAValue, truth: bool = True) -> list[tuple[SSAValue, bool]]:
+def _conjuncts(condition: SSAValue) -> list[tuple[SSAValue, bool]]:
+    """The values, each with its truth, that together make the condition hold."""
+    parts = [part for part in post_order([(condition, True)], _split) if not _split(part)]
+    return [(value, truth) for value, truth in parts if constant_of(value) != truth]
+
+
+def _split(part: tuple[SSAValue, bool]) -> list[tuple[SSAValue, bool]]:
+    condition, truth = part
     if args := operands_if(condition, "not"):
-        return _conjuncts(args[0], not truth)
+        return [(args[0], not truth)]
     if isinstance(branch := condition.owner, scf.IfOp) and truth:  # `a && b`, with `b` computed only if `a` holds
         then, otherwise = (terminator(block).operands[0] for block in blocks_of(branch))
         if len(branch.results) == 1 and otherwise is branch.cond:
-            return _conjuncts(branch.cond) + _conjuncts(then)
-    if args := operands_if(condition, "and" if truth else "or"):
-        return [part for arg in args for part in _conjuncts(arg, truth)]
-    return [] if constant_of(condition) == truth else [(condition, truth)]
+            return [(branch.cond, True), (then, True)]
+    return [(arg, truth) for arg in operands_if(condition, "and" if truth else "or")]
 
 
 def _tests(job: Job, loop: Loop, counter: SSAValue, parts: Sequence[tuple[SSAValue, bool]]) -> list[_Test] | None:

@@ -6,6 +6,8 @@ a = A[0]; for k: use(a); a = A[k + 1]              is    for k: use(A[k])
 
 from __future__ import annotations
 
+from functools import cache
+
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, SSAValue
 
@@ -46,6 +48,7 @@ def _drop_mask(job: Job, select: ops.ElementwiseOp) -> bool:
     if not isinstance(load, ops.LoadOp) or not isinstance(load.memory, BlockArgument) or not is_zero(filler):
         return False
 
+    @cache
     def form(value: SSAValue) -> Affine:
         """With an `iota` named by its axis. Like all index arithmetic, this is taken not to wrap."""
         total = Affine(bounds.form(value).constant)
@@ -65,6 +68,7 @@ def _drop_mask(job: Job, select: ops.ElementwiseOp) -> bool:
     ]
     rooms = [Affine.of(size) - place - 1 for size, place in zip(memory_of(load.memory).shape, places, strict=True)]
 
+    @cache
     def holds_inside(test: SSAValue) -> bool:
         if parts := operands_if(test, "and"):
             return all(map(holds_inside, parts))

@@ -9,8 +9,8 @@ and would hide the load from the rings.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from xdsl.ir import SSAValue
 
@@ -23,7 +23,19 @@ from phobos.passes.editing import find, is_repeatable, recipe, replace, users
 from phobos.passes.job import Job
 from phobos.passes.rewrites.simplify import reshaped_from, simplify
 
-Digit = Callable[[Builder], SSAValue]  # builds the row of each joined row's position on one axis
+
+@dataclass(frozen=True)
+class Digit:
+    """Each joined row's position on one of the axes that were joined."""
+
+    rows: int
+    place: int  # how many rows a step along the axis is
+    size: int
+    looked_up: dict[SSAValue, SSAValue] = field(default_factory=dict)  # `ids[digit]`, by `ids`
+
+    def build(self, builder: Builder) -> SSAValue:
+        place, size = builder.constant(self.place, I32), builder.constant(self.size, I32)
+        return builder.elementwise("rem", builder.elementwise("div", builder.iota(COL, self.rows), place), size)
 
 
 def join_rows(job: Job) -> None:
@@ -72,12 +84,11 @@ def _picks(memory: SSAValue) -> tuple[SSAValue, dict[int, SSAValue]]:
 def _joined(builder: Builder, op: ops.SliceOp) -> tuple[SSAValue, list[SSAValue], list[int]]:
     """The memory, offsets and axes of the same slice as a matrix."""
     *outer, _ = shape_of(op.tile)
-
-    def digit(builder: Builder, index: int) -> SSAValue:
-        place, size = (builder.constant(n, I32) for n in (math.prod(outer[index + 1 :]), outer[index]))
-        return builder.elementwise("rem", builder.elementwise("div", builder.iota(COL, math.prod(outer)), place), size)
-
-    digits = {op.axes[index]: partial(digit, index=index) for index, size in enumerate(outer) if size > 1}
+    digits = {
+        op.axes[index]: Digit(math.prod(outer), math.prod(outer[index + 1 :]), size)
+        for index, size in enumerate(outer)
+        if size > 1
+    }
     return *_at_digits(builder, op, digits), [next(iter(digits)), op.axes[COL]]
 
 
@@ -92,14 +103,20 @@ def _at_digits(builder: Builder, op: ops.SliceOp, digits: Mapping[int, Digit]) -
         if axis in picked:
             ids = _look_up(picked[axis], digit)
         else:
-            ids = builder.elementwise("add", builder.convert(digit(builder), index), offsets[axis])
-        memory = builder.pick(memory, axis, builder.broadcast(ids, shape_of(digit(builder))), next(iter(digits)))
+            ids = builder.elementwise("add", builder.convert(digit.build(builder), index), offsets[axis])
+        memory = builder.pick(memory, axis, builder.broadcast(ids, (1, digit.rows)), next(iter(digits)))
         offsets[axis] = builder.constant(0, index)
     return memory, offsets
 
 
 def _look_up(ids: SSAValue, digit: Digit) -> SSAValue:
     """ids[digit], computed where the ids were."""
+    if ids not in digit.looked_up:
+        digit.looked_up[ids] = _recompute(ids, digit)
+    return digit.looked_up[ids]
+
+
+def _recompute(ids: SSAValue, digit: Digit) -> SSAValue:
     op = ids.owner
     if math.prod(shape_of(ids)) == 1:
         return ids
@@ -110,7 +127,7 @@ def _look_up(ids: SSAValue, digit: Digit) -> SSAValue:
     if isinstance(op, ops.ElementwiseOp):
         return builder.elementwise(op.fn.data, *(_look_up(arg, digit) for arg in op.args), dtype=dtype_of(ids))
     if isinstance(op, ops.IotaOp):
-        return digit(builder)
-    axis, count = op.lengths.index(max(op.lengths)), shape_of(digit(builder))[COL]
-    lengths = [count if other == axis else 1 for other in range(len(op.offsets))]
+        return digit.build(builder)
+    axis = op.lengths.index(max(op.lengths))
+    lengths = [digit.rows if other == axis else 1 for other in range(len(op.offsets))]
     return builder.load(*_at_digits(builder, op, {axis: digit}), lengths, [-1, axis])

@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 from phobos.contract import Formula
 from phobos.ir import ops
 from phobos.ir.builder import Builder, constant_of
+from phobos.ir.formulas import to_formula
 from phobos.ir.kernel import Parameter
 from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.layout.registers import COL
@@ -19,7 +20,7 @@ from phobos.options import TensorClass
 from phobos.passes.access import contiguous_axis
 from phobos.passes.bounds import Bounds
 from phobos.passes.cleanup import clean_up
-from phobos.passes.editing import find, is_pure, is_repeatable, operands_if, recipe, replay
+from phobos.passes.editing import find, is_pure, is_repeatable, recipe, replay
 from phobos.passes.job import Job
 from phobos.passes.rewrites.preparing import earlier_launch, serves_many_rows
 
@@ -57,19 +58,17 @@ def _only_block_field(job: Job, loop: scf.ForOp, operand: SSAValue) -> str | Non
 
 def _turns(job: Job, loop: scf.ForOp) -> Formula | None:
     """At least 1, so that a tensor map can describe the scratch."""
+    bounds = Bounds(job.kernel)
     sizes = {size: ["size", p.name, axis] for p in job.kernel.parameters for axis, size in enumerate(p.shape or ())}
 
-    def formula(value: SSAValue) -> Formula | None:
-        if isinstance(value.owner, ops.ExtentOp):
-            return sizes[value.owner.extent.data]
-        for fn in "add", "sub", "mul", "min", "max", "div":
-            if (args := operands_if(value, fn)) and (fn != "div" or (constant_of(args[1]) or 0) > 0):
-                parts = [formula(arg) for arg in args]
-                is_alike = fn != "div" or Bounds(job.kernel).never_negative(args[0])  # a formula rounds down
-                return [fn, *parts] if is_alike and None not in parts else None
-        return number if isinstance(number := constant_of(value), int) else None
+    def extent(value: SSAValue) -> Formula | None:
+        return sizes[value.owner.extent.data] if isinstance(value.owner, ops.ExtentOp) else None
 
-    end, step = formula(loop.ub), constant_of(loop.step)
+    def quotient(dividend: SSAValue, left: Formula, right: Formula) -> Formula | None:
+        is_alike = isinstance(right, int) and right > 0 and bounds.never_negative(dividend)  # a formula rounds down
+        return ["div", left, right] if is_alike else None
+
+    end, step = to_formula(loop.ub, extent, quotient), constant_of(loop.step)
     return ["max", ["cdiv", end, step], 1] if end is not None and step and constant_of(loop.lb) == 0 else None
 
 

@@ -10,6 +10,7 @@ Whatever else the loop does stays in it.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, SSAValue
@@ -118,6 +119,7 @@ def _advance(bounds: Bounds, loop: scf.ForOp, value: SSAValue) -> int | None:
     """What each turn adds to an integer, if that is a constant."""
     counter = loop.body.block.args[0]
 
+    @cache
     def of_atom(atom: Atom) -> int | None:
         if isinstance(atom, str) or not defined_in(loop, atom) or counter not in closure([atom]):
             return 0
@@ -126,8 +128,11 @@ def _advance(bounds: Bounds, loop: scf.ForOp, value: SSAValue) -> int | None:
         args = operands_if(atom, "div", "shr")
         if not args or (by := constant_of(args[1])) is None or not bounds.never_negative(args[0]):
             return None
-        divisor, inner = int(by) if operands_if(atom, "div") else 1 << int(by) % 64, _advance(bounds, loop, args[0])
+        divisor, inner = int(by) if operands_if(atom, "div") else 1 << int(by) % 64, of_sum(args[0])
         return inner // divisor if inner is not None and divisor > 0 and inner % divisor == 0 else None
 
-    parts = [(of_atom(atom), scale) for atom, scale in bounds.form(value).terms.items()]
-    return None if any(part is None for part, _ in parts) else sum((part or 0) * scale for part, scale in parts)
+    def of_sum(total: SSAValue) -> int | None:
+        parts = [(of_atom(atom), scale) for atom, scale in bounds.form(total).terms.items()]
+        return None if any(part is None for part, _ in parts) else sum((part or 0) * scale for part, scale in parts)
+
+    return of_sum(value)

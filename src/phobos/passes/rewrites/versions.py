@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from xdsl.dialects import scf
 from xdsl.ir import OpResult, SSAValue
@@ -61,6 +61,7 @@ def _merged(parts: list[Wishes]) -> Wishes:
 
 
 def _wishes_of(job: Job, bounds: Bounds, loop: scf.ForOp, load: ops.LoadOp) -> Wishes | None:
+    @cache
     def wishes(value: SSAValue, multiple: int, depth: int = 16) -> Wishes | None:
         if bounds.divisor(value) % multiple == 0:
             return {}

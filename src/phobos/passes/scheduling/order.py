@@ -16,7 +16,7 @@ from xdsl.ir import SSAValue
 from phobos.ir import ops
 from phobos.ir.scheduled import AcquireOp, FetchOp, decide, decided, shared_layout_of
 from phobos.ir.types import dtype_of, memory_of, shape_of
-from phobos.ir.walking import enclosing
+from phobos.ir.walking import enclosing, post_order
 from phobos.passes.bounds import Bounds, loop_of
 from phobos.passes.editing import Loop, block_axes, closure, controls, find, in_loop, inputs, operands_if
 from phobos.passes.job import BlockOrder, Job
@@ -86,17 +86,22 @@ def _growth(job: Job, loops: list[Loop], axis: int) -> int:
     """Positive if the loops get longer along a grid axis, negative if shorter, and 0 if that is not known."""
     bounds = Bounds(job.kernel)
 
-    def slope(value: SSAValue) -> int:
-        total = 0
+    def terms(value: SSAValue) -> list[tuple[SSAValue, int]]:
+        """The values that this one rises or falls with, and by what factor."""
+        found: list[tuple[SSAValue, int]] = []
         for atom, scale in bounds.form(value).terms.items():
-            if isinstance(atom, str):
-                total += scale * (atom == f"ctx.block.{'xyz'[axis]}")
-            else:
+            if not isinstance(atom, str):
                 args = operands_if(atom, "min", "max", "convert", "select")[-2:] or operands_if(atom, "div", "shr")[:1]
-                total += scale * sum(map(slope, args))
-        return total
+                found += [(arg, scale) for arg in args]
+        return found
 
-    return sum(slope(loop.ub) - slope(loop.lb) for loop in loops if isinstance(loop, scf.ForOp))
+    counted = [loop for loop in loops if isinstance(loop, scf.ForOp)]
+    ends = [end for loop in counted for end in (loop.lb, loop.ub)]
+    slopes: dict[SSAValue, int] = {}
+    for value in post_order(ends, lambda value: [arg for arg, _ in terms(value)]):
+        own = bounds.form(value).terms.get(f"ctx.block.{'xyz'[axis]}", 0)
+        slopes[value] = own + sum(scale * slopes[arg] for arg, scale in terms(value))
+    return sum(slopes[loop.ub] - slopes[loop.lb] for loop in counted)
 
 
 def _pair(job: Job, fetches: list[FetchOp], axis: int) -> bool:

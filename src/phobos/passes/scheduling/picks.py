@@ -15,6 +15,7 @@ from phobos.ir import ops
 from phobos.ir.builder import Builder
 from phobos.ir.scheduled import ConvertOp, FetchOp, layout_of
 from phobos.ir.types import dtype_of, is_tile, shape_of, value_type
+from phobos.ir.walking import post_order
 from phobos.layout.registers import Layout
 from phobos.passes.access import copy_layout
 from phobos.passes.bounds import Bounds
@@ -23,14 +24,21 @@ from phobos.passes.editing import after_definition, find, is_repeatable
 from phobos.passes.job import Job
 from phobos.passes.scheduling.scratch import plan_staging
 
+Request = tuple[SSAValue, Layout, tuple[int, ...]]  # a tile in a layout, or a memory for an access with these `axes`
+
 
 def lay_out_picks(job: Job) -> None:
     if not find(job.kernel.func, ops.PickOp):
         return
     bounds = Bounds(job.kernel, job.options)
-    for op in find(job.kernel.func, ops.SliceOp):
-        if isinstance(op.memory.owner, ops.PickOp):
-            op.operands[0] = _memory_for(op, op.memory, _accessed_in(job, bounds, op))
+    accesses = [op for op in find(job.kernel.func, ops.SliceOp) if isinstance(op.memory.owner, ops.PickOp)]
+    wanted: dict[ops.SliceOp, Request] = {op: (op.memory, _accessed_in(job, bounds, op), op.axes) for op in accesses}
+    provided: dict[Request, SSAValue] = {}
+    for request in post_order(wanted.values(), _needs):
+        value, layout, _ = request
+        provided[request] = _provide(value, layout, [provided[need] for need in _needs(request)])
+    for op, request in wanted.items():
+        op.operands[0] = provided[request]
     clean_up(job)
 
 
@@ -41,30 +49,39 @@ def _accessed_in(job: Job, bounds: Bounds, op: ops.SliceOp) -> Layout:
     return staging.rows(layout_of(op.tile)) if staging else layout_of(op.tile)
 
 
-def _memory_for(access: ops.SliceOp, memory: SSAValue, layout: Layout) -> SSAValue:
-    pick = memory.owner
-    if not isinstance(pick, ops.PickOp):
-        return memory
-    ids = _provide(pick.ids, layout.along(access.walker(pick.leader.value.data)))
-    return _beside(pick, [_memory_for(access, pick.memory, layout), ids], None)
-
-
-def _provide(value: SSAValue, layout: Layout) -> SSAValue:
+def _needs(request: Request) -> list[Request]:
+    """The operands from which the value is computed again. None if it is taken as it is, or converted."""
+    value, layout, axes = request
     op = value.owner
+    if isinstance(op, ops.PickOp):
+        leader = op.leader.value.data
+        walker = axes.index(leader) - len(axes) if leader in axes else None
+        return [(op.memory, layout, axes), (op.ids, layout.along(walker), ())]
+    if not is_tile(value):
+        return []
+    if isinstance(op, ConvertOp):
+        return [(op.source, layout, ())]
+    if isinstance(op, ops.LoadOp):
+        return [(op.memory, layout, op.axes), *((offset, layout, ()) for offset in op.offsets)]
+    if isinstance(op, ops.TransposeOp):
+        return [(op.source, layout.transposed(), ())]
+    if isinstance(op, ops.ElementwiseOp):
+        return [(arg, layout.for_operand(shape_of(value), shape_of(arg)), ()) for arg in op.args]
+    return []
+
+
+def _provide(value: SSAValue, layout: Layout, operands: list[SSAValue]) -> SSAValue:
+    op = value.owner
+    if isinstance(op, ops.PickOp):
+        return _beside(op, operands, None)
     if not is_tile(value):
         return value
     if isinstance(op, ConvertOp):
-        return _provide(op.source, layout)
-    if not isinstance(op, Operation) or not is_repeatable(op):
-        kind = value_type(dtype_of(value), shape_of(value), layout)
-        return value if value.type == kind else after_definition(value).make(ConvertOp, [value], [kind]).result
-    if isinstance(op, ops.LoadOp):
-        operands = [_memory_for(op, op.memory, layout), *op.offsets]
-    elif isinstance(op, ops.TransposeOp):
-        operands = [_provide(op.source, layout.transposed())]
-    else:
-        operands = [_provide(arg, layout.for_operand(shape_of(value), shape_of(arg))) for arg in op.operands]
-    return _beside(op, operands, layout)
+        return operands[0]
+    if isinstance(op, Operation) and is_repeatable(op):
+        return _beside(op, operands, layout)
+    kind = value_type(dtype_of(value), shape_of(value), layout)
+    return value if value.type == kind else after_definition(value).make(ConvertOp, [value], [kind]).result
 
 
 def _beside(op: Operation, operands: list[SSAValue], layout: Layout | None) -> OpResult:

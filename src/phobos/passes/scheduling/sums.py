@@ -15,9 +15,11 @@ from phobos.ir import ops
 from phobos.ir.builder import Builder
 from phobos.ir.scheduled import ConvertOp, JoinOp, decide, layout_of
 from phobos.ir.types import dtype_of, is_tile
-from phobos.ir.walking import blocks_of
+from phobos.ir.walking import blocks_of, post_order
 from phobos.passes.editing import find, is_zero, operands_if, terminator
 from phobos.passes.job import Job
+
+Use = tuple[Operation, int]  # an op, and the position of one of its operands
 
 
 def free_sums(job: Job) -> None:
@@ -49,29 +51,37 @@ def _running_sums(job: Job) -> Iterator[tuple[OpResult, list[ops.ReduceOp]]]:
         for index, (first, total) in enumerate(zip(loop.iter_args, loop.body.block.args[1:], strict=True)):
             if not is_tile(total) or not dtype_of(total).is_float or not is_zero(first):
                 continue
-            uses = _shares(end, index, total) or set()
+            uses = _shares((end, index), total)
             values = {user.operands[at] for user, at in uses}
             sums = [op for op in find(loop, ops.ReduceOp) if op.result in values]
             if sums and total in values and all((use.operation, use.index) in uses for v in values for use in v.uses):
                 yield loop.results[index], sums
 
 
-def _shares(user: Operation, index: int, total: SSAValue) -> set[tuple[Operation, int]] | None:
+def _shares(last: Use, total: SSAValue) -> set[Use]:
     """If this operand is linear in `total` and in sums, the uses that lead to it from those."""
-    value, own = user.operands[index], {(user, index)}
-    op = value.owner
-    if value is total:
-        return own
-    if not isinstance(value, OpResult) or not total.owner.is_ancestor(op):
-        return None
-    if isinstance(op, ops.ReduceOp):
-        return own if op.kind.data == "sum" else None
-    if isinstance(op, scf.IfOp):
-        a, b = (_shares(terminator(block), value.index, total) for block in blocks_of(op))
-    elif operands_if(value, "add", "mul") and all(arg.type == value.type for arg in value.op.operands):
-        a, b = (_shares(value.op, side, total) for side in range(2))
-        if operands_if(value, "mul"):
-            return own | (a or b or set()) if bool(a) != bool(b) else None
-    else:
-        return None
-    return own | a | b if a and b else None
+
+    def value_at(use: Use) -> SSAValue:
+        return use[0].operands[use[1]]
+
+    def is_inside(value: SSAValue) -> bool:
+        return isinstance(value, OpResult) and total.owner.is_ancestor(value.op)
+
+    def sides(use: Use) -> list[Use]:
+        value = value_at(use)
+        if not isinstance(value, OpResult) or not is_inside(value):
+            return []
+        if isinstance(value.op, scf.IfOp):
+            return [(terminator(block), value.index) for block in blocks_of(value.op)]
+        if operands_if(value, "add", "mul") and all(arg.type == value.type for arg in value.op.operands):
+            return [(value.op, 0), (value.op, 1)]
+        return []
+
+    linear: dict[Use, list[Use]] = {}  # each with those of its sides that are linear too
+    for use in post_order([last], sides):
+        value = value_at(use)
+        is_sum = isinstance(value.owner, ops.ReduceOp) and value.owner.kind.data == "sum" and is_inside(value)
+        linear_sides = [side for side in sides(use) if side in linear]
+        if value is total or is_sum or len(linear_sides) == (1 if operands_if(value, "mul") else 2):
+            linear[use] = linear_sides
+    return set(post_order([last], linear.__getitem__)) if last in linear else set()
