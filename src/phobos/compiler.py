@@ -15,6 +15,7 @@ from phobos.passes.assumptions import note_costs, trim_assumptions
 from phobos.passes.effects import describe_parameters
 from phobos.passes.grid import infer_grid
 from phobos.passes.job import Job
+from phobos.passes.rewrites.contraction import contract_multiplies
 from phobos.passes.rewrites.counting import count_turns
 from phobos.passes.rewrites.decode_once import decode_once
 from phobos.passes.rewrites.factors import take_out_factors
@@ -64,6 +65,8 @@ REWRITES: tuple[Pass, ...] = (
     normalize_loops,
     join_scaled_loops,
     trim_assumptions,
+    contract_multiplies,
+    roughen_quotients,
     sweep,
     restage,
     legalize_products,
@@ -74,7 +77,6 @@ REWRITES: tuple[Pass, ...] = (
     version_on_alignment,
     shorten_scores,
     simplify,
-    roughen_quotients,
 )
 SCHEDULING: tuple[Pass, ...] = (
     plan_quantized,

@@ -20,6 +20,8 @@ from phobos.ir.builder import constant_of
 from phobos.ir.scheduled import PartOp, PatchOp, decided, is_shared, layout_of
 from phobos.ir.types import Shape, dtype_of, is_tile, shape_of
 from phobos.layout.registers import Layout
+from phobos.passes.editing import operands_if
+from phobos.passes.rewrites.contraction import contracted_factors
 
 
 @emits(arith.ConstantOp)
@@ -103,6 +105,12 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [numbers.divide_roughly(a, b, decided(op, "by_one_or_more")) for a, b in zip(*args, strict=True)]
     elif decided(op, "skips_ones"):
         results = _scale_unless_by_one(e, *(args if shape_of(op.args[0]) == shape_of(op.result) else args[::-1]))
+    elif decided(op, "is_likely") and operands_if(op.args[1], "fma"):
+        results = _likely_fma(e, op, args[0], args[2])
+    elif fn in ("add", "sub") and any(map(contracted_factors, op.args)):
+        results = _contracted(e, op, args)
+    elif decided(op, "contracted"):
+        results = [numbers.apply("contracted mul", a, b) for a, b in zip(*args, strict=True)]
     elif decided(op, "on_positions"):
         results = [numbers.compare_positions(fn, a, b) for a, b in zip(*args, strict=True)]
     else:
@@ -117,3 +125,39 @@ def _scale_unless_by_one(e: Emitter, values: Sequence[Value], factors: Sequence[
         lambda: values,
         lambda: [numbers.apply("mul", value, factor) for value, factor in zip(values, factors, strict=True)],
     )
+
+
+def _contracted(e: Emitter, op: ops.ElementwiseOp, args: Sequence[Sequence[Value]]) -> list[Value]:
+    """`a * b + c`, `a * b - c` or `c - a * b`, as an `fma`."""
+    side = 0 if contracted_factors(op.args[0]) else 1
+    a, b = (spread(e, factor, op.result) for factor in contracted_factors(op.args[side]))
+    c = args[1 - side]
+    if op.fn.data == "sub" and side == 0:
+        c = [numbers.apply("neg", value) for value in c]
+    elif op.fn.data == "sub":
+        a = [numbers.apply("neg", value) for value in a]
+    return [numbers.apply("fma", *row) for row in zip(a, b, c, strict=True)]
+
+
+def _likely_fma(e: Emitter, op: ops.ElementwiseOp, conditions: Sequence[Value], others: Sequence[Value]) -> list[Value]:
+    """`where(condition, fma(x, slope, offset), other)`, for a condition that nearly always holds in the whole warp.
+
+    A branch skips the selects, and LLVM sinks what computes `other` into it. The `fma`s stay after the branch, among
+    their users. The rare side hands them its finished results, with a slope of 1 and offsets of -0.
+    """
+    xs, slopes, offsets = (spread(e, arg, op.result) for arg in operands_if(op.args[1], "fma"))
+    shared_slopes, shared_offsets = list(dict.fromkeys(slopes)), list(dict.fromkeys(offsets))
+
+    def rare() -> list[Value]:
+        fmas = [numbers.apply("fma", *row) for row in zip(xs, slopes, offsets, strict=True)]
+        results = [e.f.select(*row) for row in zip(conditions, fmas, others, strict=True)]
+        one, zero = e.f.constant("float", 1.0), e.f.constant("float", -0.0)
+        return [*results, *[one] * len(shared_slopes), *[zero] * len(shared_offsets)]
+
+    holds = ptx.vote(e.f.of(all_of(dict.fromkeys(conditions)), "i1"), "all")
+    joined = iter(e.f.branch(holds, lambda: [*xs, *shared_slopes, *shared_offsets], rare))
+    new_xs = [next(joined) for _ in xs]
+    new_slopes = {slope: next(joined) for slope in shared_slopes}
+    new_offsets = {offset: next(joined) for offset in shared_offsets}
+    rows = zip(new_xs, slopes, offsets, strict=True)
+    return [numbers.apply("fma", x, new_slopes[slope], new_offsets[offset]) for x, slope, offset in rows]

@@ -40,7 +40,7 @@ def _comparison(name: str) -> Callable[[Value, Value], Value]:
     return lambda a, b: a.f.pure("i1", f"{name} {a.typed}, {b}")
 
 
-_multiply, _less, _at_least = _binary("fmul contract"), _comparison("fcmp olt"), _comparison("fcmp oge")
+_multiply, _less, _at_least = _binary("fmul"), _comparison("fcmp olt"), _comparison("fcmp oge")
 _exp2, _log2 = _approximate("ex2.approx.ftz"), _approximate("lg2.approx")
 
 
@@ -91,7 +91,10 @@ def _shift(name: str) -> Callable[[Value, Value], Value]:
 _EITHER: dict[str, Callable[..., Value]] = {"copy": lambda a: a, "select": lambda c, a, b: c.f.select(c, a, b)}
 _ON_FLOATS: dict[str, Callable[..., Value]] = {
     **_EITHER,
-    **{name: _binary(f"f{name} contract") for name in ("add", "sub", "mul")},
+    "add": _binary("fadd contract"),
+    "sub": _binary("fsub"),
+    "mul": _multiply,
+    "contracted mul": _binary("fmul contract"),  # a reduction's additions may take it in
     **{name: _comparison(f"fcmp o{name}") for name in ("lt", "le", "gt", "ge", "eq")},
     "ne": _comparison("fcmp une"),
     "div": _binary("fdiv"),

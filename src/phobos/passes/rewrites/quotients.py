@@ -2,93 +2,56 @@
 
 That is so if an operand already comes from one of the hardware's approximations, if the quotient ends up only
 in such values, or if it is only scaled and then rounded to a narrow float. A product's order of summing is open,
-so a quotient of one may also be added to on its way there.
+so a quotient of one may also be added to on its way there. It is never so before a step such as `floor`.
 
-Ensures: these divisions are `rough`, and say what is known of the divisor.
+Quotients that a maximum may cancel must all be computed alike. They are approximated only together, if the kernel takes
+that maximum itself and lets nothing but exponentials of them out.
+
+Needs: no pass has yet made two copies of a value.
+Ensures: each division says whether it is `rough`, and what is known of the divisor.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from phobos.dtypes import F32
 from phobos.ir import ops
-from phobos.ir.scheduled import decide
+from phobos.ir.scheduled import decide, decided
 from phobos.ir.types import dtype_of
-from phobos.passes.editing import flows, operands_if, splat_of
+from phobos.passes.editing import find, operands_if, splat_of
 from phobos.passes.job import Job
-
-_APPROXIMATE = {"exp", "exp2", "log", "log2", "tanh", "sin", "cos", "pow", "sqrt", "rsqrt"}
-_SCALING = {"mul", "div", "neg", "abs", "copy", "transpose"}
-_SUMMING = {"add", "sub", "fma", "sum", "dot"}
-_CHOOSING = {"select", "min", "max", "flow"}
-_CONTINUOUS = _SCALING | _SUMMING | _CHOOSING
-
-Step = tuple[str, Sequence[SSAValue]]  # how a value is made, and from which
+from phobos.passes.precision import APPROXIMATE, CHOOSING, CONTINUOUS, SCALING, Precision
 
 
 def roughen_quotients(job: Job) -> None:
-    everything = list(job.kernel.func.walk())
-    quotients = [op for op in everything if _kind(op) == "div" and dtype_of(op.results[0]) == F32]
-    if not quotients:
+    divisions = [op for op in find(job.kernel.func, ops.ElementwiseOp) if op.fn.data == "div"]
+    # An earlier launch holds copies of the kernel's divisions, which keep what was decided there.
+    divisions = [op for op in divisions if dtype_of(op.result) == F32 and decided(op, "rough") is None]
+    if not divisions:
         return
-    steps = {value: step for op in everything for value, step in _steps(op) if dtype_of(value) == F32}
-    onward: dict[tuple[Operation, int], list[SSAValue]] = {}
-    for op in everything:
-        for value, feeds in flows(op) or [(v, [(op, i) for i in range(len(op.operands))]) for v in op.results]:
-            for feed in feeds:
-                onward.setdefault(feed, []).append(value)
-    inexact, of_products = _made_by(steps, _APPROXIMATE), _made_by(steps, {"dot"})
+    rough = _hidden_quotients(Precision(job.kernel), {op.result for op in divisions})
+    for op in divisions:
+        decide(op, rough=op.result in rough, by_one_or_more=_least(op.args[1]) >= 1)
 
-    def ending_in(is_end: Callable[[SSAValue], bool], kinds: set[str]) -> set[SSAValue]:
-        """The values from which all paths, by steps of these kinds, reach an end."""
-        found, pending = set(steps), list(steps)
-        while pending:
-            value = pending.pop()
-            made = [later for use in value.uses for later in onward.get((use.operation, use.index), [None])]
-            if value in found and not all(v and (is_end(v) or (v in found and steps[v][0] in kinds)) for v in made):
-                found.remove(value)
-                pending += [source for source in steps[value][1] if source in found]
-        return found
 
-    drowned = inexact | ending_in(inexact.__contains__, _CONTINUOUS)
+def _hidden_quotients(precision: Precision, quotients: set[SSAValue]) -> set[SSAValue]:
+    inexact = precision.carrying_errors_of(APPROXIMATE)
+    drowned = inexact | precision.ending_only_in(inexact.__contains__, CONTINUOUS)
 
     def is_coarse(value: SSAValue) -> bool:
-        return value in drowned or (bool(operands_if(value, "convert")) and dtype_of(value).is_narrow)
+        return value in drowned or precision.is_narrowed(value)
 
-    narrowed = ending_in(is_coarse, _SCALING | _CHOOSING) | of_products & ending_in(is_coarse, _CONTINUOUS)
-    for op in quotients:
-        if op.results[0] in drowned or op.results[0] in narrowed:
-            decide(op, rough=True, by_one_or_more=_least(op.operands[1]) >= 1)
+    hidden = drowned | precision.ending_only_in(is_coarse, SCALING | CHOOSING)
+    hidden |= precision.carrying_errors_of({"dot"}) & precision.ending_only_in(is_coarse, CONTINUOUS)
+    hidden -= precision.stepping
 
-
-def _kind(op: Operation) -> str:
-    if isinstance(op, ops.ElementwiseOp):
-        return op.fn.data
-    return op.kind.data if isinstance(op, ops.ReduceOp) else op.name.removeprefix("tile.")
-
-
-def _steps(op: Operation) -> Iterable[tuple[SSAValue, Step]]:
-    for value, feeds in flows(op):
-        yield value, ("flow", [user.operands[index] for user, index in feeds])
-    if isinstance(op, ops.ElementwiseOp | ops.ReduceOp | ops.TransposeOp | ops.DotOp):
-        yield op.result, (_kind(op), op.operands[_kind(op) == "select" :])
-
-
-def _made_by(steps: dict[SSAValue, Step], origins: set[str]) -> set[SSAValue]:
-    """The values that carry the rounding errors of such a step."""
-    found: set[SSAValue] = set()
-    before = -1
-    while len(found) > before:
-        before = len(found)
-        for value, (kind, sources) in steps.items():
-            known = [source in found for source in sources if splat_of(source) is None]
-            is_passed_on = any(known) if kind in _SCALING | _SUMMING else kind in _CHOOSING and known and all(known)
-            if kind in origins or is_passed_on:
-                found.add(value)
-    return found
+    cancelling = quotients & precision.cancelling
+    kept_inside = precision.ending_only_in(lambda value: precision.steps[value].kind in APPROXIMATE, CONTINUOUS)
+    feeds_a_maximum = cancelling & precision.leading_to(precision.extremes, CONTINUOUS)
+    if not feeds_a_maximum or not cancelling <= kept_inside:
+        hidden -= cancelling
+    return quotients & hidden
 
 
 def _least(value: SSAValue, depth: int = 4) -> float:

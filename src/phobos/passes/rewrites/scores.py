@@ -1,21 +1,31 @@
 """Shortens the arithmetic that follows a product, which is what keeps tensor cores waiting in attention.
 
-    s = where(mask, dot(..) * scale, -inf)       raw = dot(..), masked only if the mask fails somewhere
+    s = where(mask, dot(..) * scale, -inf)       raw = dot(..), scaled and masked only if the mask fails somewhere
     top = rowmax(s)                              top = rowmax(raw) * scale
     p = exp(s - top)                             p = exp2(fma(raw, scale * log2(e), -top * log2(e)))
 
-A `scale` that turns out not to be positive is multiplied in first. The `fma` differs from the
-difference by the last bit of `top`. That is as exact as a product is, but a finite filler such as
--1e30 must cancel exactly, so a turn that such a mask reaches runs as it was written.
+Each rule looks at one op, and at how its operand was made from a tile of scores. Whoever else uses `s` still gets
+`raw * scale`, so a value stays the same for all its users.
+
+| Rule | Holds if | Otherwise, at run time |
+|---|---|---|
+| Skip a mask | It is true for the whole tile | The tile is scaled and masked, and the factors become 1 |
+| Scale after `rowmax` | The factors are positive: rounding keeps order, so it is exact | The tile is scaled first |
+| Join the factors in `tanh` | They are moderate | The same |
+| One `fma` into `exp2` | They are moderate, and `top` is small | That row's exponents are computed as written |
+
+The last rule moves the exponent by a few ulps of `top`, which `MOST_OFFSET` holds to about 1e-4. Then `p` is not
+exactly 1 at the maximum, so the rule is used only if `p` is summed or rounded to a narrow float before anyone sees it.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 
+from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from phobos.dtypes import BOOL, F32
@@ -24,18 +34,38 @@ from phobos.ir.builder import Builder, constant_of
 from phobos.ir.scheduled import decide
 from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.passes.cleanup import clean_up
-from phobos.passes.editing import find, in_loop, inputs, move_before, operands_if, replay, splat_of, users
+from phobos.passes.editing import (
+    after_definition,
+    feeds_of,
+    find,
+    in_loop,
+    inputs,
+    move_before,
+    operands_if,
+    splat_of,
+)
 from phobos.passes.job import Job
+from phobos.passes.precision import APPROXIMATE, CONTINUOUS, Precision
 from phobos.passes.rewrites.masks import always
 
-LARGEST = 3.4e38
+# A factor is moderate between these. The product of `MOST_FACTORS` such is still a normal `f32`.
+LEAST_FACTOR, GREATEST_FACTOR = 2.0**-30, 2.0**30
+MOST_FACTORS = 4
+MOST_OFFSET = 256.0  # in the exponent of `exp2`
+LOG2_E = math.log2(math.e)
 
 
 def shorten_scores(job: Job) -> None:
-    for dot in find(job.kernel.func, ops.DotOp):
-        if in_loop(dot) and dtype_of(dot.result) == F32:
-            _shorten(job, dot)
-            _skip_rescaling(job, dot)
+    dots = [dot for dot in find(job.kernel.func, ops.DotOp) if in_loop(dot) and dtype_of(dot.result) == F32]
+    if not dots:
+        return
+    for dot in dots:
+        _start_later_products_first(dot)
+        _skip_rescaling(job, dot)
+    rewriter = _Rewriter(job, dots)
+    for op in list(job.kernel.func.walk()):
+        if isinstance(op, ops.ElementwiseOp | ops.ReduceOp):
+            rewriter.visit(op)
     clean_up(job)
 
 
@@ -49,170 +79,218 @@ def _skip_rescaling(job: Job, dot: ops.DotOp) -> None:
             job.remark(dot, "scores", "a warp leaves its sums alone when all of its rows are scaled by 1")
 
 
-def _following(dot: ops.DotOp) -> tuple[list[Operation], list[Operation]]:
-    """The arithmetic on the product's result up to its first other use; and apart, what only feeds later products."""
-    inside: list[Operation] = []
-    operands: list[Operation] = []
+def _start_later_products_first(dot: ops.DotOp) -> None:
+    """Moves the arithmetic on a product below the next one, if both meet in it. That one can then run meanwhile."""
+    arithmetic: dict[Operation, None] = {}
+    later: list[Operation] = []  # the products that do not depend on this one, and the arithmetic on those
     op = dot.next_op
-    while op:
-        owners = [operand.owner for operand in op.operands]
-        uses_result = any(owner is dot or owner in inside for owner in owners)
-        # What follows a later product comes along, so that it does not get ahead and wait for that product early.
-        uses_result |= isinstance(op, ops.ElementwiseOp) and any(isinstance(owner, ops.DotOp) for owner in owners)
-        if op.regions or any(owner in operands for owner in owners):
-            break
-        if uses_result and not isinstance(op, ops.ElementwiseOp | ops.ReduceOp):
-            break
-        if uses_result:
-            (operands if all(isinstance(user, ops.DotOp) for user in users(op.results[0])) else inside).append(op)
+    while op and not op.regions:
+        owners = {operand.owner for operand in op.operands}
+        if dot in owners or not owners.isdisjoint(arithmetic):
+            if not isinstance(op, ops.ElementwiseOp | ops.ReduceOp):
+                return
+            if not owners.isdisjoint(later):
+                after = later[0].next_op
+                assert after
+                for earlier in [earlier for earlier in arithmetic if earlier.is_before_in_block(later[0])]:
+                    move_before(earlier, after)
+                return
+            arithmetic[op] = None
+        elif isinstance(op, ops.DotOp) or (isinstance(op, ops.ElementwiseOp) and not owners.isdisjoint(later)):
+            later.append(op)
         op = op.next_op
-    return inside, operands
 
 
 @dataclass(frozen=True)
-class _Linear:
-    """`scores` times a scalar, plus something smaller that broadcasts. None stands for 1 and for 0."""
+class _Factor:
+    """A multiplication or a division by a scalar, as `op` does it."""
 
+    op: ops.ElementwiseOp
+    by: SSAValue
+
+    def apply(self, builder: Builder, value: SSAValue) -> SSAValue:
+        result = builder.elementwise("div" if self.op.fn.data == "div" else "mul", value, self.by)
+        assert isinstance(result.owner, Operation)
+        result.owner.attributes.update({key: mark for key, mark in self.op.attributes.items() if key != "fn"})
+        return result
+
+
+@dataclass(frozen=True)
+class _Form:
+    """A tile that is exactly `(scores * inner + offset) * outer`, rounded after each step. The offset broadcasts."""
+
+    dot: ops.DotOp
     scores: SSAValue
-    factor: SSAValue | None = None
+    inner: tuple[_Factor, ...] = ()
+    slope: SSAValue | None = None  # all of `inner` in one number, once they are known to be positive and moderate
     offset: SSAValue | None = None
-    is_positive: bool = False  # the factor
+    outer: tuple[_Factor, ...] = ()
+
+
+def _scaled(builder: Builder, value: SSAValue, factors: Sequence[_Factor]) -> SSAValue:
+    for factor in factors:
+        value = factor.apply(builder, value)
+    return value
+
+
+def _are_moderate(builder: Builder, numbers: Sequence[SSAValue]) -> SSAValue:
+    """Whether all these scalars are positive and moderate."""
+    tests = []
+    for number in numbers:
+        if not LEAST_FACTOR <= (constant_of(number) or 0) <= GREATEST_FACTOR:
+            tests.append(builder.elementwise("ge", number, builder.constant(LEAST_FACTOR, F32)))
+            tests.append(builder.elementwise("le", number, builder.constant(GREATEST_FACTOR, F32)))
+    return reduce(lambda a, b: builder.elementwise("and", a, b), tests) if tests else builder.constant(1, BOOL)
+
+
+def _unless(builder: Builder, condition: SSAValue, form: _Form, compute: Callable[[], SSAValue]) -> _Form:
+    """The same form while the condition holds. Else `compute` gives the whole tile, and the factors become 1."""
+    branch, one = builder.branch(condition, [form.scores.type]), builder.constant(1.0, F32)
+    decide(branch, stays_a_branch=True)
+    with builder.inside(branch.true_region.block):
+        builder.finish(form.scores)
+    with builder.inside(branch.false_region.block):
+        builder.finish(compute())
+    inner = tuple(_Factor(factor.op, builder.elementwise("select", condition, factor.by, one)) for factor in form.inner)
+    slope = builder.elementwise("select", condition, form.slope or _scaled(builder, one, form.inner), one)
+    return _Form(form.dot, branch.results[0], inner, slope)
 
 
 class _Rewriter:
-    """Builds the short form of the ops, and gathers the conditions under which it is right."""
+    """Visits the ops in order, and keeps the form of each tile that was computed from a product."""
 
-    def __init__(self, dot: ops.DotOp, body: Builder, tests: Builder) -> None:
-        self.product, self.body, self.tests = dot.result, body, tests
-        self.mapping: dict[SSAValue, SSAValue] = {}
-        self.forms: dict[SSAValue, _Linear] = {dot.result: _Linear(dot.result)}
-        self.conditions: list[SSAValue] = []
-        self.gains = False
+    def __init__(self, job: Job, dots: Sequence[ops.DotOp]) -> None:
+        self.job = job
+        self.forms: dict[SSAValue, _Form] = {dot.result: _Form(dot, dot.result) for dot in dots}
+        precision = Precision(job.kernel)
 
-    def rewrite(self, op: Operation) -> None:
-        self.body.location = op.location
-        short = self._short_form(op)
-        if short is None:
-            replay(self.body, [op], self.mapping)
+        def hides_last_bits(value: SSAValue) -> bool:
+            return precision.is_narrowed(value) or precision.steps[value].kind in {"sum", "dot", *APPROXIMATE}
+
+        self.unseen = precision.ending_only_in(hides_last_bits, CONTINUOUS) - precision.stepping
+
+    def visit(self, op: ops.ElementwiseOp | ops.ReduceOp) -> None:
+        forms = [form for operand in op.operands if (form := self._form(operand))]
+        if not forms:
+            return
+        builder = Builder.before(op)
+        if isinstance(op, ops.ReduceOp):
+            short = self._maximum(builder, op)
         else:
-            self.mapping[op.results[0]] = short
-            self.gains = True
-        if isinstance(op, ops.ElementwiseOp) and (form := self._linear(op)):
-            self.forms[op.result] = form
+            self.forms[op.result] = self._extended(builder, op) or _Form(forms[0].dot, op.result)
+            rules = {"select": self._mask, "tanh": self._tanh, "exp": self._exponential, "exp2": self._exponential}
+            short = rules[op.fn.data](builder, op) if op.fn.data in rules else None
+        if short:
+            op.result.replace_all_uses_with(short)
+            if isinstance(op, ops.ElementwiseOp):
+                self.forms.setdefault(short, _Form(forms[0].dot, short))
+            message = "masks and scale factors after this product are skipped wherever they change nothing"
+            self.job.remark(forms[0].dot, "scores", message)
 
-    def _now(self, value: SSAValue) -> SSAValue:
-        return self.mapping.get(value, value)
+    def _form(self, value: SSAValue) -> _Form | None:
+        if value not in self.forms and isinstance(value.owner, scf.IfOp):
+            for feed in feeds_of(value):
+                if feed in self.forms:
+                    self.forms[value] = _Form(self.forms[feed].dot, value)
+        return self.forms.get(value)
 
-    def _unless(self, condition: SSAValue, scores: SSAValue, change: Callable[[], SSAValue]) -> SSAValue:
-        branch = self.body.branch(condition, [scores.type])
-        decide(branch, stays_a_branch=True)
-        with self.body.inside(branch.true_region.block):
-            self.body.finish(scores)
-        with self.body.inside(branch.false_region.block):
-            self.body.finish(change())
-        return branch.results[0]
+    def _without_offset(self, value: SSAValue) -> _Form:
+        form = self.forms[value]
+        return _Form(form.dot, value) if form.offset else form
 
-    def _made_positive(self, value: SSAValue) -> _Linear:
-        body, form = self.body, self.forms[value]
-        if (factor := form.factor) and not form.is_positive:
-            edges = ("gt", 0.0), ("lt", math.inf)
-            is_fine = body.elementwise("and", *(body.elementwise(fn, factor, body.constant(x, F32)) for fn, x in edges))
-            scores = self._unless(is_fine, form.scores, lambda: body.elementwise("mul", form.scores, factor))
-            left = body.elementwise("select", is_fine, factor, body.constant(1.0, F32))
-            self.forms[value] = _Linear(scores, left, is_positive=True)
-            self.mapping[value] = body.elementwise("mul", scores, left)
-        return self.forms[value]
-
-    def _unmasked(self, result: SSAValue, mask: SSAValue, *sides: SSAValue) -> SSAValue | None:
-        truth = shape_of(sides[0]) == shape_of(result) and sides[0] in (*self.forms, *self.mapping)
-        side, other = sides if truth else sides[::-1]
-        is_idle = always(self.tests, mask, truth) if shape_of(side) == shape_of(result) else None
-        if side not in self.forms or self.forms[side].offset or splat_of(other) != -math.inf:
-            if not is_idle:
-                return None
-            self.conditions.append(is_idle)
-            self.forms.update({result: self.forms[side]} if side in self.forms else {})
-            return self._now(side)
-        body, form = self.body, self._made_positive(side)
-        choices = (form.scores, other) if truth else (other, form.scores)
-        masked = partial(body.elementwise, "select", mask, *choices)
-        scores = self._unless(is_idle, form.scores, masked) if is_idle else masked()
-        self.forms[result] = _Linear(scores, form.factor, is_positive=True)
-        return body.elementwise("mul", scores, form.factor) if form.factor else scores
-
-    def _short_form(self, op: Operation) -> SSAValue | None:
-        body, result = self.body, op.results[0]
-        if (args := operands_if(result, "select")) and is_tile(args[0]) and args[0] not in self.mapping:
-            return self._unmasked(result, *args)
-        form = self.forms.get(op.operands[0])
-        if form and isinstance(op, ops.ReduceOp) and op.kind.data == "max" and form.factor and not form.offset:
-            form = self._made_positive(op.source)
-            assert form.factor
-            return body.elementwise("mul", body.reduce("max", form.scores, op.axis.value.data), form.factor)
-        if form and operands_if(result, "tanh") and not form.offset:
-            capped = body.elementwise(
-                "tanh", body.elementwise("mul", form.scores, form.factor) if form.factor else form.scores
-            )
-            self.forms[result] = _Linear(capped)  # a cap's factor can then be folded as a scale's is
-            return capped
-        if form and operands_if(result, "exp") and form.offset:
-            log2_e = body.constant(math.log2(math.e), F32)
-            factor = body.elementwise("mul", form.factor, log2_e) if form.factor else log2_e
-            offset = body.elementwise("mul", form.offset, log2_e)
-            if shape_of(offset)[-1:] == (1,):  # a `top` of -3e38 must not overflow, and meet a masked score
-                offset = body.elementwise("min", offset, body.constant(LARGEST, F32))
-            return body.elementwise("exp2", body.elementwise("fma", form.scores, factor, offset))
-        return None
-
-    def _linear(self, op: ops.ElementwiseOp) -> _Linear | None:
-        fn, body = op.fn.data, self.body
-        if fn not in ("add", "sub", "mul", "div") or shape_of(op.result) != shape_of(self.product):
+    def _extended(self, builder: Builder, op: ops.ElementwiseOp) -> _Form | None:
+        """The form of the op's result, if that is its operand's with one more step."""
+        fn = op.fn.data
+        if fn not in ("add", "sub", "mul", "div", "neg") or dtype_of(op.result) != F32:
             return None
-        main, other = op.args if op.args[0] in self.forms or fn in ("sub", "div") else op.args[::-1]
-        form = self.forms.get(main)
-        if not form or shape_of(other) == shape_of(main):
+        if fn == "neg":
+            main, other = op.args[0], builder.constant(-1.0, F32)
+        else:
+            main, other = op.args if op.args[0] in self.forms or fn in ("sub", "div") else op.args[::-1]
+        if main not in self.forms or shape_of(main) != shape_of(op.result) or shape_of(other) == shape_of(main):
             return None
-        if fn in ("mul", "div"):
-            if is_tile(other):
-                return None
-            factor = body.elementwise(fn, form.factor or body.constant(1.0, F32), other)
-            return _Linear(form.scores, factor, form.offset and body.elementwise(fn, form.offset, other))
-        if form.offset:  # a bias might be a mask
+        if fn in ("add", "sub"):
+            offset = other if fn == "add" else builder.elementwise("neg", other)
+            return replace(self._without_offset(main), offset=offset)
+        form, factor = self.forms[main], _Factor(op, other)
+        if is_tile(other) or len(form.inner + form.outer) == MOST_FACTORS:
             return None
-        return _Linear(
-            form.scores, form.factor, self._now(other) if fn == "add" else body.elementwise("neg", self._now(other))
+        if form.offset:
+            return replace(form, outer=(*form.outer, factor))
+        return replace(form, inner=(*form.inner, factor), slope=None)
+
+    def _made_positive(self, value: SSAValue) -> _Form:
+        """The value's form, with factors that are positive and moderate. Any others are applied at once."""
+        form = self._without_offset(value)
+        if form.inner and not form.slope:
+            builder, written = after_definition(value), form
+            are_fine = _are_moderate(builder, [factor.by for factor in form.inner])
+            form = _unless(builder, are_fine, form, lambda: _scaled(builder, written.scores, written.inner))
+            same = _scaled(builder, form.scores, form.inner)
+            value.replace_all_uses_with(same)
+            self.forms[same] = self.forms[value] = form
+        return form
+
+    def _mask(self, builder: Builder, op: ops.ElementwiseOp) -> SSAValue | None:
+        mask, *sides = op.args
+        truth = sides[0] in self.forms
+        side, filler = sides if truth else sides[::-1]
+        if not is_tile(mask) or mask in self.forms or side not in self.forms or side.type != op.result.type:
+            return None
+
+        def masked(tile: SSAValue) -> SSAValue:
+            return builder.elementwise("select", mask, *((tile, filler) if truth else (filler, tile)))
+
+        form = self._without_offset(side)
+        if is_idle := always(builder, mask, truth):
+            if form.inner and not form.slope:
+                are_fine = _are_moderate(builder, [factor.by for factor in form.inner])
+                is_idle = builder.elementwise("and", is_idle, are_fine)
+            written = form
+            form = _unless(builder, is_idle, form, lambda: masked(_scaled(builder, written.scores, written.inner)))
+        elif form.inner and splat_of(filler) == -math.inf:  # a positive factor leaves it as it is
+            form = self._made_positive(side)
+            form = replace(form, scores=masked(form.scores))
+        else:
+            return None
+        result = _scaled(builder, form.scores, form.inner)
+        self.forms[result] = form
+        return result
+
+    def _maximum(self, builder: Builder, op: ops.ReduceOp) -> SSAValue | None:
+        if op.kind.data != "max" or not self._without_offset(op.source).inner:
+            return None
+        form = self._made_positive(op.source)
+        return _scaled(builder, builder.reduce("max", form.scores, op.axis.value.data), form.inner)
+
+    def _tanh(self, builder: Builder, op: ops.ElementwiseOp) -> SSAValue | None:
+        inner = self._without_offset(op.args[0]).inner
+        if len(inner) < 2 and not any(factor.op.fn.data == "div" for factor in inner):
+            return None
+        form = self._made_positive(op.args[0])
+        assert form.slope
+        return builder.elementwise("tanh", builder.elementwise("mul", form.scores, form.slope))
+
+    def _exponential(self, builder: Builder, op: ops.ElementwiseOp) -> SSAValue | None:
+        form, is_natural = self.forms[op.args[0]], op.fn.data == "exp"
+        if not form.offset or op.result not in self.unseen or not (is_natural or form.inner or form.outer):
+            return None
+
+        def constant(number: float) -> SSAValue:
+            return builder.constant(number, F32)
+
+        outer = _scaled(builder, constant(LOG2_E if is_natural else 1.0), form.outer)
+        slope = builder.elementwise("mul", form.slope, outer) if form.slope else _scaled(builder, outer, form.inner)
+        offset = builder.elementwise("mul", form.offset, outer)
+        untested = form.outer if form.slope else form.inner + form.outer
+        are_fine = _are_moderate(builder, [builder.elementwise("abs", factor.by) for factor in untested])
+        # One comparison for each row also tests the factors. A NaN fails it.
+        bound = builder.elementwise("select", are_fine, constant(MOST_OFFSET), constant(-1.0))
+        is_small = builder.elementwise("le", builder.elementwise("abs", offset), bound)
+        written = builder.elementwise("mul", op.args[0], constant(LOG2_E)) if is_natural else op.args[0]
+        exponent = builder.elementwise(
+            "select", is_small, builder.elementwise("fma", form.scores, slope, offset), written
         )
-
-
-def _shorten(job: Job, dot: ops.DotOp) -> None:
-    inside, operands = _following(dot)
-    if not inside:
-        return
-    kept = [op.results[0] for op in inside if any(user not in inside for user in users(op.results[0]))]
-    builder = Builder.after(inside[-1])
-    branch = builder.branch(builder.constant(1, BOOL), [value.type for value in kept])
-    rewriter = _Rewriter(dot, Builder(branch.true_region.block), Builder.before(branch))
-    for op in inside:
-        rewriter.rewrite(op)
-    rewriter.body.finish(*(rewriter.mapping[value] for value in kept))
-    if not rewriter.gains:
-        branch.detach()
-        branch.erase()
-        return
-
-    for condition in rewriter.conditions:
-        is_first = constant_of(branch.cond) is not None
-        branch.operands[0] = condition if is_first else rewriter.tests.elementwise("and", branch.cond, condition)
-    assert branch.next_op
-    after = branch.next_op
-    for op in operands:
-        if op is not after and op.is_before_in_block(branch):
-            move_before(op, after)
-    for value, result in zip(kept, branch.results, strict=True):
-        value.replace_uses_with_if(result, lambda use: use.operation not in inside)
-    as_written = Builder(branch.false_region.block)
-    for op in inside:
-        op.detach()
-        as_written.insert(op)
-    as_written.finish(*kept)
-    job.remark(dot, "scores", "masks and scale factors after this product are skipped wherever they change nothing")
+        assert isinstance(exponent.owner, Operation)
+        decide(exponent.owner, is_likely=True)
+        return builder.elementwise("exp2", exponent)
