@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from phobos.ir import threads
-from phobos.ir.types import dtype_of, memory_of
+from phobos.ir.types import dtype_of
 from phobos.reference.cta import Action, Cta, action
 from phobos.reference.memory import Memory, checked
 from phobos.reference.numbers import Array
@@ -63,7 +63,7 @@ def _run_keys(
 ) -> Iterator[tuple[Array, ...]]:
     """The subscripts of each element. In a dense tensor, a run that starts past its row lies in the rows after it."""
     axis, shape = op.axis.value.data, memory.shape
-    is_dense = memory_of(op.memory).space == "global" and memory.array.flags.c_contiguous and memory.array.size
+    is_dense = memory.array.flags.c_contiguous and memory.array.size
     is_past = offsets[-1] >= shape[-1] if is_dense and axis == len(shape) - 1 else False
     carries = np.any(is_past)
     for step in range(op.length):
