@@ -23,6 +23,7 @@ from phobos.passes.rewrites.habits import drop_habits
 from phobos.passes.rewrites.joins import join_rows
 from phobos.passes.rewrites.legalize import legalize_products
 from phobos.passes.rewrites.loops import normalize_loops
+from phobos.passes.rewrites.narrow_operands import narrow_operands
 from phobos.passes.rewrites.precompute import precompute_operands
 from phobos.passes.rewrites.promotion import promote_buffers
 from phobos.passes.rewrites.quotients import roughen_quotients
@@ -60,6 +61,7 @@ REWRITES: tuple[Pass, ...] = (
     unroll_short_loops,
     promote_buffers,
     drop_habits,
+    narrow_operands,
     join_rows,
     count_turns,
     normalize_loops,

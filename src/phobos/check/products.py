@@ -9,6 +9,7 @@ from phobos.check.context import Context
 from phobos.check.values import Computed, Mapped, Value, Variable
 from phobos.dtypes import BF16, DTYPES, F16, F32, F64, I8, I32, DType
 from phobos.ir import ops
+from phobos.ir.narrowing import exact_operand_type
 from phobos.ir.types import dtype_of
 
 
@@ -26,11 +27,15 @@ def _operand_type(cx: Context, a: Operand, b: Operand) -> tuple[DType, bool]:
         return F32, True
     if rounding:
         return BF16 if BF16 in (left, right) else DTYPES[rounding], False
+    return F32, False
+
+
+def _warn_if_mixed(cx: Context, a: Operand, b: Operand) -> None:
+    left, right = a.value.dtype, b.value.dtype
     if left != right:
         half = next((side for side in (left, right) if side.is_half), F16)
         message = f"this product runs on the FMA units: {a} is {left} and {b} is {right}"
         cx.warn(cx.site, "product", message, f"for tensor cores, convert both to {half}, or add `@tensorcore`")
-    return F32, False
 
 
 def _counted(count: int, noun: str) -> str:
@@ -46,6 +51,8 @@ def product(call: Call, transposed: bool) -> Value:
         cx.needs_wide_index()
     left, rows, depth = call.matrix(Operand(settle(cx, a.value), a.span), dtype)
     right, b_rows, b_cols = call.matrix(Operand(settle(cx, b.value), b.span), b.value.dtype if dtype.is_fp8 else dtype)
+    if dtype == F32 and not tf32 and not exact_operand_type(left.ssa, right.ssa):
+        _warn_if_mixed(cx, a, b)
     b_depth, cols = (b_cols, b_rows) if transposed else (b_rows, b_cols)
     if depth != b_depth:
         help = None
