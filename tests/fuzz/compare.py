@@ -1,13 +1,17 @@
-"""Runs a case on a device and on `cpu`, and says how they differ."""
+"""Runs a case on a device and on `cpu`, and says what is wrong with the results."""
 
 import re
+import signal
 import traceback
 import warnings
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from fuzz.wild.intervals import Floats
+from fuzz.wild.model import allowed
 from support.arrays import blank, wide
 from support.launching import launch
 from support.ptxas import assemble
@@ -17,6 +21,12 @@ from phobos.diagnostics import DoesNotFit
 
 # These two are no faults of the device. A program that `cpu` refuses is a fault of the generator or the front end.
 TOO_BIG, INVALID = "too big for the chip", "refused by cpu"
+SLOW = "compiles too slowly"
+COMPILE_SECONDS = 10  # of CPU time, which is several times what the slowest program needs
+
+
+class OutOfTime(BaseException):
+    """Not an `Exception`, which the compiler might catch."""
 
 
 class Fault(NamedTuple):
@@ -42,17 +52,51 @@ def place(tensor):
     return blank(shape, tensor.dtype)
 
 
-def run(kernel, case, device, declined=()):
-    """The tensors after a launch, and the compiler's optional steps that were taken."""
+def first_contents(tensor):
+    contents = tensor.contents
+    rng = np.random.default_rng(zlib.crc32(tensor.name.encode()) + contents.seed)  # shrinking leaves the data alone
+    numbers = rng.integers(-tensor.bound, tensor.bound + 1, tensor.shape) * contents.unit
+    if not contents.specials:
+        return numbers
+    along = (np.arange(tensor.shape[-1]) + 0.5) / tensor.shape[-1]
+    ranks = {"scattered": rng.random(tensor.shape), "leading": along, "trailing": 1 - along}[contents.pattern]
+    return np.where(ranks < contents.share, rng.choice(contents.specials, tensor.shape), numbers)
+
+
+def arguments(case):
     arrays = {}
     for tensor in case.tensors:
         if tensor.alias:
             arrays[tensor.name] = arrays[tensor.alias]
             continue
-        rng = np.random.default_rng(zlib.crc32(tensor.name.encode()))  # by name, so shrinking leaves the data alone
         array = arrays[tensor.name] = place(tensor)
-        array[...] = rng.integers(-tensor.bound, tensor.bound + 1, tensor.shape).astype(array.dtype)
-    return arrays, launch(kernel, device, *arrays.values(), *case.scalars, grid=case.grid, declined=declined)
+        with np.errstate(over="ignore"):
+            array[...] = first_contents(tensor).astype(array.dtype)
+    return arrays
+
+
+@contextmanager
+def cpu_time_limit(seconds):
+    def expire(*_):
+        raise OutOfTime
+
+    handler = signal.signal(signal.SIGVTALRM, expire)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
+
+
+def run(kernel, case, device, declined=()):
+    """The tensors after a launch, and the compiler's optional steps that were taken."""
+    arrays = arguments(case)
+    args, settings = (*arrays.values(), *case.scalars), {"grid": case.grid, "declined": declined}
+    with warnings.catch_warnings(action="ignore"):
+        with cpu_time_limit(COMPILE_SECONDS):
+            kernel.prepare(*args, device=device, tune=False, **settings)
+        return arrays, launch(kernel, device, *args, **settings)
 
 
 def describe(error):
@@ -65,37 +109,63 @@ def describe(error):
 
 
 def compare(case, device, ptxas_chip=None):
-    """A fault, or None if the device agrees with `cpu`. A fault on a GPU raises, since it ruins the process."""
+    """A fault, or None if the device is right. An error on a GPU raises, since it may have ruined the process."""
     try:
         kernel = phobos.parse(case.source).test
         want, _ = run(kernel, case, "cpu")
+    except OutOfTime as error:
+        return Fault(SLOW, describe(error).detail)
     except Exception as error:
         return Fault(INVALID, describe(error).detail)
+    judge = Judge(case, want)
+    if fault := judge.fault(want, "wrong values on cpu"):
+        return fault
     try:
         got, steps = run(kernel, case, device)
-        fault = difference(got, want, "wrong values")
-        if steps and not fault:  # the tuner may leave out any of them
-            declined = [step for step in steps if zlib.crc32(f"{step}{case.grid}".encode()) & 1] or steps
-            fault = difference(run(kernel, case, device, declined)[0], want, f"wrong without {', '.join(declined)}")
+        fault = judge.fault(got, "wrong values")
+        # The tuner may leave out any of the steps. A wild program is compiled again only now and then, to save time.
+        if steps and not fault and (case.family == "tame" or zlib.crc32(case.source.encode()) % 4 == 0):
+            declined = [step for step in steps if zlib.crc32(f"{step}{case.source}".encode()) & 1] or steps
+            fault = judge.fault(run(kernel, case, device, declined)[0], f"wrong without {', '.join(declined)}")
         if ptxas_chip:
             with warnings.catch_warnings(action="ignore"):
                 assemble(kernel.compile(chip=ptxas_chip).ptx, ptxas_chip)
     except DoesNotFit as error:
         return Fault(TOO_BIG, str(error))
+    except OutOfTime as error:
+        return Fault(SLOW, describe(error).detail)
     except Exception as error:
-        if device.startswith("cuda") and isinstance(error, phobos.KernelError):
+        if device.startswith("cuda") and not isinstance(error, phobos.CompileError):
             raise
         return describe(error)
     return fault
 
 
-def difference(got, want, kind):
-    for name in want:
-        if len(wrong := np.argwhere(wide(got[name]) != wide(want[name]))):
-            first, last = tuple(wrong[0].tolist()), tuple(wrong[-1].tolist())
-            return Fault(
-                kind,
-                f"{len(wrong)} of {want[name].size} elements of {name} differ, from {first} to {last}; "
-                f"the first is {got[name][first]}, and {want[name][first]} on cpu",
-            )
-    return None
+class Judge:
+    """Holds a tame program to the results of `cpu`, and a wild one to the model."""
+
+    def __init__(self, case, on_cpu):
+        self.case = case
+        self.wanted = on_cpu if case.family == "tame" else None
+
+    def fault(self, got, kind):
+        if self.wanted is None or any(name.startswith("Seen") for name in got):
+            self.wanted = allowed(self.case, arguments(self.case), got)
+        for name, want in self.wanted.items():
+            if isinstance(want, Floats):
+                is_wrong = ~want.allows(wide(got[name]))
+            else:
+                is_wrong = np.ma.filled(got[name] != want, False)
+            if len(wrong := np.argwhere(is_wrong)):
+                first, last = tuple(wrong[0].tolist()), tuple(wrong[-1].tolist())
+                detail = f"{len(wrong)} of {is_wrong.size} elements of {name} are wrong, from {first} to {last}; "
+                return Fault(kind, f"{detail}the first is {got[name][first]}, and should be {choices(want, first)}")
+        return None
+
+
+def choices(want, position):
+    if not isinstance(want, Floats):
+        return want[position]
+    low, high = want.low[position], want.high[position]
+    numbers = f"from {low} to {high}" if low < high else f"{low}"
+    return f"{numbers} or nan" if want.can_be_nan[position] and low == low else numbers

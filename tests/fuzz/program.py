@@ -1,7 +1,8 @@
 """A generated program as a tree, which the shrinker can cut, and as a case, which can be run.
 
-Every value is a whole number that its type holds exactly, so any two devices must agree to the last bit,
-however they order sums or fuse operations. Each expression carries the bound that proves it.
+In a *tame* program every value is a whole number that its type holds exactly, so any two devices must agree to the
+last bit, however they order sums or fuse operations. Each expression carries the bound that proves it.
+A *wild* program has any numbers at all, and `wild/model.py` says what it may give.
 """
 
 import re
@@ -48,6 +49,17 @@ class Statement:
 
 
 @dataclass(frozen=True)
+class Contents:
+    """A tensor starts with whole multiples of `unit`, of which a share is replaced by `specials`."""
+
+    seed: int = 0
+    unit: float = 1
+    specials: tuple[float, ...] = ()
+    share: float = 0.0
+    pattern: str = "scattered"  # or the `leading` or `trailing` columns
+
+
+@dataclass(frozen=True)
 class Tensor:
     name: str
     dtype: str
@@ -56,6 +68,7 @@ class Tensor:
     placement: str = "dense"
     constant_shape: bool = False
     alias: str | None = None  # an earlier tensor, which is passed again
+    contents: Contents = Contents()
 
     def declaration(self):
         sizes = self.shape if self.constant_shape else [f"{self.name}_{axis}" for axis in range(len(self.shape))]
@@ -66,8 +79,9 @@ class Tensor:
 class Case:
     source: str
     tensors: tuple[Tensor, ...]
-    scalars: tuple[int, ...]
+    scalars: tuple[int | float, ...]
     grid: tuple[int, ...]
+    family: str = "tame"
 
 
 @dataclass(frozen=True)
@@ -75,9 +89,12 @@ class Program:
     threads: int
     attributes: tuple[str, ...]
     tensors: tuple[Tensor, ...]
-    scalars: tuple[tuple[str, int], ...]
+    scalars: tuple[tuple[str, int | float], ...]
     body: tuple[Statement, ...]
     grid: tuple[int, int]
+    family: str = "tame"
+    header: tuple[str, ...] = ()  # attributes that the program's meaning depends on
+    types: tuple[tuple[str, str], ...] = ()  # of scalars, where that is not `i32`
 
     def case(self):
         """Parameters that the body does not use are left out."""
@@ -86,9 +103,10 @@ class Program:
         used |= {tensor.alias for tensor in self.tensors if tensor.name in used}
         tensors = tuple(tensor for tensor in self.tensors if tensor.name in used)
         scalars = {name: value for name, value in self.scalars if name in used}
-        parameters = [*(tensor.declaration() for tensor in tensors), *(f"{name}: i32" for name in scalars)]
-        attributes = " ".join([f"@launch({self.threads})", *self.attributes])
+        parameters = [tensor.declaration() for tensor in tensors]
+        parameters += [f"{name}: {dict(self.types).get(name, 'i32')}" for name in scalars]
+        attributes = " ".join([f"@launch({self.threads})", *self.header, *self.attributes])
         signature = "".join(f"\n  {parameter}," for parameter in parameters)
         functions = "".join(f"{text}\n" for name, text in FUNCTIONS.items() if name in used)
         source = f"{functions}{attributes}\nkernel test({signature}\n) {{\n{body}}}\n"
-        return Case(source, tensors, tuple(scalars.values()), self.grid)
+        return Case(source, tensors, tuple(scalars.values()), self.grid, self.family)

@@ -80,7 +80,7 @@ def simpler_expressions(program):
 
 
 def plainer_settings(program):
-    if program.grid != (1, 1):
+    if program.grid != (1, 1) and program.family == "tame":
         yield replace(program, grid=(1, 1))
     for position in range(len(program.attributes)):
         yield replace(program, attributes=swapped(program.attributes, position))

@@ -1,4 +1,4 @@
-"""A quick batch of generated programs, and tests of the generator itself. `make fuzz` runs a long batch."""
+"""A quick batch of tame programs, and tests of their generator. `make fuzz` runs a long batch."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from fuzz import compare as comparing
+from fuzz import families
 from fuzz.compare import INVALID, TOO_BIG, compare, run
 from fuzz.generator import generate
 from fuzz.shrink import shrink
@@ -59,7 +60,7 @@ def test_a_seed_gives_one_program_in_every_process():
     command = [sys.executable, "-m", "fuzz", "--show", "--seed", "5", "--count", "20"]
     settings = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "77"}
     shown = subprocess.run(command, env=settings, capture_output=True, text=True, check=True).stdout
-    assert all(generate(seed).case().source in shown for seed in range(5, 25))
+    assert all(families.generate(seed).case().source in shown for seed in range(5, 25))
 
 
 def test_one_wrong_element_is_found_and_the_program_shrinks(monkeypatch):

@@ -1,0 +1,29 @@
+"""Which kind of program each seed gives."""
+
+import random
+
+from fuzz import generator
+from fuzz.wild import arithmetic, chains, integers, persistent, softmax
+from fuzz.wild.draft import Draft
+
+# The writer of each family of wild programs, and its share of the seeds in percent. The other seeds are tame.
+WILD = {
+    "attention": (softmax.online_softmax, 17),
+    "softmax": (softmax.tile_softmax, 10),
+    "factors": (arithmetic.scaled_sums, 9),
+    "quotients": (arithmetic.quotients, 6),
+    "names": (arithmetic.shared_names, 12),
+    "hashes": (integers.hashes, 16),
+    "widths": (integers.widths, 8),
+    "persistent": (persistent.phases, 5),
+    "chains": (chains.chains, 3),
+}
+SHARES = {"tame": 100 - sum(share for _, share in WILD.values())} | {name: share for name, (_, share) in WILD.items()}
+
+
+def generate(seed, families=tuple(SHARES)):
+    (family,) = random.Random(f"family {seed}").choices(families, [SHARES[name] for name in families])
+    if family == "tame":
+        return generator.generate(seed)
+    draft = Draft(seed)
+    return draft.program(family, WILD[family][0](draft))
