@@ -59,9 +59,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"phobos.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'phobos' has no attribute '{name}'")
-    from phobos.runtime import collector
+    from phobos.runtime import collector, forks
 
-    with collector.paused():
+    with forks.postponed(), collector.paused():
         value = globals()[name] = getattr(importlib.import_module(f"phobos.runtime.{_HOMES[name]}"), name)
     return value
 

@@ -28,6 +28,12 @@ class TensorClass:
         return cls(rank - 1, 16, row_bytes, row_bytes // dtype.bytes, mappable=target.tma)
 
 
+OPTIONAL_STEPS = (
+    *("persistent", "pairs", "sorting", "rounding", "decoding", "precomputing", "swapping", "versions"),
+    *("gathering", "streams", "tails", "lookahead", "rotation", "turns", "skips"),
+)
+
+
 @dataclass(frozen=True)
 class Options:
     tensors: Mapping[str, TensorClass] = field(default_factory=dict)  # by parameter; a missing one assumes nothing

@@ -30,9 +30,11 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, unsigned lo
 """
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, INVALID_PTX = 1, 2, 100, 201, 218
 INVALID_HANDLE, ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED, UNKNOWN = 400, 700, 900, 999
+COOPERATIVE_LAUNCH_TOO_LARGE, CAPTURE_ISOLATION = 720, 905
 NEED_NO_CONTEXT = re.compile("cu(Init|Device|Ctx(Push|Pop|Get|Set)|GetError|GetProc|Thread|Driver|Pointer)")
 ATTRIBUTES = {13: 1_980_000, 16: 4, 36: 2_619_000, 37: 5120, 75: 9, 76: 0, 97: 227 * 1024}
 MAP_TYPES = {0: "u8", 1: "u16", 2: "u32", 3: "i32", 5: "i64", 6: "f16", 7: "f32", 8: "f64", 9: "bf16"}
+LEGACY_STREAM = 1  # another name of the default stream
 MESSAGE = ctypes.create_string_buffer(b"the driver's words")
 
 _active = None
@@ -55,6 +57,11 @@ def put(address, value, kind=c_uint64):
 
 def integers(address, count, kind=c_uint64):
     return list((kind * count).from_address(address)) if count else []
+
+
+def merge(seen, other):
+    seen.update({stream: count for stream, count in list(other.items()) if count > seen.get(stream, 0)})
+    return seen
 
 
 @functools.cache
@@ -135,6 +142,11 @@ class Launch:
     shared_bytes: int
     stream: int
     arguments: list = field(repr=False)
+    cooperative: bool = False
+    seen: dict = field(default_factory=dict, repr=False)  # for each stream, how many of its launches come no later
+
+    def follows(self, other):
+        return self.seen.get(other.stream, 0) >= other.seen[other.stream]
 
 
 class MockGpu:
@@ -145,6 +157,8 @@ class MockGpu:
         self.calls, self.launches, self.bugs = [], [], []
         self.clock, self.fault, self.version = 0.0, None, 13000
         self.allocations, self.owners, self.objects, self.captures = {}, {}, {}, {}
+        self.attributes, self.sms = dict(ATTRIBUTES), {}  # `sms` are those of streams that have a part of the card
+        self.seen, self.seen_by_host, self.destroyed, self.capture_ids = {}, {}, set(), {}
         self._thread = threading.local()
 
     def answer(self, name, args):
@@ -180,19 +194,31 @@ class MockGpu:
     def may_wait(self):
         require(not self.captures, CAPTURE_UNSUPPORTED)
 
+    def seen_by(self, stream):
+        """A vector clock: for each stream, how many of its launches precede what `stream` is given now."""
+        assert stream not in self.destroyed, "the stream was destroyed"
+        return merge(self.seen.setdefault(stream, {}), self.seen_by_host)
+
+    def has_waited_for(self, launch):
+        return self.seen_by_host.get(launch.stream, 0) >= launch.seen[launch.stream]
+
     def cuInit(self, flags: c_uint): ...
     def cuCtxSynchronize(self):
         self.may_wait()
+        for seen in list(self.seen.values()):
+            merge(self.seen_by_host, seen)
 
     def cuStreamSynchronize(self, stream):
         require(stream not in self.captures, CAPTURE_UNSUPPORTED)
+        merge(self.seen_by_host, self.seen_by(stream))
 
     def cuDriverGetVersion(self, out):
         put(out, self.version, c_int)
 
     def cuGetProcAddress(self, name, out, version: c_int, flags, status):
         put(out, _lookup(ctypes.string_at(name)))
-        put(status, 0, c_int)
+        if status:
+            put(status, 0, c_int)
 
     def cuGetErrorString(self, status: c_int, out):
         put(out, ctypes.addressof(MESSAGE))
@@ -207,7 +233,7 @@ class MockGpu:
         ctypes.memmove(out, b"Mock H100\0", 10)
 
     def cuDeviceGetAttribute(self, out, attribute: c_int, card: c_int):
-        put(out, ATTRIBUTES[attribute], c_int)
+        put(out, self.attributes[attribute], c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, card: c_int):
         put(out, 1 + card)
@@ -275,15 +301,27 @@ class MockGpu:
     def cuStreamIsCapturing(self, stream, out):
         put(out, stream in self.captures, c_int)
 
+    def cuStreamGetCaptureInfo(self, stream, state, number, graph, nodes, count):
+        put(state, stream in self.captures, c_int)
+        put(number, self.capture_ids.get(stream, 0))
+
     def cuStreamWaitEvent(self, stream, event, flags: c_uint):
-        self.calls.append(("wait", stream, self.objects[event][0]))
+        source, _, seen, capture = self.objects[event]
+        if capture and stream not in self.captures and capture in self.capture_ids.values():
+            self.captures[stream], self.capture_ids[stream] = self.captures[source], capture
+        require(capture == self.capture_ids.get(stream), CAPTURE_ISOLATION)
+        self.calls.append(("wait", stream, source))
+        merge(self.seen_by(stream), seen)
 
     def cuStreamBeginCapture(self, stream, mode: c_int):
         require(stream, CAPTURE_UNSUPPORTED)
-        self.captures[stream] = []
+        self.captures[stream], self.capture_ids[stream] = [], next(_handles)
 
     def cuStreamEndCapture(self, stream, out):
-        self.new(out, self.captures.pop(stream))
+        self.new(out, self.captures[stream])
+        ended = self.capture_ids[stream]
+        for joined in [other for other, capture in self.capture_ids.items() if capture == ended]:
+            del self.captures[joined], self.capture_ids[joined]
 
     def cuGraphInstantiateWithFlags(self, out, graph, flags):
         self.new(out, self.objects[graph])
@@ -298,9 +336,13 @@ class MockGpu:
         self.new(out)
 
     def cuEventRecord(self, event, stream):
-        self.objects[event] = stream, self.clock
+        self.objects[event] = stream, self.clock, dict(self.seen_by(stream)), self.capture_ids.get(stream)
 
-    def cuEventSynchronize(self, event): ...
+    def cuEventSynchronize(self, event):
+        _, _, seen, capture = self.objects.get(event, (0, 0, {}, None))  # or it belongs to an earlier test
+        require(not capture, CAPTURE_UNSUPPORTED)
+        merge(self.seen_by_host, seen)
+
     def cuEventQuery(self, event): ...
 
     def cuEventElapsedTime(self, out, start, end):
@@ -309,7 +351,10 @@ class MockGpu:
     def cuEventDestroy(self, handle):
         self.objects.pop(handle, None)
 
-    cuStreamDestroy = cuGraphDestroy = cuGraphExecDestroy = cuEventDestroy
+    def cuStreamDestroy(self, stream):
+        self.destroyed.add(stream)
+
+    cuGraphDestroy = cuGraphExecDestroy = cuEventDestroy
 
     def cuModuleLoadDataEx(self, out, image, count: c_uint, keys, values):
         ptx = ctypes.string_at(image).decode()
@@ -323,7 +368,7 @@ class MockGpu:
         self.new(out, Function(self.objects[module], ctypes.string_at(name).decode(), self.contexts[-1]))
 
     def cuFuncSetAttribute(self, function, attribute: c_int, value: c_int):
-        require(attribute == 8 and value <= ATTRIBUTES[97], INVALID_VALUE)
+        require(attribute == 8 and value <= self.attributes[97], INVALID_VALUE)
         self.objects[function].dynamic_limit = value
 
     def cuFuncGetAttribute(self, out, attribute: c_int, function):
@@ -340,6 +385,7 @@ class MockGpu:
     def cuTensorMapEncodeTiled(
         self, out, kind: c_int, rank: c_uint, address, sizes, strides, box, steps, interleave: c_int, swizzle: c_int
     ):
+        require(out % 64 == 0, INVALID_VALUE)
         layout = (
             integers(sizes, rank),
             integers(strides, rank - 1),
@@ -362,9 +408,20 @@ class MockGpu:
         for at, size in zip(integers(pointers, len(function.parameter_bytes)), function.parameter_bytes, strict=True):
             address, layout = integers(at, 2) if size == 128 else (0, 0)
             arguments.append(sim.TensorMap(address, *self.objects[layout]) if layout else ctypes.string_at(at, size))
-        launch = Launch(function, tuple(grid), threads, shared_bytes, integers(config + 32, 1)[0], arguments)
+        (stream,) = integers(config + 32, 1)
+        launch = Launch(
+            function, tuple(grid), threads, shared_bytes, 0 if stream == LEGACY_STREAM else stream, arguments
+        )
         if function.entry == "phobos_pause":
             return self.pause()
+        count = integers(config + 48, 1, c_uint)[0]
+        attributes = [integers(integers(config + 40, 1)[0] + 72 * index, 3, c_int) for index in range(count)]
+        launch.cooperative = any(name == 2 and value for name, _, value in attributes)
+        if launch.cooperative:
+            require(grid[0] <= self.sms.get(launch.stream, ATTRIBUTES[16]), COOPERATIVE_LAUNCH_TOO_LARGE)
+        seen = self.seen_by(launch.stream)
+        seen[launch.stream] = seen.get(launch.stream, 0) + 1
+        launch.seen = dict(seen)
         self.launches.append(launch)
         self.submit(launch.stream, lambda: self.run(launch))
 

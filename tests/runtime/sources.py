@@ -53,6 +53,21 @@ kernel product(A: tensor<T>[M, K], B: tensor<T>[K, N], C: tensor<f32>[M, N]) {
 }
 """
 
+COPY = """
+kernel copy(X: tensor<f32>[N], Y: tensor<f32>[N]) {
+  let at = ctx.block.x * 256
+  Y[at :+ 256] = X[at :+ 256]
+}"""
+
+# Its scratch is as large as its arguments, and it has no grid barrier.
+THROUGH_SCRATCH = """
+@persistent(1) @global(S)
+kernel copy(X: tensor<f32>[N], Y: tensor<f32>[N]) {
+  var S: tensor<f32>[N]
+  S[0 :+ 256] = X[0 :+ 256]
+  Y[0 :+ 256] = S[0 :+ 256]
+}"""
+
 
 def fresh():
     """New kernel objects, which remember nothing that is not on disk."""

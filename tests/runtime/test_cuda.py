@@ -1,17 +1,22 @@
 """The `cuda` device, on a mock of the driver."""
 
+import ctypes
 import gc
 import pickle
+import sys
 import threading
+import weakref
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
-from runtime.sources import fresh
+from runtime.sources import COPY, THROUGH_SCRATCH, fresh
 
 import phobos
 from phobos import DeviceArray, KernelError, LaunchError
 from phobos.runtime import dlpack, driver, ready
+from phobos.runtime.tensor import array_at
 
 ALLOCATING_OR_WAITING = ("cuMemAlloc", "cuModuleLoad", "cuStreamSynchronize", "cuCtxSynchronize", "cuEventSynchronize")
 
@@ -177,12 +182,132 @@ def test_the_best_chip_is_chosen_unless_one_is_named(gpu):
 
 def test_a_launch_goes_on_the_arrays_stream_after_the_others(gpu):
     kernel, (x, y, out) = fresh().saxpy, on_gpu(*np.ones((3, 8), np.float32))
-    kernel(Foreign(x, 4096), Foreign(y, 8192), out, 1.0)
+    kernel(Foreign(x, 4096), Foreign(y, 8192), Foreign(out), 1.0)
     assert [call for call in gpu.calls if call[0] == "wait"] == [("wait", 4096, 8192), ("wait", 8192, 4096)]
     stream = driver.Stream(driver.card())
     for given in (stream, stream.handle, None):
         kernel(x, y, out, 1.0, stream=given)
     assert [launch.stream for launch in gpu.launches] == [4096, stream.handle, stream.handle, 0]
+
+
+class NumbaStream:
+    def __init__(self, handle):
+        self.handle = handle
+
+
+def test_a_stream_may_be_of_any_library(gpu):
+    gpu.simulate = False
+    kernel, x, binding = fresh().bump, DeviceArray(8), driver.api().CUstream(4096)
+    ways = [
+        SimpleNamespace(cuda_stream=4096),
+        SimpleNamespace(ptr=4096),
+        SimpleNamespace(__cuda_stream__=lambda: (0, 4096)),
+        SimpleNamespace(__cuda_stream__=(0, 4096)),
+        *map(NumbaStream, (ctypes.c_void_p(4096), binding, 4096)),
+        *(binding, ctypes.c_void_p(4096), np.uint64(4096)),
+    ]
+    for stream in [*ways, NumbaStream(ctypes.c_void_p(None))]:
+        kernel(x, stream=stream)
+    assert [launch.stream for launch in gpu.launches] == [4096] * len(ways) + [0]
+    for wrong in (-1, True, 1.0, "0", driver.Event(driver.card()), SimpleNamespace(__cuda_stream__=lambda: (1, 4096))):
+        with pytest.raises(LaunchError, match="`stream` must"):
+            kernel(x, stream=wrong)
+
+
+class JaxArray:
+    """It counts the capsules that are alive. JAX refuses to donate an array that has one."""
+
+    __module__ = "jaxlib._jax"
+
+    def __init__(self, array):
+        self.array, self.exports = array, weakref.WeakSet()
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, max_version=None, stream=None):
+        self.exports.add(token := OnlyDlpack(self.array))
+        bits = array_at(self.array.address, self.array.shape, None, 4, owner=token)
+        return dlpack.export(bits, "float32", 0, max_version)
+
+
+def test_a_jax_array_can_be_donated_as_soon_as_a_launch_returns(gpu):
+    x, y = JaxArray(DeviceArray.from_numpy(np.ones(8, np.float32))), DeviceArray(8)
+    phobos.parse(COPY).copy(x, y)
+    assert not x.exports and gpu.has_waited_for(gpu.launches[0])
+    assert (y.numpy() == 1).all()
+
+
+class CachingAllocator:
+    """PyTorch's, holding all the card's free memory. It can give that up only if no tensor uses a part of it."""
+
+    OutOfMemoryError = MemoryError
+
+    def __init__(self, gpu, in_use):
+        self.gpu, self.in_use, self.block, self.lent = gpu, in_use, DeviceArray(1 << 16), []
+        gpu.free_bytes = 0
+
+    def is_initialized(self):
+        return True
+
+    def empty_cache(self):
+        self.gpu.free_bytes += 0 if self.in_use else 1 << 20
+
+    def caching_allocator_alloc(self, size_bytes, ordinal, stream):
+        if size_bytes > self.block.nbytes:
+            raise MemoryError
+        self.lent.append(self.block.address)
+        return self.block.address
+
+    def caching_allocator_delete(self, address):
+        self.lent.remove(address)
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+@pytest.mark.parametrize("planned", [False, True])
+def test_scratch_is_found_in_pytorchs_cache(gpu, monkeypatch, in_use, planned):
+    kernel, (x, y), large = (
+        phobos.parse(THROUGH_SCRATCH).copy,
+        on_gpu(*np.eye(2, 256, dtype="f4")),
+        DeviceArray(1 << 20),
+    )
+    allocator = CachingAllocator(gpu, in_use)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=allocator, Tensor=CachingAllocator))
+    for _ in range(2):
+        (kernel.prepare(x, y) if planned else kernel)(x, y)
+    gc.collect()
+    assert np.array_equal(y.numpy(), x.numpy()) and not allocator.lent
+    with pytest.raises(LaunchError, match="`copy` needs 4194304 bytes of scratch, and the Mock H100 has no room"):
+        kernel(large, large)
+
+
+def test_a_chip_with_more_shared_memory_is_compiled_for_the_cards_limit(gpu):
+    gpu.attributes |= {75: 8, 76: 6, 97: 99 * 1024}
+    gpu.simulate = False
+    source = "kernel k(X: tensor<f32>[N], i: i32) { var t = X[0 :+ SIZE]; X[0] = t[i] }"
+    with pytest.raises(phobos.DoesNotFit, match=r"101376|99 KB"):
+        phobos.parse(source.replace("SIZE", "30000")).k[1](DeviceArray(8), 0, device="cuda:sm_80")
+    source = """
+    @launch(256) kernel k(A: tensor<f16>[128, K], B: tensor<f16>[K, 256], C: tensor<f32>[128, 256]) {
+      var total: tile<f32>[128, 256] = 0.0
+      for k in range(0, K, 64) { total += dot(A[:, k :+ 64], B[k :+ 64, :]) }
+      C[:, :] = total
+    }"""
+    kernel, host = (
+        phobos.parse(source).k,
+        [np.zeros((128, 256), "f2"), np.zeros((256, 256), "f2"), np.zeros((128, 256), "f4")],
+    )
+    assert kernel.prepare(*host, device="sim:sm_80").contract["dynamic_shared_bytes"] > 99 * 1024
+    kernel(*on_gpu(*host), device="cuda:sm_80")
+    assert 48 * 1024 < gpu.launches[0].shared_bytes <= 99 * 1024
+
+
+@pytest.mark.parametrize("status", [214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911])
+def test_a_sticky_error_says_that_the_gpu_is_lost(gpu, status):
+    error = driver.failure("the launch", status)
+    assert isinstance(error, KernelError) and "cannot use the GPU again" in str(error)
+
+
+def test_an_error_that_the_bindings_do_not_know_keeps_its_number(gpu):
+    assert "error 998" in str(driver.failure("the launch", 998))
 
 
 def test_foreign_arrays_are_read_through_either_protocol(gpu):

@@ -2,18 +2,19 @@
 
 import copy
 import pickle
+import re
 import warnings
 
 import ml_dtypes
 import numpy as np
 import pytest
-from runtime.sources import fresh
+from runtime.sources import ROOT, fresh
 from support.arrays import blank
 
 import phobos
 from phobos import CompileError, LaunchError, PerformanceWarning
 from phobos.dtypes import F16, F32
-from phobos.options import TensorClass
+from phobos.options import OPTIONAL_STEPS, TensorClass
 from phobos.runtime import classes, interop
 from phobos.runtime.tensor import Tensor
 
@@ -306,3 +307,15 @@ def test_a_slow_path_warns_once_at_the_callers_line():
     assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         kernel(*arguments, device="sim:sm_75")
+
+
+def test_a_misspelt_step_draws_a_warning():
+    with pytest.warns(phobos.PerformanceWarning, match="`persistant`.*did you mean `persistent`"):
+        fresh().bump.compile(declined=["persistant"])
+    with pytest.warns(phobos.PerformanceWarning, match="`warp`.*the steps are: persistent, pairs"):
+        fresh().bump.prepare(np.zeros(8, np.float32), declined="warp")
+
+
+def test_every_step_of_the_compiler_may_be_declined():
+    text = "".join(path.read_text() for path in (ROOT / "src/phobos").rglob("*.py"))
+    assert set(re.findall(r'\.takes\("(\w+)"\)', text)) <= set(OPTIONAL_STEPS)

@@ -3,11 +3,13 @@
 Tensors on the host pass for those of the mock card, which records launches and runs none.
 """
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 from runtime.sources import fresh
 
+import phobos
 from phobos import LaunchError
 from phobos.runtime import interop, quick, ready
 
@@ -69,3 +71,32 @@ def test_what_the_general_path_refuses_is_still_refused(stream):
     for other in (x.int(), x.to_sparse(), torch._neg_view(x), torch.zeros(8, device="meta"), x[None], nested, None):
         with pytest.raises(LaunchError):
             kernel(other)
+
+
+@pytest.mark.parametrize(("start", "size_bytes"), [(0, 0), (4, 0), (0, 28), (4, 44)])
+def test_a_known_layout_with_too_little_memory_is_refused(stream, start, size_bytes):
+    kernel, x = fresh().bump, torch.zeros(start + 8)[start:]
+    kernel(x)
+    x.untyped_storage().resize_(size_bytes)
+    with pytest.raises(LaunchError, match=r"`X` (has no memory|reaches)"):
+        kernel(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@pytest.mark.parametrize("stream", ["present"], indirect=True)
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_known_layout_is_still_seen_by_a_tracer(stream, watched):
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils.flop_counter import FlopCounterMode
+
+    # Operators outlive a test, and this one will remember the mock card.
+    kernel, x = phobos.parse(f"kernel bump(X: tensor<f32>[8]) {{ X[:] += {int(watched)}.5 }}").bump, torch.zeros(8)
+    with FlopCounterMode(display=False) if watched else nullcontext():
+        kernel(x)
+
+    def function(x):
+        kernel(x)
+        return x
+
+    assert all("phobos.bump" in make_fx(function, pre_dispatch=early)(x).code for early in (False, True))
+    assert "phobos::bump" in str(torch.jit.trace(function, x, check_trace=False).graph)

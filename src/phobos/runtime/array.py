@@ -12,6 +12,7 @@ import numpy as np
 from phobos.diagnostics import Error
 from phobos.dtypes import DTYPES, DType
 from phobos.runtime import dlpack, driver
+from phobos.runtime.ordering import Uses
 from phobos.runtime.tensor import array_at
 
 
@@ -37,7 +38,8 @@ class DeviceArray:
         if not isinstance(device, int | np.integer):
             raise Error(f"the `device` of a DeviceArray is the number of a GPU, not {device!r}")
         self.ordinal = int(device)
-        self._buffer = driver.Buffer(driver.card(self.ordinal), self.nbytes)
+        self.uses = Uses(driver.card(self.ordinal))
+        self._buffer = driver.Buffer(self.uses.card, self.nbytes, self.uses.finish)
         self.address = self._buffer.address
 
     @classmethod
@@ -111,6 +113,7 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        self.uses.export(0)
         data = (self.address if self.size else 0, False)
         return {
             "version": 3,
@@ -134,8 +137,8 @@ class DeviceArray:
     ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray is exported only in place; `numpy()` copies it to the host")
-        if stream not in (None, -1, 0, 1):
-            self._buffer.card.order(0, stream)
+        if stream != -1:
+            self.uses.export(stream or 0)
         bits = array_at(self.address, self.shape, None, self.dtype.itemsize, owner=self)
         return dlpack.export(bits, self.dtype.name, self.ordinal, max_version)
 

@@ -6,22 +6,20 @@ Importing either takes longer than a launch from the cache may, so each is impor
 from __future__ import annotations
 
 import functools
-import os
 import sys
-import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from phobos import contract, environment
 from phobos.contract import Contract, Formula, Parameter, Requirement
 from phobos.diagnostics import Remark
 from phobos.options import Options
-from phobos.runtime import cache, collector
+from phobos.runtime import cache, collector, forks
 from phobos.syntax import Program, tree
-from phobos.target import find_target
+from phobos.target import Target, find_target
 
 if TYPE_CHECKING:
     from phobos.ir.kernel import Kernel
@@ -29,22 +27,11 @@ if TYPE_CHECKING:
 Constants = Mapping[str, int | str]
 Library = Program | Literal["default"] | None
 
-_compiling = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _compiling
-    _compiling = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
-
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """One thread compiles at a time."""
-    with _compiling, collector.paused():
+    """One thread compiles at a time, and a fork waits for it."""
+    with forks.postponed(), collector.paused():
         yield
 
 
@@ -92,6 +79,13 @@ class Unit:
     def check(self, name: str, constants: Constants, index_bits: int) -> Kernel:
         return _check(self, name, tuple(constants.items()), index_bits)
 
+    def possibly_written(self, name: str, fixed: Mapping[str, int]) -> set[str]:
+        """The tensors that a kernel writes with these constants and some values of the others, and perhaps more."""
+        with compiling():
+            from phobos.check.writes import possibly_written
+
+            return possibly_written(self.program, name, fixed, self.library)
+
     @property
     def _library_option(self) -> dict[str, Any]:
         return {} if self.library == "default" else {"library": self.library}
@@ -136,6 +130,7 @@ class Summary:
     co_resident: bool = False
     blocks: int | None = None  # the constant grid of `@persistent(n)`
     sizes: Sequence[Requirement] = ()
+    signals: bool = False  # it has `load_acquire` or `store_release`, so it may wait for a kernel on another stream
 
     @property
     def written(self) -> list[str]:
@@ -166,8 +161,14 @@ def _summarize(unit: Unit, name: str, constants: Constants, requested_bits: int 
     except NeedsExtent as needed:
         return {"needs": needed.extent}
     parameters, grid, warnings = describe_parameters(kernel), infer_grid(kernel), _warnings(kernel.remarks)
-    facts = kernel.co_resident, kernel.blocks, kernel.requirements
+    facts = kernel.co_resident, kernel.blocks, kernel.requirements, _signals(kernel)
     return asdict(Summary(kernel.index_bits, parameters, kernel.aligned, grid, warnings, *facts))
+
+
+def _signals(kernel: Kernel) -> bool:
+    from phobos.ir.threads import AtomicOp
+
+    return any(isinstance(op, AtomicOp) and op.kind.data in ("load", "store") for op in kernel.func.walk())
 
 
 def _reads_wide_elements(kernel: Kernel) -> bool:
@@ -193,11 +194,18 @@ class Job:
     index_bits: int
     chip: str
     options: Options
+    shared_bytes: int | None = None  # the GPU's limit for one CTA, which may be below the chip's
+
+    @property
+    def target(self) -> Target:
+        target = find_target(self.chip)
+        return replace(target, shared_bytes=self.shared_bytes or target.shared_bytes)
 
     @functools.cached_property
     def identity(self) -> tuple[Any, ...]:
         """Tells apart the jobs of one kernel."""
-        return tuple(sorted(self.constants.items())), self.index_bits, self.chip, options_identity(self.options)
+        constants = tuple(sorted(self.constants.items()))
+        return constants, self.index_bits, self.chip, options_identity(self.options), self.shared_bytes
 
     @property
     def key(self) -> str:
@@ -240,7 +248,7 @@ def compile_job(job: Job) -> Compiled:
         started = time.perf_counter()
         kernel = job.unit.check(job.name, job.constants, job.index_bits)
         show = show_phase if environment.print_phases() else None
-        output = compile_kernels([(kernel, job.options)], find_target(job.chip), show)
+        output = compile_kernels([(kernel, job.options)], job.target, show)
         seconds = time.perf_counter() - started
     environment.logger().debug("compiled %s for %s with %s in %.2f s", job.name, job.chip, job.constants, seconds)
     spills = any(remark.topic == "registers" and remark.level == "warning" for remark in output.remarks)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from phobos.contract import Contract
 from phobos.diagnostics import LaunchError
-from phobos.runtime import driver, marshal
+from phobos.runtime import allocators, driver, forks, marshal
 from phobos.runtime.call import Call, Number
 from phobos.runtime.tensor import array_at, regions
 from phobos.runtime.variants import GridSpec, Variant
@@ -35,6 +34,8 @@ class Cuda:
         card = driver.card(ordinal)
         if target and not runs_on(target, card.capability):
             raise LaunchError(f"the {card.name} cannot run PTX for {target.name}; its own chip is {card.target.name}")
+        if target and target.shared_bytes > card.shared_bytes:  # a later chip may have less, as sm_86 does
+            target = replace(target, shared_bytes=card.shared_bytes)
         return cls(card, target or card.target)
 
     def __str__(self) -> str:
@@ -63,7 +64,7 @@ class Function:
         self.card, self.threads, self.shared_bytes, self.cluster = card, threads, shared_bytes, cluster
         module, attributes = card.module(ptx), driver.api().CUfunction_attribute
         with card, driver.outside_capture():
-            self.handle = driver.call("cuModuleGetFunction", module, entry.encode())
+            self.handle = card.allocate("cuModuleGetFunction", module, entry.encode())
             if shared_bytes:
                 limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.call("cuFuncSetAttribute", self.handle, limit, shared_bytes)
@@ -113,25 +114,26 @@ class _TensorMap:
         kind = _MAP_TYPES.get(slot.dtype.name, f"UINT{slot.dtype.bits}")
         swizzle = f"{slot.swizzle_bytes}B" if slot.swizzle_bytes else "NONE"
         self.index, self.address = slot.index, 256  # any aligned address, until the first launch
-        with card:
-            encoded = driver.call(
-                "cuTensorMapEncodeTiled",
-                getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-                len(slot.sizes),
-                self.address,
-                [api.cuuint64_t(size) for size in slot.sizes],
-                [api.cuuint64_t(stride) for stride in slot.strides_bytes or (16,)],
-                [api.cuuint32_t(size) for size in slot.box],
-                [api.cuuint32_t(1) for _ in slot.box],
-                api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-                api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        # The driver wants the map aligned, which the binding's own object is not.
+        # The driver wants the map aligned, which the object of cuda-bindings 12.8 is not.
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.location = ctypes.addressof(self._storage) + -ctypes.addressof(self._storage) % _MAP_BYTES
-        ctypes.memmove(self.location, encoded.getPtr(), _MAP_BYTES)
+        rank = len(slot.sizes)
+        with card:
+            card.call_bare(
+                "cuTensorMapEncodeTiled",
+                ctypes.c_void_p(self.location),
+                int(getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
+                rank,
+                ctypes.c_void_p(self.address),
+                (ctypes.c_uint64 * rank)(*slot.sizes),
+                (ctypes.c_uint64 * rank)(*slot.strides_bytes or (16,)),
+                (ctypes.c_uint32 * rank)(*slot.box),
+                (ctypes.c_uint32 * rank)(*[1] * rank),
+                int(api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+                int(getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
+                int(api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+                int(api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            )
         self._pointer, self._replace = ctypes.c_void_p(self.location), driver.bare("cuTensorMapReplaceAddress")
 
     def update(self, inputs: Sequence[Any]) -> int:
@@ -149,15 +151,18 @@ class CudaLauncher:
         self.card, self.schedule = card, schedule
         self.scratch: driver.Buffer | None = None  # if None, each launch takes its own from the stream's pool
         self._launch = driver.bare("cuLaunchKernelEx")
-        self._lock = threading.Lock()  # the driver reads the buffers while other threads run
+        self._lock = forks.lock()  # the driver reads the buffers while other threads run
         self._inputs = ctypes.create_string_buffer(8 * len(schedule.formats))
         self._pack = struct.Struct("<" + "".join(schedule.formats)).pack_into
         self._updates: list[Callable[[Sequence[Number]], int | None]] = []
         self._buffers: list[Any] = []
+        self._borrows = False  # the pool has run out, and PyTorch's allocator has had room
         self._steps = []
         for step in schedule.steps:
             function = load(card, ptx, step.contract)
             config = driver.LaunchConfig(step.grid, (function.threads, 1, 1), function.shared_bytes)
+            if step.contract.get("co_resident"):
+                config.attributes, config.attribute_count = ctypes.addressof(driver.COOPERATIVE), 1
             pointers = (ctypes.c_uint64 * len(step.slots))(*map(self._place, step.slots))
             handle = ctypes.c_void_p.from_param(int(function.handle))
             self._steps.append(
@@ -179,7 +184,7 @@ class CudaLauncher:
         return ctypes.addressof(buffer)
 
     def launch(self, values: Sequence[Number], stream: int) -> None:
-        if self.schedule.scratch_offsets:
+        if self.schedule.scratch_offsets and self._steps:
             self._run_with_scratch(values, stream)
         elif self._steps:
             self._run(values, stream)
@@ -208,12 +213,26 @@ class CudaLauncher:
         if self.scratch:
             return run_at(self.scratch.address)
         with self.card:
-            size_bytes = max(1, self.schedule.scratch_bytes)
-            base = int(driver.call("cuMemAllocFromPoolAsync", size_bytes, self.card.pool, stream))
+            base, free = self._workspace(max(1, self.schedule.scratch_bytes), stream)
             try:
                 run_at(base)
             finally:
-                driver.call("cuMemFreeAsync", base, stream)
+                free(base)
+
+    def _workspace(self, size_bytes: int, stream: int) -> tuple[int, Callable[[int], object]]:
+        """Memory for one launch on the stream, and the function that frees it."""
+        if self._borrows and (base := allocators.borrow(size_bytes, self.card.ordinal, stream)):
+            return base, allocators.give_back
+        try:
+            base = int(self.card.allocate("cuMemAllocFromPoolAsync", size_bytes, self.card.pool, stream))
+        except driver.OutOfMemory:
+            if not (base := allocators.borrow(size_bytes, self.card.ordinal, stream)):
+                name = self.schedule.steps[-1].contract["entry"]
+                message = f"`{name}` needs {size_bytes} bytes of scratch, and the {self.card.name} has no room for them"
+                raise driver.OutOfMemory(message) from None
+            self._borrows = True
+            return base, allocators.give_back
+        return base, lambda address: driver.call("cuMemFreeAsync", address, stream)
 
     def _run(self, inputs: Sequence[Number], stream: int) -> None:
         with self._lock:
@@ -227,10 +246,16 @@ class CudaLauncher:
                     self._retry(status, self._launch, *arguments)
 
     def _retry(self, status: int, function: Callable[..., int | None], *arguments: Any) -> None:
-        """The driver refuses a call while another context is current, which is too rare to ask about beforehand."""
-        if not self.card.claim_thread():
-            with self.card:
-                status = function(*arguments) or 0
+        if status != driver.COOPERATIVE_LAUNCH_TOO_LARGE:
+            status = self.card.retry(status, function, *arguments)
+        if status == driver.COOPERATIVE_LAUNCH_TOO_LARGE:
+            step = self.schedule.steps[-1]
+            name, ctas = step.contract["entry"], step.grid[0]
+            raise LaunchError(
+                f"the {ctas} CTAs of `{name}` must be co-resident, and this stream cannot hold them at once: "
+                "it has only a part of the GPU, as in a green context or under MPS\n"
+                f"help: give a smaller grid, as in `{name}[{max(1, ctas // 8)}](...)`, or use a stream of the whole GPU"
+            )
         if status:
             raise driver.failure("the launch", status)
 
@@ -285,7 +310,7 @@ def wait_for_other_streams(card: driver.Card, call: Call) -> list[int]:
 
 
 _in_use: deque[tuple[driver.Event, list[Any]]] = deque()
-_in_use_lock = threading.Lock()
+_in_use_lock = forks.lock()
 
 
 def hold_until_done(card: driver.Card, stream: int, owners: list[Any]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from phobos import environment
 from phobos.diagnostics import LaunchError
-from phobos.runtime import marshal
+from phobos.runtime import forks, marshal
 from phobos.runtime.call import Call, Number, scalar_value
 from phobos.runtime.cuda import Cuda
 from phobos.runtime.tensor import array_at, regions
@@ -41,7 +41,8 @@ class Cpu:
         return "cpu"
 
     def launcher(self, variant: Variant, call: Call, grid: GridSpec) -> Launcher:
-        from phobos.reference import run_kernel
+        with forks.postponed():
+            from phobos.reference import run_kernel
 
         job, sizes = variant.job, variant.grid(grid, call, lambda: SIM_RESIDENT, SIM_MOST_WAITING)
         kernel = job.unit.check(job.name, job.constants, job.index_bits)
@@ -68,7 +69,8 @@ class Sim:
         return f"sim:{self.target.name}"
 
     def launcher(self, variant: Variant, call: Call, grid: GridSpec) -> Launcher:
-        from phobos import sim
+        with forks.postponed():
+            from phobos import sim
 
         compiled, written = variant.compiled, variant.summary.written
         assert compiled

@@ -19,11 +19,14 @@ from typing import Any
 import numpy as np
 
 from phobos.diagnostics import CompileError, Error, KernelError, LaunchError
+from phobos.runtime import allocators
 from phobos.target import TARGETS, Target, runs_on
 
-# After one of these the context is lost, and every later call fails alike.
+# These errors are sticky: the context is lost, and every later call fails alike. A kernel causes the first kind.
 _FAULTS = {"ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "INVALID_PC"}
-_FAULTS |= {"HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "LAUNCH_TIMEOUT", "ASSERT"}
+_FAULTS |= {"HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "LAUNCH_TIMEOUT", "ASSERT", "CONTAINED", "TENSOR_MEMORY_LEAK"}
+_LOSSES = {"ECC_UNCORRECTABLE", "NVLINK_UNCORRECTABLE", "MPS_CLIENT_TERMINATED", "EXTERNAL_DEVICE"}
+COOPERATIVE_LAUNCH_TOO_LARGE = 720
 # For each version of PTX that we write: the first release of CUDA that reads it, and that release's driver.
 FIRST_DRIVERS = {"8.0": (12000, 525), "8.4": (12040, 550), "8.7": (12080, 570)}
 
@@ -61,12 +64,18 @@ def api() -> Any:
 
 
 def failure(name: str, status: Any) -> Error:
-    status = api().CUresult(status)
+    try:
+        status = api().CUresult(status)
+    except ValueError:  # the driver is newer than the bindings
+        return LaunchError(f"{name} failed with the driver's error {status}")
     code = status.name.removeprefix("CUDA_ERROR_")
     text = (api().cuGetErrorString(status)[1] or b"unknown error").decode()
+    restart = "note: this process cannot use the GPU again"
+    if code in _LOSSES:
+        return KernelError(f"the GPU was lost: {text} ({code})\n{restart}")
     if code in _FAULTS:
         cure = "the `cpu` and `sim` devices name the line: run it in the simulator, as with the device `sim:sm_80`"
-        return KernelError(f"a kernel failed on the GPU: {text} ({code})\nhelp: {cure}")
+        return KernelError(f"a kernel failed on the GPU: {text} ({code})\nhelp: {cure}\n{restart}")
     return (OutOfMemory if code == "OUT_OF_MEMORY" else LaunchError)(f"{name} failed: {text} ({code})")
 
 
@@ -89,6 +98,15 @@ class LaunchConfig(ctypes.Structure):
         ("attributes", ctypes.c_void_p),
         ("attribute_count", ctypes.c_uint),
     )
+
+
+class LaunchAttribute(ctypes.Structure):
+    """`CUlaunchAttribute`, with a value that starts with an `int`."""
+
+    _fields_ = (("id", ctypes.c_int), ("gap", ctypes.c_int), ("value", ctypes.c_int), ("rest", ctypes.c_char * 60))
+
+
+COOPERATIVE = LaunchAttribute(id=2, value=1)  # the CTAs start together or the launch is refused
 
 
 @functools.cache
@@ -165,6 +183,29 @@ class Card:
     def __exit__(self, *_: object) -> None:
         api().cuCtxPopCurrent()
 
+    def retry(self, status: int, function: Callable[..., int | None], *arguments: Any) -> int:
+        """The status of a bare call that has failed, after another try if this card's context was not current.
+
+        That is too rare to ask about beforehand.
+        """
+        if self.claim_thread():
+            return status
+        with self:
+            return function(*arguments) or 0
+
+    def call_bare(self, name: str, *arguments: Any) -> None:
+        if (status := bare(name)(*arguments)) and (status := self.retry(status, bare(name), *arguments)):
+            raise failure(name, status)
+
+    def allocate(self, name: str, *args: Any) -> Any:
+        """A driver call that takes memory. If there is none, other libraries first give up what they only cache."""
+        with self:
+            try:
+                return call(name, *args)
+            except OutOfMemory:
+                allocators.empty_caches()
+                return call(name, *args)
+
     def attribute(self, name: str) -> int:
         """`name` is what follows `CU_DEVICE_ATTRIBUTE_`."""
         key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -186,10 +227,14 @@ class Card:
             return int(call("cuMemGetInfo")[0])
 
     @functools.cached_property
+    def shared_bytes(self) -> int:
+        """The most that one CTA may ask for."""
+        return self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+
+    @functools.cached_property
     def target(self) -> Target:
         """The best chip whose PTX this card runs."""
-        shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        fitting = [t for t in TARGETS.values() if runs_on(t, self.capability) and t.shared_bytes <= shared_bytes]
+        fitting = [t for t in TARGETS.values() if runs_on(t, self.capability) and t.shared_bytes <= self.shared_bytes]
         if not fitting:
             major, minor = self.capability
             raise LaunchError(f"the {self.name} has compute capability {major}.{minor}, and Phobos needs 7.5 or more")
@@ -204,6 +249,13 @@ class Card:
         with self:
             status, state = api().cuStreamIsCapturing(stream)
         return bool(status or state)  # asking about the default stream fails while another is being captured
+
+    def capture_id(self, stream: int) -> int:
+        """A number that is unique to the graph capture that the stream is in, or 0."""
+        state, number = ctypes.c_int(), ctypes.c_uint64()
+        results = ctypes.byref(state), ctypes.byref(number), None, None, None
+        self.call_bare("cuStreamGetCaptureInfo", ctypes.c_void_p(stream), *results)
+        return number.value + 1 if state.value else 0
 
     def order(self, first: int, then: int) -> None:
         """Makes the stream `then` wait for what `first` holds now."""
@@ -220,8 +272,12 @@ class Card:
             options, log = api().CUjit_option, bytearray(4096)
             keys = [options.CU_JIT_ERROR_LOG_BUFFER, options.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
             keys.append(options.CU_JIT_GENERATE_LINE_INFO)  # for debuggers and profilers; the code stays the same
+            load = functools.partial(api().cuModuleLoadDataEx, ptx.encode() + b"\0", 3, keys, [log, len(log), 1])
             with self, outside_capture():
-                status, module = api().cuModuleLoadDataEx(ptx.encode() + b"\0", 3, keys, [log, len(log), 1])
+                status, module = load()
+                if status == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                    allocators.empty_caches()
+                    status, module = load()
             if "PTX" in status.name:
                 reason = log.split(b"\0")[0].decode(errors="replace").strip() or status.name
                 raise CompileError(None, f"the driver refuses the PTX: {reason}")
@@ -239,7 +295,7 @@ class Card:
         properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = self.ordinal
         with self, outside_capture():
-            pool = call("cuMemPoolCreate", properties)
+            pool = self.allocate("cuMemPoolCreate", properties)
             threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             call("cuMemPoolSetAttribute", pool, threshold, driver.cuuint64_t(2**64 - 1))
         return pool
@@ -277,25 +333,41 @@ def outside_capture() -> Iterator[None]:
         call("cuThreadExchangeStreamCaptureMode", before)
 
 
-def _release_with(owner: object, card: Card, name: str, handle: Any) -> Callable[[], object]:
-    def release(process: int) -> None:
+def _release_with(owner: object, card: Card, release: Callable[[], object]) -> Callable[[], object]:
+    def finalize(process: int) -> None:
         if process == os.getpid():
             with suppress(Error), card, outside_capture():
-                call(name, handle)
+                release()
 
-    finalizer = weakref.finalize(owner, release, os.getpid())
+    finalizer = weakref.finalize(owner, finalize, os.getpid())
     finalizer.atexit = False
     return finalizer
 
 
 class Buffer:
-    """Device memory, 256-byte aligned. It is freed with the object, or by `free()`."""
+    """Device memory, 256-byte aligned. It is freed with the object, or by `free()`, once `finish()` has returned."""
 
-    def __init__(self, card: Card, size_bytes: int) -> None:
+    def __init__(self, card: Card, size_bytes: int, finish: Callable[[], object] = lambda: None) -> None:
         self.card, self.size_bytes = card, size_bytes
+        borrowed = None
         with card, outside_capture():
-            self.address = int(call("cuMemAlloc", max(1, size_bytes)))
-        self.free = _release_with(self, card, "cuMemFree", self.address)
+            try:
+                address = int(card.allocate("cuMemAlloc", max(1, size_bytes)))
+            except OutOfMemory:
+                if (borrowed := allocators.borrow(max(1, size_bytes), card.ordinal, 0)) is None:
+                    raise
+                address = borrowed
+                card.synchronize(0)  # PyTorch's work on the memory may still be running
+
+        def release() -> None:
+            if borrowed:
+                card.synchronize()
+                allocators.give_back(address)
+            else:
+                finish()
+                call("cuMemFree", address)
+
+        self.address, self.free = address, _release_with(self, card, release)
 
 
 class Stream:
@@ -304,18 +376,22 @@ class Stream:
     def __init__(self, card: Card) -> None:
         with card:
             self.handle = int(call("cuStreamCreate", int(api().CUstream_flags.CU_STREAM_NON_BLOCKING)))
-        _release_with(self, card, "cuStreamDestroy", self.handle)
+        _release_with(self, card, functools.partial(call, "cuStreamDestroy", self.handle))
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
 
 
 class Event:
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, timed: bool = True) -> None:
         self.card = card
         with card:
-            self.handle = call("cuEventCreate", 0)
-        _release_with(self, card, "cuEventDestroy", self.handle)
+            self.handle = call("cuEventCreate", 0 if timed else int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        _release_with(self, card, functools.partial(call, "cuEventDestroy", self.handle))
+
+    def synchronize(self) -> None:
+        with self.card, outside_capture():
+            call("cuEventSynchronize", self.handle)
 
     def record(self, stream: int = 0) -> Event:
         with self.card:
@@ -349,7 +425,7 @@ class Graph:
             self.handle = call("cuGraphInstantiate", graph, 0)
             call("cuGraphDestroy", graph)
             call("cuGraphUpload", self.handle, stream)
-        _release_with(self, card, "cuGraphExecDestroy", self.handle)
+        _release_with(self, card, functools.partial(call, "cuGraphExecDestroy", self.handle))
 
     def launch(self, stream: int = 0) -> None:
         with self.card:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from phobos.diagnostics import Error
 from phobos.explain import FORMATS, render, report_on
 from phobos.runtime import build
-from phobos.target import find_target
 
 
 def explain(job: build.Job, line: int | None, format: str) -> str:
@@ -13,5 +12,5 @@ def explain(job: build.Job, line: int | None, format: str) -> str:
         raise Error(f"the format must be one of {', '.join(FORMATS)}, not {format!r}")
     with build.compiling():
         kernel = job.unit.check(job.name, job.constants, job.index_bits)
-        report = report_on(kernel, job.options, find_target(job.chip), line is not None or format == "html")
+        report = report_on(kernel, job.options, job.target, line is not None or format == "html")
     return render([report], line, format)

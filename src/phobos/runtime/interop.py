@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -31,28 +32,62 @@ def torch_stream_reader() -> Callable[[int], int]:
     return getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 
 
+def torch_bytes_needed(tensor: Any) -> int:
+    """How large its storage must be. `resize_` can shrink a storage and leave its tensors as they are."""
+    if not tensor.numel():
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int((tensor.storage_offset() + last + 1) * tensor.element_size())
+
+
+def torch_is_tracing() -> bool:
+    """Whether `make_fx`, `torch.export` or `torch.jit.trace` is recording operators on this thread."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(sys.modules["torch"].jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
+
+
+def needs_operator(args: Sequence[Any]) -> bool:
+    """Whether a launch on these arguments must go through PyTorch's dispatcher: it is traced, or they are fake."""
+    if not (tensors := [value for value in args if is_torch(value)]):
+        return False
+    return torch_is_tracing() or any(map(sys.modules["torch"]._subclasses.fake_tensor.is_fake, tensors))
+
+
 def stream_handle(stream: Any) -> int:
-    """Of a PyTorch, CuPy, Numba or cuda-python stream, or of the handle itself."""
+    """Of a PyTorch, CuPy, Numba or cuda-python stream, of one with the CUDA stream protocol, or of a handle."""
     if type(stream) is int and 0 <= stream < 2**64:
         return stream
     for name in ("cuda_stream", "ptr"):
         if isinstance(handle := getattr(stream, name, None), int):
             return handle
     if protocol := getattr(stream, "__cuda_stream__", None):
-        return int((protocol() if callable(protocol) else protocol)[1])
-    if type(stream).__name__ in ("CUstream", "cudaStream_t"):
-        return int(stream)
+        match protocol() if callable(protocol) else protocol:
+            case (0, handle):
+                return stream_handle(handle)
+            case other:
+                raise LaunchError(f"the `__cuda_stream__` of `stream` must give (0, handle), but gives {other!r}")
+    if (torch := sys.modules.get("torch")) and isinstance(stream, torch.Stream) and stream.device.type == "cuda":
+        same = torch.cuda.Stream(
+            stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+        )
+        return int(same.cuda_stream)
+    handle = getattr(stream, "handle", stream) if "stream" in type(stream).__name__.lower() else stream  # Numba's
+    if isinstance(handle, ctypes.c_void_p):
+        return handle.value or 0
+    is_number = type(handle) is int or isinstance(handle, np.integer)
+    if (is_number or type(handle).__name__ in ("CUstream", "cudaStream_t")) and 0 <= int(handle) < 2**64:
+        return int(handle)
     raise LaunchError(f"`stream` must be a CUDA stream or its handle, but is {stream!r}")
 
 
 def needs_stream(value: Any) -> bool:
     """Whether `describe` asks the array's library to order its work before the launch's stream."""
     return not (isinstance(value, np.ndarray | DeviceArray) or is_torch(value)) and (
-        _is_jax(value) or not hasattr(type(value), "__cuda_array_interface__")
+        is_jax(value) or not hasattr(type(value), "__cuda_array_interface__")
     )
 
 
-def _is_jax(value: Any) -> bool:
+def is_jax(value: Any) -> bool:
     return type(value).__module__.startswith(("jax.", "jaxlib"))
 
 
@@ -67,7 +102,7 @@ def describe(name: str, value: Any, dtypes: Sequence[DType], stream: int = 0) ->
             return reader.tensor(value.address, value.shape, None, value.ordinal, True, None, value)
         if is_torch(value):
             return reader.torch(value)
-        if not _is_jax(value) and (interface := getattr(value, "__cuda_array_interface__", None)):
+        if not is_jax(value) and (interface := getattr(value, "__cuda_array_interface__", None)):
             return reader.cuda_array(value, interface)
         if hasattr(value, "__dlpack__"):
             return reader.dlpack(value, stream)
@@ -119,8 +154,15 @@ class _Reader:
             raise LaunchError(f"`{self.name}` is on the device `{tensor.device}`, but must be on a GPU or the host")
         if tensor.is_neg():
             raise LaunchError(f"`{self.name}` is a negated view\nhelp: pass `{self.name}.resolve_neg()`")
+        if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise LaunchError(
+                f"`{self.name}` belongs to a `torch.func` transform, such as `vmap` or `grad`, and has no memory\n"
+                "help: launch the kernel from a `torch.autograd.Function` that has a rule for the transform"
+            )
         if not tensor.data_ptr() and tensor.numel():
-            raise LaunchError(f"`{self.name}` has no memory\nhelp: under `torch.compile`, use `phobos.torch.op`")
+            raise LaunchError(f"`{self.name}` has no memory: its storage was freed, or it only wraps other tensors")
+        if (held := tensor.untyped_storage().nbytes()) < (needed := torch_bytes_needed(tensor)):
+            raise LaunchError(f"`{self.name}` reaches {needed} bytes into its storage, which has only {held}")
         ordinal = tensor.get_device() if tensor.is_cuda else None
         stream = None if ordinal is None else torch_stream_reader()(ordinal)
         return self.tensor(tensor.data_ptr(), tensor.shape, tensor.stride(), ordinal, True, stream, tensor)
@@ -148,7 +190,10 @@ class _Reader:
         found, writable = dlpack.contents(capsule)
         self.check_type(_BY_NAME.get(found.type_name, found.type_name))
         address, strides = found.data + found.byte_offset, found.strides[: found.ndim] if found.strides else None
-        writable = writable and not _is_jax(value)  # JAX arrays are immutable, and their capsules do not say so
+        owner = capsule
+        if is_jax(value):
+            # JAX arrays are immutable, and their capsules do not say so. None can be donated while its capsule lives.
+            writable, owner = False, value
         return self.tensor(
-            address, found.shape[: found.ndim], strides, ordinal if on_gpu else None, writable, None, capsule
+            address, found.shape[: found.ndim], strides, ordinal if on_gpu else None, writable, None, owner
         )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from phobos import environment
 from phobos.diagnostics import CompileError, LaunchError, Source
+from phobos.options import OPTIONAL_STEPS
 from phobos.runtime import build, spills, tuner
 from phobos.runtime.assumed import ahead_of_time
 from phobos.runtime.build import Compiled, Constants, Job, Unit
@@ -22,7 +23,7 @@ from phobos.runtime.marshal import checked_grid
 from phobos.runtime.plan import Plan
 from phobos.runtime.quick import is_fixed
 from phobos.runtime.ready import Launchable, Ready, is_traced, untraced
-from phobos.runtime.variants import GridSpec, Variant, Variants
+from phobos.runtime.variants import GridSpec, Variant, Variants, given_grid, warn
 from phobos.syntax import Header, make_source, parse_program, read_source, tree
 from phobos.target import find_target
 
@@ -134,7 +135,7 @@ class Kernel(Launchable):
         which enters `turn(description)` whenever it times.
         """
         variants = self._current
-        checked = variants.checked_pins(pins)
+        checked, grid = variants.checked_pins(pins), given_grid(grid)
         tunable = grid is None or callable(grid)
         if not tunable:
             checked_grid(grid)
@@ -185,9 +186,12 @@ class Kernel(Launchable):
 def _steps(declined: Collection[str]) -> frozenset[str]:
     """One name, or several."""
     if isinstance(declined, str):
-        return frozenset([declined])
+        declined = [declined]
     if not (isinstance(declined, Collection) and all(isinstance(step, str) for step in declined)):
         raise LaunchError(f"`declined` must list names of optional steps, but is {declined!r}")
+    for step in sorted(set(declined) - set(OPTIONAL_STEPS)):
+        cure = tree.suggestion(step, OPTIONAL_STEPS) or f"the steps are: {', '.join(OPTIONAL_STEPS)}"
+        warn(f"`declined` names `{step}`, which is no optional step of the compiler; {cure}")
     return frozenset(declined)
 
 

@@ -81,6 +81,9 @@ class Plan(Launchable):
         if named or not self._quick.latest(args, None, self._grid, stream):
             self._launch(self._in_order(args, named), None, self._grid, None, self._device_name, stream)
 
+    def _traced_settings(self, pins: Constants, device: str | None) -> tuple[Constants, str | None]:
+        return self.pins, device
+
     def _choose(self, call: Call, pins: Constants, device: Device, grid: GridSpec) -> Ready:
         job, summary = self._variant.job, self._variant.summary
         found = classes.options_for(call, summary.written, bool(device.target and device.target.tma))

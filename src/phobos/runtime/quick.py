@@ -12,10 +12,11 @@ microsecond of it shows. So each layout gets a *shortcut*, a function without lo
         v0 = a0.data_ptr()
         v1 = a1.data_ptr()
         v2 = k2(a2)                                               # a scalar, checked and converted
-        if not (v0 and v0 & 15 == k3 and v1 and v1 & 15 == k4 and not k5 < v0 - v1 < k6): return False
-        stream = k7(k8) if stream is None else k9(stream)
-        k10((v0, v1, v2), stream)                                 # or the launcher's own lines
-        k11((a1,))                                                # tells autograd of the write
+        if not ((v0 in k3 or k4(a0, v0)) and (v1 in k5 or k6(a1, v1)) and not k7 < v0 - v1 < k8):
+            return False                                          # another alignment or overlap, or no memory
+        stream = k9(k10) if stream is None else k11(stream)
+        k12((v0, v1, v2), stream)                                 # or the launcher's own lines
+        k13((a1,))                                                # tells autograd of the write
         return True
 """
 
@@ -28,7 +29,7 @@ from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 from phobos.dtypes import DTYPES
-from phobos.runtime import interop
+from phobos.runtime import interop, ordering
 from phobos.runtime.array import DeviceArray
 from phobos.runtime.call import Call, fits_narrow_index, scalar_converter
 from phobos.runtime.cuda import CudaLauncher
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 MOST_LAYOUTS = 4096
 MOST_ALIKE = 16  # layouts with the same shapes
+MOST_ADDRESSES = 256  # that a shortcut remembers for one of PyTorch's tensors
 
 # Takes a call's arguments, settings, grid and stream. It launches and gives True, or does nothing and gives False.
 Shortcut = Callable[[Sequence[Any], Any, Any, Any], bool]
@@ -102,12 +104,31 @@ class _Writer:
             *(f"v{at} = a{at}{self.address(at)}" for at in self.tensors),
             *reads,
             f"if not ({' and '.join([*self.address_tests(ready.written), *tests])}): return False",
-            f"stream = {stream} if stream is None else {name(interop.stream_handle)}(stream)",
-            *self.launch(ready, grid, values),
+            *self.launch_on_stream(ready, grid, values, stream),
         ]
         if versioned := "".join(f"a{at}, " for at in ready.written if interop.is_torch(self.args[at])):
             lines.append(f"{name(_torch_version_bumper())}(({versioned}))")
         return _factory((*lines, "return True"), len(self.constants))(*self.constants)
+
+    def launch_on_stream(self, ready: Ready, grid: Any, values: str, current: str) -> list[str]:
+        name = self.name
+        choice = f"stream = {current} if stream is None else {name(interop.stream_handle)}(stream)"
+        ours = {at: at in ready.written for at in self.tensors if type(self.args[at]) is DeviceArray}
+        if not ours:
+            return [choice, *self.launch(ready, grid, values)]
+        settled = " and ".join(f"a{at}.uses.default_may_{'write' if writes else 'read'}" for at, writes in ours.items())
+        arrays = "".join(f"(a{at}.uses, {writes}), " for at, writes in ours.items())
+        launch = (
+            name(ready.launcher(grid)) if is_fixed(grid) else f"{name(functools.partial)}({name(ready.launch)}, grid)"
+        )
+        return [
+            f"ordered = {'stream is None' if ready.variant.summary.signals else True}",
+            choice,
+            f"if ordered and (stream or not ({settled})):",
+            f" {name(ordering.launch_in_order)}(({arrays}), {launch}, ({values}), stream)",
+            "else:",
+            *(f" {line}" for line in self.launch(ready, grid, values)),
+        ]
 
     def launch(self, ready: Ready, grid: Any, values: str) -> list[str]:
         if not is_fixed(grid):
@@ -147,8 +168,12 @@ class _Writer:
             else:
                 tests += self.same(at, "dtype", "shape", "strides", "data.device_id")
         if guarded and (guard := _torch_guard([self.args[at] for at in guarded])):
+            # The guard compares the thread's dispatch keys, and so notices every tracer but a dispatch mode.
+            modes = self.name(sys.modules["torch"]._C._len_torch_dispatch_stack)
+            tests.append(f"not ({modes}() and {self.name(interop.torch_is_tracing)}())")
             return [*tests, f"{self.name(guard)}({', '.join(f'a{at}' for at in guarded)})"]
         facts = "layout", "dtype", "shape", "stride()", "device", "is_neg()"
+        tests += [f"not {self.name(interop.torch_is_tracing)}()"] if guarded else []
         return tests + [test for at in guarded for test in self.same(at, *facts)]
 
     def same(self, at: int, *facts: str) -> list[str]:
@@ -171,9 +196,28 @@ class _Writer:
                     tests.append(f"{self.name(fits_narrow_index)}(v{at}) is {self.name(narrow)}")
         return reads, tests
 
+    def address_test(self, at: int, address: int) -> str:
+        if not interop.is_torch(self.args[at]):
+            return f"v{at} and v{at} & 15 == {self.name(address & 15)}"
+        known = {address}
+
+        def admit(tensor: Any, found: int) -> bool:
+            """Asking for a storage's size is slow. Resizing one moves it, so only a new address is asked about."""
+            if not found or found & 15 != address & 15:
+                return False
+            if tensor.untyped_storage().nbytes() < tensor.storage_offset() * element_bytes + span_bytes:
+                return False
+            if len(known) >= MOST_ADDRESSES:
+                known.clear()
+            known.add(found)
+            return True
+
+        element_bytes, span_bytes = self.tensors[at].dtype.bytes, self.tensors[at].bounds[1] - address
+        return f"(v{at} in {self.name(known)} or {self.name(admit)}(a{at}, v{at}))"
+
     def address_tests(self, written: Sequence[int]) -> list[str]:
         tensors, name = {at: tensor for at, tensor in self.tensors.items() if not tensor.empty}, self.name
-        tests = [f"v{at} and v{at} & 15 == {name(tensor.address & 15)}" for at, tensor in tensors.items()]
+        tests = [self.address_test(at, tensor.address) for at, tensor in tensors.items()]
         for (a, first), (b, second) in combinations(tensors.items(), 2):
             if a in written or b in written:
                 # They can share bytes only if their addresses differ by more than `low` and less than `high`.

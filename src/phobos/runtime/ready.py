@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from abc import ABC, abstractmethod
@@ -10,13 +11,14 @@ from contextlib import nullcontext
 from typing import Any
 
 from phobos import environment
-from phobos.runtime import cuda, interop
+from phobos.runtime import cuda, interop, ordering
+from phobos.runtime.array import DeviceArray
 from phobos.runtime.build import Constants
 from phobos.runtime.call import Call, Number, bind, in_order
 from phobos.runtime.devices import Device, Launcher, choose_device
 from phobos.runtime.marshal import checked_grid
 from phobos.runtime.quick import MOST_LAYOUTS, Quick
-from phobos.runtime.variants import GridSpec, Variant, Variants
+from phobos.runtime.variants import GridSpec, Variant, Variants, given_grid
 
 
 class Ready:
@@ -82,6 +84,10 @@ class Launchable(ABC):
     @abstractmethod
     def _choose(self, call: Call, pins: Constants, device: Device, grid: GridSpec) -> Ready: ...
 
+    def _traced_settings(self, pins: Constants, device: str | None) -> tuple[Constants, str | None]:
+        """The pins and the device of the operator that stands for a call in a tracer's graph."""
+        return pins, device
+
     def _in_order(self, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         if not named and len(args) == len(self._names):
             return args
@@ -99,10 +105,13 @@ class Launchable(ABC):
         """Takes a call that the latest shortcut has declined. `settings` is its kind of grid, device and pins."""
         if self._quick.search(args, settings, grid, stream):
             return
+        checked, grid = self._variants.checked_pins(pins), given_grid(grid)
         tunable = grid is None or callable(grid)
-        checked = self._variants.checked_pins(pins)
-        if not tunable:
-            checked_grid(grid)
+        sizes = grid if tunable else checked_grid(grid)
+        if interop.needs_operator(args):
+            from phobos.runtime.operators import launch_traced
+
+            return launch_traced(self._variants, args, sizes, *self._traced_settings(checked, device), stream)
         call = bind(self._variants.signature(checked), args, stream)
         place = choose_device(device, call.ordinal)
         key = (call.layout, tunable, place, *checked.items(), environment.index_bits(), environment.autotune())
@@ -116,14 +125,22 @@ class Launchable(ABC):
                 if len(self._readies) >= MOST_LAYOUTS:
                     self._readies.clear()
                 self._readies[key] = ready
+        launch = functools.partial(ready.launch, grid)
+        ours = [(value.uses, at in ready.written) for at, value in enumerate(args) if isinstance(value, DeviceArray)]
+        if ours and (stream is None or not ready.variant.summary.signals):
+            launch = functools.partial(ordering.launch_in_order, ours, launch)
         with place.card if isinstance(place, cuda.Cuda) else nullcontext():
-            ready.launch(grid, call.values, call.stream)
+            launch(call.values, call.stream)
 
         if isinstance(place, cuda.Cuda) and call.ordinal is not None:
             for other in others:
                 place.card.order(call.stream, other)
             given = dict(zip(call.order, args, strict=True))
-            if unaware := [tensor.owner for name, tensor in call.tensors.items() if interop.needs_stream(given[name])]:
+            unaware = [tensor.owner for name, tensor in call.tensors.items() if interop.needs_stream(given[name])]
+            if any(map(interop.is_jax, unaware)) and not place.card.is_capturing(call.stream):
+                # JAX may write a donated buffer at any time, and there is no way to make it wait for our stream.
+                place.card.synchronize(call.stream)
+            elif unaware:
                 cuda.hold_until_done(place.card, call.stream, unaware)
             if not ready.provisional:
                 self._quick.remember(args, _frozen(settings, checked), grid, call, ready)

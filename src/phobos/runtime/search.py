@@ -7,14 +7,13 @@ compiler's optional steps. An omission that wins is kept, and the others that wo
 from __future__ import annotations
 
 import math
-import threading
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 
 from phobos import environment
 from phobos.diagnostics import CompileError, DoesNotFit, Error, KernelError, LaunchError
-from phobos.runtime import build, classes, cuda, timing
+from phobos.runtime import build, classes, cuda, forks, timing
 from phobos.runtime.build import Compiled, Job
 from phobos.runtime.call import Call, check_against, check_header
 from phobos.runtime.progress import progress_bar
@@ -27,7 +26,7 @@ FINALIST_SLACK = 1.25  # an optional step may cost this much, so a variant this 
 LATER_SLACK = 1.05  # the same, once each has left out its worst step
 WIN = 0.996  # a smaller gain is noise
 
-_timing = threading.Lock()  # threads that tune at the same time would disturb each other's figures
+_timing = forks.lock()  # threads that tune at the same time would disturb each other's figures
 
 
 class _Spills(DoesNotFit):

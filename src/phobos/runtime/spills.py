@@ -13,7 +13,6 @@ from phobos import environment, toolkit
 from phobos.diagnostics import Remark
 from phobos.runtime import build, cache, cuda, driver
 from phobos.runtime.build import Compiled, Job
-from phobos.target import find_target
 
 
 def resources(ptx: str, chip: str) -> dict[str, toolkit.Resources]:
@@ -37,7 +36,7 @@ def _scheduled(job: Job) -> Any:
 
     with build.compiling():
         kernel = job.unit.check(job.name, job.constants, job.index_bits)
-        return schedule(kernel, job.options, find_target(job.chip)).kernel
+        return schedule(kernel, job.options, job.target).kernel
 
 
 def ahead_of_time(job: Job, compiled: Compiled) -> list[str]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import statistics
-import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from phobos.runtime import driver
+from phobos.runtime.array import DeviceArray
 from phobos.runtime.call import Call
 from phobos.runtime.cuda import Cuda, CudaLauncher, Staged
 from phobos.runtime.marshal import Input, Schedule, Step
@@ -59,6 +59,10 @@ class Bench:
     def __init__(self, device: Cuda, call: Call, read: Collection[str], written: Collection[str]) -> None:
         self.device, self.card = device, device.card
         self.card.synchronize(call.stream)  # the arguments may still be being computed
+        for tensor in call.tensors.values():
+            if isinstance(tensor.owner, DeviceArray):
+                tensor.owner.uses.finish()
+                self.card.synchronize(0)
         self._staged = Staged(self.card, call) if call.ordinal is None else None
         call = self._staged.call if self._staged else call
         self._stream, self._pause = driver.Stream(self.card), _pause_launcher(self.card)
@@ -67,7 +71,7 @@ class Bench:
         addresses: dict[str, int] = {}
         for region in regions(call.tensors):
             if any(name in written for name in region.names):
-                self._buffers.append(self._allocate(region.size_bytes + 256))
+                self._buffers.append(driver.Buffer(self.card, region.size_bytes + 256))
                 base = self._buffers[-1].address + region.low % 256
                 addresses |= {name: base + call.tensors[name].address - region.low for name in region.names}
                 # A kernel may take indices or trip counts from what it writes, so each launch starts afresh.
@@ -80,15 +84,6 @@ class Bench:
             restore = self._timer(self._restore)
             self._restore_seconds = min(restore(), restore())
 
-    def _allocate(self, size_bytes: int) -> driver.Buffer:
-        try:
-            return driver.Buffer(self.card, size_bytes)
-        except driver.OutOfMemory:
-            if "torch" not in sys.modules:
-                raise
-            sys.modules["torch"].cuda.empty_cache()  # it may be holding memory that no tensor uses
-            return driver.Buffer(self.card, size_bytes)
-
     def _restore(self) -> None:
         for to, source, size_bytes in self._restores:
             self.card.copy(to, source, size_bytes, self._stream.handle)
@@ -97,7 +92,7 @@ class Bench:
         launcher, values = self.device.direct(variant, self.call, grid), self.call.values
         if launcher.schedule.scratch_offsets:
             if not self._scratch or self._scratch.size_bytes < launcher.schedule.scratch_bytes:
-                self._scratch = self._allocate(launcher.schedule.scratch_bytes)
+                self._scratch = driver.Buffer(self.card, launcher.schedule.scratch_bytes)
             launcher.scratch = self._scratch
 
         def once() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -14,15 +13,20 @@ from typing import Any
 from phobos import environment
 from phobos.contract import Formula
 from phobos.diagnostics import LaunchError, PerformanceWarning
-from phobos.runtime import build, classes
+from phobos.runtime import build, classes, forks
 from phobos.runtime.build import Compiled, Constants, Job, Summary, Unit
 from phobos.runtime.call import Call, check_against, check_header, extents_of
 from phobos.runtime.marshal import Grid, checked_grid, inferred_grid
 from phobos.syntax import Header, header, tree
 from phobos.target import Target
 
-# None to infer it, a function of `meta`, or one to three integers.
+# None or () to infer it, a function of `meta`, or one to three integers.
 GridSpec = Any
+
+
+def given_grid(spec: GridSpec) -> GridSpec:
+    """None if the grid is to be inferred."""
+    return None if type(spec) is tuple and not spec else spec
 
 
 class NeedsGrid(LaunchError):
@@ -85,7 +89,7 @@ class Variants:
         self.unit, self.name = unit, name
         self.definition = unit.program.kernels[name]
         self.tuned: dict[Any, dict[str, Any]] = {}  # the tuner's results
-        self.tuning = threading.Lock()
+        self.tuning = forks.lock()
         self._headers: dict[Any, Header] = {}
         self._summaries: dict[Any, Summary | str] = {}
         self._compiled: dict[Any, Compiled] = {}
@@ -166,7 +170,8 @@ class Variants:
             raise LaunchError(f"{wide}, which needs a 64-bit index, but the source asks for `@index_bits(32)`")
         check_against(call, summary.parameters, summary.aligned, summary.sizes)
         options = classes.options_for(call, summary.written, bool(target and target.tma), declined)
-        job = Job(self.unit, self.name, constants, summary.index_bits, target.name if target else "", options)
+        chip, shared_bytes = (target.name, target.shared_bytes) if target else ("", None)
+        job = Job(self.unit, self.name, constants, summary.index_bits, chip, options, shared_bytes)
         return Variant(job, summary)
 
     def compile(self, job: Job) -> Compiled:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -126,7 +127,7 @@ def parse(ptx: str) -> Module:
 
 
 def _unescape(text: str) -> str:
-    raw = text.encode().decode("unicode_escape")
+    raw, _ = codecs.unicode_escape_decode(text.encode())  # `decode` would import a module, which a fork may cut short
     return raw.encode("latin-1", "replace").decode(errors="replace")
 
 

@@ -1,0 +1,129 @@
+"""Orders the uses of a `DeviceArray` on different streams.
+
+Each array remembers the streams that have written and read it. A launch first makes its stream wait for those that it
+conflicts with, and then adds its own:
+
+    launch             waits for            writers, readers afterwards
+    write on A                              {A}, {}
+    read on B          A                    {A}, {B}
+    read on C          A                    {A}, {B, C}
+    write on B         A, C                 {B}, {}
+
+A stream may be destroyed before the array's next use, so an event is recorded on it after each launch. The default
+stream lives for good. It gets its event only when another stream needs one, so launches there cost nothing extra.
+
+A graph cannot wait for an event from outside its capture, so the host waits for those. Replays are not seen here.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from phobos.runtime import driver
+
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+
+
+class Queue(NamedTuple):
+    """Work that runs in the order in which it was submitted."""
+
+    stream: int
+    capture: int = 0  # the id of the graph capture that the stream is in
+    thread: int = 0  # only for the per-thread default stream, which has the same handle in all threads
+
+
+DEFAULT = Queue(0)
+Marks = dict[Queue, driver.Event | None]  # the event follows the use; None stands for all that is on the default stream
+
+# Arrays share one event for each queue, and each launch records it again.
+_events: weakref.WeakValueDictionary[tuple[driver.Card, Queue], driver.Event] = weakref.WeakValueDictionary()
+
+
+class Uses:
+    """Of one array."""
+
+    def __init__(self, card: driver.Card) -> None:
+        self.card = card
+        self.writers: Marks = {}
+        self.readers: Marks = {}
+        # Whether a launch on the default stream may do this with no wait, and with nothing to note.
+        self.default_may_read = self.default_may_write = False
+        self.note(DEFAULT, None, writes=True)
+
+    def order(self, queue: Queue, writes: bool) -> None:
+        """Makes what is submitted to the queue from now on follow the uses that it conflicts with."""
+        for marks in (self.writers, self.readers) if writes else (self.writers,):
+            for other, event in list(marks.items()):
+                if other.capture not in (0, queue.capture):
+                    marks.pop(other, None)  # captured work has not run
+                elif (other.stream, other.thread) != (queue.stream, queue.thread):
+                    self._wait(queue, other, event or self._mark_default(marks))
+
+    def _wait(self, queue: Queue, other: Queue, event: driver.Event | None) -> None:
+        if event and other.capture == queue.capture:
+            with self.card:
+                driver.call("cuStreamWaitEvent", queue.stream, event.handle, 0)
+        elif event:
+            event.synchronize()
+
+    def _mark_default(self, marks: Marks) -> driver.Event | None:
+        if self.card.is_capturing(0):
+            return None  # a stream that waits for the default one anyway is being captured, and an event would end that
+        self.default_may_write = False
+        self.default_may_read &= marks is self.writers
+        event = marks[DEFAULT] = driver.Event(self.card, timed=False).record(0)
+        return event
+
+    def note(self, queue: Queue, event: driver.Event | None, writes: bool) -> None:
+        """A use that `order` has ordered. A write then stands for all uses before it, unless it is only captured."""
+        if writes and not queue.capture:
+            self.writers, self.readers, self.default_may_read = {}, {}, False
+        if writes:
+            self.writers[queue] = event
+        if not writes or queue == DEFAULT:
+            self.readers[queue] = event
+        self.default_may_read |= queue == DEFAULT
+        self.default_may_write = self.writers == self.readers == {DEFAULT: None}
+
+    def export(self, stream: int) -> None:
+        """Another library is about to read or write the array on this stream."""
+        queue = _queue_of(self.card, stream)
+        if queue == DEFAULT and (self.default_may_write or self.card.is_capturing(0)):
+            return
+        self.order(queue, writes=True)
+        if queue == DEFAULT:
+            self.note(DEFAULT, None, writes=True)
+
+    def finish(self) -> None:
+        """The host waits for the uses on streams other than the default one."""
+        for queue, event in [*self.writers.items(), *self.readers.items()]:
+            if event and not queue.capture:
+                event.synchronize()
+
+
+def _queue_of(card: driver.Card, stream: int) -> Queue:
+    if stream in (0, _LEGACY_STREAM):
+        return DEFAULT
+    return Queue(stream, card.capture_id(stream), threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
+
+
+def launch_in_order(
+    arrays: Sequence[tuple[Uses, bool]], launch: Callable[[Any, int], None], values: Any, stream: int
+) -> None:
+    """Calls `launch(values, stream)`. Each of the arrays comes with whether the launch writes it."""
+    card = arrays[0][0].card
+    queue = _queue_of(card, stream)
+    for uses, writes in arrays:
+        uses.order(queue, writes)
+    launch(values, stream)
+    event = None
+    if queue != DEFAULT:
+        if (event := _events.get((card, queue))) is None:
+            event = _events[card, queue] = driver.Event(card, timed=False)
+        card.call_bare("cuEventRecord", ctypes.c_void_p(int(event.handle)), ctypes.c_void_p(stream))
+    for uses, writes in arrays:
+        uses.note(queue, event, writes)
