@@ -117,6 +117,9 @@ PROGRAMS = {
     "hashed_offset": on_rows(f"var a = ctx.block.x\nvar b = f\n{chain(MIXED)}\nY[a, b :+ 32] = X[b, a :+ 32]"),
     "halves_in_a_loop": matmul(inside="var j = k\n" + chain("j = j / 2 + (j + 1) / 2"), left="A[m :+ 64, j :+ 64]"),
     "nest_of_thread_stores": on_rows(nest("for i in range(f) { barrier()", "I[ctx.thread] = i")),
+    "nest_of_grid_barriers": on_rows(
+        nest("for i in range(f) { grid_barrier()", "I[ctx.block.x] = i", 30), "@persistent(2)"
+    ),
     "nest_of_breaks": on_rows(nest("for i in range(N) { if i > f { break }", "Y[i, 0 :+ 32] += 1.0", 24)),
     "size_of_scratch": on_rows(f"{LONG_SIZE}\nvar T: tensor<f32>[size]\nT[0] = 1.0", "@persistent"),
 }

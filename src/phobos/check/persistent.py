@@ -110,6 +110,8 @@ class _Meetings:
     threshold: Sharing  # from which two accesses need a grid barrier
     planned: dict[Operation, Clash] = field(default_factory=dict)  # by the op that the barrier stands before
     impossible: list[Clash] = field(default_factory=list)  # where some CTAs have jumped past the place
+    # What each loop left pending, since the last barrier was planned. Or each loop of a nest would double the work.
+    known: dict[tuple[Operation, Pending], Pending] = field(default_factory=dict)
 
     def block(self, block: Block, pending: Pending, may_meet: bool = True) -> Pending:
         for _, group in itertools.groupby(list(block.ops), _statement_of):
@@ -128,7 +130,9 @@ class _Meetings:
         if is_alike and isinstance(op, scf.IfOp):
             return frozenset().union(*(self.block(inner, pending, may_meet) for inner in blocks_of(op)))
         if is_alike:
-            return self.loop(op, pending, may_meet)
+            if (op, pending) not in self.known:
+                self.known[op, pending] = self.loop(op, pending, may_meet)
+            return self.known[op, pending]
         touches = [access for step in steps for access in accesses_in(step) if memory_of(access.root).space == "global"]
         if clash := self.clash(pending, touches):
             self.meet(op, clash, may_meet)
@@ -167,5 +171,6 @@ class _Meetings:
     def meet(self, op: Operation, clash: Clash, may_meet: bool) -> None:
         if may_meet:
             self.planned[op] = clash
+            self.known.clear()
         else:
             self.impossible.append(clash)
