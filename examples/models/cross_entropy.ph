@@ -10,10 +10,15 @@ kernel cross_entropy(Logits: tensor<T>[M, C], Labels: tensor<i64>[M], Loss: tens
                      dLogits: tensor<T>[M, C], scale: f32) {
   let STEP = THREADS * EACH
   let row = ctx.block.x
-  let label = Labels[row]  // a negative one leaves the row out
+  let label = Labels[row]
+  if label < 0 {  // this leaves the row out, whatever it holds
+    Loss[row, :] = 0.0
+    dLogits[row, :] = 0.0
+    return
+  }
   let logits = window(Logits[row, :], -inf)
 
-  var top: tile<f32>[1, 1] = -1e30
+  var top: tile<f32>[1, 1] = -3.4e38  // finite, so that a step of -inf makes no NaN
   var total: tile<f32>[1, 1] = 0.0
   for c in range(0, C, STEP) {
     let x = f32(logits[0, c :+ STEP])
@@ -21,14 +26,14 @@ kernel cross_entropy(Logits: tensor<T>[M, C], Labels: tensor<i64>[M], Loss: tens
     total = total * exp(top - new_top) + rowsum(exp(x - new_top))
     top = new_top
   }
-  let lse = top + log(total)
-  Loss[row, :] = where(label < 0, 0.0, lse - Logits[row, label :+ 1])
+  // `top + log(total)` would round the logarithm away when the logits are large.
+  Loss[row, :] = (top - Logits[row, label :+ 1]) + log(total)
 
-  let weight = where(label < 0, 0.0, scale)
+  let weight = scale / total
   let last = round_up(C, STEP) - STEP
   for done in range(0, C, STEP) {
     let c = last - done
-    let p = exp(Logits[row, c :+ STEP] - lse)
-    dLogits[row, c :+ STEP] = where(iota(-1) == label - c, p - 1.0, p) * weight
+    let share = exp(Logits[row, c :+ STEP] - top) * weight
+    dLogits[row, c :+ STEP] = where(iota(-1) == label - c, share - scale, share)
   }
 }

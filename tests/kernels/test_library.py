@@ -119,6 +119,38 @@ def test_random_numbers(device, data, bits):
     assert_close(y[2], radius * np.cos(angle), 1e-4)
 
 
+def drawn(device, seed, counters):
+    """`uniform` and `randn` of each counter, from a tile. The first few are also drawn as scalars."""
+    source = f"""
+    @launch(64)
+    kernel test(C: {tensor_type(counters)}, Y: tensor<f32>[3, {len(counters)}], seed: i64) {{
+      Y[0, :] = uniform(seed, C[:])
+      Y[1, :] = randn(seed, C[:])
+      Y[2, ctx.thread] = uniform(seed, C[ctx.thread])
+    }}"""
+    launch(source, device, counters, y := blank((3, len(counters))), seed, grid=(1,))
+    assert_same(y[2, :64], y[0, :64])
+    return y[:2]
+
+
+@pytest.mark.parametrize("seed", [7, -7, 2**32 - 1])
+def test_seeds_and_counters_that_fit_32_bits_draw_the_same_in_any_type(device, data, seed):
+    signed, unsigned = data.whole(256, "i32", -(2**31), 2**31 - 1), data.whole(256, "i64", 2**31, 2**32 - 1)
+    assert_same(drawn(device, seed, signed.astype(np.int64)), drawn(device, seed, signed))
+    for counters in signed, unsigned:
+        assert_same(drawn(device, seed, counters)[0], uniform(seed, counters))
+
+
+def test_random_numbers_use_all_64_bits(device):
+    starts = [(7, 0), (7, 2**31), (7, 2**32), (7, 2**33), (7, 2**62), (7, -(2**32))]
+    starts += [(7 + 2**32, 0), (7 + 2**32, 2**32), (7 - 2**32, 0), (7 + 2**62, 0)]
+    streams = np.stack([drawn(device, seed, first + np.arange(256)) for seed, first in starts], 1)
+    for numbers, mean, spread in (streams[0], 0.5, 12**-0.5), (streams[1], 0, 1):
+        assert len(np.unique(numbers)) > numbers.size - 5  # no stream is another one in a new order
+        assert abs(np.corrcoef(numbers) - np.eye(len(starts))).max() < 0.25
+        assert abs(numbers.mean() - mean) < 0.08 * spread and abs(numbers.std() - spread) < 0.08 * spread
+
+
 def rows(fold, t):
     return fold(t, axis=1, keepdims=True)
 

@@ -117,6 +117,14 @@ def test_cross_entropy_and_its_gradient_in_place(device, data, dtypes, classes):
         np.testing.assert_allclose(wide(logits), 64 * (p - is_label) * (labels >= 0)[:, None], TOLERANCES[dtype], 1e-6)
 
 
+def test_cross_entropy_of_large_logits_and_of_padding(device):
+    levels = np.array([1e8, -3.38e38, 3.38e38, np.nan])[:, None]
+    logits, labels, loss = guarded(levels + np.zeros(16), "bf16"), np.int64([3, 3, 3, -100]), blank((4, 1))
+    run("cross_entropy", "cross_entropy", device, logits, labels, loss, logits, 1.0, THREADS=128, EACH=8)
+    assert_close(loss[:, 0], [np.log(16)] * 3 + [0], 1e-5)
+    assert_same(logits, (1 / 16 - (np.arange(16) == 3)) * (labels >= 0)[:, None])
+
+
 def test_a_product_of_rows_quantized_to_fp8(device, data, dtypes):
     for dtype in dtypes:
         x = guarded(data.rng.standard_normal((40, 272)) * np.geomspace(1e-2, 1e2, 40)[:, None], dtype)

@@ -68,6 +68,8 @@ BUILTINS: dict[str, Builtin] = {
     "assert": Builtin(1, 2, debugging.check),
     # Only the library sees names that start with `_`.
     "_like": Builtin(2, 2, elementwise.like),
+    "_widened": Builtin(1, 1, elementwise.widened),
+    "_i64_or_zero": Builtin(1, 1, elementwise.i64_or_zero),
     "_exp2": _function("exp2"),
     "_log2": _function("log2"),
     "_rowmin": Builtin(1, 1, partial(whole_tiles.reduce, "min", -1)),

@@ -8,7 +8,7 @@ from phobos.check import arithmetic
 from phobos.check.arithmetic import apply, assignable, check_shapes, convert, operate, readable, settle
 from phobos.check.calls import Call
 from phobos.check.values import Constant, Iota, Tile, Value, describe
-from phobos.dtypes import BOOL, F16, I8, I32, U16, DType
+from phobos.dtypes import BOOL, F16, I8, I32, I64, U16, DType
 
 
 def function(fn: str, call: Call) -> Value:
@@ -57,6 +57,18 @@ def conversion(dtype: DType, call: Call) -> Value:
 def like(call: Call) -> Value:
     """The first argument, converted to the type of the second."""
     return conversion(call[1].value.dtype, call)
+
+
+def widened(call: Call) -> Value:
+    """The argument in the type that it is computed in, so that a name does not round it to half precision."""
+    value = call[0].value
+    return convert(call.cx, value, arithmetic.computed_in(value.dtype))
+
+
+def i64_or_zero(call: Call) -> Value:
+    """The argument if it is an `i64`, and else a constant. Work on its high bits then costs other types nothing."""
+    value = call[0].value
+    return value if value.dtype == I64 else Constant(I64, I64, 0)
 
 
 def bitcast(call: Call) -> Value:

@@ -28,8 +28,11 @@ fn causal_mask(t, q0, k0) {
 }
 
 fn online_softmax(acc, m, l, s, v) {
-  _absorb(acc, m, l, s, v, max(m, rowmax(s)))
+  _absorb(acc, m, l, s, v, max(max(f32(m), _lowest()), rowmax(s)))
 }
+
+// A maximum of -inf would make NaNs of scores that are all masked.
+fn _lowest() = -3.4028234e38
 
 fn _absorb(acc, m, l, s, v, top) {
   s = exp(s - top)
@@ -43,7 +46,7 @@ fn attention(acc, q, K, V, scale, BR, BC) {
   let keys = window(K)
   let values = window(V)
   let count = extent(K, -2)
-  var m: tile<f32>[BR, 1] = -1.0e30
+  var m: tile<f32>[BR, 1] = _lowest()
   var l: tile<f32>[BR, 1] = 0.0
   for col in range(0, count, BC) {
     var s: tile<f32>[BR, BC] = dot_t(q, keys[col :+ BC, 0 :+ extent(q, -1)]) * scale
@@ -52,7 +55,7 @@ fn attention(acc, q, K, V, scale, BR, BC) {
     let best = rowmax(s)
     _absorb(acc, m, l, s, values[col :+ BC, 0 :+ extent(acc, -1)], where(best - m > 4.0, best, m))
   }
-  acc /= l
+  acc /= where(l == 0, 1.0, l)  // a query that sees no key gives zeros
 }
 
 fn rope_pairs(x0, x1, cos, sin) {

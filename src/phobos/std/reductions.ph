@@ -3,7 +3,7 @@
 fn rowmean(t) = rowsum(t) / extent(t, -1)
 fn rowvar(t) = rowmean(square(t - rowmean(t)))
 fn rowmin(t) = _rowmin(t)
-fn rowargmin(t) = _rowmin(where(t == _rowmin(t), iota(-1), extent(t, -1) - 1))
+fn rowargmin(t) = _rowmin(where(t == _rowmin(t), iota(-1), extent(t, -1))) % extent(t, -1)
 
 fn colsum(t) = _colsum(t)
 fn colmax(t) = _colmax(t)
@@ -17,17 +17,22 @@ fn mse_loss(a, b) = rowmean(square(a - b))
 fn l1_loss(a, b) = rowmean(abs(a - b))
 fn smooth_l1_loss(a, b, beta) = rowmean(_huber(abs(a - b), beta))
 fn _huber(d, beta) = where(d < beta, d * d / (2.0 * beta), d - 0.5 * beta)
-fn kl_div(logp, q) = rowsum(where(q > 0, q * (log(q) - logp), 0))
-fn binary_cross_entropy_with_logits(x, y) = rowmean(softplus(x) - x * y)
+fn kl_div(logp, q) = rowsum(where(q <= 0, 0, q * (log(q) - logp)))
+fn binary_cross_entropy_with_logits(x, y) = rowmean(where(x > 0, x * (1 - y), -x * y) + _soft_corner(x))
 
+// Of equal values, the lowest `rank` goes first. It is the column, plus C for a NaN, and 2 C once it is taken.
 fn topk(values, indices, t) {
-  var taken: tile<i32>[extent(rowmax(t), 0), extent(t, -1)] = 0 // a vector is one row
+  let C = extent(t, -1)
+  var left = where(t == t, t, _like(-inf, t))
+  var rank: tile<i32>[extent(rowmax(t), 0), C] = where(t == t, iota(-1), iota(-1) + C) // a vector is one row
   for j in range(extent(values, -1)) {
-    let best = rowmax(where(taken == 0, t, _like(-inf, t)))
-    let at = _rowmin(where(taken == 0 && t == best, iota(-1), extent(t, -1) - 1))
-    values = where(iota(-1) == j, _like(best, values), values)
-    indices = where(iota(-1) == j, at, indices)
-    taken = where(iota(-1) == at, 1, taken)
+    let best = rowmax(left)
+    let first = _rowmin(where(left == best, rank, 2 * C))
+    let is_nan = first >= C && first < 2 * C
+    values = where(iota(-1) == j, where(is_nan, _like(inf - inf, values), _like(best, values)), values)
+    indices = where(iota(-1) == j, where(first < C, first, min(first - C, C - 1)), indices)
+    left = where(rank == first, _like(-inf, t), left)
+    rank = where(rank == first, 2 * C, rank)
   }
-  t = where(taken == 0, t, _like(-1.0e30, t))
+  t = where(rank < 2 * C, t, _like(-1.0e30, t))
 }
