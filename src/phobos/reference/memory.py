@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
-from phobos.dtypes import DType
+from phobos.dtypes import F32, DType
 from phobos.ir import ops
 from phobos.ir.types import memory_of, shape_of
 from phobos.reference.cta import Action, Cta, action
@@ -120,18 +120,30 @@ def _load(op: ops.LoadOp) -> Action:
     return run
 
 
+def atomic_flush(memory: SSAValue) -> Callable[[Array], Array]:
+    """What an atomic addition does to its operands and its result. In a tensor of `f32`, subnormals become zeros."""
+    kind = memory_of(memory)
+    if (kind.space, kind.dtype) != ("global", F32):
+        return lambda x: x
+    return lambda x: np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+
+
 @action(ops.StoreOp)
 def _store(op: ops.StoreOp) -> Action:
-    lengths, order = op.lengths, _order(op)
+    lengths, order, flush = op.lengths, _order(op), atomic_flush(op.memory)
     shape, back = [lengths[axis] for axis in order], np.argsort(order)
 
     def run(cta: Cta, memory: Memory, *operands: Array) -> None:
         outer, inner = overlap(memory, operands[:-1], lengths)
         key, part = memory.key(outer), operands[-1].reshape(shape).transpose(back)[inner]
-        if op.atomic and memory.picks:  # ids may repeat
-            np.add.at(memory.array, key, part)
+        if not op.atomic:
+            memory.array[key] = part
+        elif memory.picks:  # ids may repeat
+            memory.array[key] = flush(memory.array[key])
+            np.add.at(memory.array, key, flush(part))
+            memory.array[key] = flush(memory.array[key])
         else:
-            memory.array[key] = memory.array[key] + part if op.atomic else part
+            memory.array[key] = flush(flush(memory.array[key]) + flush(part))
         cta.launch.changes += 1
 
     return run

@@ -11,7 +11,7 @@ from phobos.ir import threads
 from phobos.ir.types import memory_of
 from phobos.reference.control import Running, Wait
 from phobos.reference.cta import Action, Cta, action
-from phobos.reference.memory import Memory, checked, undefined
+from phobos.reference.memory import Memory, atomic_flush, checked, undefined
 from phobos.reference.numbers import Array
 
 
@@ -33,11 +33,12 @@ _UPDATES: dict[str, Callable[..., Array]] = {
 @action(threads.AtomicOp)
 def _atomic(op: threads.AtomicOp) -> Action:
     update, rank, per_thread = _UPDATES.get(op.kind.data), len(op.offsets), "per_thread" in op.attributes
+    flush = atomic_flush(op.memory) if op.kind.data == "add" else lambda x: x
 
     def act(cta: Cta, array: Array, key: tuple[Array, ...], values: tuple[Array, ...]) -> Array:
         old = array[key]
         if update:
-            array[key] = update(old, *values)
+            array[key] = flush(update(flush(old), *map(flush, values)))
             cta.launch.changes += bool(array[key] != old)
         return old
 
