@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from phobos.codegen.assembly import compute, run
@@ -78,6 +79,8 @@ class Emitter:
         if type(op) not in _EMITTERS:
             raise CompileError(span_of(op), f"`{op.name}` is not supported yet on {self.job.target.name}")
         self.f.at(span_of(op))
+        if isinstance(op, scf.ForOp):  # LLVM sees through a counter, to where it starts
+            self.paths[op.body.block.args[0]] = self.paths.get(op.lb, 1)
         result = _EMITTERS[type(op)](self, op)
         if result is not None:
             self.values.update(zip(op.results, result if isinstance(result, tuple) else (result,), strict=True))
