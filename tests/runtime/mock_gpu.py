@@ -159,6 +159,7 @@ class MockGpu:
         self.allocations, self.owners, self.objects, self.captures = {}, {}, {}, {}
         self.attributes, self.sms = dict(ATTRIBUTES), {}  # `sms` are those of streams that have a part of the card
         self.seen, self.seen_by_host, self.destroyed, self.capture_ids = {}, {}, set(), {}
+        self.stream_ids = {}
         self._thread = threading.local()
 
     def answer(self, name, args):
@@ -300,6 +301,10 @@ class MockGpu:
 
     def cuStreamIsCapturing(self, stream, out):
         put(out, stream in self.captures, c_int)
+
+    def cuStreamGetId(self, stream, out):
+        require(stream not in self.captures, CAPTURE_UNSUPPORTED)
+        put(out, self.stream_ids.setdefault(stream, next(_handles)))
 
     def cuStreamGetCaptureInfo(self, stream, state, number, graph, nodes, count):
         put(state, stream in self.captures, c_int)

@@ -78,6 +78,15 @@ def test_a_stream_may_be_destroyed_before_the_next_use(gpu, copy):
     assert written.stream in gpu.destroyed and copy(y, z).follows(written)
 
 
+def test_a_new_stream_with_an_old_handle_is_another_stream(gpu, copy):
+    x, y, z = arrays(3)
+    written = copy(x, y, 4096)
+    del gpu.stream_ids[4096]
+    gpu.calls.clear()
+    copy(y, z, 4096)
+    assert ("wait", 4096, written.stream) in gpu.calls
+
+
 def test_memory_is_not_freed_while_a_kernel_uses_it(gpu, copy):
     (x, y), (side,) = arrays(2), streams(1)
     launch = copy(x, y, side)

@@ -18,14 +18,13 @@ A graph cannot wait for an event from outside its capture, so the host waits for
 from __future__ import annotations
 
 import ctypes
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from phobos.runtime import driver
 
-_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_LEGACY_STREAM = 1  # another handle of the default stream
 
 
 class Queue(NamedTuple):
@@ -33,7 +32,7 @@ class Queue(NamedTuple):
 
     stream: int
     capture: int = 0  # the id of the graph capture that the stream is in
-    thread: int = 0  # only for the per-thread default stream, which has the same handle in all threads
+    stream_id: int = 0  # outside a capture. Handles are reused, and all per-thread default streams share one.
 
 
 DEFAULT = Queue(0)
@@ -56,11 +55,13 @@ class Uses:
 
     def order(self, queue: Queue, writes: bool) -> None:
         """Makes what is submitted to the queue from now on follow the uses that it conflicts with."""
+        if not writes and not queue.capture and queue in self.readers:
+            return  # it waited at its first read since the last write
         for marks in (self.writers, self.readers) if writes else (self.writers,):
             for other, event in list(marks.items()):
                 if other.capture not in (0, queue.capture):
                     marks.pop(other, None)  # captured work has not run
-                elif (other.stream, other.thread) != (queue.stream, queue.thread):
+                elif other != queue and not (queue.capture and other.stream == queue.stream):
                     self._wait(queue, other, event or self._mark_default(marks))
 
     def _wait(self, queue: Queue, other: Queue, event: driver.Event | None) -> None:
@@ -108,7 +109,11 @@ class Uses:
 def _queue_of(card: driver.Card, stream: int) -> Queue:
     if stream in (0, _LEGACY_STREAM):
         return DEFAULT
-    return Queue(stream, card.capture_id(stream), threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
+    if capture := card.capture_id(stream):
+        return Queue(stream, capture)
+    stream_id = ctypes.c_uint64()
+    card.call_bare("cuStreamGetId", ctypes.c_void_p(stream), ctypes.byref(stream_id))
+    return Queue(stream, 0, stream_id.value)
 
 
 def launch_in_order(
