@@ -139,3 +139,9 @@ def test_a_promise_about_no_extent_is_only_a_warning(device):
     with pytest.warns(phobos.PerformanceWarning, match="no tensor has an extent called `SPARE`"):
         kernel(y, device=device)
     assert (y == 3).all()
+
+
+def test_a_big_endian_array_is_refused_with_a_cure(device):
+    kernel = kernel_of("@types(T in [f16, f32]) kernel test(Y: tensor<T>[2]) { Y[:] += 1.0 }")
+    with pytest.raises(phobos.LaunchError, match=r"big-endian\nhelp: .*astype\('float32'\)"):
+        kernel(np.ones(2, ">f4"), device=device)

@@ -123,6 +123,11 @@ class _Reader:
         return " or ".join(map(str, self.dtypes))
 
     def check_type(self, found: object) -> None:
+        if isinstance(found, np.dtype) and not found.isnative:
+            raise LaunchError(
+                f"`{self.name}` must hold {self.wanted}, but holds {found}, which is big-endian\n"
+                f"help: convert it with `.astype('{found.name}')`"
+            )
         if not isinstance(found, DType) or found not in self.dtypes:
             raise LaunchError(f"`{self.name}` must hold {self.wanted}, but holds {found}")
         self.dtype = found
