@@ -157,7 +157,7 @@ class MockGpu:
         self.calls, self.launches, self.bugs = [], [], []
         self.clock, self.fault, self.version = 0.0, None, 13000
         self.allocations, self.owners, self.objects, self.captures = {}, {}, {}, {}
-        self.attributes, self.sms = dict(ATTRIBUTES), {}  # `sms` are those of streams that have a part of the card
+        self.sms = {}  # of the streams that have only a part of the card
         self.seen, self.seen_by_host, self.destroyed, self.capture_ids = {}, {}, set(), {}
         self.stream_ids = {}
         self._thread = threading.local()
@@ -234,7 +234,7 @@ class MockGpu:
         ctypes.memmove(out, b"Mock H100\0", 10)
 
     def cuDeviceGetAttribute(self, out, attribute: c_int, card: c_int):
-        put(out, self.attributes[attribute], c_int)
+        put(out, ATTRIBUTES[attribute], c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, card: c_int):
         put(out, 1 + card)
@@ -373,7 +373,7 @@ class MockGpu:
         self.new(out, Function(self.objects[module], ctypes.string_at(name).decode(), self.contexts[-1]))
 
     def cuFuncSetAttribute(self, function, attribute: c_int, value: c_int):
-        require(attribute == 8 and value <= self.attributes[97], INVALID_VALUE)
+        require(attribute == 8 and value <= ATTRIBUTES[97], INVALID_VALUE)
         self.objects[function].dynamic_limit = value
 
     def cuFuncGetAttribute(self, out, attribute: c_int, function):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
+from runtime import mock_gpu
 from runtime.sources import COPY, THROUGH_SCRATCH, fresh
 
 import phobos
@@ -279,8 +280,8 @@ def test_scratch_is_found_in_pytorchs_cache(gpu, monkeypatch, in_use, planned):
         kernel(large, large)
 
 
-def test_a_chip_with_more_shared_memory_is_compiled_for_the_cards_limit(gpu):
-    gpu.attributes |= {75: 8, 76: 6, 97: 99 * 1024}
+def test_a_chip_with_more_shared_memory_is_compiled_for_the_cards_limit(gpu, monkeypatch):
+    monkeypatch.setattr(mock_gpu, "ATTRIBUTES", mock_gpu.ATTRIBUTES | {75: 8, 76: 6, 97: 99 * 1024})
     gpu.simulate = False
     source = "kernel k(X: tensor<f32>[N], i: i32) { var t = X[0 :+ SIZE]; X[0] = t[i] }"
     with pytest.raises(phobos.DoesNotFit, match=r"101376|99 KB"):
