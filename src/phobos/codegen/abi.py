@@ -13,6 +13,7 @@ from phobos.dtypes import BOOL
 from phobos.ir.kernel import Parameter
 from phobos.limits import MAX_PARAMETER_BYTES
 from phobos.options import TensorClass
+from phobos.target import MAX_EXTENT, MAX_NARROW_EXTENT
 
 
 class Signature:
@@ -68,6 +69,9 @@ class Signature:
         facts, element_bytes = e.job.options.tensors.get(name, TensorClass()), parameter.dtype.bytes
         strides_bytes: list[Number] = [stride.resized("i64") * element_bytes for stride in strides]
         self._promises.append((address % facts.address_multiple).equals(0))
+        longest = MAX_NARROW_EXTENT if facts.mappable else MAX_EXTENT
+        if facts.mappable or index == "i64":
+            self._promises += [size.compare("ule", longest) for size in sizes if isinstance(size, Value)]
         for axis, (size, stride) in enumerate(zip(given, strides, strict=True)):
             if axis == facts.unit_axis:
                 strides_bytes[axis] = element_bytes

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from phobos.codegen.assembly import Out, run
+from phobos.codegen.counters import has_iteration
 from phobos.codegen.cp_async import fill_rings
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
@@ -46,8 +47,9 @@ def _kept(e: Emitter, *groups: Sequence[SSAValue]) -> list[bool]:
 def _for(e: Emitter, loop: scf.ForOp) -> None:
     counter, *carried = loop.body.block.args
     low, high, step = e[loop.lb], e[loop.ub], e[loop.step]
+    may_wrap = not e.bounds.cannot_overstep(loop)
     if decided(loop, "skips_first"):
-        low = e.f.step_towards(low, step, high)
+        low = e.f.step_towards(low, step, high, may_wrap)
     kept = _kept(e, carried, loop.results)
 
     def turn(at: Value, now: Sequence[Value]) -> list[Value]:
@@ -68,13 +70,12 @@ def _for(e: Emitter, loop: scf.ForOp) -> None:
                 if copy == 1 and (size := (e.f.size - before) * copies) > MAX_UNROLLED:
                     message = f"unrolled, this loop has about {size:,} instructions, and the limit is {MAX_UNROLLED:,}"
                     raise DoesNotFit(span_of(loop), message, "unroll it fewer times")
-            return [e.f.step_towards(at - step, step, high), *rest]
+            return [e.f.step_towards(at - step, step, high, may_wrap), *rest]
 
-        last_start = high.resized("i64") - step.resized("i64") * (copies - 1)
-        low, *words = e.f.loop([low, *words], lambda now: (now[0].resized("i64") < last_start, now), turns)
+        low, *words = e.f.loop([low, *words], lambda now: (has_iteration(e, loop, now[0], copies - 1), now), turns)
     # LLVM unrolls a short scalar loop well. A turn on tiles is long enough as it is.
     rolled = unroll is not None or any(is_tile(result) for op in loop.walk() for result in op.results)
-    _scatter(e, loop.results, kept, e.f.count(low, high, step, words, turn, rolled))
+    _scatter(e, loop.results, kept, e.f.count(low, high, step, words, turn, rolled, may_wrap))
     _renew_thread(e, loop)
 
 

@@ -9,6 +9,7 @@ from xdsl.dialects import scf
 
 from phobos.codegen import ptx
 from phobos.codegen.assembly import At, run
+from phobos.codegen.counters import has_iteration
 from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Guard, Number, Value, all_of
 from phobos.codegen.memories import Slice, vectors
@@ -42,7 +43,7 @@ def fill_rings(e: Emitter, loop: scf.ForOp) -> None:
     e.cursors[ring][0].set(e.f.of(0))
     for stage in range(ring.depth - 1):
         turn = e[loop.lb] + e[loop.step] * stage
-        with e.f.when(turn < e[loop.ub]):
+        with e.f.when(has_iteration(e, loop, e[loop.lb], stage)):
             _copy_turn(e, loop, turn, stage)
             e.catch_up()
         run(e.f, "cp.async.commit_group")
@@ -63,7 +64,7 @@ def await_stage(e: Emitter, loop: scf.ForOp, ring: Ring, stage: Value) -> None:
     if ring.depth > 1:
         # Guards and not a branch, so that the copies can be spread among the products.
         later = now + e[loop.step] * (ring.depth - 1)
-        exists = later < e[loop.ub]
+        exists = has_iteration(e, loop, now, ring.depth - 1, is_running=True)
         _copy_turn(e, loop, f.select(exists, later, now), f.select(stage > 0, stage, ring.depth) - 1, exists)
         e.postponed.append(lambda: run(f, "cp.async.commit_group"))
 

@@ -9,7 +9,7 @@ from typing import Any
 from xdsl.dialects import arith
 from xdsl.ir import SSAValue
 
-from phobos.codegen import numbers, ptx
+from phobos.codegen import numbers, positions, ptx
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.halves import packed_fma
 from phobos.codegen.llvm import Value, all_of
@@ -112,7 +112,9 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
     elif decided(op, "contracted"):
         results = [numbers.apply("contracted mul", a, b) for a, b in zip(*args, strict=True)]
     elif decided(op, "on_positions"):
-        results = [numbers.compare_positions(fn, a, b) for a, b in zip(*args, strict=True)]
+        results = positions.compare(e, op, *args)
+    elif fn == "distance":
+        results = [positions.distance(e, op, a, b) for a, b in zip(*args, strict=True)]
     else:
         results = [numbers.apply(fn, *row) for row in zip(*args, strict=True)]
     return results if is_tile(op.result) else results[0]

@@ -29,7 +29,12 @@ class Lines:
         for axis, side in decided(op, "edges"):
             edge = e.f.of(self.memory.sizes[axis] * side, "i64").resized("i64")
             edge = edge & -GROUP if op.grouped and axis == op.axes[0] else edge
-            self.limits[axis, side] = e.f.clamp(edge - offsets[axis].resized("i64"), 0, FARTHEST).resized("i32")
+            start = offsets[axis].resized("i64")
+            if axis in decided(op, "unsigned_axes"):
+                limit = e.f.unsigned("min", e.f.unsigned("max", edge, start) - start, FARTHEST)
+            else:
+                limit = e.f.clamp(edge - start, 0, FARTHEST)
+            self.limits[axis, side] = limit.resized("i32")
 
     def distance(self, line: Number, place: Number) -> Number:
         """In bytes. Neither number is negative, and `place` has no offset that could be."""

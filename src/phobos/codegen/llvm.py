@@ -222,6 +222,10 @@ class Function:
         value = self.intrinsic(f"smax.{value.type}", value.type, value, self.of(low, value.type))
         return self.intrinsic(f"smin.{value.type}", value.type, value, self.of(high, value.type))
 
+    def unsigned(self, fn: str, a: Value, b: Number) -> Value:
+        """The `min` or `max` of two numbers that are read as unsigned."""
+        return self.intrinsic(f"u{fn}.{a.type}", a.type, a, self.of(b, a.type))
+
     def variable(self, first: Value) -> Variable:
         name = f"%s{next(self._numbers)}"
         self._slots.append(f"  {name} = alloca {first.type}")
@@ -297,12 +301,10 @@ class Function:
         self._start(f"end{n}")
         return list(passed)
 
-    def step_towards(self, now: Value, step: Number, high: Number) -> Value:
-        """`now + step`, or else `high` if that sum might wrap around."""
+    def step_towards(self, now: Value, step: Number, high: Number, may_wrap: bool) -> Value:
+        """`now + step`, where `now < high`. If that sum may wrap around, it stops at `high`."""
         step, high = self.of(step, now.type), self.of(high, now.type)
-        if now.type == "i64" or (step.number or 2) == 1 or (high.number or 2**31) + (step.number or 2**31) < 2**31:
-            return now.binary("add nsw", step)
-        return now + self.intrinsic("umin.i32", "i32", step, high - now)
+        return now + self.unsigned("min", step, high - now) if may_wrap else now.binary("add nsw", step)
 
     def count(
         self,
@@ -312,10 +314,11 @@ class Function:
         firsts: Sequence[Value],
         turn: Callable[[Value, list[Value]], Sequence[Value]],
         rolled: bool = True,
+        may_wrap: bool = False,
     ) -> list[Value]:
         def advance(now: list[Value]) -> list[Value]:
             following = turn(now[0], now[1:])
-            return [self.step_towards(now[0], step, high), *following]
+            return [self.step_towards(now[0], step, high, may_wrap), *following]
 
         return self.loop([low, *firsts], lambda now: (now[0] < high, now), advance, rolled)[1:]
 

@@ -8,11 +8,15 @@ from dataclasses import dataclass, field, replace
 
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Guard, Number, Value, all_of
+from phobos.dtypes import I64
 from phobos.ir import ops
 from phobos.ir.scheduled import layout_of
 from phobos.ir.types import memory_of, shape_of
 from phobos.layout.registers import Layout, Point
-from phobos.passes.access import is_whole, open_edges
+from phobos.passes.access import is_whole, may_straddle_zero, open_edges
+from phobos.passes.bounds import Bounds
+from phobos.passes.intervals import Interval
+from phobos.target import MAX_EXTENT
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,17 @@ def vectors(layout: Layout, rank: int, axis: int | None, run: int) -> Iterator[t
             yield point, [registers[(*before, point[axis] + i, *after)] for i in range(run)]
 
 
+def _are_near(bounds: Bounds, op: ops.SliceOp, axis: int) -> bool:
+    """Whether the distance from the slice's start to any edge of its memory fits 64 bits."""
+    positions, memory = [op.offsets[axis]], op.memory
+    while isinstance(view := memory.owner, ops.WindowOp | ops.PickOp):
+        if isinstance(view, ops.WindowOp):
+            positions += [view.lows[axis], view.highs[axis]]
+        memory = view.memory
+    start, *edges = map(bounds.range, positions)
+    return all(edge - start in Interval.of(I64) for edge in (*edges, Interval(0, MAX_EXTENT)))
+
+
 class Slice:
     """One thread's share of a slice, in a layout. A `point` is the offset of one of its registers."""
 
@@ -109,13 +124,21 @@ class Slice:
         if is_whole(self.e.bounds, self.op, axis):
             start, size = self.offsets[axis].resized("i64"), f.of(self.memory.sizes[axis], "i64").resized("i64")
             self._exists = all_of([self._exists, not (before or past) or start.compare("ult", size)])
+        elif before and not may_straddle_zero(self.e.bounds, self.op, axis):
+            start = self.offsets[axis]
+            room = f.unsigned("max", start, self.memory.sizes[axis]) - start
+            self.highs[axis] = f.unsigned("min", room, length).resized("i32")
         else:
             lows += [0] * before
             highs += [self.memory.sizes[axis]] * past
 
         def relative(edge: Number, low: Number, high: Number) -> Value:
-            distance = f.of(edge, "i64").resized("i64") - self.offsets[axis].resized("i64")
-            return f.clamp(f.clamp(distance, 0, length).resized("i32"), low, high)
+            edge, start = f.of(edge, "i64").resized("i64"), self.offsets[axis].resized("i64")
+            if _are_near(self.e.bounds, self.op, axis):
+                distance = f.clamp(edge - start, 0, length)
+            else:
+                distance = f.unsigned("min", f.intrinsic("smax.i64", "i64", edge, start) - start, length)
+            return f.clamp(distance.resized("i32"), low, high)
 
         for edge in lows:
             self.lows[axis] = relative(edge, self.lows.get(axis, 0), length)

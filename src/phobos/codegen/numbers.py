@@ -72,14 +72,17 @@ def _float_remainder(a: Value, b: Value) -> Value:
 
 
 def _divide(name: str) -> Callable[[Value, Value], Value]:
-    """LLVM may delete code that divides by zero or overflows, and the language only leaves the value open."""
+    """LLVM may delete code that divides by zero or overflows, and the language only leaves the value open.
+
+    A divisor of 0 counts as 1, and `passes.intervals` relies on that.
+    """
 
     def divide(a: Value, b: Value) -> Value:
         if b.number not in (None, 0, -1):
             return a.binary(name, b)
         is_special = b.binary("add", 1).compare("ule", 1)
         result = a.binary(name, a.f.select(is_special, a.f.constant(a.type, 1), b))
-        return a.f.select(is_special, a.f.constant(a.type, 0).binary("sub", result), result)
+        return a.f.select(b.equals(-1), a.f.constant(a.type, 0).binary("sub", result), result)
 
     return divide
 
@@ -154,12 +157,6 @@ def divide_roughly(a: Value, b: Value, by_one_or_more: bool) -> Value:
         scale = f.select(_less(_f32(a, 2.0**126), size), scale, _f32(a, 1))
         scale = f.select(_less(size, _f32(a, 2.0**-126)), _f32(a, 2.0**24), scale)
     return a.binary("fmul", scale).binary("fmul", reciprocal(b.binary("fmul", scale)))
-
-
-def compare_positions(fn: str, a: Value, b: Value) -> Value:
-    """As one constant against one value that all registers share. Neither side may have wrapped."""
-    distance = a.f.clamp(b.base.resized("i64") - a.base.resized("i64"), -(2**30), 2**30).resized("i32")
-    return apply(fn, a.f.of(a.offset - b.offset), distance) if abs(a.offset - b.offset) < 2**30 else apply(fn, a, b)
 
 
 def convert(values: Sequence[Value], source: DType, target: DType, chip: Target) -> list[Value]:

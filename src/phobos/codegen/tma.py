@@ -26,8 +26,7 @@ from phobos.layout.shared import SharedLayout
 from phobos.passes.job import Job, Ring
 from phobos.passes.scheduling.boxes import Boxes
 from phobos.passes.scheduling.pipeline import producer_inputs
-
-FARTHEST = 2**31 - 2**10  # a coordinate is an `i32`, and must not wrap inside its box
+from phobos.target import MAX_NARROW_EXTENT
 
 
 def producer_part(job: Job) -> set[Operation | SSAValue]:
@@ -111,9 +110,18 @@ def box_operand(e: Emitter, op: ops.SliceOp, layout: SharedLayout, lines: int, c
     if described not in e.tensor_maps:
         e.tensor_maps.append(described)
     steps = dict(zip(op.axes, corner, strict=True))
-    starts = [e.f.clamp(e[op.offsets[axis]], -FARTHEST, FARTHEST).resized("i32") for axis in axes]
+    starts = [_coordinate(e, op, axis) for axis in axes]
     coordinates = [start + steps.get(axis, 0) for start, axis in zip(starts, axes, strict=True)]
     return At(Value(e.f, "ptr", f"%map{e.tensor_maps.index(described)}"), coordinates)
+
+
+def _coordinate(e: Emitter, op: ops.SliceOp, axis: int) -> Value:
+    """An `i32`, which must not wrap inside the slice. A start that is farther than any tensor map's end stays so."""
+    start = op.offsets[axis]
+    if isinstance(op, ops.StoreOp) and not e.bounds.never_negative(start):
+        # A store faults on a negative coordinate. Such a slice is all outside, as it is past the end.
+        return e.f.unsigned("min", e[start], MAX_NARROW_EXTENT).resized("i32")
+    return e.f.clamp(e[start], -MAX_NARROW_EXTENT, MAX_NARROW_EXTENT).resized("i32")
 
 
 def copy_boxes(

@@ -13,7 +13,7 @@ from phobos.ir.kernel import span_of
 from phobos.ir.scheduled import AcquireOp, FetchOp, decided, layout_of, shared_layout_of
 from phobos.ir.threads import GetRunOp, SetRunOp
 from phobos.ir.types import dtype_of, memory_of
-from phobos.passes.access import VECTOR_BYTES, class_of, is_whole, open_edges, picked_axes, width_of
+from phobos.passes.access import VECTOR_BYTES, class_of, is_whole, may_straddle_zero, open_edges, picked_axes, width_of
 from phobos.target import STATIC_SHARED_BYTES
 
 
@@ -75,6 +75,8 @@ def _masks(kernel: Scheduled, op: ops.SliceOp) -> list[str]:
     kind, found = memory_of(op.memory), []
     for axis, size in enumerate(kind.shape):
         low, high = (False, False) if axis in picked_axes(op.memory) else open_edges(kernel.bounds, op, axis)
+        if low and op.lengths[axis] > 1 and not may_straddle_zero(kernel.bounds, op, axis):
+            low, high = False, True
         name = size if isinstance(size, str) else f"axis {axis}"
         if op.lengths[axis] > 1 and is_whole(kernel.bounds, op, axis):
             name += " (whole tiles)"

@@ -15,6 +15,7 @@ FLOATS = frozenset({F32, F64})
 INTEGERS = frozenset({I8, I32, I64})
 NUMBERS = FLOATS | INTEGERS
 ANY = frozenset(DTYPES.values())
+FARTHEST = 2**29
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ FUNCTIONS: dict[str, Function] = {
     "not": Function(1, INTEGERS | {BOOL}),
     **_rows("shl shr", Function(2, INTEGERS)),  # `shr` keeps the sign
     "popcount": Function(1, frozenset({I32})),
+    # `a - b` without wrapping, as an `i32` that stops at FARTHEST on either side. Positions are compared through it.
+    "distance": Function(2, frozenset({I64}), "given"),
     **_rows("round floor ceil sqrt rsqrt", Function(1, FLOATS)),
     **_rows("exp exp2 log log2 tanh sin cos", Function(1, frozenset({F32}))),
     "pow": Function(2, frozenset({F32})),

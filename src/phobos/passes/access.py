@@ -64,7 +64,7 @@ def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:
         if isinstance(view, ops.WindowOp):
             edge = math.gcd(edge, bounds.divisor(view.lows[unit]), bounds.divisor(view.highs[unit]))
         memory = view.memory
-    offset = bounds.form(op.offsets[unit])
+    offset = bounds.modular(op.offsets[unit])
     start = math.gcd(most, bounds.divisor(offset))
     if bounds.divisor(offset - offset.constant) % most == 0:  # off by a constant, so never better than it looks
         most = start
@@ -94,11 +94,21 @@ def copy_layout(job: Job, bounds: Bounds, op: FetchOp) -> Layout:
 
 def open_edges(bounds: Bounds, op: ops.SliceOp, axis: int) -> tuple[bool, bool]:
     """Whether the slice may reach before the start of a tensor's axis, and past its end. Each takes a mask."""
-    kind, start = memory_of(op.memory), bounds.form(op.offsets[axis])
+    kind, start = memory_of(op.memory), op.offsets[axis]
     if kind.space != "global":
         return False, False
-    room = Affine.of(kind.shape[axis]) - start - op.lengths[axis]
+    room = Affine.of(kind.shape[axis]) - bounds.form(start) - op.lengths[axis]
     return not bounds.never_negative(start), not bounds.never_negative(room)
+
+
+def may_straddle_zero(bounds: Bounds, op: ops.SliceOp, axis: int) -> bool:
+    """Whether the slice may lie partly before the start of an axis, and partly inside.
+
+    If not, a negative start can be read as unsigned. It is then far past the end, and one mask serves both edges.
+    That is how `ctx.block.x * 128` goes without a mask of its own, although at 32 bits a huge grid would wrap it.
+    """
+    start = op.offsets[axis]
+    return not bounds.never_negative(start) and bounds.divisor(start) < op.lengths[axis]
 
 
 def is_whole(bounds: Bounds, op: ops.SliceOp, axis: int) -> bool:
@@ -113,7 +123,7 @@ def are_apart(bounds: Bounds, a: ops.SliceOp, b: Operation) -> bool:
         return False
     if in_loop(a) or in_loop(b):  # they may meet in different turns
         return False
-    gaps = [bounds.form(theirs) - bounds.form(own) for own, theirs in zip(a.offsets, b.offsets, strict=True)]
+    gaps = [bounds.difference(theirs, own) for own, theirs in zip(a.offsets, b.offsets, strict=True)]
     sides = zip(gaps, a.lengths, b.lengths, strict=True)
     return any(not gap.terms and not -theirs < gap.constant < own for gap, own, theirs in sides)
 

@@ -46,7 +46,7 @@ def infer_grid(kernel: Kernel) -> list[Formula] | None:
     """A formula for each of the three axes, or None."""
     if kernel.persistent:
         return [kernel.blocks or ["resident"], 1, 1]
-    bounds = Bounds(kernel)
+    bounds = Bounds(kernel, may_wrap=False)
     read = {op.field.data for op in kernel.func.walk() if isinstance(op, ops.ContextOp) and _matters(op.result)}
     grid: list[Formula] = []
     for axis in "xyz":

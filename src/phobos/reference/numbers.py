@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from phobos.dtypes import DType, converted
+from phobos.ir.elementwise import FARTHEST
 
 Array = Any  # a NumPy array or scalar
 
@@ -25,6 +26,11 @@ def _popcount(x: Array) -> Array:
     return np.bitwise_count(x.astype(np.uint32)).astype(np.int32)
 
 
+def _distance(a: Array, b: Array) -> Array:
+    size = np.subtract(np.maximum(a, b), np.minimum(a, b)).astype(np.uint64)
+    return np.minimum(size, FARTHEST).astype(np.int32) * np.where(a < b, -1, 1).astype(np.int32)
+
+
 FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{"copy": lambda x: x, "select": np.where},
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide, "rem": np.fmod},
@@ -36,6 +42,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{"round": np.rint, "floor": np.floor, "ceil": np.ceil, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x)},
     **{"exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
     "pow": _power,
+    "distance": _distance,
 }
 
 

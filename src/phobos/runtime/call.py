@@ -16,6 +16,7 @@ from phobos.dtypes import DType, saturated
 from phobos.runtime import interop
 from phobos.runtime.tensor import Tensor, regions
 from phobos.syntax import Header
+from phobos.target import MAX_EXTENT
 
 Number = int | float
 
@@ -226,7 +227,11 @@ def check_against(
     call: Call, parameters: Sequence[Parameter], aligned: Mapping[str, int], sizes: Sequence[Requirement]
 ) -> None:
     """Refuses a call that a checked kernel cannot take."""
-    _check_aligned(extents_of({p["name"]: p.get("shape", ()) for p in parameters}, call), aligned)
+    extents = extents_of({p["name"]: p.get("shape", ()) for p in parameters}, call)
+    _check_aligned(extents, aligned)
+    for name, extent in extents.items():
+        if extent > MAX_EXTENT:
+            raise LaunchError(f"the extent `{name}` is {extent:,}, and the limit is {MAX_EXTENT:,}")
     for requirement in sizes:
         given, wanted = (
             evaluate(formula, lambda _, name, axis: call.tensors[name].shape[axis])

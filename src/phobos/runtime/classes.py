@@ -9,10 +9,9 @@ from itertools import combinations
 from phobos.options import Options, TensorClass
 from phobos.runtime.call import Call, fits_narrow_index
 from phobos.runtime.tensor import Tensor, overlaps_itself, share_bytes
+from phobos.target import MAX_NARROW_EXTENT
 
 VECTOR_BYTES = 16
-# A tile may reach past the end of its tensor, and the index of its last element must not wrap either.
-INDEX_LIMIT = 2**31 - 2**20
 
 
 def classify(tensor: Tensor, tensor_maps: bool) -> TensorClass:
@@ -30,7 +29,7 @@ def classify(tensor: Tensor, tensor_maps: bool) -> TensorClass:
         tensor_maps
         and vector == VECTOR_BYTES
         and len(tensor.shape) >= 2
-        and all(0 < size < 2**31 for size in tensor.shape)
+        and all(0 < size <= MAX_NARROW_EXTENT for size in tensor.shape)
         and all(16 <= pitch < 2**40 for pitch in pitches)
     )
     return TensorClass(unit, vector, vector, math.gcd(vector // width, tensor.shape[unit]), mappable)
@@ -53,7 +52,7 @@ def needs_wide_index(call: Call) -> str | None:
     for name, tensor in call.tensors.items():
         low, high = tensor.bounds
         span = max((high - low) // tensor.dtype.bytes, *tensor.shape, 0)
-        if span > INDEX_LIMIT:
+        if span > MAX_NARROW_EXTENT:
             return f"`{name}` spans {span} elements"
     for name, value in call.scalars.items():
         if not fits_narrow_index(value):

@@ -5,6 +5,8 @@
                                                work(k); k += 64
 
 Only then can the loop be prefetched and overlapped.
+
+Needs: no side of a test wraps while the counter steps. A loop for which that cannot be proved stays as it is.
 """
 
 from __future__ import annotations
@@ -23,11 +25,13 @@ from phobos.ir.types import dtype_of, is_tile
 from phobos.ir.walking import blocks_of, post_order
 from phobos.passes.bounds import Affine, Bounds
 from phobos.passes.editing import Loop, find, is_pure, operands_if, recipe, replace, replay, terminator
+from phobos.passes.intervals import Interval
 from phobos.passes.job import Job
 from phobos.passes.rewrites.loops import is_invariant
 from phobos.passes.rewrites.simplify import simplify
 
 FARTHEST = 2**61  # so that no difference wraps
+NEAR = Interval(-FARTHEST // 2, FARTHEST // 2)  # a number in here compares alike with one that stops at FARTHEST
 
 
 @dataclass(frozen=True)
@@ -69,19 +73,76 @@ def _split(part: tuple[SSAValue, bool]) -> list[tuple[SSAValue, bool]]:
 
 def _tests(job: Job, loop: Loop, counter: SSAValue, parts: Sequence[tuple[SSAValue, bool]]) -> list[_Test] | None:
     """None unless each part compares indices whose difference is linear in the counter."""
-    tests, bounds = [], Bounds(job.kernel)
+    tests, bounds = [], Bounds(job.kernel, job.options)
     for condition, truth in parts:
         args, op = operands_if(condition, "lt", "le", "gt", "ge"), condition.owner
         if not args or not isinstance(op, ops.ElementwiseOp) or dtype_of(args[0]) != dtype_of(counter):
             return None
         low, high = args if (op.fn.data[0] == "l") == truth else args[::-1]
-        least, gap = int((op.fn.data[1] == "t") == truth), bounds.form(high) - bounds.form(low)
-        others = [atom for atom in gap.terms if atom is not counter and not isinstance(atom, str)]
+        least, gap = int((op.fn.data[1] == "t") == truth), bounds.modular(high) - bounds.modular(low)
+        atoms = [atom for side in args for atom in bounds.modular(side).terms]
+        others = [atom for atom in atoms if atom is not counter and not isinstance(atom, str)]
         fixed = [*((atom, None) for atom in others), *((arg, counter) for arg in args)]
         if not all(is_invariant(job, loop, *pair) for pair in fixed):
             return None
         tests.append(_Test(counter, low, high, least, gap.terms.get(counter, 0)))
     return tests
+
+
+def _moving_sides(bounds: Bounds, test: _Test) -> list[SSAValue]:
+    return [side for side in (test.low, test.high) if test.counter in bounds.modular(side).terms]
+
+
+def _never_wraps(bounds: Bounds, test: _Test) -> bool:
+    """For any value that the counter may have."""
+    moving = _moving_sides(bounds, test)
+    if not moving:
+        return bounds.range(test.low) in NEAR or bounds.range(test.high) in NEAR
+    return all(not bounds.may_wrap(side) and bounds.range(side) in NEAR for side in moving)
+
+
+@dataclass(frozen=True)
+class _Climb:
+    """A falling test, as `rest + pace * counter <= limit`. For a side that sinks, both sides are negated."""
+
+    rest: Affine
+    pace: int
+    limit: int  # at most
+    first: Interval  # of the left side, in the first iteration
+
+
+def _climb_of(bounds: Bounds, test: _Test, first: SSAValue) -> _Climb:
+    (side,) = _moving_sides(bounds, test)
+    sign, fixed = (1, bounds.range(test.high)) if side is test.low else (-1, -bounds.range(test.low))
+    rest = bounds.modular(side) * sign + Affine.of(test.counter) * test.slope
+    start, anything = bounds.range(rest - bounds.form(first) * test.slope), Interval.of(dtype_of(side))
+    if start not in anything or -start not in anything:
+        start = anything | -anything
+    return _Climb(rest, -test.slope, fixed.high - test.least, start)
+
+
+def _ends_before_wrapping(bounds: Bounds, tests: Sequence[_Test], first: SSAValue, step: int) -> bool:
+    """Whether the tests end a `while` before one of their sides wraps, or its counter does.
+
+    A side is at most one step beyond a limit that it has kept so far: its own, or that of a side not far behind it.
+    """
+    if not all(len(_moving_sides(bounds, test)) == 1 if test.slope else _is_fixed(bounds, test) for test in tests):
+        return False
+    climbs = [_climb_of(bounds, test, first) for test in tests if test.slope]
+    top = min(Interval.of(dtype_of(first)).high, NEAR.high)
+
+    def is_held(rest: Affine, pace: int) -> bool:
+        leads = [(rest - other.rest, other.limit) for other in climbs if other.pace == pace]
+        return any(not lead.terms and 0 <= lead.constant <= top - limit - pace * step for lead, limit in leads)
+
+    if not all(is_held(climb.rest, climb.pace) and climb.first in NEAR for climb in climbs):
+        return False
+    farthest = min(max(0, climb.limit - climb.first.low) // climb.pace for climb in climbs)
+    return is_held(Affine(), 1) or bounds.range(first).high + farthest + 1 + step <= top
+
+
+def _is_fixed(bounds: Bounds, test: _Test) -> bool:
+    return not _moving_sides(bounds, test) and _never_wraps(bounds, test)
 
 
 def _guard_of(body: Block) -> scf.IfOp | None:
@@ -144,6 +205,9 @@ def _drop_guard(job: Job, loop: scf.ForOp) -> bool:
     pairs = zip(terminator(loop.body.block).operands, carried, strict=True)
     if not (guard and tests and step) or not all(_unless_skipped(guard, value, now) for value, now in pairs):
         return False
+    bounds = Bounds(job.kernel, job.options)
+    if bounds.range(loop.lb) not in NEAR or not all(_never_wraps(bounds, test) for test in tests):
+        return False
     edges = _Edges(loop, loop.lb)
     low, high = edges.first, edges.wide(loop.ub)
     for test in tests:
@@ -175,17 +239,21 @@ def _drop_breaks(job: Job, loop: scf.WhileOp) -> bool:
     steps = [_unless_skipped(guard, value, now) for value, now in zip(nexts, body.args, strict=True)]
     if any(step is None and result.uses for step, result in zip(steps, loop.results, strict=True)):
         return False
+    bounds = Bounds(job.kernel, job.options)
     for index, counter in enumerate(body.args):
         if is_tile(counter) or dtype_of(counter).kind != "int":
             continue
-        step = Bounds(job.kernel).form(steps[index] or nexts[index]) - Affine.of(counter)
+        step = bounds.difference(steps[index] or nexts[index], counter)
         groups = [
             _tests(job, loop, before.args[index], entry),
             _tests(job, loop, counter, early),
             _tests(job, loop, counter, [part for part in late if part not in early]),
         ]
-        slopes = [test.slope for group in groups for test in group or ()]
-        if None not in groups and min(slopes, default=0) < 0 >= max(slopes) and not step.terms and step.constant > 0:
+        tests = [test for group in groups for test in group or ()]
+        slopes = [test.slope for test in tests]
+        if None in groups or step.terms or step.constant <= 0 or not min(slopes, default=0) < 0 >= max(slopes):
+            continue
+        if _ends_before_wrapping(bounds, tests, loop.operands[index], step.constant):
             _replace_by_for(loop, guard, index, step.constant, *(group or [] for group in groups))
             return True
     return False

@@ -53,7 +53,9 @@ def _redirect(job: Job, dot: ops.DotOp, position: int, copies: dict[str, SSAValu
     if not isinstance(op, DequantOp) or not isinstance(load, ops.LoadOp) or not isinstance(load.memory, BlockArgument):
         return False
     format = op.decoder.format
-    is_on_blocks = load.axes == (0, 1) and Bounds(job.kernel).divisor(load.offsets[1]) % format.block_bytes == 0
+    is_on_blocks = (
+        load.axes == (0, 1) and Bounds(job.kernel, job.options).divisor(load.offsets[1]) % format.block_bytes == 0
+    )
     if not (is_reread(job, load) and is_on_blocks and len(load.offsets) == 2 and job.effects.read_only(load.memory)):
         return False
     if not serves_many_rows(dot, position) or not job.takes("decoding"):

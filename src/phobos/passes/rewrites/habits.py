@@ -16,6 +16,7 @@ from phobos.ir.builder import Builder, constant_of
 from phobos.ir.types import dtype_of, memory_of
 from phobos.passes.bounds import Affine, Bounds
 from phobos.passes.editing import defined_in, find, in_loop, is_zero, operands_if, replace, terminator, users
+from phobos.passes.intervals import Interval
 from phobos.passes.job import Job
 from phobos.passes.rewrites.simplify import simplify
 
@@ -44,29 +45,33 @@ def _drop_barriers(job: Job) -> None:
 
 def _drop_mask(job: Job, select: ops.ElementwiseOp) -> bool:
     condition, kept, filler = select.args
-    load, bounds = (operands_if(kept, "convert") or [kept])[0].owner, Bounds(job.kernel)
+    load, bounds = (operands_if(kept, "convert") or [kept])[0].owner, Bounds(job.kernel, job.options)
     if not isinstance(load, ops.LoadOp) or not isinstance(load.memory, BlockArgument) or not is_zero(filler):
         return False
 
-    @cache
-    def form(value: SSAValue) -> Affine:
-        """With an `iota` named by its axis. Like all index arithmetic, this is taken not to wrap."""
-        total = Affine(bounds.form(value).constant)
-        for atom, scale in bounds.form(value).terms.items():
+    def named(form: Affine) -> Affine:
+        """With each `iota` named by its axis."""
+        total = Affine(form.constant)
+        for atom, scale in form.terms.items():
             if not isinstance(atom, str) and isinstance(atom.owner, ops.IotaOp):
-                total += Affine.of(f"iota {atom.owner.axis.value.data}") * scale
-            elif not isinstance(atom, str) and (args := operands_if(atom, "convert")) and dtype_of(atom).bits == 32:
-                total += (form(args[0]) if dtype_of(args[0]).kind == "int" else Affine.of(atom)) * scale
-            else:
-                total += Affine.of(atom) * scale
+                atom = f"iota {atom.owner.axis.value.data}"
+            total += Affine.of(atom) * scale
         return total
 
+    sizes = [Affine.of(size) for size in memory_of(load.memory).shape]
+    steps = [Affine.of(f"iota {load.walker(axis)}" if n > 1 else 0) for axis, n in enumerate(load.lengths)]
+    places = [bounds.form(offset) + step for offset, step in zip(load.offsets, steps, strict=True)]
     # Each of these is at least 0 wherever the slice is inside its tensor.
-    places = [
-        form(offset) + (Affine.of(f"iota {load.walker(axis)}") if length > 1 else 0)
-        for axis, (offset, length) in enumerate(zip(load.offsets, load.lengths, strict=True))
-    ]
-    rooms = [Affine.of(size) - place - 1 for size, place in zip(memory_of(load.memory).shape, places, strict=True)]
+    gaps = places + [size - place - 1 for size, place in zip(sizes, places, strict=True)]
+
+    def inside(value: SSAValue) -> Affine:
+        """A form that equals the value there. What has the bits of a position in the tensor is that position."""
+        bits = dtype_of(value).bits
+        for offset, step, size, place in zip(load.offsets, steps, sizes, places, strict=True):
+            is_alike = named(bounds.modular(value)) == (bounds.modular(offset) + step).wrapped(bits)
+            if is_alike and bits <= dtype_of(offset).bits and bounds.range(size) in Interval.of(dtype_of(value)):
+                return place
+        return named(bounds.form(value))
 
     @cache
     def holds_inside(test: SSAValue) -> bool:
@@ -74,7 +79,7 @@ def _drop_mask(job: Job, select: ops.ElementwiseOp) -> bool:
             return all(map(holds_inside, parts))
         for fn, order, least in ("lt", 1, 1), ("le", 1, 0), ("gt", -1, 1), ("ge", -1, 0):
             if (args := operands_if(test, fn)[::order]) and dtype_of(args[0]).kind == "int":
-                return form(args[1]) - form(args[0]) - least in places + rooms
+                return _without_distance(bounds, inside(args[1]) - inside(args[0]) - least) in gaps
         return False
 
     if kept.type != select.result.type or not holds_inside(condition):
@@ -82,6 +87,14 @@ def _drop_mask(job: Job, select: ops.ElementwiseOp) -> bool:
     job.remark(select, "access", "this mask is left out: the slice reads as 0 outside its tensor anyway")
     replace(select, kept)
     return True
+
+
+def _without_distance(bounds: Bounds, gap: Affine) -> Affine:
+    """A form with the same sign. Positions are compared through a `distance`, which stops beyond all `iota`s."""
+    for atom, scale in gap.terms.items():
+        if not isinstance(atom, str) and abs(scale) == 1 and (args := operands_if(atom, "distance")):
+            return gap + (bounds.form(args[0]) - bounds.form(args[1]) - Affine.of(atom)) * scale
+    return gap
 
 
 def _drop_prefetch(job: Job, loop: scf.ForOp, index: int) -> bool:
@@ -92,10 +105,10 @@ def _drop_prefetch(job: Job, loop: scf.ForOp, index: int) -> bool:
         return False
     if first.memory is not following.memory or first.axes != following.axes or not job.effects.read_only(first.memory):
         return False
-    paces = [bounds.form(offset).terms.get(counter, 0) for offset in following.offsets]
-    gone = Affine.of(counter) + int(step) - bounds.form(loop.lb)
+    paces = [bounds.modular(offset).terms.get(counter, 0) for offset in following.offsets]
+    gone = Affine.of(counter) + int(step) - bounds.modular(loop.lb)
     for start, later, pace in zip(first.offsets, following.offsets, paces, strict=True):
-        if bounds.form(later) != bounds.form(start) + gone * pace or defined_in(loop, first.memory):
+        if bounds.modular(later) != bounds.modular(start) + gone * pace or defined_in(loop, first.memory):
             return False
     builder = Builder(body, body.first_op)
     builder.location, distance = following.location, builder.elementwise("sub", counter, loop.lb)

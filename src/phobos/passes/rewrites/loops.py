@@ -12,10 +12,10 @@ from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, SSAValue
 
 from phobos.ir import ops
-from phobos.ir.builder import Builder
+from phobos.ir.builder import Builder, constant_of
 from phobos.ir.types import dtype_of, is_tile, memory_of
 from phobos.ir.walking import blocks_of
-from phobos.passes.bounds import Bounds
+from phobos.passes.bounds import Affine, Bounds
 from phobos.passes.cleanup import clean_up
 from phobos.passes.editing import (
     Loop,
@@ -29,6 +29,7 @@ from phobos.passes.editing import (
     replay,
     terminator,
 )
+from phobos.passes.intervals import Interval
 from phobos.passes.job import Job
 
 
@@ -83,11 +84,29 @@ def _step_of(job: Job, loop: scf.ForOp | scf.WhileOp, now: SSAValue, following: 
     return step if _hoist(job, loop, step) else None
 
 
+def _can_count_steps(job: Job, loop: scf.ForOp) -> bool:
+    """Whether `(counter - lb) / step` numbers the iterations. A difference that wraps must not be divided."""
+    bounds = Bounds(job.kernel, job.options)
+    gone = bounds.range(Affine.of(loop.body.block.args[0]) - bounds.form(loop.lb))
+    return constant_of(loop.step) == 1 or gone.high <= Interval.of(dtype_of(loop.lb)).high
+
+
+def _ends_alike(job: Job, end: SSAValue, step: SSAValue) -> bool:
+    """Whether `while i < end: i += step` is a `for`, which stops where the `while` would wrap and go on."""
+    bounds = Bounds(job.kernel, job.options)
+    steps = bounds.range(step)
+    if steps.low < 1:
+        return False
+    # A power of two that wraps comes round to the same values, so that loop would never end.
+    is_power_of_two = steps.low == steps.high and steps.low.bit_count() == 1
+    return is_power_of_two or bounds.range(end).high - 1 + steps.high <= Interval.of(dtype_of(end)).high
+
+
 def _derive_from_counter(job: Job, loop: scf.ForOp) -> None:
     body = loop.body.block
     for first, now, following in zip(loop.iter_args, body.args[1:], terminator(body).operands, strict=True):
         step = _step_of(job, loop, now, following)
-        if step is not None and loop.lb.type == now.type:
+        if step is not None and loop.lb.type == now.type and (step is loop.step or _can_count_steps(job, loop)):
             builder = Builder(body, body.first_op)
             gone = builder.elementwise("sub", body.args[0], loop.lb)
             if step is not loop.step:
@@ -103,7 +122,7 @@ def _count(job: Job, loop: scf.WhileOp) -> None:
         return
     index = passed.index(compared[0])
     step = _step_of(job, loop, after.args[index], terminator(after).operands[index])
-    if step is None or not Bounds(job.kernel).never_negative(Bounds(job.kernel).form(step) - 1):
+    if step is None or not _ends_alike(job, compared[1], step):
         return
     if not all(map(is_pure, list(before.ops)[:-1])) or not _hoist(job, loop, compared[1]):
         return

@@ -20,7 +20,7 @@ from phobos.options import TensorClass
 from phobos.passes.access import contiguous_axis
 from phobos.passes.bounds import Bounds
 from phobos.passes.cleanup import clean_up
-from phobos.passes.editing import find, is_pure, is_repeatable, recipe, replay
+from phobos.passes.editing import closure, find, is_pure, is_repeatable, operands_if, recipe, replay
 from phobos.passes.job import Job
 from phobos.passes.rewrites.preparing import earlier_launch, serves_many_rows
 
@@ -58,7 +58,7 @@ def _only_block_field(job: Job, loop: scf.ForOp, operand: SSAValue) -> str | Non
 
 def _turns(job: Job, loop: scf.ForOp) -> Formula | None:
     """At least 1, so that a tensor map can describe the scratch."""
-    bounds = Bounds(job.kernel)
+    bounds = Bounds(job.kernel, job.options)
     sizes = {size: ["size", p.name, axis] for p in job.kernel.parameters for axis, size in enumerate(p.shape or ())}
 
     def extent(value: SSAValue) -> Formula | None:
@@ -68,6 +68,9 @@ def _turns(job: Job, loop: scf.ForOp) -> Formula | None:
         is_alike = isinstance(right, int) and right > 0 and bounds.never_negative(dividend)  # a formula rounds down
         return ["div", left, right] if is_alike else None
 
+    steps = closure([loop.ub], lambda value: operands_if(value, "add", "sub", "mul", "min", "max", "div"))
+    if not all(bounds.cannot_overflow(value.owner) for value in steps if isinstance(value.owner, ops.ElementwiseOp)):
+        return None  # a formula does not wrap
     end, step = to_formula(loop.ub, extent, quotient), constant_of(loop.step)
     return ["max", ["cdiv", end, step], 1] if end is not None and step and constant_of(loop.lb) == 0 else None
 

@@ -34,6 +34,7 @@ from phobos.passes.editing import (
     replay,
     terminator,
 )
+from phobos.passes.intervals import Interval
 from phobos.passes.job import Job
 from phobos.quant.decoder import RUN
 
@@ -80,6 +81,10 @@ def _join(job: Job, loop: scf.ForOp, index: int, factors: list[SSAValue]) -> boo
         job.remark(dot, "product", f"this product takes one run of 32 a turn: {reason}", "declined", cure)
         return False
 
+    bounds = Bounds(job.kernel, job.options)
+    if bounds.range(loop.ub) - bounds.range(loop.lb) + bounds.range(loop.step) not in Interval.of(dtype_of(loop.lb)):
+        return False  # the count of its iterations might wrap
+
     builder = Builder.before(loop)
     builder.location = dot.location
 
@@ -106,7 +111,7 @@ def _walk(job: Job, loop: scf.ForOp, value: SSAValue, lines_axis: int) -> _Walk 
     carried = set(loop.body.block.args[1:]) & set(closure(load.offsets))
     if carried or not all(map(is_pure, recipe(loop, load.offsets))) or job.effects.written_in(loop, load.memory):
         return None
-    bounds, count, length = Bounds(job.kernel), shape[lines_axis], shape[ROW + COL - lines_axis]
+    bounds, count, length = Bounds(job.kernel, job.options), shape[lines_axis], shape[ROW + COL - lines_axis]
     moves = [_advance(bounds, loop, offset) for offset in load.offsets]
     if moves.count(0) != len(moves) - 1 or length not in moves:
         return None

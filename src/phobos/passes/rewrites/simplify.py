@@ -18,6 +18,7 @@ from phobos.passes.bounds import Bounds
 from phobos.passes.cleanup import clean_up
 from phobos.passes.editing import is_zero, move_before, operands_if, replace, splat_of, terminator
 from phobos.passes.job import Job
+from phobos.passes.rewrites.narrowing import narrow
 
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
@@ -26,7 +27,7 @@ def simplify(job: Job) -> None:
     clean_up(job)
     changed = True
     while changed:
-        changed, bounds = False, Bounds(job.kernel)
+        changed, bounds = False, Bounds(job.kernel, job.options)
         for op in list(job.kernel.func.walk()):
             if job.kernel.func.is_ancestor(op):
                 changed |= _rewrite(op, bounds)
@@ -40,7 +41,7 @@ def _rewrite(op: Operation, bounds: Bounds) -> bool:
         return _store_before_reshape(op)
     new = None
     if isinstance(op, ops.ElementwiseOp):
-        new = _fold(op, bounds) or _drop_broadcasts(op) or _accumulate(op)
+        new = _fold(op, bounds) or _drop_broadcasts(op) or _accumulate(op) or narrow(op, bounds)
     elif isinstance(op, ops.TransposeOp):
         new = _transpose_inward(op)
     elif isinstance(op, ops.ReshapeOp):
@@ -84,7 +85,7 @@ def _fold(op: ops.ElementwiseOp, bounds: Bounds) -> SSAValue | None:
         is_lossless = between.kind == dtype.kind and between.bits > dtype.bits and dtype != F8E5M2  # infinity saturates
         if dtype_of(inner[0]) == dtype and is_lossless:
             return just(inner[0])
-    if not shape and dtype.kind == "int" and not (form := bounds.form(op.result)).terms and abs(form.constant) < 2**31:
+    if not shape and dtype.kind == "int" and not (form := bounds.modular(op.result)).terms:
         return builder.constant(form.constant, dtype)
     return None
 

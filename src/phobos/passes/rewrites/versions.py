@@ -15,6 +15,7 @@ from functools import cache, partial, reduce
 from xdsl.dialects import scf
 from xdsl.ir import OpResult, SSAValue
 
+from phobos.dtypes import I32, I64
 from phobos.ir import ops
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.scheduled import decide
@@ -73,7 +74,7 @@ def _wishes_of(job: Job, bounds: Bounds, loop: scf.ForOp, load: ops.LoadOp) -> W
             parts = [
                 min(parts or factors, key=lambda part: defined_in(loop, part) or bool(block_axes(closure([part]))))
             ]
-        elif not (parts := list(operands_if(value, "add", "sub", "min", "max", "convert", "select")[-2:])):
+        elif not (parts := _terms(value)):
             is_hopeless = constant_of(value) is not None or isinstance(value.owner, ops.ContextOp)
             return None if is_hopeless or defined_in(loop, value) else {value: multiple}
         found = [wishes(part, multiple, depth - 1) if depth else None for part in parts]
@@ -83,6 +84,12 @@ def _wishes_of(job: Job, bounds: Bounds, loop: scf.ForOp, load: ops.LoadOp) -> W
     if width.axis is None or width.lines * dtype_of(load.result).bytes < VECTOR_BYTES:
         return None
     return wishes(load.offsets[load.axes[width.axis]], width.lines)
+
+
+def _terms(value: SSAValue) -> list[SSAValue]:
+    """Integers of which the value keeps every common divisor that is a power of two."""
+    args = operands_if(value, "add", "sub", "min", "max", "convert", "select")[-2:]
+    return [arg for arg in args if dtype_of(arg) in (I32, I64)]
 
 
 def _split(job: Job, loop: scf.ForOp, wishes: Wishes) -> None:

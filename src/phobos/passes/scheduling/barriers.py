@@ -33,6 +33,7 @@ from phobos.ir.scheduled import (
     is_shared,
     layout_of,
 )
+from phobos.ir.types import dtype_of
 from phobos.ir.walking import access_of, blocks_of, enclosing, root_of
 from phobos.passes.bounds import Bounds
 from phobos.passes.editing import Loop, closure, defined_in
@@ -252,8 +253,8 @@ class _Placer:
     def _gap(self, old: _Touch, axis: int, new: ops.SliceOp) -> tuple[int | None, int | None]:
         """The least and the most by which the new slice starts after the old one on an axis, where known."""
         assert isinstance(old.op, ops.SliceOp)
-        start = self.bounds.form(old.op.offsets[axis])
-        gap = self.bounds.form(new.offsets[axis]) - start
+        start = self.bounds.modular(old.op.offsets[axis])
+        gap = self.bounds.difference(new.offsets[axis], old.op.offsets[axis])
         atoms = [atom for atom in start.terms if not isinstance(atom, str)]
         moved = [atom for atom in atoms if any(defined_in(loop, v) for loop in old.turns for v in closure([atom]))]
         if gap.terms:
@@ -265,5 +266,8 @@ class _Placer:
         if others or not isinstance(loop, scf.ForOp) or moved != [loop.body.block.args[0]]:
             return None, None
         step, scale = self.bounds.form(loop.step), start.terms[moved[0]]
+        counters = self.bounds.range(loop.body.block.args[0])
+        if abs(scale) * (counters.high - counters.low) + abs(gap.constant) > 3 * 2 ** (dtype_of(loop.lb).bits - 2):
+            return None, None  # the start may wrap, and come round to the same place
         nearest = gap.constant + scale * (1 if step.terms else step.constant)
         return (nearest, None) if scale > 0 else (None, nearest)

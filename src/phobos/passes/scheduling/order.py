@@ -62,7 +62,7 @@ def order_blocks(job: Job) -> None:
 
 def _reuse(job: Job, used: set[int]) -> tuple[dict[int, int], dict[int, int]]:
     """For each grid axis, the bytes of a turn that its neighbours also read, and about how many rows a step covers."""
-    bounds, reused_bytes, spans = Bounds(job.kernel), dict.fromkeys(used, 0), dict.fromkeys(used, 1)
+    bounds, reused_bytes, spans = Bounds(job.kernel, may_wrap=False), dict.fromkeys(used, 0), dict.fromkeys(used, 1)
 
     def sources(value: SSAValue) -> Sequence[SSAValue]:
         """A counter visits the same places wherever its loop ends, and wherever on the way to that end it starts."""
@@ -84,7 +84,7 @@ def _reuse(job: Job, used: set[int]) -> tuple[dict[int, int], dict[int, int]]:
 
 def _growth(job: Job, loops: list[Loop], axis: int) -> int:
     """Positive if the loops get longer along a grid axis, negative if shorter, and 0 if that is not known."""
-    bounds = Bounds(job.kernel)
+    bounds = Bounds(job.kernel, may_wrap=False)
 
     def terms(value: SSAValue) -> list[tuple[SSAValue, int]]:
         """The values that this one rises or falls with, and by what factor."""

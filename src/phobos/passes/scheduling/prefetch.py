@@ -18,6 +18,7 @@ from phobos.ir.builder import Builder
 from phobos.ir.kernel import span_of
 from phobos.ir.scheduled import FetchOp
 from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
+from phobos.passes.bounds import Bounds
 from phobos.passes.cleanup import remove_dead
 from phobos.passes.editing import (
     Loop,
@@ -118,6 +119,7 @@ def _choose(job: Job, loop: Loop) -> tuple[list[ops.LoadOp], str]:
 
 def _rotate(job: Job, loop: scf.ForOp, loads: list[ops.LoadOp]) -> None:
     body, counter = loop.body.block, loop.body.block.args[0]
+    may_wrap = not Bounds(job.kernel, job.options).cannot_overstep(loop)
 
     def load_at(builder: Builder, load: ops.LoadOp, turn: SSAValue) -> SSAValue:
         mapping: dict[SSAValue, SSAValue] = {counter: turn}
@@ -136,7 +138,10 @@ def _rotate(job: Job, loop: scf.ForOp, loads: list[ops.LoadOp]) -> None:
     for load in loads:
         builder = Builder.before(_when_free(load))
         later = builder.elementwise("add", counter, loop.step)
-        turn = builder.elementwise("select", builder.elementwise("lt", later, loop.ub), later, counter)
+        exists = builder.elementwise("lt", later, loop.ub)
+        if may_wrap:
+            exists = builder.elementwise("and", exists, builder.elementwise("gt", later, counter))
+        turn = builder.elementwise("select", exists, later, counter)
         following.append(load_at(builder, load, turn))
         job.remark(load, "pipeline", "loaded one turn ahead into registers")
     recarry(loop, range(len(loop.results)), list(zip(firsts.results, following, strict=True)))

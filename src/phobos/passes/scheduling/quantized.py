@@ -129,16 +129,20 @@ def _plan_lines(job: Job, bounds: Bounds, op: LinesOp) -> None:
     """Decides which edges need masks, and how many bytes one load may take."""
     facts, kind, along = class_of(job, op.memory), memory_of(op.memory), op.axes[1]
     lengths = {op.axes[0]: Affine(op.count), along: bounds.form(op.length)}
-    edges = []
+    edges, unsigned = [], []
     for axis, offset in enumerate(op.offsets):  # a buffer may hold scratch, whose slices are masked too
         start = bounds.form(offset)
         room = Affine.of(kind.shape[axis]) - start - lengths.get(axis, 1)
-        edges += [(axis, side) for side, gap in enumerate((start, room)) if not bounds.never_negative(gap)]
+        sides = [side for side, gap in enumerate((start, room)) if not bounds.never_negative(gap)]
+        if 0 in sides and axis != along and bounds.divisor(offset) >= (op.count if axis == op.axes[0] else 1):
+            sides = [1]  # as in `may_straddle_zero`
+            unsigned.append(axis)
+        edges += [(axis, side) for side in sides]
     width = math.gcd(facts.address_multiple, facts.stride_multiple, bounds.divisor(op.offsets[along]))
     if (along, 1) in edges and not op.grouped:  # grouped rows end with a whole block
         width = math.gcd(width, bounds.divisor(Affine.of(kind.shape[along])))
     width = width if facts.unit_axis == along else 1
-    decide(op, edges=tuple(edges), vector_bytes=width)
+    decide(op, edges=tuple(edges), unsigned_axes=tuple(unsigned), vector_bytes=width)
     if kind.dtype == I8 and width < (best := math.gcd(op.block.value.data, VECTOR_BYTES)):
         message = f"quants are loaded {width} byte{'s' * (width > 1)} at a time, and not {best}"
         cure = f"start contiguous rows, and slices of them, at multiples of {best} bytes"

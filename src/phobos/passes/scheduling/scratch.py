@@ -19,7 +19,7 @@ from phobos.ir.walking import accesses_in, enclosing, root_of
 from phobos.layout.products import is_fragments
 from phobos.layout.registers import COL, ROW, Layout, Mode
 from phobos.layout.shared import SharedLayout, exchange_layout
-from phobos.passes.access import VECTOR_BYTES, are_apart, class_of, width_of
+from phobos.passes.access import VECTOR_BYTES, are_apart, class_of, may_straddle_zero, width_of
 from phobos.passes.bounds import Bounds
 from phobos.passes.editing import in_loop
 from phobos.passes.job import Job, Obstacle
@@ -160,7 +160,8 @@ def _why_not_stored_by_tma(job: Job, bounds: Bounds, store: ops.StoreOp, buffer:
         return Obstacle("the tile does not divide into boxes", f"make it a multiple of 16 x {buffer.panel}")
     if width_of(job, bounds, store).edges * buffer.element_bytes != VECTOR_BYTES:
         return Obstacle("a row may end inside a vector", "make the rows' length a multiple of 16 bytes")
-    if not all(map(bounds.never_negative, store.offsets)):  # TMA faults on a store before the tensor's start
+    # TMA faults on a store before the tensor's start.
+    if any(may_straddle_zero(bounds, store, axis) for axis in range(len(store.offsets))):
         return Obstacle("the slice may start before the tensor", "start it at `max(.., 0)`")
     if not _is_last_word(job, bounds, store):
         return Obstacle("the kernel touches this memory again", "store it in one statement, after all reads")

@@ -1,0 +1,47 @@
+"""Compares positions, such as `col + iota(1) <= row + iota(0)`, with one instruction for each register."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from phobos.codegen import numbers
+from phobos.codegen.emitter import Emitter
+from phobos.codegen.llvm import Value
+from phobos.dtypes import I32, I64
+from phobos.ir import ops
+from phobos.ir.elementwise import FARTHEST
+from phobos.passes.intervals import Interval
+
+
+def distance(e: Emitter, op: ops.ElementwiseOp, a: Value, b: Value) -> Value:
+    """The elementwise function of that name."""
+    gap = a - b
+    if e.bounds.range(op.args[0]) - e.bounds.range(op.args[1]) not in Interval.of(I64):
+        is_below = a < b
+        has_wrapped = is_below ^ (gap < 0)
+        gap = e.f.select(has_wrapped, e.f.select(is_below, e.f.of(-FARTHEST, "i64"), FARTHEST), gap)
+    return e.f.clamp(gap, -FARTHEST, FARTHEST).resized("i32")
+
+
+def compare(e: Emitter, op: ops.ElementwiseOp, lefts: Sequence[Value], rights: Sequence[Value]) -> list[Value]:
+    """Each as one constant against one value that many registers share.
+
+    Needs: no step of either side wraps, so registers whose offsets differ by a little differ by just that.
+    A register's base alone may have wrapped, so the shared value is the gap between two real elements.
+    """
+    fn, f = op.fn.data, e.f
+    is_near = e.bounds.range(op.args[1]) - e.bounds.range(op.args[0]) in Interval.of(I32)
+    firsts: dict[tuple[str, str], tuple[Value, Value]] = {}
+    results = []
+    for a, b in zip(lefts, rights, strict=True):
+        first_a, first_b = firsts.setdefault((a.name, b.name), (a, b))
+        offset = (a.offset - first_a.offset) - (b.offset - first_b.offset)
+        if abs(offset) >= 2**30:
+            results.append(numbers.apply(fn, a, b))
+            continue
+        if is_near:
+            gap = first_b.binary("sub", first_a)
+        else:
+            gap = f.clamp(first_b.resized("i64") - first_a.resized("i64"), -(2**30), 2**30).resized("i32")
+        results.append(numbers.apply(fn, f.of(offset), gap))
+    return results
