@@ -94,7 +94,7 @@ def test_words(device, data, bits):
       store(B[t, :], y, x >> 8 & 0xFFFFFF)
     }}"""
     a, picks = data.whole((32, 8), "i8", -128, 127), data.rng.integers(0, 8, (32, 4))
-    y, b, word = blank((32, 3), "i64"), blank((32, 8), "u8"), np.int32 if bits == 32 else np.uint32
+    y, b, word = blank((32, 3), "i64"), blank((32, 8), "u8"), np.uint32
     launch(source, device, a, guarded(picks @ [1, 16, 256, 4096], "i32"), y, b, grid=(1,))
     assert_same(y[:, 0], a.view(word)[:, 1])
     assert_same(y[:, 1], (wide(a[:, :4]) * a[:, 4:]).sum(1) - 5)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
+from phobos.check import widths
 from phobos.check.constants import fold
 from phobos.check.context import Context
-from phobos.check.values import Constant, Mapped, Scalar, Size, Tile, Value, describe, retyped, shape_text
+from phobos.check.values import Computed, Constant, Mapped, Scalar, Size, Tile, Value, describe, retyped, shape_text
 from phobos.diagnostics import Span
-from phobos.dtypes import BOOL, F32, F64, I8, I32, DType
+from phobos.dtypes import BOOL, F32, F64, I8, I32, I64, U32, DType
 from phobos.ir.elementwise import FUNCTIONS
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
@@ -89,6 +90,11 @@ def apply(cx: Context, fn: str, args: Sequence[Value], dtype: DType, held: DType
 
 def convert(cx: Context, value: Value, dtype: DType) -> Value:
     """The value in `dtype`, and held in it. Any extra precision that it had goes into the one rounding."""
+    if widths.is_word(value) and value.held == I32 and (dtype.is_float or dtype == I64):
+        value = apply(cx, "convert", [value], U32)
+    if isinstance(value, Computed) and value.dtype == dtype == I8 != value.held:
+        help = "convert the bytes before they are added, as in `rowsum(i32(t))`"
+        cx.warn(cx.site, "overflow", "a sum of `i8` elements is an `i8`, and here it wraps beyond 127", help)
     if value.held != dtype:
         return apply(cx, "convert", [value], dtype)
     return retyped(value, dtype)
@@ -96,7 +102,14 @@ def convert(cx: Context, value: Value, dtype: DType) -> Value:
 
 def settle(cx: Context, value: Value) -> Value:
     """The value rounded to its own type."""
+    if isinstance(value, Mapped) and value.wide:
+        value = replace(value, wide=None)
     return convert(cx, value, value.dtype)
+
+
+def _promote(cx: Context, value: Value, dtype: DType) -> Value:
+    """A conversion that the author did not write. On its way to `i64`, a tile keeps all bits of its scalars."""
+    return value.wide if dtype == I64 and isinstance(value, Mapped) and value.wide else convert(cx, value, dtype)
 
 
 def assignable(cx: Context, source: Operand, dtype: DType) -> Value:
@@ -104,12 +117,15 @@ def assignable(cx: Context, source: Operand, dtype: DType) -> Value:
         if dtype == BOOL:
             raise cx.error(f"{source.described}, which does not convert to `bool`", "compare it, as in `x != 0`")
         raise cx.error(f"{source} is a `bool`, which converts to nothing", "choose a number with `where(c, 1, 0)`")
-    return convert(cx, source.value, dtype)
+    is_byte_sum = source.value.dtype == I8 != source.value.held  # to assign it to bytes needs no warning
+    return widths.as_word(_promote(cx, retyped(source.value, I32) if is_byte_sum else source.value, dtype), False)
 
 
 def as_index(cx: Context, value: Value) -> Value:
     """An integer parameter or element, once read as a scalar. Other types stay as they are."""
-    return convert(cx, value, cx.index) if value.dtype.kind in ("int", "uint") else value
+    if value.dtype.kind not in ("int", "uint"):
+        return value
+    return widths.as_word(convert(cx, value, cx.index), value.dtype == U32)
 
 
 def readable(cx: Context, value: Value) -> Value:
@@ -153,14 +169,29 @@ def _unify(cx: Context, fn: str, values: Sequence[Value]) -> tuple[list[Value], 
     fits = all(value.held == I8 or (isinstance(value, Constant) and -128 <= value.number < 128) for value in values)
     if dtype == I8 and fn not in _MODULAR and not fits:
         held = I32
-    return [convert(cx, value, held) for value in values], dtype, held
+    if dtype.kind == "int" and dtype != I64 and widths.needs_64_bits(fn, values):
+        tiles_in_i32 = [convert(cx, value, I32) if isinstance(value, Tile) else value for value in values]
+        return [convert(cx, value, I64) for value in tiles_in_i32], dtype, I64
+    return [_promote(cx, value, held) for value in values], dtype, held
+
+
+def _keep_bits(cx: Context, fn: str, values: Sequence[Value], result: Value, *test: Value) -> Value:
+    """The result, with what is known about its bits beyond 32. `test` is the condition of a `select`."""
+    if not isinstance(result, Mapped):
+        return widths.as_word(result, result.dtype == cx.index and widths.gives_word(fn, values))
+    if common_type(values) != I32 or not widths.has_wide_twin(fn, values):
+        return result
+    args = [*test, *(_promote(cx, value, I64) for value in values)]
+    wide = apply(cx, fn, args, BOOL if result.dtype == BOOL else I64)
+    assert isinstance(wide, Mapped)
+    return replace(result, wide=wide)
 
 
 def operate(cx: Context, fn: str, operands: Sequence[Operand], what: str) -> Value:
     """An elementwise function of the author's operands. `what` names it in errors."""
     row = FUNCTIONS[fn]
     check_shapes(cx, operands)
-    values = [operand.value for operand in operands]
+    values = widths.patterns_as_written([operand.value for operand in operands])
     if BOOL in row.dtypes and all(value.dtype == BOOL for value in values):
         return apply(cx, fn, values, BOOL)
     for operand in operands:
@@ -175,9 +206,13 @@ def operate(cx: Context, fn: str, operands: Sequence[Operand], what: str) -> Val
     if held == F64 and F64 not in row.dtypes:
         raise cx.error(f"{what} has no `f64` form", "if `f32` accuracy will do, convert the argument with `f32(x)`")
     if row.result == "bool":
-        return apply(cx, fn, args, BOOL)
+        return _keep_bits(cx, fn, values, apply(cx, fn, args, BOOL))
     result = apply(cx, fn, args, dtype, held)
-    return result if dtype.is_float else convert(cx, result, dtype)
+    if dtype.is_float:
+        return result
+    if held == I64 and dtype == I8:
+        result = convert(cx, result, I32)
+    return _keep_bits(cx, fn, values, convert(cx, result, dtype))
 
 
 def condition(cx: Context, operand: Operand, what: str) -> Value:
@@ -195,8 +230,9 @@ def select(cx: Context, test: Value, a: Operand, b: Operand, what: str) -> Value
         return apply(cx, "select", [test, a.value, b.value], a.value.dtype)
     check_number(cx, a, what)
     check_number(cx, b, what)
-    args, dtype, held = _unify(cx, "select", [a.value, b.value])
-    return apply(cx, "select", [test, *args], dtype, held)
+    values = widths.patterns_as_written([a.value, b.value])
+    args, dtype, held = _unify(cx, "select", values)
+    return _keep_bits(cx, "select", values, apply(cx, "select", [test, *args], dtype, held), test)
 
 
 def calculate(cx: Context, fn: str, *values: Value | int) -> Value:

@@ -34,7 +34,7 @@ def literal(cx: Context, number: bool | int | float) -> Constant:
     if not -(2 ** (bits - 1)) <= number < 2**bits:
         help = "put `@index_bits(64)` before the kernel" if bits == 32 else None
         raise cx.error(f"{number} does not fit in the {bits}-bit index", help)
-    return cx.integer(wrap(number, bits))
+    return Constant(cx.index, cx.index, wrap(number, bits), is_pattern=bits == 32 and number >= 2**31)
 
 
 def _converted(number: int | float, dtype: DType) -> int | float:

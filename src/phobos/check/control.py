@@ -15,13 +15,15 @@ from xdsl.ir import Block, Region, SSAValue
 from phobos.check import expressions, functions, statements
 from phobos.check.arithmetic import condition, constant_integer, integer_scalar
 from phobos.check.context import Context, Flag, Flow
-from phobos.check.values import Binding, Constant, Entity, Function, Tile, Value, Variable
+from phobos.check.values import Binding, Constant, Entity, Function, Scalar, Tile, Value, Variable
 from phobos.diagnostics import Remark
 from phobos.dtypes import BOOL
-from phobos.ir.builder import integer
+from phobos.ir.builder import constant_of, integer
 from phobos.ir.types import value_type
 from phobos.limits import MAX_BRANCHES, MAX_COPIES, MAX_UNROLL
 from phobos.syntax import tree
+
+COUNT_DOWN = "to count down, subtract the loop's variable from the last position"
 
 
 def jump(cx: Context, kind: str) -> None:
@@ -172,8 +174,15 @@ def counted_loop(cx: Context, loop: tree.For) -> None:
     given = [integer_scalar(cx, expressions.evaluate(cx, bound), "a bound of `range`") for bound in loop.bounds]
     low, high, step = [*([cx.integer(0)] if len(given) == 1 else []), *given, cx.integer(1)][:3]
     if isinstance(step, Constant) and step.number < 1:
-        help = "to count down, subtract the loop's variable from the last position"
-        raise cx.error(f"a loop's step must be positive, not {step.number}", help, loop.bounds[2].span)
+        raise cx.error(f"a loop's step must be positive, not {step.number}", COUNT_DOWN, loop.bounds[2].span)
+    if (
+        isinstance(low, Constant)
+        and isinstance(high, Constant)
+        and low.number > high.number
+        and isinstance(step, Scalar)
+    ):
+        message = f"this loop never runs: it counts up, and {low.number} is above {high.number}"
+        cx.warn(cx.site_at(loop.bounds[2].span), "loop", message, COUNT_DOWN)
     copies = constant_integer(cx, expressions.evaluate(cx, loop.unroll), "the count of `unroll`") if loop.unroll else 1
     if loop.unroll and not 1 <= copies <= MAX_UNROLL:
         raise cx.error(f"the count of `unroll` must be from 1 to {MAX_UNROLL}, not {copies}", span=loop.unroll.span)
@@ -205,6 +214,11 @@ def _counted_while(cx: Context, body: _Body, low: SSAValue, high: SSAValue, step
     """It carries the count of turns, so that the passes see the counter as `low + turns * step`."""
     build, block, turns = cx.builder, body.block, body.block.args[0]
     uses = list(turns.uses)
+    # Another iteration follows while `counter < last`. Unlike `counter + step < high`, that cannot wrap.
+    lowest = cx.ssa(-(2 ** (cx.index.bits - 1)))
+    last = build.elementwise("sub", build.elementwise("max", high, build.elementwise("add", lowest, step)), step)
+    if constant_of(step) is None:
+        last = build.elementwise("select", build.elementwise("gt", step, cx.ssa(0)), last, lowest)
     with build.inside(block):
         build.anchor = block.first_op
         counter = build.elementwise("add", low, build.elementwise("mul", turns, step))
@@ -212,12 +226,7 @@ def _counted_while(cx: Context, body: _Body, low: SSAValue, high: SSAValue, step
         use.operation.operands[use.index] = counter
     body.lasts = [counter if value is turns else value for value in body.lasts]
     with build.inside(block):
-        following = build.elementwise("add", counter, step)
-        # The second test stops a counter that would wrap.
-        more = build.elementwise(
-            "and", build.elementwise("lt", following, high), build.elementwise("gt", following, counter)
-        )
-        goes_on = build.elementwise("and", _flag(cx, body.flow.loop), more)
+        goes_on = build.elementwise("and", _flag(cx, body.flow.loop), build.elementwise("lt", counter, last))
         lasts = [build.elementwise("add", turns, cx.ssa(1)), *body.lasts]
     firsts = [cx.ssa(0), *body.firsts]
     before = Block(arg_types=[value.type for value in firsts])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from phobos.check import arithmetic
 from phobos.check.arithmetic import apply, assignable, check_shapes, convert, operate, readable, settle
 from phobos.check.calls import Call
-from phobos.check.values import Constant, Iota, Tile, Value, describe
+from phobos.check.values import Constant, Iota, Mapped, Tile, Value, describe
 from phobos.dtypes import BOOL, F16, I8, I32, I64, U16, DType
 
 
@@ -50,6 +50,10 @@ def popcount(call: Call) -> Value:
 
 def conversion(dtype: DType, call: Call) -> Value:
     operand = call[0]
+    is_product = isinstance(operand.value, Mapped) and operand.value.wide and operand.value.fn == "mul"
+    if dtype == I64 and is_product and not call.cx.in_library:
+        help = "convert the tile before it is multiplied, as in `i64(t) * n`"
+        call.cx.warn(call.cx.site, "overflow", f"{operand} is an `i32` tile, which wraps before it is converted", help)
     value = assignable(call.cx, replace(operand, value=settle(call.cx, operand.value)), dtype)
     return readable(call.cx, replace(value, digits=None) if isinstance(value, Constant) else value)
 

@@ -19,6 +19,8 @@ from phobos.check.promotion import promote
 from phobos.check.synchronization import BARRIER_WORDS
 from phobos.check.values import Binding
 from phobos.diagnostics import CompileError
+from phobos.dtypes import I64
+from phobos.ir import ops
 from phobos.ir.kernel import Kernel, Parameter
 from phobos.ir.types import Memory, MemoryType, value_type
 from phobos.syntax import Program, header, make_source, parse_program, tree
@@ -62,6 +64,7 @@ def check_kernel(
         persistent.place_meetings(cx, marks)
     uniformity.check_barriers(cx)
     promote(cx.body)
+    _warn_of_narrowed_parameters(cx, definition)
     cx.at(definition.span)
     if words := cx.scratch.pop(BARRIER_WORDS, None):
         cx.scratch[BARRIER_WORDS] = {**words, "zeroed": True}
@@ -121,3 +124,16 @@ def _drop_unused(function: func.FuncOp) -> None:
         if op.results and not op.regions and op.has_trait(Pure) and not any(result.uses for result in op.results):
             op.detach()
             op.erase()
+
+
+def _warn_of_narrowed_parameters(cx: Context, definition: tree.KernelDef) -> None:
+    """The launcher takes this warning as its cue to widen the index. Ahead of time the ABI has fixed the width."""
+    if cx.index == I64 or cx.header.index_bits:
+        return
+    for parameter, arg in zip(cx.header.parameters, cx.body.args, strict=False):
+        if parameter.shape is not None or parameter.dtype != I64:
+            continue
+        users = [use.operation for read in arg.uses for index in read.operation.results for use in index.uses]
+        if any(isinstance(op, ops.ElementwiseOp) and op.fn.data in ("add", "sub", "mul", "shl") for op in users):
+            message = f"`{parameter.name}` is an `i64`, but arithmetic on it wraps at the index's 32 bits"
+            cx.warn(cx.site_at(definition.span), "index", message, "put `@index_bits(64)` before the kernel")

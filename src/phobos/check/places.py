@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
-from phobos.check import picks, tiles, views
+from phobos.check import picks, tiles, views, widths
 from phobos.check.arithmetic import Operand, assignable, readable
 from phobos.check.context import Context
 from phobos.check.products import accumulated
 from phobos.check.values import Computed, Constant, Entity, Tile, Value, Variable, View, describe
-from phobos.dtypes import DType
+from phobos.dtypes import I32, DType
 from phobos.ir.types import dtype_of
 
 
@@ -20,7 +20,7 @@ def read(cx: Context, entity: Entity, text: str) -> Value:
     if isinstance(entity, Variable):
         if entity.shape:
             return Computed(entity.dtype, entity.dtype, entity.shape, entity.ssa)
-        return readable(cx, cx.scalar(entity.ssa))
+        return readable(cx, widths.as_word(cx.scalar(entity.ssa), entity.is_word))
     if not isinstance(entity, Value):
         help = None if isinstance(entity, str) else f"call it, as in `{text[1:-1]}(x)`"
         raise cx.error(f"{text} is {describe(entity)}, not a value", help)
@@ -38,6 +38,13 @@ def variable(
     ssa = ssa or (cx.builder.fill(0, dtype, shape) if shape else cx.builder.constant(0, dtype))
     cx.variables.append(Variable(name, dtype, shape, ssa, key))
     return cx.variables[-1]
+
+
+def holds_words(cx: Context, key: Hashable, first: Value) -> bool:
+    """Whether a scalar `var` is given words, and nothing that may be negative. Learning more repeats the attempt."""
+    has_word = widths.is_word(first) or ("takes a word", key) in cx.buffered
+    is_signed = not widths.is_unsigned(first) or ("takes a signed number", key) in cx.buffered
+    return has_word and not is_signed and first.dtype == cx.index == I32
 
 
 def frozen(cx: Context, name: str, key: Hashable, value: Value) -> Value | Variable:
@@ -104,3 +111,7 @@ def write(cx: Context, target: Entity, source: Operand, text: str) -> None:
         target.ssa = product.ssa if product else tiles.filled(cx, source, target.dtype, target.shape, text)
     else:
         target.ssa = cx.ssa(scalar_for(cx, source, target.dtype, text))
+        if widths.is_word(source.value) and cx.index == I32:
+            cx.buffered.add(("takes a word", target.key))
+        elif target.is_word and not widths.is_unsigned(source.value):
+            cx.buffered.add(("takes a signed number", target.key))

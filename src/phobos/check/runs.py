@@ -14,6 +14,7 @@ from phobos.check.arithmetic import apply, as_index, assignable, check_number, c
 from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.values import Constant, Entity, Iota, Mapped, Tile, Value, Variable, View, describe, shape_text
+from phobos.check.widths import as_word
 from phobos.dtypes import I8, I32, U32
 from phobos.ir import ops, threads
 from phobos.ir.builder import flag, integer
@@ -68,7 +69,7 @@ def _word_op(cx: Context, fn: str, *args: SSAValue) -> Value:
 
 
 def _unsigned(cx: Context, word: Value) -> Value:
-    return convert(cx, word if cx.index == I32 else convert(cx, word, U32), cx.index)
+    return as_word(word) if cx.index == I32 else as_index(cx, convert(cx, word, U32))
 
 
 def _word_argument(call: Call, position: int) -> SSAValue:

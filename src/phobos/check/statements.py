@@ -122,6 +122,8 @@ def _declared(cx: Context, statement: tree.Declare) -> Entity:
     value = tiles.settled(cx, value)
     if not isinstance(value, Computed):
         new = places.variable(cx, name, key, value.dtype, (), cx.ssa(value))
+        assert isinstance(new, Variable)
+        new.is_word = not declared and places.holds_words(cx, key, value)
     else:
         new = places.variable(cx, name, key, value.dtype, tiles.own_shape(cx, value), value.ssa)
     return _typed(new) if declared else new

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 
 from xdsl.ir import SSAValue
 
-from phobos.check import views
+from phobos.check import positions, views
 from phobos.check.arithmetic import Operand, assignable, calculate, convert, joint_shape, settle, shape_of
 from phobos.check.context import Context
 from phobos.check.values import Computed, Iota, Mapped, Scalar, Size, Tile, Value, View, shape_text
-from phobos.dtypes import I32, I64, DType
+from phobos.dtypes import BOOL, I32, I64, DType
 from phobos.ir.types import memory_of
 
 CHUNK_ELEMENTS_PER_THREAD = 8
@@ -49,6 +49,8 @@ def emit(cx: Context, root: Value, frame: Frame) -> SSAValue:
             cx.at(value.site)
         if isinstance(value, Mapped):
             done[value] = cx.builder.elementwise(value.fn, *(done[arg] for arg in value.args), dtype=value.held)
+            if value.dtype == BOOL and value.wide:
+                done[value] = positions.compare(cx, parts_of(value.wide), frame.shape, frame.starts) or done[value]
         elif isinstance(value, Iota):
             done[value] = _iota(cx, value, frame)
         elif isinstance(value, View):
@@ -68,13 +70,13 @@ def _iota(cx: Context, iota: Iota, frame: Frame) -> SSAValue:
     if not -rank <= iota.axis < rank:
         raise cx.error(f"`iota({iota.axis})` counts along an axis that the shape {shape_text(frame.shape)} lacks")
     axis = iota.axis - rank if iota.axis >= 0 else iota.axis
-    positions = cx.builder.iota(axis, frame.shape[axis])
+    counted = cx.builder.iota(axis, frame.shape[axis])
     if axis in frame.starts:
-        return cx.builder.elementwise("add", positions, cx.ssa(convert(cx, frame.starts[axis], I32)))
+        return cx.builder.elementwise("add", counted, cx.ssa(convert(cx, frame.starts[axis], I32)))
     if frame.shape[axis] == 1 and not iota.site.prefix:
         message = f"`iota({iota.axis})` is always 0: that axis of {shape_text(frame.shape)} has size 1"
         cx.warn(iota.site, "iota", message, "axes of size 1 count too; `iota(-1)` is the last axis")
-    return positions
+    return counted
 
 
 def _chunk(cx: Context, view: View, frame: Frame) -> View:

@@ -42,12 +42,15 @@ class Constant(Value):
     number: int | float
     digits: float | None = None  # of a float literal, or of arithmetic on literals: the value in `f64`
     misfit: Site | None = None  # a literal that only an `f64` can hold
+    is_word: bool = False  # `widths` explains these two
+    is_pattern: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Scalar(Value):
     ssa: SSAValue
     form: Form
+    is_word: bool = False  # see `widths`
 
 
 Size = int | Scalar
@@ -70,6 +73,7 @@ class Mapped(Tile):
     fn: str
     args: tuple[Value, ...]
     site: Site
+    wide: Mapped | None = None  # the same in 64 bits, if it is on `i32` tiles and has 64-bit scalars
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +117,7 @@ class Variable:
     key: Hashable  # the same in every attempt at the kernel
     mutable: bool = True
     typed: bool = False  # its declaration gives the type
+    is_word: bool = False  # a scalar that is only ever given words
     buffer: View | None = None  # a copy of a tile that never changes, for subscripts to read
 
 

@@ -9,7 +9,7 @@ from phobos.check import arithmetic, places, tiles, views
 from phobos.check.arithmetic import assignable, check_number, computed_in, convert
 from phobos.check.calls import Call
 from phobos.check.values import Computed, Entity, Tile, Value, View, describe, has_axes, shape_text
-from phobos.dtypes import F32, I32
+from phobos.dtypes import F32, I8, I32
 from phobos.ir.types import memory_of
 
 
@@ -20,17 +20,29 @@ def _summable(call: Call) -> tuple[Computed, int, int]:
     return call.matrix(replace(operand, value=value), computed_in(value.dtype))
 
 
+def _with_room(call: Call, tile: Computed) -> Computed:
+    """Bytes are added up in `i32`, so that an assignment to a wider type gets the whole sum."""
+    if tile.held != I8 or call.cx.in_library:
+        return tile
+    return replace(tile, held=I32, ssa=call.cx.builder.convert(tile.ssa, I32))
+
+
 def reduce(kind: str, axis: int, call: Call) -> Value:
     tile, rows, cols = _summable(call)
+    tile = _with_room(call, tile) if kind == "sum" else tile
     dtype, held = (I32, I32) if kind == "argmax" else (tile.dtype, tile.held)
     return Computed(dtype, held, (rows, 1) if axis == -1 else (1, cols), call.cx.builder.reduce(kind, tile.ssa, axis))
 
 
 def cumsum(call: Call) -> Value:
     tile, rows, cols = _summable(call)
+    tile = _with_room(call, tile)
     if len(tile.shape) == 1:  # a vector's axis 0 is its row
         build = call.cx.builder
         return replace(tile, ssa=build.transpose(build.cumsum(build.transpose(tile.ssa))))
+    if rows == 1 and cols > 1 and not call.cx.in_library:
+        message = f"this `cumsum` does nothing: it runs along axis 0, and {call.text(0)} is [1, {cols}]"
+        call.cx.warn(call.cx.site, "cumsum", message, "along a row, it is `transpose(cumsum(transpose(t)))`")
     return replace(tile, shape=(rows, cols), ssa=call.cx.builder.cumsum(tile.ssa))
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation
 
+from phobos.diagnostics import Diagnostic
+from phobos.ir.kernel import span_of
 from phobos.reference.cta import ACTIONS, Action, Cta, action
 from phobos.reference.filler import watched
 from phobos.reference.numbers import Array
@@ -85,6 +87,10 @@ def _loop(op: scf.ForOp) -> Action:
         carried, outer, kind = list(firsts), cta.active, low.dtype
         if (step.ndim or step < 1) and (bad := cta.each(step)[cta.each((step < 1) & (low < high))]).size:
             raise cta.fault(op, f"a loop's step must be positive, and this one is {bad[0]}")
+        if (step.ndim or step < 0) and cta.each((step < 0) & (low > high)).any():
+            help = "to count down, subtract the loop's variable from the last position"
+            warning = Diagnostic("warning", span_of(op), "this loop's step is negative, so it does not run", help)
+            cta.launch.warnings.setdefault(op, warning)
         if not (low.ndim or high.ndim or step.ndim):
             for counter in range(low, high, max(step, 1)):
                 carried = yield from body(cta, [kind.type(counter), *carried])
@@ -93,7 +99,8 @@ def _loop(op: scf.ForOp) -> Action:
         while (going := _among(outer, counters < high)).any():
             cta.active = going
             carried = _merge(going, (yield from body(cta, [counters.astype(kind), *carried])), carried)
-            counters = np.where(going, counters + step, counters)
+            following = counters + step
+            counters = np.where(going, np.where(following > counters, following, high), counters)  # unless it wraps
         cta.active = outer
         return carried
 

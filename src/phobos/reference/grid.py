@@ -55,4 +55,4 @@ def run_kernel(kernel: Kernel, args: Sequence[Any], grid: Sequence[int]) -> list
             if idle_rounds > 1:
                 cta, _, wait = waiting[0]
                 raise cta.fault(wait.op, "deadlock: nothing that still runs can end this wait")
-    return launch.watch.warnings
+    return [*launch.warnings.values(), *launch.watch.warnings]

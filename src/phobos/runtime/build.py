@@ -156,7 +156,7 @@ def _summarize(unit: Unit, name: str, constants: Constants, requested_bits: int 
         bits = unit.index_bits(constants, requested_bits)
         may_widen = bits == 32 and not unit.fixes_index_bits
         kernel = unit.check(name, constants, 64 if wide and may_widen else bits)
-        if may_widen and requested_bits is None and _reads_wide_elements(kernel):
+        if may_widen and requested_bits is None and _has_wide_scalars(kernel):
             kernel = unit.check(name, constants, 64)
     except NeedsExtent as needed:
         return {"needs": needed.extent}
@@ -171,13 +171,16 @@ def _signals(kernel: Kernel) -> bool:
     return any(isinstance(op, AtomicOp) and op.kind.data in ("load", "store") for op in kernel.func.walk())
 
 
-def _reads_wide_elements(kernel: Kernel) -> bool:
-    """An `i64` element read as a scalar becomes an index, and the launcher cannot see whether it would fit."""
+def _has_wide_scalars(kernel: Kernel) -> bool:
+    """An `i64` scalar becomes an index. The launcher cannot see whether an element, or a result, would fit that."""
     from phobos.dtypes import I64
     from phobos.ir import ops
+    from phobos.ir.threads import GetRunOp
     from phobos.ir.types import dtype_of
 
-    return any(isinstance(op, ops.GetOp) and dtype_of(op.memory) == I64 for op in kernel.func.walk())
+    if any(remark.topic == "index" for remark in kernel.remarks):  # it computes with an `i64` parameter
+        return True
+    return any(isinstance(op, ops.GetOp | GetRunOp) and dtype_of(op.memory) == I64 for op in kernel.func.walk())
 
 
 def _warnings(remarks: Iterable[Remark]) -> list[str]:

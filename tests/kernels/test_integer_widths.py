@@ -1,0 +1,178 @@
+"""64-bit scalars beside `i32` tiles, unsigned scalars, and what draws a warning because it may not be meant."""
+
+import warnings
+
+import numpy as np
+import pytest
+from support.checking import checked, in_kernel
+from support.launching import launch
+
+import phobos
+
+f32, i8, i32, i64, u32 = np.float32, np.int8, np.int32, np.int64, np.uint32
+EDGES = [-(2**63), -(2**32) - 2, -(2**31) - 1, -(2**31), -3, 2, 2**31 - 2, 2**31, 2**32 + 3, 2**62, 2**63 - 1]
+
+
+def quotient(a, b):
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def low_word(number):
+    return (number + 2**31) % 2**32 - 2**31
+
+
+def rows_of(device, expressions, scalars, tile):
+    """Each expression of the `i32` tile `t` and the scalars `a` and `b`, for each pair of those."""
+    lines = "\n".join(f"Y[p, {row}, :] = {text}" for row, text in enumerate(expressions))
+    source = f"""@index_bits(64) @launch(32)
+    kernel test(T: tensor<i32>[8], S: tensor<i64>[P, 2], Y: tensor<i64>[P, {len(expressions)}, 8]) {{
+      let p = ctx.block.x
+      let a = S[p, 0]
+      let b = S[p, 1]
+      let t = T[:]
+      {lines}
+    }}"""
+    y = np.zeros((len(scalars), len(expressions), 8), i64)
+    launch(source, device, np.array(tile, i32), np.array(scalars, i64), y, grid=(len(scalars),))
+    return y
+
+
+def test_a_tile_meets_all_bits_of_a_scalar(device):
+    cases = {
+        "where(t < a, 1, 0)": lambda t, a: t < a,
+        "where(a <= t, 1, 0)": lambda t, a: a <= t,
+        "where(t == a, 1, 0)": lambda t, a: t == a,
+        "t / a": lambda t, a: low_word(quotient(t, a)),
+        "t % a": lambda t, a: t - quotient(t, a) * a,
+        "min(t, a)": lambda t, a: low_word(min(t, a)),
+        "max(a, t)": lambda t, a: low_word(max(t, a)),
+        "where(t < 3000000000, 1, 0)": lambda t, a: 1,
+        "where(t == 0xFFFFFFFD, 1, 0)": lambda t, a: t == -3,
+        "t ^ a": lambda t, a: low_word(t ^ a),
+        "i64(t + a)": lambda t, a: low_word(t + a),
+    }
+    tile = [-(2**31), -7, -3, -2, 0, 3, 2**31 - 2, 2**31 - 1]
+    got = rows_of(device, cases, [(a, 0) for a in EDGES], tile)
+    np.testing.assert_array_equal(got, [[[want(t, a) for t in tile] for want in cases.values()] for a in EDGES])
+
+
+def test_positions_compare_exactly(device):
+    cases = {
+        "where(a + iota(-1) < b, 1, 0)": lambda i, a, b: a + i < b,
+        "where(b >= iota(-1) * 2 + a, 1, 0)": lambda i, a, b: b >= 2 * i + a,
+        "where(a - iota(-1) == b + iota(-1), 1, 0)": lambda i, a, b: a - i == b + i,
+        "where(iota(-1) > a, 1, 0)": lambda i, a, b: i > a,
+    }
+    pairs = [(a, b) for a in EDGES for b in (-(2**63), 5, 2**63 - 1, min(a + 4, 2**63 - 1), max(a - 4, -(2**63)))]
+    wanted = [[[want(i, a, b) for i in range(8)] for want in cases.values()] for a, b in pairs]
+    np.testing.assert_array_equal(rows_of(device, cases, pairs, [0] * 8), wanted)
+
+
+def test_a_wide_target_gets_the_whole_result(device):
+    cases = ["iota(-1) * a", "b - t * a", "where(t > 3, b + iota(-1), -1)"]
+    t, a, b = np.arange(8), 10**9, 2**40
+    np.testing.assert_array_equal(
+        rows_of(device, cases, [(a, b)], t)[0], [t * a, b - t * a, np.where(t > 3, b + t, -1)]
+    )
+
+
+@pytest.mark.on("cpu", "sim")
+@pytest.mark.parametrize("size", [2**31 + 4096, 2**32 + 10])
+def test_an_edge_mask_on_a_very_long_axis(device, size):
+    source = """kernel test(X: tensor<i8>[N], O: tensor<i32>[2, 64]) {
+      O[0, :] = where(iota(-1) < N, i32(X[0 :+ 64]), -1)
+      let n = N - 10
+      O[1, :] = where(n + iota(-1) < N, i32(X[n :+ 64]), -1)
+    }"""
+    out = np.zeros((2, 64), i32)
+    phobos.parse(source).test(np.broadcast_to(i8(1), (size,)), out, device=device)
+    np.testing.assert_array_equal(out, [[1] * 64, [1] * 10 + [-1] * 54])
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_unsigned_scalars_zero_extend(device, bits):
+    big = 0xF000_0100
+    cases = {
+        "U[0]": big,
+        "i64(f32(U[0]))": big,
+        "U[0] >> 28": 15,
+        "(U[0] & 0xF0F0F0F0) >> 4": 0x0F00_0000,
+        "U[0] / 3": big // 3,
+        "U[0] % 1000": big % 1000,
+        "max(U[0], U[1])": big,
+        "where(U[0] > U[1], 1, 0)": 1,
+        "where(U[0] < 0xF8000000, 1, 0)": 1,
+        "where(U[0] == 0xF0000100, 1, 0)": 1,
+        "U[1] - 9": -2,
+        "i32(U[0]) >> 28": -1,
+        "word(B[0 :+ 4]) >> 28": 15,
+        "u32(-1) >> 31": 1,
+        "shifted": big >> 8,
+        "largest": big,
+        "difference": -2,
+    }
+    lines = "\n".join(f"Y[{row}] = {text}" for row, text in enumerate(cases))
+    source = f"""@index_bits({bits}) @launch(32) kernel test(U: tensor<u32>[2], B: tensor<u8>[4], Y: tensor<i64>[R]) {{
+      var shifted = U[0]
+      var largest = 0
+      for i in range(2) {{ shifted >>= 4; largest = max(largest, U[i]) }}
+      var difference = U[1]
+      difference -= 9
+      {lines}
+    }}"""
+    y = np.zeros(len(cases), i64)
+    launch(source, device, np.array([big, 7], u32), np.full(4, 0xF0, np.uint8), y, grid=(1,))
+    assert dict(zip(cases, y.tolist(), strict=True)) == cases
+
+
+def test_a_literal_beside_an_i64_keeps_its_value(device):
+    x = np.full(2, 2**40 + 5)
+    launch("kernel test(X: tensor<i64>[2]) { X[:] = X[:] & 0xFFFFFFFF }", device, x, grid=(1,))
+    assert x.tolist() == [5, 5]
+
+
+def test_arithmetic_on_an_i64_parameter_widens_the_index(device):
+    out = np.zeros(1, i64)
+    with warnings.catch_warnings(action="error"):
+        phobos.parse("kernel test(O: tensor<i64>[1], a: i64) { O[0] = a * a }").test(out, 10**6, device=device)
+    assert out[0] == 10**12
+
+
+def test_ahead_of_time_it_draws_a_warning_and_keeps_the_abi():
+    kernel = phobos.parse("kernel test(O: tensor<i64>[1], a: i64) { O[0] = a * a }").test
+    with pytest.warns(Warning, match="`a` is an `i64`, but arithmetic on it wraps"):
+        assert kernel.compile(chip="sm_80").contract["index_bits"] == 32
+
+
+def test_a_sum_of_bytes_fills_a_wider_target(device):
+    source = """kernel test(X: tensor<i8>[128, 128], S: tensor<i32>[128, 1], C: tensor<i32>[128, 128]) {
+      S[:, :] = rowsum(X[:, :])
+      C[:, :] = cumsum(X[:, :])
+    }"""
+    x, sums, running = np.full((128, 128), 3, i8), np.zeros((128, 1), i32), np.zeros((128, 128), i32)
+    launch(source, device, x, sums, running, grid=(1,))
+    np.testing.assert_array_equal(sums, 384)
+    np.testing.assert_array_equal(running, x.cumsum(0))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("let s = rowsum(B[:, :])", "a sum of `i8` elements is an `i8`"),
+        ("X[0 :+ 64, 0] = f32(rowsum(B[:, :]))", "a sum of `i8` elements is an `i8`"),
+        ("X[0, 0 :+ 8] = cumsum(X[0, 0 :+ 8])", "this `cumsum` does nothing"),
+        ("for i in range(88, -1, n) { X[i, 0] = 0.0 }", "this loop never runs"),
+        ("let at = i64(I[0 :+ 8] * i64(n))", "wraps before it is converted"),
+        ("B[:, 0] = rowsum(B[:, :])", None),
+        ("X[0 :+ 64, 0] = rowsum(B[:, :]) * a", None),
+    ],
+)
+def test_what_may_not_be_meant_draws_a_warning(body, message):
+    messages = [remark.message for remark in checked(in_kernel(body)).remarks if remark.level == "warning"]
+    assert [message in text for text in messages] == [True] if message else not messages
+
+
+def test_cpu_warns_of_a_negative_step():
+    source = "kernel test(O: tensor<i32>[1], top: i32, step: i32) { for i in range(top, -1, step) { O[0] += 1 } }"
+    with pytest.warns(Warning, match="step is negative, so it does not run"):
+        phobos.parse(source).test(np.zeros(1, i32), 88, -8, device="cpu")
