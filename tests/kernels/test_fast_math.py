@@ -239,3 +239,20 @@ def test_a_scaled_sum_may_exceed_the_range_if_the_first_value_brings_it_back(dev
     out = guarded(np.full((16, 16), -(2.0**127)), "f32")
     launch(source, device, guarded(np.ones((16, 64)), "f16"), out, 2.0**122)
     assert_same(out, 2.0**127)
+
+
+@pytest.mark.parametrize("update", ["total * f + rowsum(x)", "total + rowsum(x) * f", "total * abs(f) + rowsum(x)"])
+def test_a_factor_on_a_running_sum_does_not_overflow_terms_that_cancel(device, update):
+    source = f"""@launch(32)
+    kernel test(X: tensor<f32>[1, N], F: tensor<f32>[1, 1], Out: tensor<f32>[1, 1]) {{
+      var total: tile<f32>[1, 1] = 0.0
+      var f = F[:, :]
+      for c in range(0, N, 32) {{
+        let x = X[:, c :+ 32]
+        total = {update}
+      }}
+      Out[:, :] = total
+    }}"""
+    out = blank((1, 1))
+    launch(source, device, guarded([np.tile(np.repeat([3, -3], 16), 2)], "f32"), guarded([[2e38]], "f32"), out)
+    assert_same(out, 0)

@@ -41,6 +41,35 @@ def test_attention_gets_every_step():
     assert find(job.kernel.func, SyncOp) == []
 
 
+@pytest.mark.parametrize(
+    ("update", "is_deferred"),
+    [
+        ("total * exp(top - next) + rowsum(x)", True),
+        ("total * exp((top - next) * 0.125) + rowsum(x)", True),
+        ("total * where(f > 0.0, 0.9, -1.0) + rowsum(x)", True),
+        ("total * exp(f) + rowsum(where(x > 0.0, exp(x), 0.0))", True),
+        ("total + rowsum(x * x) * f", True),
+        ("total * exp(next - top) + rowsum(x)", False),
+        ("total * f + rowsum(x * x)", False),
+        ("total + rowsum(x) * f", False),
+    ],
+)
+def test_a_running_sum_stays_spread_over_threads_unless_a_factor_may_overflow_a_share(update, is_deferred):
+    job = scheduled(f"""kernel test(X: tensor<f32>[8, N], Out: tensor<f32>[8, 1]) {{
+      var f = Out[:, :]
+      var total: tile<f32>[8, 1] = 0.0
+      var top: tile<f32>[8, 1] = -inf
+      for c in range(0, N, 256) {{
+        var x = X[:, c :+ 256]
+        let next = max(top, rowmax(x))
+        total = {update}
+        top = next
+      }}
+      Out[:, :] = total
+    }}""")
+    assert any(decided(op, "unjoined") for op in find(job.kernel.func, ops.ReduceOp)) == is_deferred
+
+
 def test_the_longest_ctas_of_causal_attention_start_first():
     order = example("flash_attention_causal", BR=128, BC=128).order
     assert (order.axes, order.backwards, order.uneven) == ((1, 0, 2), 0, True)

@@ -2,6 +2,9 @@
 
 `total = total * shrink + rowsum(p)` is linear, so each thread can run it on its own share, and the
 shuffles and barriers happen once instead of in every turn.
+
+A factor then multiplies each share in place of the whole. Shares of 3 and -3 times 2e38 overflow, though their sum
+times 2e38 is 0. So a factor must be at most 1, or else the shares that it meets must all have one sign.
 """
 
 from __future__ import annotations
@@ -18,6 +21,8 @@ from phobos.ir.types import dtype_of, is_tile
 from phobos.ir.walking import blocks_of, post_order
 from phobos.passes.editing import find, is_zero, operands_if, terminator
 from phobos.passes.job import Job
+from phobos.passes.magnitudes import is_at_most_one, is_never_negative
+from phobos.passes.precision import kind_of
 
 Use = tuple[Operation, int]  # an op, and the position of one of its operands
 
@@ -54,8 +59,23 @@ def _running_sums(job: Job) -> Iterator[tuple[OpResult, list[ops.ReduceOp]]]:
             uses = _shares((end, index), total)
             values = {user.operands[at] for user, at in uses}
             sums = [op for op in find(loop, ops.ReduceOp) if op.result in values]
-            if sums and total in values and all((use.operation, use.index) in uses for v in values for use in v.uses):
+            is_closed = all((use.operation, use.index) in uses for value in values for use in value.uses)
+            if not sums or total not in values or not is_closed:
+                continue
+            if _may_overflow(uses, sums):
+                message = "the threads join this sum in every iteration: a factor on their shares might overflow"
+                job.remark(sums[0], "reduction", message, "declined", "if it is constant, apply it after the loop")
+            else:
                 yield loop.results[index], sums
+
+
+def _may_overflow(uses: set[Use], sums: list[ops.ReduceOp]) -> bool:
+    """Whether a factor could make a share infinite where it leaves the whole finite."""
+    products = [(user.operands[at], user.operands[1 - at]) for user, at in uses if kind_of(user) == "mul"]
+    one_signed = {op.result for op in sums if is_never_negative(op.source)}
+    if len(one_signed) == len(sums) and all(is_never_negative(factor) for _, factor in products):
+        return False
+    return not all(shares in one_signed or is_at_most_one(factor) for shares, factor in products)
 
 
 def _shares(last: Use, total: SSAValue) -> set[Use]:
