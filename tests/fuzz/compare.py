@@ -109,12 +109,22 @@ def describe(error):
 
 
 def compare(case, device, ptxas_chip=None):
-    """A fault, or None if the device is right. An error on a GPU raises, since it may have ruined the process."""
+    """A fault, or None if the device is right.
+
+    It raises where the process is unfit for another program: after an error on a GPU, and after a compile that was
+    stopped, whose garbage would be collected in the next one's time.
+    """
+    try:
+        return first_fault(case, device, ptxas_chip)
+    except OutOfTime as error:
+        files = dict.fromkeys(Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__))
+        raise phobos.Error(f"{SLOW}\nIt was stopped in {', '.join(list(files)[-6:-1])}") from None
+
+
+def first_fault(case, device, ptxas_chip):
     try:
         kernel = phobos.parse(case.source).test
         want, _ = run(kernel, case, "cpu")
-    except OutOfTime as error:
-        return Fault(SLOW, describe(error).detail)
     except Exception as error:
         return Fault(INVALID, describe(error).detail)
     judge = Judge(case, want)
@@ -132,8 +142,6 @@ def compare(case, device, ptxas_chip=None):
                 assemble(kernel.compile(chip=ptxas_chip).ptx, ptxas_chip)
     except DoesNotFit as error:
         return Fault(TOO_BIG, str(error))
-    except OutOfTime as error:
-        return Fault(SLOW, describe(error).detail)
     except Exception as error:
         if device.startswith("cuda") and not isinstance(error, phobos.CompileError):
             raise

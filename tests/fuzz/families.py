@@ -8,14 +8,16 @@ from fuzz.wild.draft import Draft
 
 # The writer of each family of wild programs, and its share of the seeds in percent. The other seeds are tame.
 WILD = {
-    "attention": (softmax.online_softmax, 17),
-    "softmax": (softmax.tile_softmax, 10),
-    "factors": (arithmetic.scaled_sums, 9),
-    "quotients": (arithmetic.quotients, 6),
-    "names": (arithmetic.shared_names, 12),
+    "attention": (softmax.online_softmax, 15),
+    "two-pass": (softmax.two_pass_softmax, 5),
+    "softmax": (softmax.tile_softmax, 8),
+    "factors": (arithmetic.scaled_sums, 8),
+    "operands": (arithmetic.computed_operands, 5),
+    "quotients": (arithmetic.quotients, 5),
+    "names": (arithmetic.shared_names, 10),
     "hashes": (integers.hashes, 16),
-    "widths": (integers.widths, 8),
-    "persistent": (persistent.phases, 5),
+    "widths": (integers.widths, 7),
+    "persistent": (persistent.phases, 4),
     "chains": (chains.chains, 3),
 }
 SHARES = {"tame": 100 - sum(share for _, share in WILD.values())} | {name: share for name, (_, share) in WILD.items()}

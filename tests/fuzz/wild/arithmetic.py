@@ -3,10 +3,14 @@
 from fuzz.wild.draft import EXTREMES, INF, NAN
 
 
+def row_factor(d):
+    return f"{d.wild_tensor((d.rows, 1))}[0 :+ R, 0 :+ 1]"
+
+
 def factor(d):
     return d.pick(
         *[lambda: d.scale(0.5)] * 4,
-        lambda: f"{d.wild_tensor((d.rows, 1))}[0 :+ R, 0 :+ 1]",
+        lambda: row_factor(d),
         lambda: f"{d.wild_tensor((1, d.columns))}[0 :+ 1, 0 :+ C]",
     )
 
@@ -34,7 +38,7 @@ def scaled_sums(d):
         return f"dot_t({left}[0 :+ R, k :+ D], {right}[0 :+ C, k :+ D])"
 
     def addend():
-        return scaled(d, term()) if is_dot else d.pick(term, lambda: f"{term()} * {d.scale()}")
+        return scaled(d, term()) if is_dot else d.pick(term, lambda: f"{term()} * {row_factor(d)}")
 
     update = d.pick(
         *[lambda: f"acc += {addend()}"] * 3,
@@ -55,6 +59,38 @@ def scaled_sums(d):
       {update}
     }}
     {d.tensor("Out", d.pick("f32", "f32", "f32", d.half), (d.rows, columns))}{whole} = acc
+    """
+
+
+def computed_operands(d):
+    """Operands that are scaled or rounded on their way to a dot. Two CTAs share one, so a prepass may do that."""
+    d.ctas, length = 2, d.iterations * d.depth - d.pick(0, 8)
+    is_rounded = d.half != "f32" and d.chance(0.3)
+    if is_rounded:
+        d.header.append(f"@tensorcore({d.half})")
+
+    def operand(rows, start, size):
+        dtype = "f32" if is_rounded else d.pick(d.half, d.half, "f32")
+        specials = {"specials": tuple(d.rng.sample(EXTREMES, 2)), "share": d.pick(0, 0.002, 0.01)}
+        x = f"{d.tensor('In', dtype, (rows, length), d.pick(3, 100), **specials)}[{start} :+ {size}, k :+ D]"
+        row = d.tensor("In", "f32", (1, length), 9, unit=d.pick(1.0, 0.1), **d.extremes(d.pick(0, 0.02)))
+        value = d.pick(
+            *(x, x, f"-{x}", f"max({x}, 0.0)"),
+            *(f"{x} * {row}[0 :+ 1, k :+ D]", f"{x} / {row}[0 :+ 1, k :+ D]", f"{x} + {row}[0 :+ 1, k :+ D]"),
+            lambda: f"{x} {d.pick('*', '/')} {d.scale()}",
+            lambda: f"{x} * {d.scale()} + 1.0",
+            lambda: f"floor({x} / {d.scale(0)})",
+            f"exp({x} * 0.01)",
+        )
+        return value if is_rounded else f"{d.half}({value})"
+
+    left, right = operand(2 * d.rows, "ctx.block.x * R", "R"), operand(d.columns, "0", "C")
+    return f"""
+    var acc: tile<f32>[R, C] = 0.0
+    for k in range(0, {d.scalar(length)}, D) {{
+      acc {d.pick("+=", "+=", "-=")} dot_t({left}, {right})
+    }}
+    {d.tensor("Out", "f32", (2 * d.rows, d.columns))}[ctx.block.x * R :+ R, 0 :+ C] = acc
     """
 
 
@@ -138,4 +174,6 @@ def shared_names(d):
         )
     for name in {names[-1]: 0, tile(): 0, tile(): 0}:
         lines.append(f"{d.output(d.pick('f32', 'f32', 'f32', 'f32', 'f16', 'bf16', 'i32', 'i8'))} = {name}")
+    if d.chance(0.25):
+        lines.append(f"{d.tensor('Out', 'i32', (d.rows, d.iterations))}[0 :+ R, j / C :+ 1] = rowargmax({tile()})")
     return "\n".join([*lines, f"{d.output('bool')} = {test()}" * d.chance(0.3), "}"])

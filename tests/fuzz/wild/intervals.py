@@ -3,10 +3,10 @@
 Huge numbers cancel and overflow, so no tolerance on a result is both fair and strict. Here each operation gives an
 interval instead, which is one number unless the operation uses a freedom that docs/language.md grants:
 
-    a sum of three or more terms    any order, and the truncation of tensor cores
-    an unnamed product in a sum     fused or not
-    three or more unnamed factors   any order
-    exp, log, tanh, sqrt            the hardware's error, and so for a quotient whose last bits cannot show
+    a sum of three or more terms         any order, and the truncation of tensor cores
+    a product whose one user is a sum    fused or not
+    three or more unnamed factors        any order
+    exp, log, tanh, sqrt                 the hardware's error, and so for a quotient whose last bits cannot show
 
 Rounding is monotonic, so the rounded ends of an interval bound the rounded values inside it.
 """
@@ -47,9 +47,12 @@ class Floats:
     has_sign: np.ndarray  # whether a zero is known to have the sign of `low`
     dtype: str = "f32"
     terms: Terms | None = None  # of a sum that may still be reordered with what is added to it
-    unrounded: tuple[np.ndarray, np.ndarray] | None = None  # of an unnamed product: the floats on both sides of it
+    unrounded: tuple[np.ndarray, np.ndarray] | None = (
+        None  # of a product that may be fused: the floats on both sides of it
+    )
     rivals: dict = field(default_factory=dict)  # of a maximum: for each operand, the most that the other elements are
     quotients: frozenset = frozenset()  # the divisions whose last bits this shows
+    exponentials: frozenset = frozenset()  # and the calls of `exp` that it shows, neither summed nor narrowed
     is_approximate: bool = False
 
     @property
@@ -78,6 +81,7 @@ def derived(sources, low, high, can_be_nan, has_sign=None, **fields):
     types = {source.dtype for source in sources if source.low.ndim} or {source.dtype for source in sources}
     is_approximate = fields.pop("is_approximate", any(source.is_approximate for source in sources))
     quotients = frozenset() if is_approximate else frozenset().union(*(source.quotients for source in sources))
+    fields.setdefault("exponentials", frozenset().union(*(source.exponentials for source in sources)))
     arrays = np.broadcast_arrays(low, high, can_be_nan | np.isnan(low), has_sign)
     dtype = types.pop() if len(types) == 1 else "f32"
     return Floats(*arrays, dtype, quotients=quotients, is_approximate=is_approximate, **fields)
@@ -106,7 +110,7 @@ def converted(x, dtype):
     if dtype == "f32":
         return replace(x, dtype=dtype)
     result = derived([x], nearest(x.low, dtype), nearest(x.high, dtype), x.can_be_nan)
-    return replace(result, dtype=dtype, quotients=frozenset())
+    return replace(result, dtype=dtype, quotients=frozenset(), exponentials=frozenset())
 
 
 def magnitude(low, high):
@@ -121,9 +125,10 @@ def quantum_of(low, high):
 
 
 def terms_of(x):
-    if x.terms:
-        return x.terms
-    low, high = x.unrounded or (x.low, x.high)
+    return x.terms or single_term(*x.unrounded or (x.low, x.high))
+
+
+def single_term(low, high):
     positive, negative = np.maximum(finite(high), 0), np.maximum(-finite(low), 0)
     return Terms(1, positive, negative, magnitude(low, high), np.zeros_like(low), quantum_of(low, high))
 
@@ -131,9 +136,10 @@ def terms_of(x):
 def in_any_order(sources, low, high, can_be_nan, terms):
     """A sum, from the sums of its terms' ends."""
     low, high = np.where(np.isnan(low), high, low), np.where(np.isnan(high), low, high)
+    fields = {"terms": terms, "exponentials": frozenset()}
     if terms.count <= 2:
         is_known = [source.is_known & (source.unrounded is None) for source in sources]
-        return derived(sources, nearest(low), nearest(high), can_be_nan, reduce(np.logical_and, is_known), terms=terms)
+        return derived(sources, nearest(low), nearest(high), can_be_nan, reduce(np.logical_and, is_known), **fields)
     mass, relative = terms.positive + terms.negative, terms.count * TWO_ULPS
     is_exact = (mass < 2**23 * terms.quantum) & (terms.quantum >= SMALLEST_NORMAL) | (mass == 0)
     flushed = np.where(is_exact, 0.0, terms.count * SMALLEST_NORMAL)
@@ -148,7 +154,7 @@ def in_any_order(sources, low, high, can_be_nan, terms):
     least = np.where(low < np.inf, np.minimum(least, LARGEST), least)
     most = np.where(high > -np.inf, np.maximum(most, -LARGEST), most)
     can_be_nan = can_be_nan | (can_rise | (high == np.inf)) & (can_fall | (low == -np.inf))
-    return derived(sources, nearest(least), nearest(most), can_be_nan, False, terms=terms)
+    return derived(sources, nearest(least), nearest(most), can_be_nan, False, **fields)
 
 
 def add(a, b):
@@ -227,13 +233,16 @@ def dot(a, b):
     return replace(summed([a, b], low, high, can_be_nan, quantum, sizes, 1), dtype="f32")
 
 
-def scaled_terms(x, factor):
-    """A factor on a sum may be applied to each of its parts, or to many such sums at once."""
+def scaled_terms(x, factor, product):
+    """A factor on a sum may be applied to many such sums at once, or to each of its parts unless those overflow."""
     terms, size = x.terms, magnitude(factor.low, factor.high)
     positive = np.maximum(terms.positive * (factor.high > 0), terms.negative * (factor.low < 0)) * size
     negative = np.maximum(terms.negative * (factor.high > 0), terms.positive * (factor.low < 0)) * size
     quantum = np.nan_to_num(terms.quantum * quantum_of(factor.low, factor.high), posinf=np.inf)
-    return Terms(terms.count + 2, positive, negative, terms.largest * size, terms.rest * size, quantum)
+    parts = positive, negative, terms.largest * size, terms.rest * size, quantum
+    whole = single_term(*product)._replace(rest=magnitude(*product))[1:]
+    overflows = np.maximum(positive, negative) > LARGEST
+    return Terms(terms.count + 2, *(np.where(overflows, a, b) for a, b in zip(whole, parts, strict=True)))
 
 
 def multiply(a, b):
@@ -241,8 +250,11 @@ def multiply(a, b):
     if a.unrounded or b.unrounded:
         is_exact = (low == high) & (nearest(low) == low)
         low, high = np.where(is_exact, (low, high), widened(low, high, TWO_ULPS))
-    sums = [scaled_terms(x, y) for x, y in ((a, b), (b, a)) if x.terms and x.terms.count > 2]
+    sums = [scaled_terms(x, y, (low, high)) for x, y in ((a, b), (b, a)) if x.terms and x.terms.count > 2]
     fields = {"unrounded": outward(low, high), "terms": sums[0] if sums else None}
+    if sums:  # an infinite factor may meet a part that is 0
+        factor = b if a.terms and a.terms.count > 2 else a
+        is_open = is_open | np.isinf(factor.low) | np.isinf(factor.high)
     return derived([a, b], nearest(low), nearest(high), a.can_be_nan | b.can_be_nan | is_open, **fields)
 
 
@@ -297,7 +309,8 @@ def exponential(x, error):
     low, high = widened(x.low, x.high, TWO_ULPS)
     low, high = widened(np.exp(low), np.exp(high), error)
     low = np.where(low < SMALLEST_NORMAL, 0.0, low)
-    return derived([x], nearest(low), nearest(high), x.can_be_nan, False, is_approximate=True)
+    fields = {"is_approximate": True, "exponentials": frozenset()}
+    return derived([x], nearest(low), nearest(high), x.can_be_nan, False, **fields)
 
 
 # Each rises with its argument. The least argument, and the relative and absolute errors.

@@ -7,6 +7,7 @@ the part of the language that the generators write, and takes these things from 
 - Without `@index_bits(32)`, no index wraps at 32 bits.
 - A tensor whose name starts with `Seen` has each element stored once, from a name. The model checks what the device
   stored there and goes on with it, which holds all other users of that name to the same value.
+- One whose name starts with `Zero` gets the largest of `x - max(x)` in each row. That is 0 unless no `x` is finite.
 """
 
 import operator
@@ -35,13 +36,28 @@ FIELDS = ("low", "high", "can_be_nan", "has_sign")
 def allowed(case, before, after):
     """For each tensor, `Floats`, or an array that is masked where any value will do."""
     kernel = parse_program(make_source(case.source, "test.ph")).kernels["test"]
-    exact_quotients = set()
+    precise = set()
     with np.errstate(all="ignore"):
-        while True:  # a quotient counts as approximate until a run finds that its last bits show
-            model = Model(kernel, case, before, after, frozenset(exact_quotients))
-            if model.shown_quotients <= exact_quotients:
+        while True:  # a quotient or an `exp` may take its rougher form until a run finds that this would show
+            model = Model(kernel, case, before, after, frozenset(precise))
+            if model.on_show <= precise:
                 return model.tensors
-            exact_quotients |= model.shown_quotients
+            precise |= model.on_show
+
+
+def users_of_names(body):
+    """How often each name is mentioned, apart from its declaration and from those of names that nothing needs."""
+
+    def mentions(root):
+        return Counter(node.name for node in tree.walk(root) if isinstance(node, tree.Name))
+
+    users = mentions(body)
+    declarations = [node for node in tree.walk(body) if isinstance(node, tree.Declare)]
+    users.subtract(node.name.name for node in declarations)
+    for node in sorted(declarations, key=lambda node: -node.span.line):
+        if not users[node.name.name]:
+            users.subtract(mentions(node.value))
+    return users
 
 
 def held(array):
@@ -70,12 +86,12 @@ def rearranged(value, move):
 
 
 class Model:
-    def __init__(self, kernel, case, before, after, exact_quotients):
-        self.after, self.exact_quotients, self.shown_quotients = after, exact_quotients, set()
+    def __init__(self, kernel, case, before, after, precise):
+        self.after, self.precise, self.on_show = after, precise, set()
         self.index = np.int32 if "@index_bits(32)" in case.source else np.int64
+        self.operand_type = next((dtype for dtype in ("f16", "bf16") if f"@tensorcore({dtype})" in case.source), None)
         self.tensors = {name: held(array) for name, array in before.items()}
-        self.mentions = Counter(node.name for node in tree.walk(kernel.body) if isinstance(node, tree.Name))
-        self.exp_error = EXP_ERROR_AFTER_DOT if "dot" in self.mentions or "dot_t" in self.mentions else EXP_ERROR
+        self.users = users_of_names(kernel.body)
 
         names, scalars = {"inf": exactly(np.inf), "blocks.x": self.index(case.grid[0])}, iter(case.scalars)
         for attribute in kernel.attributes:
@@ -106,13 +122,16 @@ class Model:
 
     def execute(self, statement, names):
         match statement:
+            case tree.Declare(name=tree.Name(name=name)) if not self.users[name]:
+                pass
             case tree.Declare(mutable=mutable, name=tree.Name(name=name), type=declared):
                 value = self.value(statement.value, names)
                 if declared:
                     shape = [int(self.value(size, names)) for size in declared.sizes]
                     value = self.convert(value, declared.element.name)
                     value = rearranged(value, lambda array: np.broadcast_to(array, shape))
-                names[name] = self.named(value, is_shared=not mutable and self.mentions[name] > 2)
+                is_only_for_one = self.users[name] == 1 and isinstance(value, Floats) and value.dtype == "f32"
+                names[name] = value if is_only_for_one else self.named(value, is_shared=not mutable)
             case tree.Assign(target=target, op=op):
                 value = self.value(statement.value, names)
                 if op:
@@ -142,7 +161,7 @@ class Model:
         return value if terms is value.terms and not value.unrounded else replace(value, unrounded=None, terms=terms)
 
     def shown(self, value):
-        self.shown_quotients |= value.quotients
+        self.on_show |= value.quotients | value.exponentials
         return value
 
     def convert(self, value, dtype):
@@ -206,6 +225,9 @@ class Model:
             tensor[positions] = np.ma.array(stored(value.can_hold), mask=stored(value.can_hold & value.can_fail))
         elif isinstance(tensor, Floats):
             result = self.shown(self.convert(value, tensor.dtype))
+            if statement.target.base.name.startswith("Zero"):
+                is_zero = np.isfinite(result.low) & (result.low <= 0) & (result.high >= 0)
+                result = intervals.select(truth(is_zero), replace(exactly(0.0), has_sign=np.False_), result)
             for name in FIELDS:
                 getattr(tensor, name)[positions] = stored(getattr(result, name))
             if statement.target.base.name.startswith("Seen"):
@@ -245,6 +267,10 @@ class Model:
                 return result
             case tree.Call(callee=tree.Name(name="bitcast"), args=(x, _)):
                 return exactly(self.value(x, names).view(np.float32))
+            case tree.Call(callee=tree.Name(name="exp"), args=(x,)):
+                is_rough = id(node) not in self.precise and (self.users["dot"] or self.users["dot_t"])
+                result = intervals.exponential(self.value(x, names), EXP_ERROR_AFTER_DOT if is_rough else EXP_ERROR)
+                return replace(result, exponentials=frozenset({id(node)} if is_rough else ()))
         return self.call(node.callee.name, [self.value(arg, names) for arg in node.args], names)
 
     def binary(self, op, a, b, node):
@@ -259,7 +285,7 @@ class Model:
             return intervals.compare(op, self.shown(a), self.shown(b))
         if op != "/":
             return ON_FLOATS[op](a, b)
-        result = intervals.divide(a, b, id(node) not in self.exact_quotients or a.is_approximate or b.is_approximate)
+        result = intervals.divide(a, b, id(node) not in self.precise or a.is_approximate or b.is_approximate)
         return result if result.is_approximate else replace(result, quotients=result.quotients | {id(node)})
 
     def call(self, name, args, names):
@@ -277,8 +303,6 @@ class Model:
                 return np.where(x.can_hold, *common_integers(*args[1:]))
             case "abs":
                 return intervals.absolute(x) if isinstance(x, Floats) else abs(x)
-            case "exp":
-                return intervals.exponential(x, self.exp_error)
             case "log" | "sqrt" | "tanh":
                 return intervals.approximate(name, x)
             case "floor" | "ceil" | "round":
@@ -287,8 +311,12 @@ class Model:
                 return intervals.row_sum(x) if isinstance(x, Floats) else x.sum(1, x.dtype, keepdims=True)
             case "rowmax":
                 return intervals.row_max(x) if isinstance(x, Floats) else x.max(1, keepdims=True)
+            case "rowargmax":
+                is_sure = ((x.low == x.high) & ~x.can_be_nan | np.isnan(x.low)).all(1) & ~np.isnan(x.low).all(1)
+                first = (self.shown(x).low == intervals.row_max(x).high).argmax(1)
+                return np.ma.array(first, np.int32, mask=~is_sure)[:, None]
             case "dot" | "dot_t":
-                a, b = (self.named(arg, is_shared=False) for arg in args)
+                a, b = (self.named(self.convert(x, self.operand_type or x.dtype), is_shared=False) for x in args)
                 return intervals.dot(a, b if name == "dot" else b.rearranged(np.transpose))
             case "qdot_t":
                 a, b = (values * np.repeat(scales.low, 32, 1) for values, scales in (args[:2], args[2:]))

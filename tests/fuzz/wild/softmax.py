@@ -45,7 +45,7 @@ def adjusted(d, s):
     )
 
 
-def scores(d, after_dot):
+def scores(d, after_dot, may_be_seen=True):
     """Lines that end with the scores in `s`."""
     lines, s = [], d.scores() if after_dot else f"{d.wild_tensor((d.rows, d.length))}[0 :+ R, j :+ C]"
     for _ in range(d.pick(0, 1, 1, 2, 2, 2, 3)):
@@ -58,7 +58,7 @@ def scores(d, after_dot):
         lines += [f"var s = {s}", d.pick(update, f"if j + C >= N {{\n{update}\n}}")]
     else:
         lines.append(f"{'let' if lines or '(' in s else 'var'} s = {s}")
-    if d.chance(0.2):
+    if may_be_seen and d.chance(0.2):
         lines.append(f"{d.output(prefix='Seen')} = s")
     return "\n".join(lines)
 
@@ -115,13 +115,36 @@ def tile_softmax(d):
         top = "rowmax(s)"
     else:
         contents = {"specials": (NAN, INF, -INF, -1e30, -1e9, -MOST, 1e30), "share": 0.3}
-        top = f"{d.tensor('In', 'f32', (d.rows, 1), 9, unit=d.pick(1.0, 0.125, 4096.0), **contents)}[0 :+ R, 0 :+ 1]"
+        shape, place = d.pick(((d.rows, 1), "[0 :+ R, 0 :+ 1]"), ((1, d.length), "[0 :+ 1, j :+ C]"))
+        top = d.tensor("In", "f32", shape, 9, unit=d.pick(1.0, 0.125, 25.0, 4096.0), **contents) + place
     result = d.pick("p", "p / rowsum(p)", "s - top - log(rowsum(p))") if is_own else "p"
     return f"""
     {d.loop()}
       {scores(d, after_dot=d.chance(0.6 if is_own else 0.95))}
       let top = {top}
       {weights(d, "top")[0]}
-      {d.output(d.pick("f32", "f32", d.half))} = {result}
+      {d.output(d.pick("f32", d.half))} = {result}
     }}
+    """
+
+
+def two_pass_softmax(d):
+    """The scores are computed again after their maximum is known, and must come out the same."""
+    again = scores(d, after_dot=d.chance(0.7), may_be_seen=False)
+    return f"""
+    var top: tile<f32>[R, 1] = -inf
+    {d.loop()}
+      {again}
+      top = max(top, rowmax(s))
+    }}
+    var total: tile<f32>[R, 1] = 0.0
+    var highest: tile<f32>[R, 1] = -inf
+    {d.loop()}
+      {again}
+      {weights(d, "top")[0]}
+      total += rowsum(p)
+      {"highest = max(highest, rowmax(s - top))" * (is_checked := d.chance(0.6))}
+    }}
+    {d.tensor("Out", "f32", (d.rows, 1))}[0 :+ R, 0 :+ 1] = total
+    {f"{d.tensor('Zero', 'f32', (d.rows, 1))}[0 :+ R, 0 :+ 1] = highest" * is_checked}
     """
