@@ -116,6 +116,8 @@ PROGRAMS = {
     "strip_mined_row": on_rows(f"var t = X[0, 0 :+ 65536]\n{chain('t = t * t + t')}\nY[0, 0 :+ 1] = rowsum(t)"),
     "hashed_offset": on_rows(f"var a = ctx.block.x\nvar b = f\n{chain(MIXED)}\nY[a, b :+ 32] = X[b, a :+ 32]"),
     "halves_in_a_loop": matmul(inside="var j = k\n" + chain("j = j / 2 + (j + 1) / 2"), left="A[m :+ 64, j :+ 64]"),
+    "squared_constant": on_rows(f"let a = f + 3 - f\n{chain('let a = a * a')}\nY[0, a :+ 32] = 1.0"),
+    "squared_multiple": on_rows(f"var a = 2 * ctx.block.x\n{chain('a = a * a')}\nY[0, a :+ 32] = 1.0"),
     "nest_of_thread_stores": on_rows(nest("for i in range(f) { barrier()", "I[ctx.thread] = i")),
     "nest_of_grid_barriers": on_rows(
         nest("for i in range(f) { grid_barrier()", "I[ctx.block.x] = i", 30), "@persistent(2)"

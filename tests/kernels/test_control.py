@@ -195,3 +195,20 @@ def test_nested_loops_may_carry_a_tile_that_nothing_reads(device, data):
     x, y = data.whole(8), blank(8)
     launch(source, device, x, y, 3, grid=(1,))
     assert_same(y, x + 2)
+
+
+def test_a_counting_while_inside_another(device):
+    source = """
+    kernel test(Y: tensor<i32>[4, 32], n: i32) {
+      var i = 0
+      while i < n {
+        var j = 0
+        while j < i {
+          Y[j, :] += 1
+          j += 1
+        }
+        i += 1
+      }
+    }"""
+    launch(source, device, y := guarded(np.zeros((4, 32)), "i32"), 4, grid=(1,))
+    assert_same(y, [[3], [2], [1], [0]])

@@ -34,7 +34,7 @@ from phobos.passes.job import Job
 
 
 def normalize_loops(job: Job) -> None:
-    for loop in find(job.kernel.func, scf.WhileOp):
+    for loop in reversed(find(job.kernel.func, scf.WhileOp)):  # inner loops first, since a body is cloned
         _count(job, loop)
     for counted in reversed(find(job.kernel.func, scf.ForOp)):
         _derive_from_counter(job, counted)
