@@ -10,9 +10,10 @@ from xdsl.dialects import arith
 from xdsl.ir import SSAValue
 
 from phobos.codegen import numbers, positions, ptx
+from phobos.codegen.assembly import run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.halves import packed_fma
-from phobos.codegen.llvm import Value, all_of
+from phobos.codegen.llvm import Guard, Value, all_of
 from phobos.codegen.shared import SharedTile
 from phobos.codegen.words import type_of
 from phobos.ir import ops
@@ -105,8 +106,8 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [numbers.divide_roughly(a, b, decided(op, "by_one_or_more")) for a, b in zip(*args, strict=True)]
     elif decided(op, "skips_ones"):
         results = _scale_unless_by_one(e, *(args if shape_of(op.args[0]) == shape_of(op.result) else args[::-1]))
-    elif decided(op, "is_likely") and operands_if(op.args[1], "fma"):
-        results = _likely_fma(e, op, args[0], args[2])
+    elif decided(op, "is_shortcut") and operands_if(op.args[1], "fma"):
+        results = _shortcut(e, op, args[0], args[2])
     elif fn in ("add", "sub") and any(map(contracted_factors, op.args)):
         results = _contracted(e, op, args)
     elif decided(op, "contracted"):
@@ -117,13 +118,35 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [positions.distance(e, op, a, b) for a, b in zip(*args, strict=True)]
     else:
         results = [numbers.apply(fn, *row) for row in zip(*args, strict=True)]
+    if decided(op, "is_likely"):
+        _vote_early(e, results, args[0], args[1][0])
     return results if is_tile(op.result) else results[0]
 
 
+def _holds_in_warp(e: Emitter, conditions: Sequence[Value], test: Guard | None = None) -> Value:
+    """Whether all the conditions hold in all lanes. `test` is a cheaper way to ask that for this lane."""
+    distinct = dict.fromkeys(conditions)
+    key = "holds in warp", frozenset(map(str, distinct))
+    return e.f.once(key, lambda: ptx.vote(e.f.of(all_of(distinct) if test is None else test, "i1"), "all"))
+
+
+def _vote_early(e: Emitter, conditions: Sequence[Value], sizes: Sequence[Value], bound: Value) -> None:
+    """Votes on `sizes <= bound` where it is computed, so that the branch on it does not wait.
+
+    Only the largest size is compared, or a predicate for each would be held until then. That passes over a NaN,
+    which makes either side of the branch give NaN.
+    """
+    level = list(dict.fromkeys(sizes))
+    while len(level) > 1:
+        pairs = zip(level[::2], level[1::2], strict=False)
+        level = [numbers.apply("max", a, b) for a, b in pairs] + level[len(level) // 2 * 2 :]
+    _holds_in_warp(e, conditions, numbers.apply("le", level[0], bound))
+
+
 def _scale_unless_by_one(e: Emitter, values: Sequence[Value], factors: Sequence[Value]) -> list[Value]:
-    are_ones = all_of(numbers.apply("eq", factor, e.f.constant(factor.type, 1)) for factor in dict.fromkeys(factors))
+    are_ones = [numbers.apply("eq", factor, e.f.constant(factor.type, 1)) for factor in dict.fromkeys(factors)]
     return e.f.branch(
-        ptx.vote(e.f.of(are_ones, "i1"), "all"),
+        _holds_in_warp(e, are_ones),
         lambda: values,
         lambda: [numbers.apply("mul", value, factor) for value, factor in zip(values, factors, strict=True)],
     )
@@ -141,23 +164,23 @@ def _contracted(e: Emitter, op: ops.ElementwiseOp, args: Sequence[Sequence[Value
     return [numbers.apply("fma", *row) for row in zip(a, b, c, strict=True)]
 
 
-def _likely_fma(e: Emitter, op: ops.ElementwiseOp, conditions: Sequence[Value], others: Sequence[Value]) -> list[Value]:
-    """`where(condition, fma(x, slope, offset), other)`, for a condition that nearly always holds in the whole warp.
+def _shortcut(e: Emitter, op: ops.ElementwiseOp, conditions: Sequence[Value], general: Sequence[Value]) -> list[Value]:
+    """`where(condition, fma(x, slope, offset), general)`, whose `general` is right everywhere, but costs more.
 
-    A branch skips the selects, and LLVM sinks what computes `other` into it. The `fma`s stay after the branch, among
-    their users. The rare side hands them its finished results, with a slope of 1 and offsets of -0.
+    It is computed only if the condition fails somewhere in the warp: LLVM sinks it into that side of a branch. The
+    `fma`s stay after the branch, among their users. The rare side hands them finished results, a slope of 1 and -0.
     """
     xs, slopes, offsets = (spread(e, arg, op.result) for arg in operands_if(op.args[1], "fma"))
     shared_slopes, shared_offsets = list(dict.fromkeys(slopes)), list(dict.fromkeys(offsets))
+    one, zero = e.f.constant("float", 1.0), e.f.constant("float", -0.0)
+    usual = [*xs, *shared_slopes, *shared_offsets]
+    rare = [*general, *(one for _ in shared_slopes), *(zero for _ in shared_offsets)]
 
-    def rare() -> list[Value]:
-        fmas = [numbers.apply("fma", *row) for row in zip(xs, slopes, offsets, strict=True)]
-        results = [e.f.select(*row) for row in zip(conditions, fmas, others, strict=True)]
-        one, zero = e.f.constant("float", 1.0), e.f.constant("float", -0.0)
-        return [*results, *[one] * len(shared_slopes), *[zero] * len(shared_offsets)]
+    def rarely() -> list[Value]:
+        run(e.f, "bar.warp.sync", -1)  # harmless, and it keeps LLVM from making selects of the branch
+        return rare
 
-    holds = ptx.vote(e.f.of(all_of(dict.fromkeys(conditions)), "i1"), "all")
-    joined = iter(e.f.branch(holds, lambda: [*xs, *shared_slopes, *shared_offsets], rare))
+    joined = iter(e.f.branch(_holds_in_warp(e, conditions), lambda: usual, rarely))
     new_xs = [next(joined) for _ in xs]
     new_slopes = {slope: next(joined) for slope in shared_slopes}
     new_offsets = {offset: next(joined) for offset in shared_offsets}

@@ -36,12 +36,16 @@ from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.passes.cleanup import clean_up
 from phobos.passes.editing import (
     after_definition,
+    ancestor_in,
     feeds_of,
     find,
     in_loop,
     inputs,
+    is_pure,
     move_before,
     operands_if,
+    positions,
+    recipe,
     splat_of,
 )
 from phobos.passes.job import Job
@@ -130,6 +134,12 @@ class _Form:
 def _scaled(builder: Builder, value: SSAValue, factors: Sequence[_Factor]) -> SSAValue:
     for factor in factors:
         value = factor.apply(builder, value)
+    return value
+
+
+def _marked(value: SSAValue, **decisions: bool) -> SSAValue:
+    assert isinstance(value.owner, Operation)
+    decide(value.owner, **decisions)
     return value
 
 
@@ -279,18 +289,42 @@ class _Rewriter:
         def constant(number: float) -> SSAValue:
             return builder.constant(number, F32)
 
-        outer = _scaled(builder, constant(LOG2_E if is_natural else 1.0), form.outer)
-        slope = builder.elementwise("mul", form.slope, outer) if form.slope else _scaled(builder, outer, form.inner)
+        builder = self._earliest_place(op, form)
+        base = constant(LOG2_E if is_natural else 1.0)
+        outer = _scaled(builder, base, form.outer)
         offset = builder.elementwise("mul", form.offset, outer)
         untested = form.outer if form.slope else form.inner + form.outer
         are_fine = _are_moderate(builder, [builder.elementwise("abs", factor.by) for factor in untested])
         # One comparison for each row also tests the factors. A NaN fails it.
         bound = builder.elementwise("select", are_fine, constant(MOST_OFFSET), constant(-1.0))
-        is_small = builder.elementwise("le", builder.elementwise("abs", offset), bound)
-        written = builder.elementwise("mul", op.args[0], constant(LOG2_E)) if is_natural else op.args[0]
+        is_small = _marked(builder.elementwise("le", builder.elementwise("abs", offset), bound), is_likely=True)
+
+        builder = Builder.before(op)
+        slope = builder.elementwise("mul", form.slope, outer) if form.slope else _scaled(builder, outer, form.inner)
+        short = form.scores, slope, offset
+        written = op.args[0], base, constant(-0.0)
+        either = [builder.elementwise("select", is_small, a, b) for a, b in zip(short, written, strict=True)]
         exponent = builder.elementwise(
-            "select", is_small, builder.elementwise("fma", form.scores, slope, offset), written
+            "select", is_small, builder.elementwise("fma", *short), builder.elementwise("fma", *either)
         )
-        assert isinstance(exponent.owner, Operation)
-        decide(exponent.owner, is_likely=True)
-        return builder.elementwise("exp2", exponent)
+        return builder.elementwise("exp2", _marked(exponent, is_shortcut=True))
+
+    def _earliest_place(self, op: Operation, form: _Form) -> Builder:
+        """Where to test the offset: while the product still runs, if the offset does not depend on it."""
+        assert form.offset
+        block, loop = form.dot.parent, form.dot.parent_op()
+        if not block or not loop or op.parent is not block:
+            return Builder.before(op)
+        needed = [form.offset, *(factor.by for factor in (form.outer if form.slope else form.inner + form.outer))]
+        order, effects = positions(block), self.job.effects
+        late = [step for step in recipe(loop, needed) if order[ancestor_in(block, step)] >= order[form.dot]]
+        for step in late:
+            is_movable = is_pure(step) or (isinstance(step, ops.LoadOp) and effects.read_only(step.memory))
+            if not is_movable or isinstance(step, ops.DotOp):
+                return Builder.before(op)
+        anchor = next(other for other in order if order[other] > order[form.dot] and other not in late)
+        for step in late:
+            move_before(step, anchor)
+        builder = Builder.before(anchor)
+        builder.location = op.location
+        return builder
