@@ -72,6 +72,22 @@ def test_slices_and_windows_at_the_ends_of_the_index(device, data, bits):
     np.testing.assert_array_equal(y, wanted)
 
 
+@both_widths
+def test_a_window_that_has_no_end(device, data, bits):
+    source = f"""@index_bits({bits}) @launch(32)
+    kernel test(X: tensor<f32>[N], Y: tensor<f32>[3, 8], start: i32, most: i{bits}) {{
+      let by_length = window(X[start :+ most], -1.0)
+      Y[0, :] = by_length[-2 :+ 8]
+      let by_end = window(X[:most], -1.0)
+      Y[1, :] = by_end[-start :+ 8]
+      let backward = window(X[-start :+ -most], -1.0)
+      Y[2, :] = backward[start :+ 8]
+    }}"""
+    x, y = data.whole((16,)) + 9, np.zeros((3, 8), f32)
+    launch(source, device, x, y, 3, 2 ** (bits - 1) - 1, grid=(1,))
+    np.testing.assert_array_equal(y, [[-1, -1, *x[3:9]], [-1, -1, -1, *x[:5]], [-1] * 8])
+
+
 def test_a_quotient_by_zero_as_a_start_stays_inside(device, data):
     source = "kernel test(T: tensor<f32>[N], E: tensor<f32>[Z]) { T[(N - N / 2 * 2 + 3) / Z :+ 8] = 1.0 }"
     t = data.whole((16,))

@@ -115,8 +115,8 @@ def _position_and_edge(cx: Context, view: View, axis: int, edge: Value) -> tuple
     if ids := view.picks.get(axis):
         column = cx.builder.reshape(ids.ssa, (size,) + (1,) * (len(view.shape) - axis - 1))
         return cx.builder.convert(column, I64), cx.ssa(convert(cx, edge, I64))
-    near = calculate(cx, "max", calculate(cx, "min", calculate(cx, "sub", edge, view.offsets[axis]), size), 0)
-    return cx.builder.iota(axis - len(view.shape), size), cx.ssa(convert(cx, near, I32))
+    ends = [cx.ssa(convert(cx, end, I64)) for end in (edge, view.offsets[axis])]
+    return cx.builder.iota(axis - len(view.shape), size), cx.builder.elementwise("distance", *ends, dtype=I32)
 
 
 def _load_clamped(cx: Context, view: View, chunk: View) -> SSAValue:

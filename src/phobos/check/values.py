@@ -103,6 +103,7 @@ class View(Tile):
     masked: bool = False  # its own slices may reach outside it
     window: Window | None = None
     is_element: bool = False  # every subscript was a point, so it reads as a scalar
+    long_axes: frozenset[int] = frozenset()  # given as `start :+ length`, with a length so long that the sum may wrap
     picks: Mapping[int, Computed] = field(default_factory=dict)  # for each picked axis, its positions in the memory
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
-from phobos.check.arithmetic import as_index, calculate
+from phobos.check.arithmetic import apply, as_index, calculate
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Scalar, Size, Value, View, Window, shape_text
 from phobos.contract import Formula
@@ -19,6 +19,7 @@ from phobos.ir import threads
 from phobos.ir.builder import integer
 from phobos.ir.types import Memory, MemoryType, memory_of, value_type
 from phobos.limits import MAX_RANK, MAX_TILE_ELEMENTS
+from phobos.target import MAX_EXTENT, MAX_NARROW_EXTENT
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,11 @@ def slice_view(cx: Context, view: View, cuts: Sequence[Cut]) -> View:
         for axis, (cut, length, size) in enumerate(zip(cuts, lengths, view.shape, strict=True)):
             _keep_within(cx, cut, length, size, f"axis {axis} of `{view.name}`")
     offsets = tuple(calculate(cx, "add", offset, cut.start) for offset, cut in zip(view.offsets, cuts, strict=True))
-    return replace(view, shape=tuple(lengths), offsets=offsets, site=cx.site, masked=False, is_element=is_element)
+    part = replace(view, shape=tuple(lengths), offsets=offsets, site=cx.site, masked=False, is_element=is_element)
+    is_long = [not isinstance(length, int) or length > MAX_TILE_ELEMENTS for length in lengths]
+    long_axes = [axis for axis, cut in enumerate(cuts) if cut.length and is_long[axis]]
+    long_axes += [axis for axis in view.long_axes if is_long[axis] and not cuts[axis].end]
+    return replace(part, long_axes=frozenset(long_axes))
 
 
 def _keep_within(cx: Context, cut: Cut, length: Size, size: Size, what: str) -> None:
@@ -164,7 +169,17 @@ def constant_shape(cx: Context, view: View) -> tuple[int, ...]:
 
 
 def ends_of(cx: Context, view: View) -> tuple[Value, ...]:
-    return tuple(calculate(cx, "add", offset, size) for offset, size in zip(view.offsets, view.shape, strict=True))
+    ends = [calculate(cx, "add", offset, size) for offset, size in zip(view.offsets, view.shape, strict=True)]
+    for axis in view.long_axes:
+        start, length = view.offsets[axis], cx.size_value(view.shape[axis])
+        if cx.form(start) != cx.form(0) and is_tensor(view):
+            # An end that wraps moves to a round number past the tensor, or to its negation, and so stays aligned.
+            far = MAX_NARROW_EXTENT if cx.index.bits == 32 else MAX_EXTENT + 1
+            is_backward = calculate(cx, "lt", length, 0)
+            has_wrapped = calculate(cx, "ne", calculate(cx, "lt", ends[axis], start), is_backward)
+            beyond = apply(cx, "select", [is_backward, cx.integer(-far), cx.integer(far)], cx.index)
+            ends[axis] = apply(cx, "select", [has_wrapped, beyond, ends[axis]], cx.index)
+    return tuple(ends)
 
 
 def windowed(cx: Context, view: View, fill: Value | None = None) -> View:

@@ -9,7 +9,7 @@ from phobos.check import arithmetic, places, tiles, views
 from phobos.check.arithmetic import assignable, check_number, computed_in, convert
 from phobos.check.calls import Call
 from phobos.check.values import Computed, Entity, Tile, Value, View, describe, has_axes, shape_text
-from phobos.dtypes import F32, I8, I32
+from phobos.dtypes import F32, I8, I32, I64, U32
 from phobos.ir.types import memory_of
 
 
@@ -94,10 +94,10 @@ def gather(call: Call) -> Value:
     if table.picks or len(table.shape) > 2 or (len(table.shape) == 2 and memory_of(table.memory).shape[0] != 1):
         copy = tiles.compute(cx, table)  # one row of a larger memory
         table = views.allocate(cx, table.dtype, tiles.own_shape(cx, copy)[-1:], table.name, copy.ssa)
-    wide = convert(cx, positions.value, positions.value.dtype if positions.value.dtype.bits == 64 else I32)
-    shifted = (
-        arithmetic.calculate(cx, "add", wide, table.offsets[-1]) if cx.form(table.offsets[-1]) != cx.form(0) else wide
-    )
+    is_shifted = cx.form(table.offsets[-1]) != cx.form(0)
+    may_be_far = views.is_tensor(table) and cx.index == I64 and (is_shifted or positions.value.dtype == U32)
+    wide = convert(cx, positions.value, I64 if may_be_far or positions.value.dtype == I64 else I32)
+    shifted = arithmetic.calculate(cx, "add", wide, table.offsets[-1]) if is_shifted else wide
     tile = tiles.compute(cx, shifted)
     return Computed(table.dtype, table.dtype, tile.shape, cx.builder.gather(table.memory, tile.ssa))
 
