@@ -48,6 +48,7 @@ def test_a_tile_meets_all_bits_of_a_scalar(device):
         "max(a, t)": lambda t, a: low_word(max(t, a)),
         "where(t < 3000000000, 1, 0)": lambda t, a: 1,
         "where(t == 0xFFFFFFFD, 1, 0)": lambda t, a: t == -3,
+        "a >> (t & 63)": lambda t, a: low_word(a >> (t & 63)),
         "t ^ a": lambda t, a: low_word(t ^ a),
         "i64(t + a)": lambda t, a: low_word(t + a),
     }
@@ -107,6 +108,10 @@ def test_unsigned_scalars_zero_extend(device, bits):
         "i32(U[0]) >> 28": -1,
         "word(B[0 :+ 4]) >> 28": 15,
         "u32(-1) >> 31": 1,
+        "bitcast(U[0], i32) >> 28": -1,
+        "max<over ctx.lane>(U[ctx.lane & 1])": big,
+        "argmax<over ctx.lane>(U[1 - (ctx.lane & 1)])": 1,
+        "shfl<from 0>(U[ctx.lane & 1]) >> 28": 15,
         "shifted": big >> 8,
         "largest": big,
         "difference": -2,

@@ -27,7 +27,8 @@ from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.synchronization import barrier
 from phobos.check.values import Binding, Constant, Function, Scalar, Value, describe, retyped
-from phobos.dtypes import BOOL, I32
+from phobos.check.widths import as_word, is_word
+from phobos.dtypes import BOOL, I32, I64
 from phobos.ir import threads
 from phobos.ir.builder import integer
 from phobos.syntax import habits, tree
@@ -78,7 +79,8 @@ def shuffle(call: Call) -> Value:
         lane = apply(cx, "select", [calculate(cx, "lt", lane, LANES), lane, cx.integer(0)], cx.index)
     elif isinstance(lane, Constant):  # the hardware reads five bits
         lane = calculate(cx, "and", lane, LANES - 1)
-    return _shuffled(cx, call.scalar(0).value, modes[0], lane, LANES if modes[0] == "xor" else width)
+    value = call.scalar(0).value
+    return as_word(_shuffled(cx, value, modes[0], lane, LANES if modes[0] == "xor" else width), is_word(value))
 
 
 def _group(call: Call) -> tuple[str, int]:
@@ -129,10 +131,17 @@ def _number(call: Call) -> Value:
     return retyped(convert(call.cx, operand.value, computed_in(operand.value.dtype)), operand.value.dtype)
 
 
+def _orderable(cx: Context, value: Value) -> Value:
+    """In a type whose order is that of the numbers."""
+    return convert(cx, value, I64) if is_word(value) else value
+
+
 def fold(fn: str, call: Call) -> Value:
     """`fn` is `add`, `max` or `min`."""
     cx, group, value = call.cx, _group(call), _number(call)
-    return _fold(cx, *group, [value], lambda a, b: [apply(cx, fn, [*a, *b], value.dtype, value.held)])[0]
+    wide = value if fn == "add" else _orderable(cx, value)
+    (result,) = _fold(cx, *group, [wide], lambda a, b: [apply(cx, fn, [*a, *b], wide.dtype, wide.held)])
+    return result if wide is value else as_word(convert(cx, result, value.dtype))
 
 
 def vote(mode: str, call: Call) -> Value:
@@ -150,7 +159,7 @@ def vote(mode: str, call: Call) -> Value:
 
 
 def argmax(call: Call) -> Value:
-    cx, (group, width), value = call.cx, _group(call), _number(call)
+    cx, (group, width), value = call.cx, _group(call), _orderable(call.cx, _number(call))
 
     def combine(a: Partial, b: Partial) -> Partial:
         best = apply(cx, "max", [a[0], b[0]], value.dtype, value.held)  # which passes over a NaN

@@ -9,10 +9,11 @@ from xdsl.dialects.builtin import ArrayAttr, StringAttr
 from xdsl.ir import SSAValue
 
 from phobos.check import tiles, views
-from phobos.check.arithmetic import condition, settle
+from phobos.check.arithmetic import condition, convert, settle
 from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.values import Tile, Value
+from phobos.check.widths import is_word
 from phobos.dtypes import F32, F64, I32, I64
 from phobos.ir import threads
 from phobos.ir.types import dtype_of
@@ -69,6 +70,7 @@ def _rows(cx: Context, label: str, memory: SSAValue, shape: tuple[int, ...], out
 def show(call: Call) -> None:
     cx = call.cx
     items = [entity if isinstance(entity, str) else call[i].value for i, entity in enumerate(call.entities)]
+    items = [convert(cx, item, I64) if isinstance(item, Value) and is_word(item) else item for item in items]
     plain = [
         item if isinstance(item, str) else cx.ssa(settle(cx, item)) for item in items if not isinstance(item, Tile)
     ]

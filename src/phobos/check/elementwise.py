@@ -8,6 +8,7 @@ from phobos.check import arithmetic
 from phobos.check.arithmetic import apply, assignable, check_shapes, convert, operate, readable, settle
 from phobos.check.calls import Call
 from phobos.check.values import Constant, Iota, Mapped, Tile, Value, describe
+from phobos.check.widths import as_word
 from phobos.dtypes import BOOL, F16, I8, I32, I64, U16, DType
 
 
@@ -79,7 +80,7 @@ def bitcast(call: Call) -> Value:
     cx, operand, dtype = call.cx, call[0], call.entities[1]
     if not isinstance(dtype, DType):
         raise cx.error(f"the second argument of `bitcast` is a type, but {call.text(1)} is {describe(dtype)}")
-    value = settle(cx, operand.value)
+    value = as_word(settle(cx, operand.value), False)
     if value.dtype == cx.index and not isinstance(value, Tile):  # an index has lost its element's width
         value = convert(cx, value, {8: I8, 16: U16, 32: I32}.get(dtype.bits, value.dtype))
     if value.dtype.bits != dtype.bits or BOOL in (dtype, value.dtype):

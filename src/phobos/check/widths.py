@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from phobos.check.values import Constant, Mapped, Scalar, Tile, Value
+from phobos.check.values import Constant, Mapped, Scalar, Value
 from phobos.dtypes import I64
 
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
@@ -50,7 +50,7 @@ def _exceeds(value: Value, limit: int) -> bool:
 def needs_64_bits(fn: str, values: Sequence[Value]) -> bool:
     """Whether a function whose type has 32 bits or fewer would go wrong on only the low bits of its scalars."""
     if fn == "shr":
-        return is_word(values[0]) and not isinstance(values[1], Tile)
+        return _exceeds(values[0], 2**31)
     # Equality with a word or a pattern means having its bits.
     limit = 2**32 if fn in ("eq", "ne") else 2**31
     return fn in _TAKE_ALL_BITS and any(_exceeds(value, limit) for value in values)
