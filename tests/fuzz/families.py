@@ -8,14 +8,15 @@ from fuzz.wild.draft import Draft
 
 # The writer of each family of wild programs, and its share of the seeds in percent. The other seeds are tame.
 WILD = {
-    "attention": (softmax.online_softmax, 15),
+    "attention": (softmax.online_softmax, 14),
     "two-pass": (softmax.two_pass_softmax, 5),
     "softmax": (softmax.tile_softmax, 8),
     "factors": (arithmetic.scaled_sums, 8),
     "operands": (arithmetic.computed_operands, 5),
     "quotients": (arithmetic.quotients, 5),
-    "names": (arithmetic.shared_names, 10),
-    "hashes": (integers.hashes, 16),
+    "names": (arithmetic.shared_names, 9),
+    "hashes": (integers.hashes, 12),
+    "counters": (integers.counters, 7),
     "widths": (integers.widths, 7),
     "persistent": (persistent.phases, 4),
     "chains": (chains.chains, 3),

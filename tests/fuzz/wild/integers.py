@@ -19,7 +19,7 @@ def hashed(d, x, bits=32):
             f"(({x} + 1) << {bits - d.pick(1, 2, 3, 5)})",
             f"({x} * {multiplier} {d.pick('>> 7', '/ 8', '/ 3', '^ 40503', '| 8')})",
             f"abs({x} * {2 ** (bits - 2)})",
-            lambda x=x: f"({x} {d.pick('+', '*', '-')} {d.scalar(d.pick(*EDGES_32))})",
+            lambda x=x: f"({x} {d.pick('+', '*', '-')} i{bits}({d.scalar(d.pick(*EDGES_32))}))",
         )
     return x
 
@@ -118,6 +118,65 @@ def hashes(d):
     return "\n".join([d.loop(), *(d.pick(*kinds) for _ in range(d.pick(1, 2, 3))), "}"])
 
 
+def counters(d):
+    """Loops and variables at the ends of the index's range, where one more step would wrap."""
+    bits = d.pick(32, 32, 32, 64)
+    d.header.append(f"@index_bits({bits})")
+    top, step = 2 ** (bits - 1) - 1, d.pick(d.depth, d.depth, d.depth, 1, 5, 2 ** (bits - 2))
+    span = min(top, step * d.pick(1, 2, 3, 6) - d.pick(0, 0, 3) * (step > 3))
+    first = d.pick(top - span, top - span, top - span - 8, -top - 1, -top + 15, -8, 0)
+
+    def number(value):
+        is_literal = d.chance(0.4) and value >= -top
+        return f"({value})" if is_literal else d.scalar(value, f"i{bits}")
+
+    low, high = number(first), number(min(top, first + span))
+    if d.chance(0.1):
+        low, high = high, number(d.pick(first, -top - 1))  # no iterations, though the difference may wrap
+    width = 3 * d.depth
+    left, right = d.operand((d.rows, width), 0), d.operand((d.columns, width), 0)
+    line, tally = d.tensor("Out", "i32", (1, width)), d.tensor("Out", "i64", (1,))
+
+    def start():
+        return d.pick(*[f"k - {low}"] * 3, "k", "k % 32", "(k & 31)", "h", "h % 48", f"{high} - k", "k + h", "k * 2")
+
+    def use():
+        at = start()
+        return d.pick(
+            *[f"acc += dot_t({left}[0 :+ R, {at} :+ D], {right}[0 :+ C, {at} :+ D])"] * 3,
+            f"acc += f32({left}[0 :+ R, {at} :+ C])",
+            f"{line}[0, {at} :+ 8] += 1",
+            f"atomic_add({line}[0 :+ 1, {at} :+ 8], 1)",
+            lambda: f"{line}[0, {at} : {start()}] = k % 100",
+            f"{tally}[0] = {at}",
+        )
+
+    def test():
+        limit = d.pick(high, low, "h", lambda: number(min(top, first + step)))
+        return (
+            f"{d.pick('k', 'k', f'k + {step}', 'k * 2', f'k - {low}', 'k - 9')} {d.pick('<', '<=', '>', '>=')} {limit}"
+        )
+
+    body = "\n".join(use() for _ in range(d.pick(1, 1, 2)))
+    body = d.pick(
+        *[body] * 3,
+        lambda: f"if {test()} {{\n{body}\n}}",
+        lambda: f"if {test()} {{\n{d.pick('break', 'continue')}\n}}\n{body}",
+        lambda: f"{body}\nif {test()} {{\nbreak\n}}",
+    )
+    advance = d.pick("h += 16", "h -= 8", f"h += {2 ** (bits - 2) + 8}", "h = h * 1640531527 + 8", "h += k")
+    head = f"for{d.pick('', '', '', '<unroll 2>', '<unroll 3>')} k in range({low}, {high}, {step}) {{"
+    return f"""
+    var acc: tile<f32>[R, C] = 0.0
+    var h = {number(d.pick(0, 8, top - 7, top - 23, -top - 1, -top + 7))}
+    {head}
+      {body}
+      {advance}
+    }}
+    {d.tensor("Out", "f32", (d.rows, d.columns))}[0 :+ R, 0 :+ C] = acc
+    """
+
+
 def widths(d):
     """Scalars that do not fit the tiles beside them, and the types that are only for storage."""
 
@@ -157,6 +216,11 @@ def widths(d):
     def wide_tile():
         return f"{d.output('i64')} = i64(iota(1) + iota(0)) {d.pick('*', '+', '-', '^')} {wide()}"
 
+    def wide_operand():
+        x = f"{d.tensor('In', 'i32', (d.rows, d.length), 9, specials=EDGES_32, share=0.3)}[0 :+ R, j :+ C]"
+        form = d.pick("{} / {}", "{} % {}", "min({}, abs({}))", "max({}, -abs({}))", "{} + {}", "{} * {}", "{} & {}")
+        return f"{d.output('i32')} = {form.format(x, wide())}"
+
     def unsigned_scalar():
         x, dtype = f"{unsigned((d.iterations,))}[j / C]", d.pick("i64", "f32")
         value = d.pick(f"{dtype}({x})", f"{dtype}({x})", f"{x} >> 4", f"{x} / 3", f"{x} % 10", f"where({x} > 9, 1, 0)")
@@ -188,6 +252,15 @@ def widths(d):
         left, keep = d.operand((d.rows, d.depth), 0), d.tensor("Keep", "bool", (d.length, d.depth), 1)
         return f"{d.output()} = dot_t({left}[0 :+ R, 0 :+ D], {d.half}(where({keep}[j :+ C, 0 :+ D], 1.0, 0.0)))"
 
-    kinds = (comparison, comparison, far_slice, wide_tile, unsigned_scalar, unsigned_scalar, unsigned_tile)
+    kinds = (
+        comparison,
+        comparison,
+        far_slice,
+        wide_tile,
+        wide_operand,
+        unsigned_scalar,
+        unsigned_scalar,
+        unsigned_tile,
+    )
     kinds += (unsigned_tile, unsigned_operand, bools, bools, bool_operand)
     return "\n".join([d.loop(), *(d.pick(*kinds) for _ in range(d.pick(1, 2))), "}"])

@@ -145,6 +145,7 @@ def in_any_order(sources, low, high, can_be_nan, terms):
     flushed = np.where(is_exact, 0.0, terms.count * SMALLEST_NORMAL)
     # Terms far below the last bit of the largest cannot move it, even where sums are truncated.
     error = np.where(is_exact, 0.0, np.minimum(relative * mass, 64 * terms.rest)) + flushed
+    error += np.where(is_exact, 0.0, mass * 2.0**-48)  # they can break a tie, though, and `f64` would lose them
     least, most = widened(low, high, relative, flushed)
     least = np.where(terms.negative == 0, np.maximum(low - error, np.maximum(least, np.minimum(low, 0))), low - error)
     can_rise, can_fall = (np.isinf(nearest(side + error)) for side in (terms.positive, terms.negative))

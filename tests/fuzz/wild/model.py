@@ -21,6 +21,7 @@ from support.arrays import NAMES, TYPES
 
 from phobos.syntax import make_source, parse_program, tree
 
+LONGEST_SLICE = 4096
 EXP_ERROR, EXP_ERROR_AFTER_DOT = 1e-6, 3e-4
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 COMPARISONS |= {"==": operator.eq, "!=": operator.ne}
@@ -75,14 +76,17 @@ def truth(holds):
     return Truth(np.asarray(holds), ~np.asarray(holds))
 
 
-def common_integers(a, b):
+def common_type(a, b):
     """A scalar never widens a tile."""
-    dtype = np.result_type(*[x.dtype for x in (a, b) if x.ndim] or [a.dtype, b.dtype])
-    return a.astype(dtype), b.astype(dtype)
+    return np.result_type(*[x.dtype for x in (a, b) if x.ndim] or [a.dtype, b.dtype])
 
 
 def rearranged(value, move):
     return value.rearranged(move) if isinstance(value, Floats) else move(value)
+
+
+class Jump(Exception):
+    """A `break` or `continue`, in a program with one CTA."""
 
 
 class Model:
@@ -118,7 +122,11 @@ class Model:
             for group, counter in zip(groups, counters, strict=False):
                 for number in counter:
                     counted = [names.new_child({statement.name.name: self.index(number)}) for names in group]
-                    self.in_step(statement.body, counted)
+                    try:
+                        self.in_step(statement.body, counted)
+                    except Jump as jump:
+                        if jump.args == ("break",):
+                            break
 
     def execute(self, statement, names):
         match statement:
@@ -149,6 +157,10 @@ class Model:
             case tree.If(arms=arms, otherwise=otherwise):
                 taken = (arm.body for arm in arms if self.value(arm.condition, names).can_hold)
                 self.in_step(next(taken, otherwise), [names])
+            case tree.Jump(kind=kind):
+                raise Jump(kind)
+            case tree.Evaluate(value=tree.Call(callee=tree.Name(name="atomic_add"), args=(target, addend))):
+                self.execute(tree.Assign(statement.span, target, "+", addend), names)
             case _:
                 raise NotImplementedError(statement.span.text)
 
@@ -187,8 +199,10 @@ class Model:
                 start = int(self.value(subscript.start, names)) if subscript.start else 0
                 end = int(self.value(subscript.end, names)) if subscript.end else size
                 end = start + int(self.value(subscript.length, names)) if subscript.length else end
+                if end - start > LONGEST_SLICE:  # only a scalar is stored to such a one
+                    start, end = max(start, 0), min(end, size)
                 # Far outside is as good as just outside, and fits 64 bits.
-                axes.append(np.arange(end - start) + max(-(2**62), min(start, 2**62)))
+                axes.append(np.arange(max(end - start, 0)) + max(-(2**62), min(start, 2**62)))
             else:
                 axes.append(np.ravel(self.value(subscript, names)).astype(np.int64))
         positions = np.broadcast_arrays(*np.ix_(*axes))
@@ -279,7 +293,9 @@ class Model:
         if op == "||":
             return Truth(a.can_hold | b.can_hold, a.can_fail & b.can_fail)
         if not isinstance(a, Floats) and not isinstance(b, Floats):
-            return truth(COMPARISONS[op](a, b)) if op in COMPARISONS else ON_INTEGERS[op](*common_integers(a, b))
+            if op in COMPARISONS:
+                return truth(COMPARISONS[op](a, b))
+            return ON_INTEGERS[op](a.astype(np.int64), b.astype(np.int64)).astype(common_type(a, b))
         a, b = floats(a), floats(b)
         if op in COMPARISONS:
             return intervals.compare(op, self.shown(a), self.shown(b))
@@ -300,7 +316,7 @@ class Model:
             case "where" if any(isinstance(arg, Floats) for arg in args):
                 return intervals.select(x, *map(floats, args[1:]))
             case "where":
-                return np.where(x.can_hold, *common_integers(*args[1:]))
+                return np.where(x.can_hold, *args[1:]).astype(common_type(*args[1:]))
             case "abs":
                 return intervals.absolute(x) if isinstance(x, Floats) else abs(x)
             case "log" | "sqrt" | "tanh":
