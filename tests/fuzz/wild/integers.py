@@ -147,7 +147,7 @@ def counters(d):
             f"acc += f32({left}[0 :+ R, {at} :+ C])",
             f"{line}[0, {at} :+ 8] += 1",
             f"atomic_add({line}[0 :+ 1, {at} :+ 8], 1)",
-            lambda: f"{line}[0, {at} : {start()}] = k % 100",
+            lambda: f"{line}[0, ({at}) % 64 : ({start()}) % 61] = k % 100",
             f"{tally}[0] = {at}",
         )
 
