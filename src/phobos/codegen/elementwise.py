@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from xdsl.dialects import arith
@@ -106,7 +107,7 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [numbers.divide_roughly(a, b, decided(op, "by_one_or_more")) for a, b in zip(*args, strict=True)]
     elif decided(op, "skips_ones"):
         results = _scale_unless_by_one(e, *(args if shape_of(op.args[0]) == shape_of(op.result) else args[::-1]))
-    elif decided(op, "is_shortcut") and operands_if(op.args[1], "fma"):
+    elif fn == "select" and _shortcut_operands(op):
         results = _shortcut(e, op, args[0], args[2])
     elif fn in ("add", "sub") and any(map(contracted_factors, op.args)):
         results = _contracted(e, op, args)
@@ -164,25 +165,34 @@ def _contracted(e: Emitter, op: ops.ElementwiseOp, args: Sequence[Sequence[Value
     return [numbers.apply("fma", *row) for row in zip(a, b, c, strict=True)]
 
 
+def _shortcut_operands(op: ops.ElementwiseOp) -> Sequence[SSAValue]:
+    """If the op selects `fma(x, slope, offset * factor)`, those four."""
+    args = operands_if(op.args[1], "fma") if decided(op, "is_shortcut") else ()
+    factors = operands_if(args[2], "mul") if args else ()
+    return (*args[:2], *factors) if factors else ()
+
+
 def _shortcut(e: Emitter, op: ops.ElementwiseOp, conditions: Sequence[Value], general: Sequence[Value]) -> list[Value]:
-    """`where(condition, fma(x, slope, offset), general)`, whose `general` is right everywhere, but costs more.
+    """`where(condition, fma(x, slope, offset * factor), general)`, whose `general` is right everywhere, but dearer.
 
     It is computed only if the condition fails somewhere in the warp: LLVM sinks it into that side of a branch. The
-    `fma`s stay after the branch, among their users. The rare side hands them finished results, a slope of 1 and -0.
+    arithmetic of the shortcut stays after the branch, among its users, and takes no registers before. The rare side
+    hands it finished results, and operands that leave those as they are.
     """
-    xs, slopes, offsets = (spread(e, arg, op.result) for arg in operands_if(op.args[1], "fma"))
-    shared_slopes, shared_offsets = list(dict.fromkeys(slopes)), list(dict.fromkeys(offsets))
-    one, zero = e.f.constant("float", 1.0), e.f.constant("float", -0.0)
-    usual = [*xs, *shared_slopes, *shared_offsets]
-    rare = [*general, *(one for _ in shared_slopes), *(zero for _ in shared_offsets)]
+    xs, *others = (spread(e, arg, op.result) for arg in _shortcut_operands(op))
+    shared = [list(dict.fromkeys(values)) for values in others]
+    neutrals = [
+        e.f.constant("float", number) for number, values in zip((1, -0.0, 1), shared, strict=True) for _ in values
+    ]
 
     def rarely() -> list[Value]:
         run(e.f, "bar.warp.sync", -1)  # harmless, and it keeps LLVM from making selects of the branch
-        return rare
+        return [*general, *neutrals]
 
-    joined = iter(e.f.branch(_holds_in_warp(e, conditions), lambda: usual, rarely))
+    joined = iter(e.f.branch(_holds_in_warp(e, conditions), lambda: [*xs, *chain(*shared)], rarely))
     new_xs = [next(joined) for _ in xs]
-    new_slopes = {slope: next(joined) for slope in shared_slopes}
-    new_offsets = {offset: next(joined) for offset in shared_offsets}
-    rows = zip(new_xs, slopes, offsets, strict=True)
-    return [numbers.apply("fma", x, new_slopes[slope], new_offsets[offset]) for x, slope, offset in rows]
+    slopes, offsets, factors = ({value: next(joined) for value in values} for values in shared)
+    return [
+        numbers.apply("fma", x, slopes[slope], numbers.apply("mul", offsets[offset], factors[factor]))
+        for x, slope, offset, factor in zip(new_xs, *others, strict=True)
+    ]

@@ -128,6 +128,7 @@ class _Form:
     inner: tuple[_Factor, ...] = ()
     slope: SSAValue | None = None  # all of `inner` in one number, once they are known to be positive and moderate
     offset: SSAValue | None = None
+    sign: float = 1.0  # -1 if the offset is subtracted
     outer: tuple[_Factor, ...] = ()
 
 
@@ -220,8 +221,7 @@ class _Rewriter:
         if main not in self.forms or shape_of(main) != shape_of(op.result) or shape_of(other) == shape_of(main):
             return None
         if fn in ("add", "sub"):
-            offset = other if fn == "add" else builder.elementwise("neg", other)
-            return replace(self._without_offset(main), offset=offset)
+            return replace(self._without_offset(main), offset=other, sign=1.0 if fn == "add" else -1.0)
         form, factor = self.forms[main], _Factor(op, other)
         if is_tile(other) or len(form.inner + form.outer) == MOST_FACTORS:
             return None
@@ -292,15 +292,16 @@ class _Rewriter:
         builder = self._earliest_place(op, form)
         base = constant(LOG2_E if is_natural else 1.0)
         outer = _scaled(builder, base, form.outer)
-        offset = builder.elementwise("mul", form.offset, outer)
         untested = form.outer if form.slope else form.inner + form.outer
         are_fine = _are_moderate(builder, [builder.elementwise("abs", factor.by) for factor in untested])
         # One comparison for each row also tests the factors. A NaN fails it.
-        bound = builder.elementwise("select", are_fine, constant(MOST_OFFSET), constant(-1.0))
-        is_small = _marked(builder.elementwise("le", builder.elementwise("abs", offset), bound), is_likely=True)
+        bound = builder.elementwise("div", constant(MOST_OFFSET), builder.elementwise("abs", outer))
+        bound = builder.elementwise("select", are_fine, bound, constant(-1.0))
+        is_small = _marked(builder.elementwise("le", builder.elementwise("abs", form.offset), bound), is_likely=True)
 
         builder = Builder.before(op)
         slope = builder.elementwise("mul", form.slope, outer) if form.slope else _scaled(builder, outer, form.inner)
+        offset = builder.elementwise("mul", form.offset, builder.elementwise("mul", outer, constant(form.sign)))
         short = form.scores, slope, offset
         written = op.args[0], base, constant(-0.0)
         either = [builder.elementwise("select", is_small, a, b) for a, b in zip(short, written, strict=True)]
