@@ -5,93 +5,94 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from phobos.analysis.effects import describe_parameters
+from phobos.analysis.grid import infer_grid
+from phobos.analysis.job import Job
+from phobos.analysis.pressure import note_pressure
 from phobos.codegen import Module, emit_entry, to_ptx
 from phobos.contract import Contract, Formula
 from phobos.diagnostics import CompileError, DoesNotFit, Remark
 from phobos.ir.dialect import mlir_text
 from phobos.ir.kernel import Kernel
+from phobos.lower.allocation import allocate, leave_tight_budget
+from phobos.lower.barriers import place_barriers
+from phobos.lower.gather_indices import lay_out_gather_indices
+from phobos.lower.layouts import assign_layouts
+from phobos.lower.mma import select_mma
+from phobos.lower.overlap import overlap
+from phobos.lower.pipeline import pipeline
+from phobos.lower.prefetch import prefetch
+from phobos.lower.quantized import plan_quantized
+from phobos.lower.scratch import plan_scratch
+from phobos.lower.streams import stream_epilogue_loads, stream_loads
+from phobos.lower.sums import defer_sums, free_sums
+from phobos.lower.threads import plan_threads
+from phobos.lower.tile_scheduler import choose_tile_order
 from phobos.options import Options
-from phobos.passes.assumptions import note_costs, trim_assumptions
-from phobos.passes.effects import describe_parameters
-from phobos.passes.grid import infer_grid
-from phobos.passes.job import Job
-from phobos.passes.rewrites.contraction import contract_multiplies
-from phobos.passes.rewrites.counting import count_turns
-from phobos.passes.rewrites.decode_once import decode_once
-from phobos.passes.rewrites.factors import take_out_factors
-from phobos.passes.rewrites.habits import drop_habits
-from phobos.passes.rewrites.joins import join_rows
-from phobos.passes.rewrites.legalize import legalize_products
-from phobos.passes.rewrites.loops import normalize_loops
-from phobos.passes.rewrites.narrow_operands import narrow_operands
-from phobos.passes.rewrites.precompute import precompute_operands
-from phobos.passes.rewrites.promotion import promote_buffers
-from phobos.passes.rewrites.quotients import roughen_quotients
-from phobos.passes.rewrites.restage import restage
-from phobos.passes.rewrites.scaled_loops import join_scaled_loops
-from phobos.passes.rewrites.scores import shorten_scores
-from phobos.passes.rewrites.simplify import simplify
-from phobos.passes.rewrites.swap import swap_operands
-from phobos.passes.rewrites.sweep import sweep
-from phobos.passes.rewrites.unrolling import unroll_short_loops
-from phobos.passes.rewrites.versions import version_on_alignment
-from phobos.passes.scheduling.barriers import place_barriers
-from phobos.passes.scheduling.layouts import assign_layouts
-from phobos.passes.scheduling.memory import allocate, leave_tight_budget
-from phobos.passes.scheduling.order import order_blocks
-from phobos.passes.scheduling.overlap import overlap
-from phobos.passes.scheduling.picks import lay_out_picks
-from phobos.passes.scheduling.pipeline import pipeline
-from phobos.passes.scheduling.prefetch import prefetch
-from phobos.passes.scheduling.pressure import note_pressure
-from phobos.passes.scheduling.products import plan_products
-from phobos.passes.scheduling.quantized import plan_quantized
-from phobos.passes.scheduling.receive import receive_streams, receive_tails
-from phobos.passes.scheduling.scratch import plan_scratch
-from phobos.passes.scheduling.sums import defer_sums, free_sums
-from phobos.passes.threads import pass_scratch, plan_threads
 from phobos.target import STATIC_SHARED_BYTES, Target
+from phobos.transforms.assumptions import note_costs, trim_assumptions
+from phobos.transforms.canonicalize import canonicalize
+from phobos.transforms.contraction import contract_multiplies
+from phobos.transforms.division import approximate_divisions
+from phobos.transforms.factors import take_out_factors
+from phobos.transforms.joins import join_rows
+from phobos.transforms.legalize_dots import legalize_dots
+from phobos.transforms.loops import normalize_loops
+from phobos.transforms.narrow_operands import narrow_operands
+from phobos.transforms.prepass_compute import compute_in_prepass
+from phobos.transforms.prepass_decode import decode_in_prepass
+from phobos.transforms.prepass_pack import pack_in_prepass
+from phobos.transforms.promotion import promote_buffers
+from phobos.transforms.redundancies import remove_redundancies
+from phobos.transforms.scaled_loops import join_scaled_loops
+from phobos.transforms.scores import fold_scales
+from phobos.transforms.strip_mining import strip_mine
+from phobos.transforms.swap import swap_operands
+from phobos.transforms.trip_counts import find_trip_counts
+from phobos.transforms.unrolling import unroll_short_loops
+from phobos.transforms.versions import version_on_alignment
+from phobos.transforms.workspaces import pass_workspaces
 
 Show = Callable[[str, str], None]
 Pass = Callable[[Job], None]
 
-REWRITES: tuple[Pass, ...] = (
-    pass_scratch,
-    simplify,
+TRANSFORMS: tuple[Pass, ...] = (
+    pass_workspaces,
+    canonicalize,
     unroll_short_loops,
     promote_buffers,
-    drop_habits,
+    remove_redundancies,
     narrow_operands,
     join_rows,
-    count_turns,
+    find_trip_counts,
     normalize_loops,
     join_scaled_loops,
     trim_assumptions,
     contract_multiplies,
-    roughen_quotients,
-    sweep,
-    restage,
-    legalize_products,
-    decode_once,
-    precompute_operands,
+    approximate_divisions,
+    strip_mine,
+    pack_in_prepass,
+    legalize_dots,
+    decode_in_prepass,
+    compute_in_prepass,
     swap_operands,
     take_out_factors,
     version_on_alignment,
-    shorten_scores,
-    simplify,
+    fold_scales,
+    canonicalize,
 )
-SCHEDULING: tuple[Pass, ...] = (
+LOWERING: tuple[Pass, ...] = (
     plan_quantized,
-    plan_products,
+    select_mma,
     pipeline,
     leave_tight_budget,
-    receive_streams,
+    stream_loads,
     prefetch,
-    order_blocks,
+    choose_tile_order,
     free_sums,
     assign_layouts,
-    lay_out_picks,
-    receive_tails,
+    lay_out_gather_indices,
+    stream_epilogue_loads,
     defer_sums,
     plan_scratch,
     plan_threads,
@@ -133,11 +134,11 @@ def schedule(kernel: Kernel, options: Options, target: Target, show: Show | None
     limits = [STATIC_SHARED_BYTES, target.shared_bytes] if stays_static else [target.shared_bytes]
     if show:
         show("check", mlir_text([kernel], target.name))
-    rewritten = _run(REWRITES, Job(kernel.copy(), options, target, target.shared_bytes), show)
+    rewritten = _run(TRANSFORMS, Job(kernel.copy(), options, target, target.shared_bytes), show)
     for limit in limits:
         for lean in (False, True):
             try:
-                return _run(SCHEDULING, rewritten.with_budget(limit, lean), show)
+                return _run(LOWERING, rewritten.with_budget(limit, lean), show)
             except DoesNotFit as error:
                 refusal = error
     raise refusal

@@ -8,7 +8,7 @@ import pytest
 
 from phobos.layout.blocked import blocked
 from phobos.layout.cells import Cells
-from phobos.layout.products import fma_tiling, fragments, mma_tiling, wgmma_tiling
+from phobos.layout.mma import fma_tiling, fragments, mma_tiling, wgmma_tiling
 from phobos.layout.registers import COL, ROW, points
 from phobos.layout.shared import SharedLayout, exchange_layout
 

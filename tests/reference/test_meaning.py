@@ -6,7 +6,7 @@ import pytest
 from support.checking import run
 
 from phobos.dtypes import BF16, converted
-from phobos.ir.elementwise import FUNCTIONS
+from phobos.ir.tile.functions import FUNCTIONS
 from phobos.reference import numbers
 
 

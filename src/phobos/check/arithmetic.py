@@ -13,7 +13,7 @@ from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Mapped, Scalar, Size, Tile, Value, describe, retyped, shape_text
 from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, F32, F64, I8, I32, I64, U32, DType
-from phobos.ir.elementwise import FUNCTIONS
+from phobos.ir.tile.functions import FUNCTIONS
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 # The low bits of their results do not depend on the high bits of their operands.

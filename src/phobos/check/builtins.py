@@ -16,7 +16,7 @@ from phobos.check import (
     whole_tiles,
 )
 from phobos.check.calls import Builtin
-from phobos.ir.elementwise import FUNCTIONS
+from phobos.ir.tile.functions import FUNCTIONS
 from phobos.limits import MAX_RANK, MAX_RUN
 
 

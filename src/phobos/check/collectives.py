@@ -29,8 +29,8 @@ from phobos.check.synchronization import barrier
 from phobos.check.values import Binding, Constant, Function, Scalar, Value, describe, retyped
 from phobos.check.widths import as_word, is_word
 from phobos.dtypes import BOOL, I32, I64
-from phobos.ir import threads
 from phobos.ir.builder import integer
+from phobos.ir.tile import threads
 from phobos.syntax import habits, tree
 
 LANES = 32

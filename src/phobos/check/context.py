@@ -16,7 +16,7 @@ from phobos.diagnostics import CompileError, Remark, Span
 from phobos.dtypes import DType, index_dtype
 from phobos.ir.builder import Builder
 from phobos.ir.kernel import location_of
-from phobos.ir.threads import ScratchOp
+from phobos.ir.tile.threads import ScratchOp
 from phobos.ir.types import dtype_of
 from phobos.syntax import Header, Program, tree
 

@@ -15,7 +15,7 @@ from phobos.check.context import Context
 from phobos.check.values import Tile, Value
 from phobos.check.widths import is_word
 from phobos.dtypes import F32, F64, I32, I64
-from phobos.ir import threads
+from phobos.ir.tile import threads
 from phobos.ir.types import dtype_of
 
 LINE_ELEMENTS = 16

@@ -20,8 +20,8 @@ from phobos.check.synchronization import BARRIER_WORDS
 from phobos.check.values import Binding
 from phobos.diagnostics import CompileError
 from phobos.dtypes import I64
-from phobos.ir import ops
 from phobos.ir.kernel import Kernel, Parameter
+from phobos.ir.tile import ops
 from phobos.ir.types import Memory, MemoryType, value_type
 from phobos.syntax import Program, header, make_source, parse_program, tree
 from phobos.syntax.headers import Constants

@@ -18,9 +18,9 @@ from enum import IntEnum
 from xdsl.dialects import scf
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from phobos.ir import ops, threads
 from phobos.ir.builder import constant_of
-from phobos.ir.quantized import LinesOp
+from phobos.ir.tile import ops, threads
+from phobos.ir.tile.quantized import LinesOp
 from phobos.ir.types import dtype_of, memory_of
 from phobos.ir.walking import enclosing
 from phobos.quant.products import GROUP

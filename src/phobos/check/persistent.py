@@ -14,7 +14,7 @@ from phobos.check.ownership import Ownership, Sharing
 from phobos.check.synchronization import meet_on_launchers_words
 from phobos.check.values import Site
 from phobos.diagnostics import CompileError, Remark
-from phobos.ir import ops, threads
+from phobos.ir.tile import ops, threads
 from phobos.ir.types import memory_of
 from phobos.ir.walking import Access, accesses_in, blocks_of
 

@@ -17,7 +17,7 @@ from xdsl.ir import SSAValue
 from phobos.check.context import Context
 from phobos.check.values import Constant, Iota, Mapped, Scalar, Value
 from phobos.dtypes import I32, I64
-from phobos.ir.elementwise import FARTHEST
+from phobos.ir.tile.functions import FARTHEST
 
 MOST_SCALARS = 16
 

@@ -8,8 +8,8 @@ from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.values import Computed, Mapped, Value, Variable
 from phobos.dtypes import BF16, DTYPES, F16, F32, F64, I8, I32, DType
-from phobos.ir import ops
 from phobos.ir.narrowing import exact_operand_type
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of
 
 

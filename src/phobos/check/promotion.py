@@ -8,8 +8,8 @@ from __future__ import annotations
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from phobos.ir import ops
 from phobos.ir.builder import Builder, constant_of
+from phobos.ir.tile import ops
 from phobos.ir.types import memory_of
 from phobos.ir.walking import accesses_in, blocks_of
 

@@ -13,7 +13,7 @@ from phobos.check.calls import Builtin, Call
 from phobos.check.requirements import filled, require
 from phobos.check.values import Computed, Size, Tile, Value, Variable, View, describe, has_axes, shape_text
 from phobos.dtypes import F16, F32, I8, U8, DType
-from phobos.ir import ops, quantized
+from phobos.ir.tile import ops, quantized
 from phobos.ir.types import memory_of
 from phobos.quant.decoder import RUN
 from phobos.quant.formats import FILE_FORMATS

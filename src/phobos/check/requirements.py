@@ -8,8 +8,8 @@ from xdsl.ir import SSAValue
 from phobos.check.context import Context
 from phobos.check.values import Size, Value
 from phobos.contract import Formula, Requirement
-from phobos.ir import ops, threads
 from phobos.ir.formulas import to_formula
+from phobos.ir.tile import ops, threads
 
 
 def require(cx: Context, given: Value | Size, wanted: Value | Size, message: str, words: tuple[str, str]) -> None:

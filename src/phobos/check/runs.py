@@ -16,8 +16,8 @@ from phobos.check.context import Context
 from phobos.check.values import Constant, Entity, Iota, Mapped, Tile, Value, Variable, View, describe, shape_text
 from phobos.check.widths import as_word
 from phobos.dtypes import I8, I32, U32
-from phobos.ir import ops, threads
 from phobos.ir.builder import flag, integer
+from phobos.ir.tile import ops, threads
 from phobos.ir.types import value_type
 from phobos.limits import MAX_RUN
 from phobos.syntax import habits

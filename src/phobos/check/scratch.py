@@ -16,8 +16,8 @@ from phobos.check.values import View
 from phobos.contract import Formula
 from phobos.diagnostics import CompileError, Remark
 from phobos.dtypes import DType
-from phobos.ir import ops, threads
 from phobos.ir.formulas import is_too_long
+from phobos.ir.tile import ops, threads
 from phobos.ir.types import memory_of
 from phobos.ir.walking import access_of, root_of
 from phobos.limits import MAX_FORMULA, MAX_FORMULA_DEPTH

@@ -12,7 +12,7 @@ from phobos.check.context import Context
 from phobos.check.values import Binding, Computed, Constant, Entity, Variable, View, is_place
 from phobos.diagnostics import CompileError
 from phobos.dtypes import DType
-from phobos.ir.threads import AtomicOp
+from phobos.ir.tile.threads import AtomicOp
 from phobos.syntax import habits, tree
 from phobos.syntax.headers import element_type
 

@@ -13,8 +13,8 @@ from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.values import Constant, Value, Variable, View, describe, shape_text
 from phobos.dtypes import F32, I32, DType
-from phobos.ir import threads
 from phobos.ir.builder import Builder
+from phobos.ir.tile import threads
 from phobos.ir.types import value_type
 
 BARRIER_WORDS = "grid barrier"  # the name of the launcher's scratch, which no program can spell

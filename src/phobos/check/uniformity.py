@@ -14,7 +14,7 @@ from phobos.check.collectives import FOLD_BUFFER
 from phobos.check.context import Context, site_of
 from phobos.check.dataflow import Mark, Marks, controls
 from phobos.diagnostics import CompileError, Span
-from phobos.ir import ops, quantized, threads
+from phobos.ir.tile import ops, quantized, threads
 from phobos.ir.types import is_tile
 from phobos.ir.walking import Structured, access_of, blocks_of
 

@@ -15,8 +15,8 @@ from phobos.check.values import Computed, Constant, Scalar, Size, Value, View, W
 from phobos.contract import Formula
 from phobos.diagnostics import DoesNotFit, Span
 from phobos.dtypes import DType
-from phobos.ir import threads
 from phobos.ir.builder import integer
+from phobos.ir.tile import threads
 from phobos.ir.types import Memory, MemoryType, memory_of, value_type
 from phobos.limits import MAX_RANK, MAX_TILE_ELEMENTS
 from phobos.target import MAX_EXTENT, MAX_NARROW_EXTENT

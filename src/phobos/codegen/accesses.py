@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import SSAValue
 
+from phobos.analysis.access import width_of
 from phobos.codegen import numbers, ptx
 from phobos.codegen.assembly import At, Out, run
 from phobos.codegen.emitter import Emitter, emits
@@ -14,12 +15,11 @@ from phobos.codegen.memories import Slice, vectors
 from phobos.codegen.staging import gather_rows, store_by_tma
 from phobos.codegen.words import pack, type_of, unpack
 from phobos.dtypes import BF16, F32, DType
-from phobos.ir import ops
 from phobos.ir.scheduled import decided, layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, memory_of, shape_of
 from phobos.ir.walking import root_of
 from phobos.layout.registers import Layout
-from phobos.passes.access import width_of
 
 
 def is_read_only(e: Emitter, memory: SSAValue) -> bool:

@@ -12,7 +12,7 @@ from phobos.codegen import ptx
 from phobos.codegen.assembly import At, Out, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
-from phobos.ir import threads
+from phobos.ir.tile import threads
 
 INFINITY_BITS = 0x7F800000
 

@@ -15,13 +15,13 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.codegen.words import pack, type_of, unpack, word_types
 from phobos.diagnostics import DoesNotFit
-from phobos.ir import ops
+from phobos.ir.editing import find, in_loop
 from phobos.ir.kernel import span_of
 from phobos.ir.scheduled import SyncOp, decided, layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile
 from phobos.ir.walking import blocks_of
 from phobos.limits import MAX_UNROLLED
-from phobos.passes.editing import find, in_loop
 
 
 def _gather(e: Emitter, values: Sequence[SSAValue], kept: Sequence[bool]) -> list[Value]:

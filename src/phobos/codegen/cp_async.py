@@ -7,6 +7,8 @@ from functools import partial
 
 from xdsl.dialects import scf
 
+from phobos.analysis.access import copy_layout, width_of
+from phobos.analysis.job import Ring
 from phobos.codegen import ptx
 from phobos.codegen.assembly import At, run
 from phobos.codegen.counters import has_iteration
@@ -14,24 +16,24 @@ from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Guard, Number, Value, all_of
 from phobos.codegen.memories import Slice, vectors
 from phobos.codegen.shared import SharedTile
+from phobos.ir.editing import backward_slice
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import FetchOp, decided, shared_layout_of
+from phobos.ir.scheduled import PipelinedLoadOp, decided, shared_layout_of
 from phobos.ir.types import dtype_of, shape_of
 from phobos.layout.registers import Point
-from phobos.passes.access import copy_layout, width_of
-from phobos.passes.editing import recipe
-from phobos.passes.job import Ring
-from phobos.passes.scheduling.products import units_reading
+from phobos.lower.mma import atoms_reading
 
 
-def stage_tile(e: Emitter, op: FetchOp, stage: Number) -> SharedTile:
+def stage_tile(e: Emitter, op: PipelinedLoadOp, stage: Number) -> SharedTile:
     ring = decided(op, "ring")
     address = e.shared + stage * ring.stage_bytes + (ring.offset_bytes + decided(op, "offset_bytes"))
     return SharedTile(address, shared_layout_of(op.result))
 
 
-def _fetches(loop: scf.ForOp) -> list[FetchOp]:
-    return [op for op in loop.body.block.ops if isinstance(op, FetchOp) and decided(op, "ring").engine == "cp.async"]
+def _fetches(loop: scf.ForOp) -> list[PipelinedLoadOp]:
+    return [
+        op for op in loop.body.block.ops if isinstance(op, PipelinedLoadOp) and decided(op, "ring").engine == "cp.async"
+    ]
 
 
 def fill_rings(e: Emitter, loop: scf.ForOp) -> None:
@@ -58,7 +60,7 @@ def await_stage(e: Emitter, loop: scf.ForOp, ring: Ring, stage: Value) -> None:
         e.catch_up()
         run(f, "cp.async.commit_group")
     run(f, "cp.async.wait_group", max(0, ring.depth - 2))
-    if any("wgmma" in units_reading(fetch.result) for fetch in _fetches(loop)):
+    if any("wgmma" in atoms_reading(fetch.result) for fetch in _fetches(loop)):
         ptx.fence_async_proxy(f)
     e.barrier()
     if ring.depth > 1:
@@ -72,13 +74,13 @@ def await_stage(e: Emitter, loop: scf.ForOp, ring: Ring, stage: Value) -> None:
 def _copy_turn(e: Emitter, loop: scf.ForOp, turn: Value, stage: Number, guard: Guard = True) -> None:
     fetches = _fetches(loop)
     ahead = replace(e, values={**e.values, loop.body.block.args[0]: turn})
-    for op in recipe(loop, [value for fetch in fetches for value in (fetch.memory, *fetch.offsets)]):
+    for op in backward_slice(loop, [value for fetch in fetches for value in (fetch.memory, *fetch.offsets)]):
         ahead.emit(op)
     for fetch in fetches:
         copy_slice(ahead, fetch, stage_tile(e, fetch, stage), guard)
 
 
-def copy_slice(e: Emitter, op: FetchOp, tile: SharedTile, guard: Guard = True) -> None:
+def copy_slice(e: Emitter, op: PipelinedLoadOp, tile: SharedTile, guard: Guard = True) -> None:
     f, width, shape = e.f, width_of(e.job, e.bounds, op), shape_of(op.result)
     element_bytes, axis = dtype_of(op.result).bytes, tile.layout.axis
     layout = copy_layout(e.job, e.bounds, op)

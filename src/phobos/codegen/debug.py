@@ -7,8 +7,8 @@ import hashlib
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Function, Value
 from phobos.codegen.module import quoted
-from phobos.ir import threads
 from phobos.ir.kernel import span_of
+from phobos.ir.tile import threads
 
 _FORMATS = {"float": "%.7g", "double": "%.16g", "i64": "%lld"}
 

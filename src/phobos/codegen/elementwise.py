@@ -17,13 +17,13 @@ from phobos.codegen.halves import packed_fma
 from phobos.codegen.llvm import Guard, Value, all_of
 from phobos.codegen.shared import SharedTile
 from phobos.codegen.words import type_of
-from phobos.ir import ops
 from phobos.ir.builder import constant_of
-from phobos.ir.scheduled import PartOp, PatchOp, decided, is_shared, layout_of
+from phobos.ir.editing import operands_if
+from phobos.ir.scheduled import ExtractSliceOp, InsertSliceOp, decided, is_shared, layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import Shape, dtype_of, is_tile, shape_of
 from phobos.layout.registers import Layout
-from phobos.passes.editing import operands_if
-from phobos.passes.rewrites.contraction import contracted_factors
+from phobos.transforms.contraction import contracted_factors
 
 
 @emits(arith.ConstantOp)
@@ -58,19 +58,19 @@ def _transpose(e: Emitter, op: ops.TransposeOp) -> Any:
     return SharedTile(source.address, source.layout.transposed()) if is_shared(op.source) else source
 
 
-def _registers_under(op: PartOp | PatchOp, part: SSAValue) -> list[int]:
+def _registers_under(op: ExtractSliceOp | InsertSliceOp, part: SSAValue) -> list[int]:
     """For each register of the part, that of the whole."""
     registers, (top, left) = layout_of(op.source).registers_at(2), decided(op, "starts")
     return [registers[top + row, left + col] for row, col in layout_of(part).offsets(2)]
 
 
-@emits(PartOp)
-def _part(e: Emitter, op: PartOp) -> list[Value]:
+@emits(ExtractSliceOp)
+def _part(e: Emitter, op: ExtractSliceOp) -> list[Value]:
     return [e[op.source][register] for register in _registers_under(op, op.result)]
 
 
-@emits(PatchOp)
-def _patch(e: Emitter, op: PatchOp) -> list[Value]:
+@emits(InsertSliceOp)
+def _patch(e: Emitter, op: InsertSliceOp) -> list[Value]:
     new = dict(zip(_registers_under(op, op.part), e[op.part], strict=True))
     return [new.get(register, value) for register, value in enumerate(e[op.source])]
 
@@ -104,7 +104,9 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
     elif fn == "bitcast":
         results = [value.cast("bitcast", type_of(dtype)) for value in args[0]]
     elif decided(op, "rough"):
-        results = [numbers.divide_roughly(a, b, decided(op, "by_one_or_more")) for a, b in zip(*args, strict=True)]
+        results = [
+            numbers.divide_approximately(a, b, decided(op, "by_one_or_more")) for a, b in zip(*args, strict=True)
+        ]
     elif decided(op, "skips_ones"):
         results = _scale_unless_by_one(e, *(args if shape_of(op.args[0]) == shape_of(op.result) else args[::-1]))
     elif fn == "select" and _shortcut_operands(op):

@@ -17,19 +17,19 @@ from typing import Any, TypeVar
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.job import Job, Ring
 from phobos.codegen.assembly import compute, run
 from phobos.codegen.llvm import Function, Guard, Number, Value, Variable, all_of
 from phobos.contract import Argument
 from phobos.diagnostics import CompileError
 from phobos.dtypes import I32, I64
+from phobos.ir.editing import is_pure
 from phobos.ir.kernel import span_of
-from phobos.ir.ops import ElementwiseOp
-from phobos.ir.scheduled import FetchOp, decided
+from phobos.ir.scheduled import PipelinedLoadOp, decided
+from phobos.ir.tile.ops import ElementwiseOp
 from phobos.ir.types import dtype_of, is_tile
 from phobos.layout.registers import Layout, Mode, Point, places
-from phobos.passes.bounds import Bounds
-from phobos.passes.editing import is_pure
-from phobos.passes.job import Job, Ring
 
 OpT = TypeVar("OpT", bound=Operation)
 Emit = Callable[["Emitter", OpT], Any]
@@ -104,7 +104,7 @@ class Emitter:
         """Gives the operands of its terminator."""
         (*body, end), thread = block.ops, self.thread
         for op in body:
-            if not (is_pure(op) or isinstance(op, FetchOp)):
+            if not (is_pure(op) or isinstance(op, PipelinedLoadOp)):
                 self.catch_up()
             if self.needs(op):
                 self.emit(op)

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.job import Job
 from phobos.codegen import ptx, tma
 from phobos.codegen.abi import Signature
 from phobos.codegen.assembly import run
-from phobos.codegen.blocks import LOGICAL_GRID, launch_grid, run_blocks
 from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Function, Value
 from phobos.codegen.module import MOST_INTEGER_STEPS, Module, quoted
-from phobos.codegen.rings import drain_rings, start_cursors
+from phobos.codegen.pipelines import drain_rings, start_cursors
+from phobos.codegen.tile_scheduler import LOGICAL_GRID, launch_grid, run_blocks
 from phobos.codegen.wgmma import taking_turns
 from phobos.contract import VERSION, Argument, Contract, Formula, Parameter
-from phobos.ir import ops
+from phobos.ir.editing import find
 from phobos.ir.scheduled import decided
-from phobos.passes.bounds import Bounds
-from phobos.passes.editing import find
-from phobos.passes.job import Job
+from phobos.ir.tile import ops
 
 
 def emit_entry(module: Module, job: Job, parameters: list[Parameter], grid: list[Formula] | None) -> Contract:

@@ -13,9 +13,9 @@ from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Number, Value
 from phobos.codegen.numbers import apply
 from phobos.codegen.words import type_of
-from phobos.ir import ops
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of
-from phobos.layout.products import Tiling
+from phobos.layout.mma import Tiling
 from phobos.layout.registers import COL, ROW, Layout
 
 TURN_FMAS = 2048  # in one turn of the loop over k. More would overflow the instruction cache.

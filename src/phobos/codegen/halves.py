@@ -15,10 +15,10 @@ from phobos.codegen.llvm import Value
 from phobos.codegen.numbers import convert
 from phobos.codegen.words import pack, unpack
 from phobos.dtypes import BF16, F32
-from phobos.ir import ops
+from phobos.ir.editing import operands_if
 from phobos.ir.scheduled import layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, shape_of
-from phobos.passes.editing import operands_if
 
 
 def _as_fma(total: SSAValue) -> list[list[SSAValue | float]]:

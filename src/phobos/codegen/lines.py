@@ -9,8 +9,8 @@ from phobos.codegen.assembly import compute
 from phobos.codegen.decoding import Decoded, Unit, half, load_bytes
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import BITS, Guard, Number, Value, all_of
-from phobos.ir.quantized import ACTIVATIONS, LinesOp, ScaledDotOp
 from phobos.ir.scheduled import decided
+from phobos.ir.tile.quantized import ACTIVATIONS, LinesOp, ScaledDotOp
 from phobos.ir.types import dtype_of
 from phobos.quant.decoder import RUN, Decoder
 from phobos.quant.products import GROUP

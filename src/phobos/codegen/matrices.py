@@ -9,9 +9,9 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.codegen.shared import SharedTile, read
 from phobos.codegen.words import type_of, unpack
-from phobos.ir.scheduled import UnshareOp, layout_of
+from phobos.ir.scheduled import LocalLoadOp, layout_of
 from phobos.ir.types import dtype_of, shape_of
-from phobos.layout.products import is_fragments
+from phobos.layout.mma import is_fragments
 from phobos.layout.registers import COL, ROW, Layout, Point
 
 
@@ -75,8 +75,8 @@ def _read_blocks(e: Emitter, tile: SharedTile, layout: Layout, corners: dict[Poi
     }
 
 
-@emits(UnshareOp)
-def _unshare(e: Emitter, op: UnshareOp) -> list[Value]:
+@emits(LocalLoadOp)
+def _unshare(e: Emitter, op: LocalLoadOp) -> list[Value]:
     layout, type = layout_of(op.result), type_of(dtype_of(op.result))
     found = read_stage(e, e[op.source], layout, shape_of(op.result), type)
     return [found.get(register, e.f.constant(type, 0)) for register in range(layout.registers)]

@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from phobos.analysis.access import is_whole, may_straddle_zero, open_edges
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.intervals import Interval
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Guard, Number, Value, all_of
 from phobos.dtypes import I64
-from phobos.ir import ops
 from phobos.ir.scheduled import layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import memory_of, shape_of
 from phobos.layout.registers import Layout, Point
-from phobos.passes.access import is_whole, may_straddle_zero, open_edges
-from phobos.passes.bounds import Bounds
-from phobos.passes.intervals import Interval
 from phobos.target import MAX_EXTENT
 
 

@@ -15,12 +15,12 @@ from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Value
 from phobos.codegen.matrices import block_loader, block_points
 from phobos.codegen.words import pack, unpack
-from phobos.ir import ops
 from phobos.ir.scheduled import decided, is_shared, layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of
-from phobos.layout.products import Tiling
+from phobos.layout.mma import Tiling
 from phobos.layout.registers import COL, ROW
-from phobos.passes.scheduling.products import DEPTH_BYTES
+from phobos.lower.mma import DEPTH_BYTES
 
 
 def type_names(op: ops.DotOp) -> tuple[str, str]:

@@ -74,7 +74,7 @@ def _float_remainder(a: Value, b: Value) -> Value:
 def _divide(name: str) -> Callable[[Value, Value], Value]:
     """LLVM may delete code that divides by zero or overflows, and the language only leaves the value open.
 
-    A divisor of 0 counts as 1, and `passes.intervals` relies on that.
+    A divisor of 0 counts as 1, and `analysis.intervals` relies on that.
     """
 
     def divide(a: Value, b: Value) -> Value:
@@ -140,11 +140,11 @@ _ON_INTEGERS: dict[str, Callable[..., Value]] = {
 
 
 def apply(fn: str, *args: Value) -> Value:
-    """A function of `ir.elementwise`, other than a conversion."""
+    """A function of `ir.tile.functions`, other than a conversion."""
     return (_ON_FLOATS if args[-1].type in _SUFFIXES else _ON_INTEGERS)[fn](*args)
 
 
-def divide_roughly(a: Value, b: Value, by_one_or_more: bool) -> Value:
+def divide_approximately(a: Value, b: Value, by_one_or_more: bool) -> Value:
     """Within two units of an `f32`'s last place. Both are first scaled so that 1 / b is a normal number."""
     f, reciprocal = a.f, _approximate("rcp.approx.ftz")
     if b.number is not None and 2.0**-126 <= abs(b.number) <= 2.0**126:

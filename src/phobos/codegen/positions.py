@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from phobos.analysis.intervals import Interval
 from phobos.codegen import numbers
 from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Value
 from phobos.dtypes import I32, I64
-from phobos.ir import ops
-from phobos.ir.elementwise import FARTHEST
-from phobos.passes.intervals import Interval
+from phobos.ir.tile import ops
+from phobos.ir.tile.functions import FARTHEST
 
 
 def distance(e: Emitter, op: ops.ElementwiseOp, a: Value, b: Value) -> Value:

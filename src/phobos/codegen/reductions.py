@@ -11,8 +11,8 @@ from phobos.codegen import ptx
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import BITS, Guard, Number, Value, all_of
 from phobos.codegen.numbers import apply
-from phobos.ir import ops
-from phobos.ir.scheduled import JoinOp, decided, layout_of
+from phobos.ir.scheduled import JoinSumsOp, decided, layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of
 from phobos.layout.registers import ROW, Layout, Mode, places
 
@@ -101,8 +101,8 @@ def _join(
     return states
 
 
-@emits(JoinOp)
-def _join_sums(e: Emitter, op: JoinOp) -> list[Value]:
+@emits(JoinSumsOp)
+def _join_sums(e: Emitter, op: JoinSumsOp) -> list[Value]:
     shares: list[State] = [[value] for value in e[op.source]]
     sums = _join(e, op, decided(op, "summed"), decided(op, "axis"), shares, lambda a, b: [apply("add", a[0], b[0])])
     return [total for (total,) in sums]

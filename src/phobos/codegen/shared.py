@@ -11,13 +11,13 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Guard, Number, Value, all_of
 from phobos.codegen.memories import vectors
 from phobos.codegen.words import type_of
-from phobos.ir import ops
-from phobos.ir.scheduled import ConvertOp, ShareOp, decided, layout_of, shared_layout_of
+from phobos.ir.scheduled import ConvertLayoutOp, LocalAllocOp, decided, layout_of, shared_layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of
 from phobos.layout.blocked import blocked
 from phobos.layout.registers import Layout, Point
 from phobos.layout.shared import SharedLayout
-from phobos.passes.scheduling.products import units_reading
+from phobos.lower.mma import atoms_reading
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ def read(
     return found
 
 
-@emits(ShareOp)
-def _share(e: Emitter, op: ShareOp) -> SharedTile:
+@emits(LocalAllocOp)
+def _share(e: Emitter, op: LocalAllocOp) -> SharedTile:
     tile, shape = SharedTile(e.buffer(op), shared_layout_of(op.result)), shape_of(op.source)
     write(e, tile, layout_of(op.source), shape, e[op.source])
     if axis := decided(op, "depth_axis"):
@@ -86,7 +86,7 @@ def _share(e: Emitter, op: ShareOp) -> SharedTile:
         layout = blocked(padding, e.job.warps, tile.layout.axis)
         zeros = [e.f.constant(type_of(dtype_of(op.source)), 0)] * layout.registers
         write(e, tile, layout, padding, zeros, lambda point: moved(point, axis, shape[axis]))
-    if "wgmma" in units_reading(op.result):
+    if "wgmma" in atoms_reading(op.result):
         ptx.fence_async_proxy(e.f)
     return tile
 
@@ -100,8 +100,8 @@ def into_piece(axis: int, start: int, length: int) -> Callable[[Point], Point | 
     return lambda point: moved(point, axis, -start) if 0 <= point[axis] - start < length else None
 
 
-@emits(ConvertOp)
-def _convert_layout(e: Emitter, op: ConvertOp) -> list[Value]:
+@emits(ConvertLayoutOp)
+def _convert_layout(e: Emitter, op: ConvertLayoutOp) -> list[Value]:
     source, target, shape, values = layout_of(op.source), layout_of(op.result), shape_of(op.source), e[op.source]
     type = type_of(dtype_of(op.source))
     padding = e.f.constant(type, 0)

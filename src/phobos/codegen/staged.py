@@ -21,11 +21,11 @@ from phobos.codegen.lines import Quantized, operands_of
 from phobos.codegen.llvm import Guard, Number, Value, all_of
 from phobos.codegen.numbers import apply
 from phobos.codegen.shared import SharedTile
-from phobos.ir.quantized import ScaledDotOp
 from phobos.ir.scheduled import decided, layout_of
+from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import CHUNK_BYTES
-from phobos.passes.scheduling.quantized import PART, Side, Stage
+from phobos.lower.quantized import PART, Side, Stage
 from phobos.quant.decoder import RUN
 
 BIAS, BIAS_BITS = 1.5 * 2**23, 0x4B400000

@@ -15,11 +15,11 @@ from phobos.codegen.llvm import Value, all_of
 from phobos.codegen.shared import SharedTile
 from phobos.codegen.tma import box_operand
 from phobos.codegen.words import pack
-from phobos.ir import ops
 from phobos.ir.scheduled import decided, layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import shape_of
 from phobos.layout.registers import COL, ROW, Layout, Point
-from phobos.passes.scheduling.scratch import Staging
+from phobos.lower.scratch import Staging
 
 
 def _blocks(e: Emitter, op: ops.StoreOp, staging: Staging) -> Iterator[tuple[Point, SharedTile]]:

@@ -9,11 +9,11 @@ from phobos.codegen.lines import operands_of
 from phobos.codegen.llvm import Value
 from phobos.codegen.numbers import apply
 from phobos.codegen.staged import multiply_staged
-from phobos.ir.quantized import ScaledDotOp
 from phobos.ir.scheduled import decided, layout_of
+from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.types import shape_of
 from phobos.layout.registers import COL
-from phobos.passes.scheduling.quantized import PART, STREAMED_COLS
+from phobos.lower.quantized import PART, STREAMED_COLS
 from phobos.quant.decoder import RUN
 
 

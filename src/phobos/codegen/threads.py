@@ -8,8 +8,8 @@ from phobos.codegen.assembly import compute
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.codegen.words import pack, type_of, unpack
-from phobos.ir import threads
 from phobos.ir.scheduled import decided
+from phobos.ir.tile import threads
 from phobos.ir.types import dtype_of
 
 _MODES = {"from": "idx", "xor": "bfly", "up": "up", "down": "down"}

@@ -13,19 +13,19 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
+from phobos.analysis.job import Job, Ring
 from phobos.codegen import ptx
 from phobos.codegen.assembly import At, compute, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Number, Value
 from phobos.contract import Argument
-from phobos.ir import ops
-from phobos.ir.scheduled import AcquireOp, FetchOp, ReceiveOp, ReleaseOp, decided
+from phobos.ir.scheduled import ConsumerReleaseOp, ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, decided
+from phobos.ir.tile import ops
 from phobos.ir.walking import enclosing
+from phobos.layout.boxes import Boxes
 from phobos.layout.registers import COL
 from phobos.layout.shared import SharedLayout
-from phobos.passes.job import Job, Ring
-from phobos.passes.scheduling.boxes import Boxes
-from phobos.passes.scheduling.pipeline import producer_inputs
+from phobos.lower.pipeline import producer_inputs
 from phobos.target import MAX_NARROW_EXTENT
 
 
@@ -33,7 +33,7 @@ def producer_part(job: Job) -> set[Operation | SSAValue]:
     """The ops and values that the producer needs."""
     func, part = job.kernel.func, set[Operation | SSAValue]()
     for op in func.walk():
-        if isinstance(op, AcquireOp | FetchOp | ReceiveOp) and decided(op, "ring").engine == "tma":
+        if isinstance(op, ConsumerWaitOp | PipelinedLoadOp | StreamedLoadOp) and decided(op, "ring").engine == "tma":
             values = producer_inputs(op)
             part.update([op, *enclosing(op)], values, (v.owner for v in values if isinstance(v.owner, Operation)))
     return part
@@ -125,7 +125,12 @@ def _coordinate(e: Emitter, op: ops.SliceOp, axis: int) -> Value:
 
 
 def copy_boxes(
-    e: Emitter, op: FetchOp | ReceiveOp, stage: Value, address: Value, boxes: Boxes, corner: Sequence[int] = (0, 0)
+    e: Emitter,
+    op: PipelinedLoadOp | StreamedLoadOp,
+    stage: Value,
+    address: Value,
+    boxes: Boxes,
+    corner: Sequence[int] = (0, 0),
 ) -> None:
     """Copies the part of the slice from `corner` on."""
     f, full, layout = e.f, At(_full(e, decided(op, "ring"), stage)), boxes.layout
@@ -164,8 +169,8 @@ def prefetch_maps(e: Emitter) -> None:
         run(e.f, "prefetch.tensormap", At(Value(e.f, "ptr", f"%map{index}")))
 
 
-@emits(ReleaseOp)
-def _release(e: Emitter, op: ReleaseOp) -> None:
+@emits(ConsumerReleaseOp)
+def _release(e: Emitter, op: ConsumerReleaseOp) -> None:
     f, ring, stage = e.f, decided(op, "ring"), e[op.stage]
     if decided(op, "by_threads") and not decided(op.prev_op or op, "by_threads"):
         # Without the fence, TMA has overwritten a stage while loads from it were still on their way.

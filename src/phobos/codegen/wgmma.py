@@ -16,13 +16,13 @@ from phobos.codegen.llvm import Value
 from phobos.codegen.matrices import block_points
 from phobos.codegen.mma import left_fragments, type_names
 from phobos.codegen.words import pack, unpack, word_types
-from phobos.ir import ops
-from phobos.ir.scheduled import AwaitOp, TurnOp, decided, is_shared
+from phobos.ir.editing import find, is_zero
+from phobos.ir.scheduled import MmaWaitOp, PingPongOp, decided, is_shared
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of
-from phobos.layout.products import Tiling
+from phobos.layout.mma import Tiling
 from phobos.layout.registers import COL, ROW
-from phobos.passes.editing import find, is_zero
-from phobos.passes.scheduling.products import DEPTH_BYTES
+from phobos.lower.mma import DEPTH_BYTES
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
@@ -105,8 +105,8 @@ def multiply_by_wgmma(e: Emitter, op: ops.DotOp, tiling: Tiling) -> list[Value]:
     return [sums[point] for point in points]
 
 
-@emits(AwaitOp)
-def _await(e: Emitter, op: AwaitOp) -> tuple[list[Value], ...]:
+@emits(MmaWaitOp)
+def _await(e: Emitter, op: MmaWaitOp) -> tuple[list[Value], ...]:
     """The values pass through the wait, so that LLVM cannot move a use of them above it."""
     groups = [[Out.tied(word) for word in pack(e[value])] for value in op.values]
     wait = "wgmma.wait_group.sync.aligned", decided(op, "pending")
@@ -126,15 +126,15 @@ def _pass_turn(e: Emitter) -> None:
     run(e.f, "bar.arrive", (e.warp // 4 + 1) % (e.job.warps // 4) + CONSUMER_BARRIER + 1, 256)
 
 
-@emits(TurnOp)
-def _turn(e: Emitter, op: TurnOp) -> None:
+@emits(PingPongOp)
+def _turn(e: Emitter, op: PingPongOp) -> None:
     (_take_turn if decided(op, "take") else _pass_turn)(e)
 
 
 @contextmanager
 def taking_turns(e: Emitter) -> Iterator[None]:
     """If the kernel takes turns, gives the first to the first warpgroup, and has it take the one that is left over."""
-    takes_turns = bool(find(e.job.kernel.func, TurnOp))
+    takes_turns = bool(find(e.job.kernel.func, PingPongOp))
     if takes_turns:
         with e.f.when(e.warp >= e.job.warps - 4):
             _pass_turn(e)

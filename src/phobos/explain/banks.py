@@ -15,7 +15,7 @@ import numpy as np
 from phobos.explain.addresses import accesses
 from phobos.explain.facts import Fact, Scheduled
 from phobos.explain.listings import Code, Place
-from phobos.ir import ops
+from phobos.ir.tile import ops
 from phobos.ir.walking import access_of
 
 BANKS = 32

@@ -8,18 +8,18 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.job import Job
 from phobos.contract import Contract
 from phobos.diagnostics import Span
 from phobos.explain.listings import Code, Place
-from phobos.ir import ops
+from phobos.ir.editing import find
 from phobos.ir.kernel import span_of
 from phobos.ir.scheduled import is_shared
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
 from phobos.ir.walking import root_of
 from phobos.layout.shared import SharedLayout
-from phobos.passes.bounds import Bounds
-from phobos.passes.editing import find
-from phobos.passes.job import Job
 
 
 @dataclass(frozen=True)

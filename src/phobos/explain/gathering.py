@@ -14,10 +14,10 @@ from phobos.explain.listings import Place
 from phobos.explain.sectors import sector_facts
 from phobos.explain.tiles import conversion_fact, home_facts, product_fact, reduction_fact, scaled_product_facts
 from phobos.explain.transfers import ring_facts, run_facts, slice_facts
-from phobos.ir import ops
-from phobos.ir.quantized import ScaledDotOp
-from phobos.ir.scheduled import AcquireOp, ConvertOp, decided
-from phobos.ir.threads import BarrierOp, GetRunOp, SetRunOp
+from phobos.ir.scheduled import ConsumerWaitOp, ConvertLayoutOp, decided
+from phobos.ir.tile import ops
+from phobos.ir.tile.quantized import ScaledDotOp
+from phobos.ir.tile.threads import BarrierOp, GetRunOp, SetRunOp
 
 # How the passes' remarks begin when an op's fact says the same in more detail.
 _RESTATED = re.compile("copied ahead by .* into shared|a ring of|a tile changes its layout|leaves as")
@@ -52,14 +52,14 @@ def _of(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
         yield from slice_facts(kernel, op)
     elif isinstance(op, GetRunOp | SetRunOp):
         yield from run_facts(kernel, op)
-    elif isinstance(op, ConvertOp):
+    elif isinstance(op, ConvertLayoutOp):
         yield conversion_fact(kernel, op)
     elif isinstance(op, ops.ReduceOp | ops.CumsumOp):
         yield reduction_fact(kernel, op)
     elif isinstance(op, ops.ReshapeOp) and decided(op, "buffer_bytes"):
         yield kernel.fact(op, "conversion", f"{tile_name(op.source)} takes its new shape in shared memory")
         yield kernel.fact(op, "barrier", "a barrier, because threads read what others wrote of the reshaped tile")
-    elif isinstance(op, AcquireOp):
+    elif isinstance(op, ConsumerWaitOp):
         yield from ring_facts(kernel, op)
     elif isinstance(op, BarrierOp):
         yield kernel.fact(op, "barrier", "a barrier, because the program asks for one")

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from phobos.analysis.job import Job
 from phobos.explain.facts import in_registers, tile_name
 from phobos.explain.listings import Place
-from phobos.ir import ops
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import AwaitOp, layout_of
+from phobos.ir.scheduled import MmaWaitOp, layout_of
+from phobos.ir.tile import ops
 from phobos.ir.types import shape_of
 from phobos.layout.registers import points
-from phobos.passes.job import Job
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def pictures(job: Job) -> list[Picture]:
     found: dict[object, Picture] = {}
     for op in job.kernel.func.walk():
         span, tiles = span_of(op), [op.value] if isinstance(op, ops.StoreOp) else op.results
-        for tile in filter(in_registers, tiles) if span and not op.regions and not isinstance(op, AwaitOp) else ():
+        for tile in filter(in_registers, tiles) if span and not op.regions and not isinstance(op, MmaWaitOp) else ():
             assert span
             layout, shape, place = layout_of(tile), shape_of(tile), Place.of(span)
             if (key := (place[:2], layout, shape)) not in found:

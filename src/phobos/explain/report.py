@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from phobos import toolkit
+from phobos.analysis.job import Job
+from phobos.analysis.pressure import assembler_remarks
 from phobos.compiler import compile_kernels
 from phobos.contract import Contract
 from phobos.diagnostics import Remark, Source
@@ -19,8 +21,6 @@ from phobos.explain.pictures import Picture, pictures
 from phobos.explain.shared_map import Region, shared_map
 from phobos.ir.kernel import Kernel, span_of
 from phobos.options import Options
-from phobos.passes.job import Job
-from phobos.passes.scheduling.pressure import assembler_remarks
 from phobos.target import Target
 
 VERSION = 1  # of the JSON

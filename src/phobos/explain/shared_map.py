@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from phobos.analysis.job import Job
 from phobos.explain.facts import count, listed, memory_name, tile_name
-from phobos.ir import ops
+from phobos.ir.editing import find
 from phobos.ir.kernel import span_of
-from phobos.ir.quantized import ScaledDotOp
-from phobos.ir.scheduled import ConvertOp, FetchOp, ShareOp, decided
+from phobos.ir.scheduled import ConvertLayoutOp, LocalAllocOp, PipelinedLoadOp, decided
+from phobos.ir.tile import ops
+from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.types import memory_of
-from phobos.passes.editing import find
-from phobos.passes.job import Job
-from phobos.passes.scheduling.memory import Buffer, buffers_of
+from phobos.lower.allocation import Buffer, buffers_of
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class Region:
 def _purpose(job: Job, buffer: Buffer) -> str:
     op = buffer.op
     if buffer.ring:
-        fetches = [fetch for fetch in find(job.kernel.func, FetchOp) if decided(fetch, "ring") is buffer.ring]
+        fetches = [fetch for fetch in find(job.kernel.func, PipelinedLoadOp) if decided(fetch, "ring") is buffer.ring]
         tiles = dict.fromkeys(memory_name(job, fetch.memory) for fetch in fetches)
         return f"{count(buffer.ring.depth, 'stage')} of {listed(list(tiles))}"
     if isinstance(op, ops.StoreOp):
         return f"rows on their way to {memory_name(job, op.memory)}"
     if isinstance(op, ops.AllocOp):
         return f"the tile {memory_of(op.result).dtype}{list(memory_of(op.result).shape)}"
-    if isinstance(op, ShareOp):
+    if isinstance(op, LocalAllocOp):
         return f"{tile_name(op.result)}, an operand of a product"
     if isinstance(op, ScaledDotOp):
         return "the operands of a quantized product"
-    if isinstance(op, ConvertOp | ops.ReshapeOp):
+    if isinstance(op, ConvertLayoutOp | ops.ReshapeOp):
         return f"{tile_name(op.source)}, while it changes its layout"
     return (
         "partial results of warps"

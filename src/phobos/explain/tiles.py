@@ -8,15 +8,23 @@ from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
+from phobos.analysis.pressure import registers_of
 from phobos.explain.facts import Fact, Scheduled, count, in_registers, listed, memory_name, swizzle_name, tile_name
 from phobos.explain.listings import access_bytes
-from phobos.ir import ops
-from phobos.ir.quantized import ScaledDotOp
-from phobos.ir.scheduled import AwaitOp, ConvertOp, ShareOp, decided, is_shared, layout_of, shared_layout_of
+from phobos.ir.editing import users
+from phobos.ir.scheduled import (
+    ConvertLayoutOp,
+    LocalAllocOp,
+    MmaWaitOp,
+    decided,
+    is_shared,
+    layout_of,
+    shared_layout_of,
+)
+from phobos.ir.tile import ops
+from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.types import memory_of, shape_of
 from phobos.layout.registers import COL, ROW
-from phobos.passes.editing import users
-from phobos.passes.scheduling.pressure import registers_of
 
 _PRODUCTS = ("wgmma.mma", "mma.", "fma.", "mad.", "dp4a.")
 
@@ -27,13 +35,13 @@ def home_facts(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
         kind, size = memory_of(op.result), decided(op, "buffer_bytes")
         message = f"{kind.dtype}{list(kind.shape)} lives in {size} bytes of shared memory, since it is indexed"
         yield kernel.fact(op, "tile", message, space="shared", bytes=size)
-    elif isinstance(op, ShareOp):
+    elif isinstance(op, LocalAllocOp):
         layout = shared_layout_of(op.result)
         message = f"{tile_name(op.result)} is put in shared memory {swizzle_name(layout)}, for a product"
         yield kernel.fact(op, "tile", message, space="shared", bytes=layout.bytes)
-    elif not op.regions and not isinstance(op, AwaitOp):
+    elif not op.regions and not isinstance(op, MmaWaitOp):
         for tile in filter(in_registers, op.results):
-            if any(kernel.line(user) != kernel.line(op) and not isinstance(user, ShareOp) for user in users(tile)):
+            if any(kernel.line(user) != kernel.line(op) and not isinstance(user, LocalAllocOp) for user in users(tile)):
                 message = f"{tile_name(tile)} lives in registers: {registers_of(tile)} in each thread"
                 yield kernel.fact(op, "tile", message, space="registers", registers=registers_of(tile))
 
@@ -85,7 +93,7 @@ def reduction_fact(kernel: Scheduled, op: ops.ReduceOp | ops.CumsumOp) -> Fact:
     return kernel.fact(op, "reduction", message, lanes=lanes, warps=warps)
 
 
-def conversion_fact(kernel: Scheduled, op: ConvertOp) -> Fact:
+def conversion_fact(kernel: Scheduled, op: ConvertLayoutOp) -> Fact:
     exchange = decided(op, "exchange")
     giver, taker = _anchor(kernel, op.source, [op.source.owner]), _anchor(kernel, op.result, users(op.result))
     how = "by renaming registers, which is free"

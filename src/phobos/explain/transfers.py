@@ -6,14 +6,22 @@ from collections.abc import Iterator
 
 from xdsl.ir import Operation, SSAValue
 
+from phobos.analysis.access import (
+    VECTOR_BYTES,
+    class_of,
+    is_whole,
+    may_straddle_zero,
+    open_edges,
+    picked_axes,
+    width_of,
+)
 from phobos.explain.facts import Fact, Scheduled, count, in_registers, listed, memory_name, swizzle_name
 from phobos.explain.listings import access_bytes
-from phobos.ir import ops
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import AcquireOp, FetchOp, decided, layout_of, shared_layout_of
-from phobos.ir.threads import GetRunOp, SetRunOp
+from phobos.ir.scheduled import ConsumerWaitOp, PipelinedLoadOp, decided, layout_of, shared_layout_of
+from phobos.ir.tile import ops
+from phobos.ir.tile.threads import GetRunOp, SetRunOp
 from phobos.ir.types import dtype_of, memory_of
-from phobos.passes.access import VECTOR_BYTES, class_of, is_whole, may_straddle_zero, open_edges, picked_axes, width_of
 from phobos.target import STATIC_SHARED_BYTES
 
 
@@ -29,7 +37,7 @@ def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:
         widths = _own_widths(kernel, op, widths)
     topic = "load" if op.results else "store"
     how = ["by TMA"] if by_tma else [f"{count(widths[0], 'byte')} at a time"] if widths else []
-    if isinstance(op, FetchOp):
+    if isinstance(op, PipelinedLoadOp):
         how[:1] = ["by TMA" if by_tma else f"by cp.async, {''.join(how)}"]
         how.append(f"into shared memory {swizzle_name(shared_layout_of(op.result))}")
     if "atomic" in op.attributes:
@@ -55,9 +63,9 @@ def run_facts(kernel: Scheduled, op: GetRunOp | SetRunOp) -> Iterator[Fact]:
         yield kernel.fact(op, topic, message, memory=name.strip("`"), widths_bytes=widths, tma=False, masks=[])
 
 
-def ring_facts(kernel: Scheduled, op: AcquireOp) -> Iterator[Fact]:
+def ring_facts(kernel: Scheduled, op: ConsumerWaitOp) -> Iterator[Fact]:
     ring = decided(op, "ring")
-    fetches = [other for other in kernel.ops if isinstance(other, FetchOp) and decided(other, "ring") is ring]
+    fetches = [other for other in kernel.ops if isinstance(other, PipelinedLoadOp) and decided(other, "ring") is ring]
     names = listed(list(dict.fromkeys(memory_name(kernel.job, fetch.memory) for fetch in fetches)))
     message = f"{count(ring.depth, 'stage')} of {ring.stage_bytes} bytes, for {names}"
     if ring.engine == "tma":
@@ -91,7 +99,7 @@ def _masks(kernel: Scheduled, op: ops.SliceOp) -> list[str]:
 def _widths(kernel: Scheduled, op: Operation, memory: SSAValue) -> list[int]:
     """In bytes, the widest first."""
     space = memory_of(memory).space
-    prefixes = ["cp.async.c"] if isinstance(op, FetchOp) else [f"ld.{space}"]
+    prefixes = ["cp.async.c"] if isinstance(op, PipelinedLoadOp) else [f"ld.{space}"]
     if not op.results:
         prefixes = [f"{name}.{space}" for name in ("st", "red", "atom")]
     return sorted({size for code in kernel.emitted(op, *prefixes) if (size := access_bytes(code))}, reverse=True)
@@ -100,10 +108,10 @@ def _widths(kernel: Scheduled, op: Operation, memory: SSAValue) -> list[int]:
 def _own_widths(kernel: Scheduled, op: ops.SliceOp, widths: list[int]) -> list[int]:
     """Those of one slice, where several share a place, as they do in a function of the library."""
     width, element_bytes = width_of(kernel.job, kernel.bounds, op), dtype_of(op.tile).bytes
-    most = width.aligned if isinstance(op, FetchOp) else width.lines
+    most = width.aligned if isinstance(op, PipelinedLoadOp) else width.lines
     if width.axis and in_registers(op.tile) and not decided(op, "staging"):
         most = min(most, layout_of(op.tile).run(width.axis))
-    least = most if isinstance(op, FetchOp) else min(most, width.start, width.edges)
+    least = most if isinstance(op, PipelinedLoadOp) else min(most, width.start, width.edges)
     return [size for size in widths if size in (most * element_bytes, least * element_bytes)]
 
 
@@ -111,7 +119,7 @@ def _why_narrow(kernel: Scheduled, op: ops.SliceOp, width_bytes: int) -> tuple[s
     """The reason and the cure, if the memory is what keeps a thread from taking more at once."""
     facts, kind, width = class_of(kernel.job, op.memory), memory_of(op.memory), width_of(kernel.job, kernel.bounds, op)
     element_bytes, unit = kind.dtype.bytes, facts.unit_axis
-    whole, possible = VECTOR_BYTES // element_bytes, width.aligned if isinstance(op, FetchOp) else width.lines
+    whole, possible = VECTOR_BYTES // element_bytes, width.aligned if isinstance(op, PipelinedLoadOp) else width.lines
     is_small = in_registers(op.tile) and layout_of(op.tile).registers * element_bytes <= width_bytes
     if is_small or width_bytes >= VECTOR_BYTES or possible >= whole or width_bytes < possible * element_bytes:
         return None

@@ -14,9 +14,9 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, F32, I32, I64, DType
-from phobos.ir import ops
-from phobos.ir.elementwise import FUNCTIONS
 from phobos.ir.kernel import location_of
+from phobos.ir.tile import ops
+from phobos.ir.tile.functions import FUNCTIONS
 from phobos.ir.types import Memory, MemoryType, dtype_of, memory_of, shape_of, tile_shape, value_type
 
 OpT = TypeVar("OpT", bound=Operation)

@@ -10,9 +10,10 @@ from xdsl.ir import Dialect
 from xdsl.irdl import IRDLOperation
 from xdsl.printer import Printer
 
-from phobos.ir import ops, quantized, scheduled, threads
+from phobos.ir import scheduled
 from phobos.ir.builder import integer
 from phobos.ir.kernel import Kernel
+from phobos.ir.tile import ops, quantized, threads
 from phobos.ir.types import MemoryType, TileType
 
 _MODULES = (ops, quantized, scheduled, threads)

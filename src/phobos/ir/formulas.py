@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from xdsl.ir import SSAValue
 
 from phobos.contract import Formula
-from phobos.ir import ops
 from phobos.ir.builder import constant_of
+from phobos.ir.tile import ops
 from phobos.ir.walking import post_order
 from phobos.limits import MAX_FORMULA, MAX_FORMULA_DEPTH
 

@@ -12,7 +12,7 @@ from xdsl.ir import Block, Operation
 from phobos.contract import Requirement, Scratch
 from phobos.diagnostics import Remark, Span
 from phobos.dtypes import DType, index_dtype
-from phobos.ir.threads import GridBarrierOp
+from phobos.ir.tile.threads import GridBarrierOp
 
 
 @dataclass(frozen=True)

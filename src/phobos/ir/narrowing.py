@@ -9,7 +9,7 @@ from __future__ import annotations
 from xdsl.ir import SSAValue
 
 from phobos.dtypes import BF16, F16, F32, I8, I32, DType
-from phobos.ir import ops
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile
 
 Move = ops.TransposeOp | ops.ReshapeOp

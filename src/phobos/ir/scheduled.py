@@ -22,7 +22,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
 
-from phobos.ir.ops import SliceOp
+from phobos.ir.tile.ops import SliceOp
 from phobos.ir.types import MemoryType, TileType
 from phobos.layout.registers import Layout
 from phobos.layout.shared import SharedLayout
@@ -67,7 +67,7 @@ def shared_layout_of(value: SSAValue) -> SharedLayout:
 
 
 @irdl_op_definition
-class ConvertOp(IRDLOperation):
+class ConvertLayoutOp(IRDLOperation):
     """The same tile in another register layout: through shared memory if there is an `exchange`."""
 
     name = "tile.convert_layout"
@@ -77,7 +77,7 @@ class ConvertOp(IRDLOperation):
 
 
 @irdl_op_definition
-class ShareOp(IRDLOperation):
+class LocalAllocOp(IRDLOperation):
     """The same tile in shared memory, with zeros in the padding along `depth_axis`."""
 
     name = "tile.share"
@@ -87,7 +87,7 @@ class ShareOp(IRDLOperation):
 
 
 @irdl_op_definition
-class UnshareOp(IRDLOperation):
+class LocalLoadOp(IRDLOperation):
     """A shared tile, in registers."""
 
     name = "tile.unshare"
@@ -97,7 +97,7 @@ class UnshareOp(IRDLOperation):
 
 
 @irdl_op_definition
-class PartOp(IRDLOperation):
+class ExtractSliceOp(IRDLOperation):
     """The slice of a tile that begins at `starts`, and is made of whole `cells`."""
 
     name = "tile.part"
@@ -107,7 +107,7 @@ class PartOp(IRDLOperation):
 
 
 @irdl_op_definition
-class PatchOp(IRDLOperation):
+class InsertSliceOp(IRDLOperation):
     """The tile with `part` in place of such a slice."""
 
     name = "tile.patch"
@@ -118,7 +118,7 @@ class PatchOp(IRDLOperation):
 
 
 @irdl_op_definition
-class JoinOp(IRDLOperation):
+class JoinSumsOp(IRDLOperation):
     """The sum of the shares that a reduction of a tile in the layout `summed` has left in its threads."""
 
     name = "tile.join"
@@ -128,7 +128,7 @@ class JoinOp(IRDLOperation):
 
 
 @irdl_op_definition
-class AcquireOp(IRDLOperation):
+class ConsumerWaitOp(IRDLOperation):
     """Waits until the next stage of `ring` is full, and gives that stage's number."""
 
     name = "tile.acquire"
@@ -136,7 +136,7 @@ class AcquireOp(IRDLOperation):
 
 
 @irdl_op_definition
-class FetchOp(SliceOp):
+class PipelinedLoadOp(SliceOp):
     """The slice, which a ring has copied ahead of time into an acquired stage."""
 
     name = "tile.fetch"
@@ -147,7 +147,7 @@ class FetchOp(SliceOp):
 
 
 @irdl_op_definition
-class ReceiveOp(SliceOp):
+class StreamedLoadOp(SliceOp):
     """The slice in registers, read from the next `stages` of `ring`, into which its `pieces` were copied."""
 
     name = "tile.receive"
@@ -158,7 +158,7 @@ class ReceiveOp(SliceOp):
 
 
 @irdl_op_definition
-class ReleaseOp(IRDLOperation):
+class ConsumerReleaseOp(IRDLOperation):
     """Lets the producer refill a stage of `ring`, which was read `by_threads` or else by `wgmma` alone."""
 
     name = "tile.release"
@@ -166,7 +166,7 @@ class ReleaseOp(IRDLOperation):
 
 
 @irdl_op_definition
-class AwaitOp(IRDLOperation):
+class MmaWaitOp(IRDLOperation):
     """Waits until at most `pending` asynchronous products are running, and gives the finished `values`."""
 
     name = "tile.await"
@@ -175,7 +175,7 @@ class AwaitOp(IRDLOperation):
 
 
 @irdl_op_definition
-class TurnOp(IRDLOperation):
+class PingPongOp(IRDLOperation):
     """Under `take`, waits for this warpgroup's turn at the tensor cores. Else passes the turn to the next."""
 
     name = "tile.turn"

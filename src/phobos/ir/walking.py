@@ -9,7 +9,7 @@ from typing import TypeVar
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from phobos.ir import ops
+from phobos.ir.tile import ops
 from phobos.ir.types import MemoryType
 
 Structured = scf.IfOp | scf.ForOp | scf.WhileOp

@@ -17,12 +17,12 @@ from xdsl.dialects import arith, scf
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from phobos.dtypes import F16, F64
-from phobos.ir import ops, quantized, threads
 from phobos.ir.builder import constant_of
+from phobos.ir.editing import Loop, closure, controls
 from phobos.ir.kernel import Kernel
+from phobos.ir.tile import ops, quantized, threads
 from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.ir.walking import access_of, blocks_of, root_of
-from phobos.passes.editing import Loop, closure, controls
 from phobos.reference import numbers
 from phobos.reference.numbers import Array
 

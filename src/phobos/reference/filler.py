@@ -17,8 +17,8 @@ import numpy as np
 from xdsl.ir import Operation
 
 from phobos.diagnostics import Diagnostic
-from phobos.ir import ops
 from phobos.ir.kernel import span_of
+from phobos.ir.tile import ops
 from phobos.ir.types import is_tile, memory_of, shape_of
 from phobos.reference.cta import Action, Cta
 from phobos.reference.memory import Memory, inside

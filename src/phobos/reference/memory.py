@@ -9,7 +9,7 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from phobos.dtypes import F32, DType
-from phobos.ir import ops
+from phobos.ir.tile import ops
 from phobos.ir.types import memory_of, shape_of
 from phobos.reference.cta import Action, Cta, action
 from phobos.reference.numbers import Array

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from phobos.dtypes import DType, converted
-from phobos.ir.elementwise import FARTHEST
+from phobos.ir.tile.functions import FARTHEST
 
 Array = Any  # a NumPy array or scalar
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from phobos.ir import quantized
+from phobos.ir.tile import quantized
 from phobos.ir.types import dtype_of
 from phobos.quant.products import GROUP, ungroup
 from phobos.reference.cta import Action, Cta, action

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from phobos.contract import evaluate
-from phobos.ir import threads
+from phobos.ir.tile import threads
 from phobos.ir.types import memory_of
 from phobos.reference.control import Running, Wait
 from phobos.reference.cta import Action, Cta, action

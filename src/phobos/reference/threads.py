@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from phobos.ir import threads
+from phobos.ir.tile import threads
 from phobos.ir.types import dtype_of
 from phobos.reference.cta import Action, Cta, action
 from phobos.reference.memory import Memory, checked

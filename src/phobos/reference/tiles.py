@@ -6,8 +6,8 @@ import numpy as np
 from xdsl.dialects import arith
 
 from phobos.dtypes import F32, I8
-from phobos.ir import ops
 from phobos.ir.builder import constant_of
+from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of
 from phobos.reference import numbers
 from phobos.reference.cta import Action, Cta, action

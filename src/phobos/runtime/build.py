@@ -148,9 +148,9 @@ def summarize(unit: Unit, name: str, constants: Constants, requested_bits: int |
 
 @compiling()
 def _summarize(unit: Unit, name: str, constants: Constants, requested_bits: int | None, wide: bool) -> dict[str, Any]:
+    from phobos.analysis.effects import describe_parameters
+    from phobos.analysis.grid import infer_grid
     from phobos.check import NeedsExtent
-    from phobos.passes.effects import describe_parameters
-    from phobos.passes.grid import infer_grid
 
     try:
         bits = unit.index_bits(constants, requested_bits)
@@ -166,7 +166,7 @@ def _summarize(unit: Unit, name: str, constants: Constants, requested_bits: int 
 
 
 def _signals(kernel: Kernel) -> bool:
-    from phobos.ir.threads import AtomicOp
+    from phobos.ir.tile.threads import AtomicOp
 
     return any(isinstance(op, AtomicOp) and op.kind.data in ("load", "store") for op in kernel.func.walk())
 
@@ -174,8 +174,8 @@ def _signals(kernel: Kernel) -> bool:
 def _has_wide_scalars(kernel: Kernel) -> bool:
     """An `i64` scalar becomes an index. The launcher cannot see whether an element, or a result, would fit that."""
     from phobos.dtypes import I64
-    from phobos.ir import ops
-    from phobos.ir.threads import GetRunOp
+    from phobos.ir.tile import ops
+    from phobos.ir.tile.threads import GetRunOp
     from phobos.ir.types import dtype_of
 
     if any(remark.topic == "index" for remark in kernel.remarks):  # it computes with an `i64` parameter

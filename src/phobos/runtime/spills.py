@@ -44,7 +44,7 @@ def ahead_of_time(job: Job, compiled: Compiled) -> list[str]:
         used = resources(compiled.ptx, job.chip).get(job.name)
         if not (used and (used.spill_store_bytes or used.losses)):
             return []
-        from phobos.passes.scheduling.pressure import assembler_remarks
+        from phobos.analysis.pressure import assembler_remarks
 
         kernel = _scheduled(job)
         return assembler_remarks(kernel, kernel.remarks, used)
@@ -59,7 +59,7 @@ def on_card(card: driver.Card, job: Job, compiled: Compiled) -> list[str]:
     spilled_bytes = local_bytes - max((-(-int(size) // 16) * 16 for size in declared), default=0)
 
     def find() -> list[Remark]:
-        from phobos.passes.scheduling.pressure import spill_remarks
+        from phobos.analysis.pressure import spill_remarks
 
         kernel, amount = _scheduled(job), f"each thread keeps {spilled_bytes} bytes of them in local memory"
         return spill_remarks(kernel.name, kernel.span, kernel.remarks, amount)

@@ -24,8 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @compiling()
 def run(options: argparse.Namespace) -> int:
+    from phobos.analysis.pressure import assembler_remarks
     from phobos.compiler import compile_kernels
-    from phobos.passes.scheduling.pressure import assembler_remarks
     from phobos.runtime.assumed import ahead_of_time
     from phobos.runtime.kernel import load
     from phobos.runtime.spills import resources

@@ -1,0 +1,150 @@
+"""How wide the accesses to a slice can be."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from phobos.analysis.bounds import Affine, Bounds
+from phobos.analysis.job import Job
+from phobos.ir.editing import in_loop
+from phobos.ir.scheduled import PipelinedLoadOp, decided, shared_layout_of
+from phobos.ir.tile import ops, threads
+from phobos.ir.types import memory_of, shape_of
+from phobos.ir.walking import root_of
+from phobos.layout.blocked import blocked
+from phobos.layout.registers import COL, ROW, Layout
+from phobos.options import TensorClass
+
+VECTOR_BYTES = 16
+
+Run = threads.GetRunOp | threads.SetRunOp
+
+
+@dataclass(frozen=True)
+class Width:
+    """Each count is in elements, a power of two, and at most 16 bytes' worth."""
+
+    axis: int | None = None  # the tile's axis that is contiguous in memory
+    lines: int = 1  # every line of the memory starts at a multiple of this
+    start: int = 1  # so does the slice, provably
+    edges: int = 1  # and the masks' edges lie on multiples of this
+
+    @property
+    def aligned(self) -> int:
+        return min(self.lines, self.start)
+
+
+def class_of(job: Job, memory: SSAValue) -> TensorClass:
+    root, kind = root_of(memory), memory_of(memory)
+    if not isinstance(root, BlockArgument):
+        row_bytes = int(kind.shape[-1]) * kind.dtype.bytes
+        return TensorClass(len(kind.shape) - 1, VECTOR_BYTES, math.gcd(row_bytes, VECTOR_BYTES))
+    if kind.shape != memory_of(root).shape:  # flattened, whatever its strides are
+        return TensorClass()
+    return job.options.tensors.get(job.kernel.parameters[root.index].name, TensorClass())
+
+
+def picked_axes(memory: SSAValue) -> set[int]:
+    pick = memory.owner
+    return {pick.axis.value.data, *picked_axes(pick.memory)} if isinstance(pick, ops.PickOp) else set()
+
+
+def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:
+    facts, kind = class_of(job, op.memory), memory_of(op.memory)
+    unit, shape = facts.unit_axis, shape_of(op.tile)
+    if unit is None or unit not in op.axes or op.lengths[unit] == 1 or unit in picked_axes(op.memory):
+        return Width()
+    has_lines = any(size != 1 for axis, size in enumerate(kind.shape) if axis != unit)
+    line_bytes = min(facts.address_multiple, facts.stride_multiple if has_lines else VECTOR_BYTES)
+    most = math.gcd(max(1, line_bytes // kind.dtype.bytes), op.lengths[unit])
+    edges = [bounds.divisor(Affine.of(kind.shape[unit])), facts.extent_multiple]
+    edge, memory = math.lcm(*edges), op.memory
+    while isinstance(view := memory.owner, ops.WindowOp | ops.PickOp):
+        if isinstance(view, ops.WindowOp):
+            edge = math.gcd(edge, bounds.divisor(view.lows[unit]), bounds.divisor(view.highs[unit]))
+        memory = view.memory
+    offset = bounds.modular(op.offsets[unit])
+    start = math.gcd(most, bounds.divisor(offset))
+    if bounds.divisor(offset - offset.constant) % most == 0:  # off by a constant, so never better than it looks
+        most = start
+    edge = most if kind.space == "shared" and memory is op.memory else math.gcd(most, edge)
+    return Width(op.axes.index(unit) - len(shape), most, start, edge)
+
+
+def contiguous_axis(job: Job, bounds: Bounds, value: SSAValue) -> int:
+    """The axis along which an operand's elements arrive side by side."""
+    flipped = False
+    while True:
+        op = value.owner
+        if isinstance(op, ops.TransposeOp):
+            flipped, value = not flipped, op.source
+        elif isinstance(op, ops.ElementwiseOp) and (same := [a for a in op.args if shape_of(a) == shape_of(value)]):
+            value = same[0]
+        else:
+            axis = (width_of(job, bounds, op).axis if isinstance(op, ops.LoadOp) else None) or COL
+            return ROW + COL - axis if flipped else axis
+
+
+def copy_layout(job: Job, bounds: Bounds, op: PipelinedLoadOp) -> Layout:
+    """How the threads that copy a slice by `cp.async` share it out."""
+    run, warps = width_of(job, bounds, op).aligned, 4 if decided(op, "gathered") else job.warps
+    return blocked(shape_of(op.result), warps, shared_layout_of(op.result).axis, run, least_run=run)
+
+
+def open_edges(bounds: Bounds, op: ops.SliceOp, axis: int) -> tuple[bool, bool]:
+    """Whether the slice may reach before the start of a tensor's axis, and past its end. Each takes a mask."""
+    kind, start = memory_of(op.memory), op.offsets[axis]
+    if kind.space != "global":
+        return False, False
+    room = Affine.of(kind.shape[axis]) - bounds.form(start) - op.lengths[axis]
+    return not bounds.never_negative(start), not bounds.never_negative(room)
+
+
+def may_straddle_zero(bounds: Bounds, op: ops.SliceOp, axis: int) -> bool:
+    """Whether the slice may lie partly before the start of an axis, and partly inside.
+
+    If not, a negative start can be read as unsigned. It is then far past the end, and one mask serves both edges.
+    That is how `ctx.block.x * 128` goes without a mask of its own, although at 32 bits a huge grid would wrap it.
+    """
+    start = op.offsets[axis]
+    return not bounds.never_negative(start) and bounds.divisor(start) < op.lengths[axis]
+
+
+def is_whole(bounds: Bounds, op: ops.SliceOp, axis: int) -> bool:
+    """Whether the slice is all inside a tensor's axis or all outside. One test then takes the place of its masks."""
+    edges = bounds.divisor(op.offsets[axis]), bounds.divisor(Affine.of(memory_of(op.memory).shape[axis]))
+    return math.gcd(*edges) % op.lengths[axis] == 0
+
+
+def are_apart(bounds: Bounds, a: ops.SliceOp, b: Operation) -> bool:
+    """Whether they are slices of one tensor, at a constant distance that keeps them from meeting."""
+    if not isinstance(b, ops.SliceOp) or a.memory is not b.memory or not isinstance(a.memory, BlockArgument):
+        return False
+    if in_loop(a) or in_loop(b):  # they may meet in different turns
+        return False
+    gaps = [bounds.difference(theirs, own) for own, theirs in zip(a.offsets, b.offsets, strict=True)]
+    sides = zip(gaps, a.lengths, b.lengths, strict=True)
+    return any(not gap.terms and not -theirs < gap.constant < own for gap, own, theirs in sides)
+
+
+def memory_layout(job: Job, width: Width, shape: tuple[int, ...]) -> Layout:
+    """The layout in which a slice is best loaded or stored."""
+    longest = next((axis for axis in range(-1, -len(shape) - 1, -1) if shape[axis] > 1), COL)
+    return blocked(shape, job.warps, width.axis or longest, width.lines)
+
+
+def runs_in(job: Job) -> list[Run]:
+    return [op for op in job.kernel.func.walk() if isinstance(op, Run)]
+
+
+def run_width(job: Job, bounds: Bounds, op: Run) -> int:
+    """How many of a run's elements one access can take."""
+    facts, kind, axis = class_of(job, op.memory), memory_of(op.memory), op.axis.value.data
+    if facts.unit_axis != axis or kind.dtype.kind == "bool":
+        return 1
+    lines = [bounds.divisor(offset) * facts.stride_multiple for i, offset in enumerate(op.offsets) if i != axis]
+    most = max(1, math.gcd(facts.address_multiple, *lines) // kind.dtype.bytes)
+    return math.gcd(most, op.length, bounds.divisor(op.offsets[axis]))

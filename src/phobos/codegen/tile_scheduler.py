@@ -1,0 +1,90 @@
+"""Runs the kernel's body for each logical CTA that falls to this real one, in the order that was chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from phobos.analysis.job import TileOrder
+from phobos.codegen.emitter import Emitter
+from phobos.codegen.llvm import Value
+from phobos.contract import Formula
+
+LOGICAL_GRID: list[Formula] = [["grid", axis] for axis in range(3)]
+
+
+def launch_grid(order: TileOrder) -> list[Formula]:
+    if not order.is_linear:
+        return LOGICAL_GRID
+    count: Formula = ["mul", ["mul", ["grid", 0], ["grid", 1]], ["grid", 2]]
+    if order.persistent and order.uneven:
+        count = ["min", count, ["resident"]]
+    elif order.persistent:  # the fewest CTAs that need no more rounds
+        count = ["cdiv", count, ["max", ["cdiv", count, ["max", ["resident"], 1]], 1]]
+    return [["mul", ["cdiv", count, 2], 2] if order.paired else count, 1, 1]
+
+
+def run_blocks(e: Emitter, grid: Sequence[Value]) -> None:
+    f, order = e.f, e.job.order
+    real = [f.special(f"ctaid.{axis}") for axis in "xyz"]
+
+    def run_block(place: Sequence[Value]) -> list[Value]:
+        e.context = {f"block.{axis}": at for axis, at in zip("xyz", place, strict=True)}
+        e.context |= {f"blocks.{axis}": size for axis, size in zip("xyz", grid, strict=True)}
+        replace(e).emit_block(e.job.kernel.body)
+        return []
+
+    count, position = grid[0] * grid[1] * grid[2], _positions(order, grid)
+    if order.persistent:
+        width = f.special("nctaid.x")
+
+        def run_round(now: list[Value]) -> list[Value]:
+            number, place = now
+            run_block(position(number))
+            # Back and forth, so that whoever had the longest CTA of one round has the shortest of the next.
+            following = width - 1 - place if order.uneven else place
+            return [number - place + width + following, following]
+
+        f.loop([real[0], real[0]], lambda now: (now[0].compare("ult", count), now), run_round)
+    elif order.paired:
+        with f.when(real[0] < count):
+            run_block(position(real[0]))
+    elif order != TileOrder():
+        run_block(position((real[2] * grid[1] + real[1]) * grid[0] + real[0]))
+    else:
+        run_block(real)
+
+
+class _Divisor:
+    """Divides numbers below 2^31 with one product. The tensor cores are idle while a CTA finds its next tile."""
+
+    def __init__(self, value: Value, inverse: Value | None = None) -> None:
+        self.value = value
+        self.inverse = value.f.of(-1) // value.f.clamp(value, 1, 2**31 - 1) if inverse is None else inverse
+
+    def divide(self, number: Value) -> tuple[Value, Value]:
+        """The quotient and the remainder."""
+        estimate = (number.resized("i64", False) * self.inverse.resized("i64", False) >> 32).resized("i32")
+        rest = number - estimate * self.value
+        is_short = rest.compare("uge", self.value)
+        return estimate + is_short.cast("zext", "i32"), number.f.select(is_short, rest - self.value, rest)
+
+
+def _positions(order: TileOrder, grid: Sequence[Value]) -> Callable[[Value], list[Value]]:
+    """Gives the position of the logical CTA that runs as the `number`th. The last band may be lower than the others."""
+    rows, cols = grid[order.axes[0]], grid[order.axes[1]]
+    f, planes = rows.f, _Divisor(rows * cols)
+    full = f.clamp(rows, 1, order.band) if order.band else rows
+    bands, fulls = _Divisor(cols * full), _Divisor(full)
+    lasts = _Divisor(fulls.divide(rows)[1])
+
+    def position(number: Value) -> list[Value]:
+        plane, number = planes.divide(number)
+        band, number = bands.divide(number)
+        is_full = band * full + full <= rows
+        height = _Divisor(f.select(is_full, full, lasts.value), f.select(is_full, fulls.inverse, lasts.inverse))
+        col, row = height.divide(number)
+        found = dict(zip(order.axes, (band * full + row, col, plane), strict=True))
+        return [grid[axis] - 1 - found[axis] if axis == order.backwards else found[axis] for axis in range(3)]
+
+    return position

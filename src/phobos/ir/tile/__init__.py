@@ -1,0 +1,1 @@
+"""The `tile` dialect, which says what a kernel computes."""

@@ -1,0 +1,333 @@
+"""The ops that `check` builds. Control flow is `scf`, and scalar constants are `arith.constant`."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from xdsl.dialects.builtin import DenseArrayBase, IntegerAttr, StringAttr, UnitAttr
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    IRDLOperation,
+    attr_def,
+    irdl_op_definition,
+    operand_def,
+    opt_attr_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
+
+from phobos.dtypes import BOOL, DType
+from phobos.ir.tile.functions import FUNCTIONS
+from phobos.ir.types import MemoryType, TileType, dtype_of, memory_of, shape_of
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise VerifyException(message)
+
+
+def broadcasts(source: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    try:
+        return np.broadcast_shapes(source, target) == target
+    except ValueError:
+        return False
+
+
+@irdl_op_definition
+class ContextOp(IRDLOperation):
+    """A field of `ctx`: `block.x` to `blocks.z`, `thread`, `warp` or `lane`."""
+
+    name = "tile.context"
+    field = attr_def(StringAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class ExtentOp(IRDLOperation):
+    """The size that the tensors' types call `extent`."""
+
+    name = "tile.extent"
+    extent = attr_def(StringAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class ElementwiseOp(IRDLOperation):
+    """A function of `FUNCTIONS`, on scalars or on operands that broadcast to the result's shape."""
+
+    name = "tile.elementwise"
+    fn = attr_def(StringAttr)
+    args = var_operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        fn, dtypes = self.fn.data, [dtype_of(arg) for arg in self.args]
+        row = FUNCTIONS[fn]
+        require(len(dtypes) == row.arity, f"`{fn}` takes {row.arity} operands")
+        if fn == "select":
+            require(dtypes.pop(0) == BOOL, "the condition is a bool")
+        require(
+            len(set(dtypes)) == 1 and dtypes[0] in row.dtypes, f"`{fn}` does not take {', '.join(map(str, dtypes))}"
+        )
+        if row.result != "given":
+            require(dtype_of(self.result) == (BOOL if row.result == "bool" else dtypes[0]), "wrong result type")
+        require(all(broadcasts(shape_of(arg), shape_of(self.result)) for arg in self.args), "shapes do not broadcast")
+
+
+@irdl_op_definition
+class IotaOp(IRDLOperation):
+    """Each element's `i32` position along `axis`, which counts from the last axis as -1."""
+
+    name = "tile.iota"
+    axis = attr_def(IntegerAttr)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+
+def neutral_of(kind: str, dtype: DType) -> int | float:
+    """The element that changes no reduction of this kind. `max` and `min` pass over a NaN."""
+    if dtype.is_float:
+        return -0.0 if kind == "sum" else math.nan
+    return {"sum": 0, "min": 2 ** (dtype.bits - 1) - 1}.get(kind, -(2 ** (dtype.bits - 1)))
+
+
+@irdl_op_definition
+class ReduceOp(IRDLOperation):
+    """The `sum`, `max`, `min` or `argmax` along `axis` (from the last, as -1), which keeps size 1."""
+
+    name = "tile.reduce"
+    kind = attr_def(StringAttr)
+    axis = attr_def(IntegerAttr)
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(dtype_of(self.source) in FUNCTIONS["add"].dtypes, "reductions are on arithmetic types")
+
+
+@irdl_op_definition
+class CumsumOp(IRDLOperation):
+    """result[i, j] is the sum of source[: i + 1, j]."""
+
+    name = "tile.cumsum"
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(dtype_of(self.source) in FUNCTIONS["add"].dtypes, "sums are on arithmetic types")
+
+
+@irdl_op_definition
+class TransposeOp(IRDLOperation):
+    """result[j, i] is source[i, j]."""
+
+    name = "tile.transpose"
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(shape_of(self.source)[::-1] == shape_of(self.result), "the shape is not transposed")
+
+
+@irdl_op_definition
+class ReshapeOp(IRDLOperation):
+    """The same elements in row-major order."""
+
+    name = "tile.reshape"
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(math.prod(shape_of(self.source)) == math.prod(shape_of(self.result)), "the sizes differ")
+
+
+@irdl_op_definition
+class DotOp(IRDLOperation):
+    """acc + a x b, for [M, K] and [K, N] operands of one type, or of the two fp8 types.
+
+    `f16`, `bf16`, fp8 and `i8` operands are meant for tensor cores, and so are `f32` ones under `tf32`,
+    which rounds them to ten bits of fraction, ties away from zero. The others are for the FMA units.
+    The sum is `f32` for floats but `f64` (or `f16` for `f16`), `i32` for `i8`, and else the operands' type.
+    """
+
+    name = "tile.dot"
+    a = operand_def(TileType)
+    b = operand_def(TileType)
+    acc = operand_def(TileType)
+    tf32 = opt_attr_def(UnitAttr)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    @property
+    def wants_tensor_cores(self) -> bool:
+        return dtype_of(self.a).bits < 32 or self.tf32 is not None
+
+    def verify_(self) -> None:
+        (rows, depth), (b_depth, cols) = shape_of(self.a), shape_of(self.b)
+        require(depth == b_depth and shape_of(self.acc) == shape_of(self.result) == (rows, cols), "shapes disagree")
+        a, b = dtype_of(self.a), dtype_of(self.b)
+        require((a == b or (a.is_fp8 and b.is_fp8)) and dtype_of(self.acc) == dtype_of(self.result), "types disagree")
+
+
+@irdl_op_definition
+class AllocOp(IRDLOperation):
+    """A buffer of the CTA with undefined contents, for a tile variable that the program indexes."""
+
+    name = "tile.alloc"
+    result = result_def(MemoryType)
+
+
+@irdl_op_definition
+class FlatOp(IRDLOperation):
+    """A memory of constant shape, seen as [1, n] in row-major order."""
+
+    name = "tile.flat"
+    memory = operand_def(MemoryType)
+    result = result_def(MemoryType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class WindowOp(IRDLOperation):
+    """A tensor whose slices are also masked outside `lows[d] <= position < highs[d]`. Positions do not shift."""
+
+    name = "tile.window"
+    memory = operand_def(MemoryType)
+    lows = var_operand_def()
+    highs = var_operand_def()
+    result = result_def(MemoryType)
+    irdl_options = (AttrSizedOperandSegments(),)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class PickOp(IRDLOperation):
+    """A memory whose position i on `axis` is `ids[0, i]`, masked at its edges. Its slices take all the ids.
+
+    i is the slice's own position on the axis `leader`. That is `axis` itself, unless a pass has joined the two.
+    """
+
+    name = "tile.pick"
+    axis = attr_def(IntegerAttr)
+    leader = attr_def(IntegerAttr)
+    memory = operand_def(MemoryType)
+    ids = operand_def(TileType)
+    result = result_def(MemoryType)
+    traits = traits_def(Pure())
+
+
+ViewOp = FlatOp | WindowOp | PickOp
+
+
+class SliceOp(IRDLOperation):
+    """An access to a slice of `memory` that starts at `offsets`.
+
+    Axis d of the tile walks axis `axes[d]` of the memory, or none if that is -1. The slice has
+    length 1 on the memory's other axes. A slice of a tensor is masked; one of a buffer is not.
+    """
+
+    axes_attr = attr_def(DenseArrayBase, attr_name="axes")
+
+    if TYPE_CHECKING:  # each op declares these itself, as xdsl 0.75 puts inherited operands last
+        memory: SSAValue
+        offsets: tuple[SSAValue, ...]
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(int(axis) for axis in self.axes_attr.get_values())
+
+    @property
+    def tile(self) -> SSAValue:
+        return self.results[0] if self.results else self.operands[-1]
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The slice's length on each axis of the memory."""
+        walked = dict(zip(self.axes, shape_of(self.tile), strict=True))
+        return tuple(walked.get(axis, 1) for axis in range(len(self.offsets)))
+
+    def walker(self, axis: int) -> int | None:
+        """The tile's axis, from the last as -1, that walks this one of the memory."""
+        return self.axes.index(axis) - len(self.axes) if axis in self.axes else None
+
+    def verify_(self) -> None:
+        memory = memory_of(self.memory)
+        require(len(self.offsets) == len(memory.shape), "one offset for each axis")
+        require(dtype_of(self.tile) == memory.dtype, "the tile has the memory's type")
+        require(math.prod(self.lengths) == math.prod(shape_of(self.tile)), "every long axis walks the memory")
+
+
+@irdl_op_definition
+class LoadOp(SliceOp):
+    """The slice's elements, with 0 for masked ones."""
+
+    name = "tile.load"
+    memory = operand_def(MemoryType)
+    offsets = var_operand_def()
+    result = result_def(TileType)
+
+
+@irdl_op_definition
+class StoreOp(SliceOp):
+    """Writes `value` to the slice, or under `atomic` adds it, element by element."""
+
+    name = "tile.store"
+    memory = operand_def(MemoryType)
+    offsets = var_operand_def()
+    value = operand_def(TileType)
+    atomic = opt_attr_def(UnitAttr)
+
+
+@irdl_op_definition
+class GetOp(IRDLOperation):
+    """One element, not masked."""
+
+    name = "tile.get"
+    memory = operand_def(MemoryType)
+    offsets = var_operand_def()
+    result = result_def()
+
+
+@irdl_op_definition
+class SetOp(IRDLOperation):
+    """Writes one element, not masked: once for the CTA, or under `per_thread` in each thread that gets here."""
+
+    name = "tile.set"
+    memory = operand_def(MemoryType)
+    offsets = var_operand_def()
+    value = operand_def()
+    per_thread = opt_attr_def(UnitAttr)
+
+
+@irdl_op_definition
+class GatherOp(IRDLOperation):
+    """memory[positions[..]], not masked, of an [n] or [1, n] memory. `positions` is `i32` or `i64`."""
+
+    name = "tile.gather"
+    memory = operand_def(MemoryType)
+    positions = operand_def(TileType)
+    result = result_def(TileType)
+
+
+@irdl_op_definition
+class WithinOp(IRDLOperation):
+    """The author's promise that `0 <= start` and `start + length <= limit`. Only `cpu` tests it."""
+
+    name = "tile.within"
+    start = operand_def()
+    length = operand_def()
+    limit = operand_def()
+    what = attr_def(StringAttr)  # for the message, such as "axis 0 of `v`"

@@ -1,0 +1,273 @@
+"""Orders the memory accesses of different threads.
+
+Needs: every buffer has its offset.
+Ensures: when two threads of a CTA may touch one byte and either writes it, every path between the
+two accesses crosses a barrier. Rings filled by TMA have barriers of their own, and the author
+orders per-thread accesses among themselves.
+
+The pass walks the kernel with the set of accesses made since the last barrier.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.job import Job, Ring
+from phobos.ir.builder import Builder
+from phobos.ir.editing import Loop, closure, defined_in
+from phobos.ir.kernel import span_of
+from phobos.ir.scheduled import (
+    ConsumerWaitOp,
+    Decision,
+    LocalAllocOp,
+    LocalLoadOp,
+    PingPongOp,
+    PipelinedLoadOp,
+    StreamedLoadOp,
+    SyncOp,
+    decided,
+    is_shared,
+    layout_of,
+)
+from phobos.ir.tile import ops
+from phobos.ir.tile.quantized import DequantOp, LinesOp, ScaledDotOp
+from phobos.ir.types import dtype_of
+from phobos.ir.walking import access_of, blocks_of, enclosing, root_of
+
+
+@dataclass(frozen=True)
+class _Touch:
+    op: Operation
+    where: SSAValue | range  # a tensor, or bytes of shared memory
+    writes: bool
+    per_thread: bool = False
+    turns: frozenset[Operation] = frozenset()  # the loops that have started another turn since
+
+
+Pending = frozenset[_Touch]
+MOST_PENDING_STORES = 64  # each new access is compared with all of them, and a barrier so seldom costs nothing
+DEEP_NEST = 5  # from this depth a loop resumes where its last visit ended, or each level would double the work
+
+
+def place_barriers(job: Job) -> None:
+    placer = _Placer(job)
+    left = placer.block(job.kernel.body, frozenset())
+    if job.order.persistent:  # the next logical CTA uses the same buffers
+        placer.block(job.kernel.body, frozenset(touch for touch in left if isinstance(touch.where, range)))
+
+
+def _bytes_of(owner: Operation | Ring) -> range:
+    if isinstance(owner, Ring):
+        return range(owner.offset_bytes, owner.offset_bytes + owner.depth * owner.stage_bytes)
+    return range(decided(owner, "offset_bytes"), decided(owner, "offset_bytes") + decided(owner, "buffer_bytes"))
+
+
+def _touches(op: Operation) -> list[_Touch]:
+    touches = []
+    access = access_of(op)
+    if access and not (isinstance(op, PipelinedLoadOp | StreamedLoadOp) and decided(op, "ring").engine == "tma"):
+        buffer = access.root.owner
+        where = _bytes_of(buffer) if isinstance(buffer, ops.AllocOp) else access.root
+        touches.append(_Touch(op, where, access.writes, "per_thread" in op.attributes))
+    if decided(op, "buffer_bytes") and not isinstance(op, ops.AllocOp):
+        staging = decided(op, "staging")
+        if not (staging and staging.by_tma):
+            touches.append(_Touch(op, _bytes_of(op), writes=True))
+    if isinstance(op, ScaledDotOp):
+        touches += [touch for lines in op.lines if isinstance(lines.owner, LinesOp) for touch in _touches(lines.owner)]
+    if isinstance(op, ops.DotOp | DequantOp | LocalLoadOp):
+        for operand in filter(is_shared, op.operands):
+            while isinstance(source := operand.owner, ops.TransposeOp):
+                operand = source.source
+            if isinstance(source, LocalAllocOp):
+                touches.append(_Touch(op, _bytes_of(source), writes=False))
+            elif isinstance(source, PipelinedLoadOp) and decided(source, "ring").engine == "cp.async":
+                touches.append(_Touch(op, _bytes_of(decided(source, "ring")), writes=False))
+    if isinstance(op, scf.ForOp):  # its rings are first filled before the loop
+        for inner in op.body.block.ops:
+            if isinstance(inner, PipelinedLoadOp) and (ring := decided(inner, "ring")).engine == "cp.async":
+                touches += [
+                    _Touch(inner, _bytes_of(ring), writes=True),
+                    _Touch(inner, root_of(inner.memory), writes=False),
+                ]
+    return touches
+
+
+def _recency(touch: _Touch) -> tuple[int, bool]:
+    return span.line if (span := span_of(touch.op)) else 0, touch.writes
+
+
+def _a_turn_later(touch: _Touch, loop: Loop) -> _Touch:
+    """Two loops count as all that are around the access, or a deep nest would list every subset of its loops."""
+    if loop in touch.turns or not loop.is_ancestor(touch.op):
+        return touch
+    every = frozenset(outer for outer in enclosing(touch.op) if isinstance(outer, Loop))
+    return replace(touch, turns=every if touch.turns - {loop} else frozenset({loop}))
+
+
+def _of_another_tile(touch: _Touch, fresh: range) -> _Touch:
+    """The author cannot know that a new tile reuses these bytes, so ordering its accesses is not their duty."""
+    is_reused = isinstance(touch.where, range) and touch.where.start < fresh.stop and fresh.start < touch.where.stop
+    return replace(touch, per_thread=False) if is_reused else touch
+
+
+def _is_covered(new: _Touch, pending: Pending) -> bool:
+    """Whether a pending access has all of this one's conflicts. Those of a scalar do not depend on its position."""
+    return isinstance(new.op, ops.GetOp | ops.SetOp) and any(
+        type(old.op) is type(new.op)
+        and (old.op.operands[0], old.per_thread) == (new.op.memory, new.per_thread)
+        and ("per_thread" in old.op.attributes) == ("per_thread" in new.op.attributes)
+        for old in pending
+    )
+
+
+def _during_turns(op: Operation) -> list[_Touch]:
+    """Taking a turn counts as all that is read until the last is passed on. A barrier in between would deadlock."""
+    if not isinstance(op, PingPongOp) or not decided(op, "take") or not op.parent:
+        return []
+    following = list(itertools.dropwhile(lambda other: other is not op, op.parent.ops))
+    last = max(index for index, other in enumerate(following) if isinstance(other, PingPongOp))
+    return [touch for other in following[:last] for inner in other.walk() for touch in _touches(inner)]
+
+
+def _has_own_barrier(op: Operation) -> bool:
+    if isinstance(op, ConsumerWaitOp):
+        return bool(decided(op, "ring").engine == "cp.async")
+    exchanges = decided(op, "buffer_bytes") and not isinstance(op, LocalAllocOp | ops.AllocOp | ops.StoreOp)
+    return bool(exchanges) or isinstance(op, SyncOp) or "barrier" in op.attributes
+
+
+def _only_reads(op: Operation) -> list[_Touch]:
+    """The accesses of a loop that needs no barrier in its turns, so that one before it will do."""
+    inside = list(op.walk()) if isinstance(op, Loop) else []
+    touches = [touch for inner in inside for touch in _touches(inner)]
+    is_plain = not any(_has_own_barrier(inner) or "varying" in inner.attributes for inner in inside)
+    return touches if is_plain and not any(touch.writes for touch in touches) else []
+
+
+class _Placer:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.effects = job.effects
+        self.bounds = Bounds(job.kernel, job.options)
+        self.settled: dict[Loop, Pending] = {}  # at the start of a turn, in the loops of a deep nest
+
+    def block(self, block: Block, pending: Pending) -> Pending:
+        for op in list(block.ops):
+            if isinstance(op, ops.AllocOp):
+                pending = frozenset(_of_another_tile(touch, _bytes_of(op)) for touch in pending)
+            # No barrier can stand under control that differs among threads, so such an op counts as one access.
+            is_opaque = "varying" in op.attributes
+            if is_opaque:
+                touches = [replace(touch, per_thread=True) for inner in op.walk() for touch in _touches(inner)]
+            else:
+                touches = _touches(op) or _only_reads(op) or _during_turns(op)
+            clashes = [(old, new) for new in touches for old in pending if self._conflict(old, new)]
+            clash = max(clashes, key=lambda pair: _recency(pair[0]), default=None)
+            if not clash and touches and isinstance(op, ops.StoreOp):
+                stores = [touch for touch in pending if isinstance(touch.op, ops.StoreOp)]
+                if len({touch.op for touch in stores}) >= MOST_PENDING_STORES:
+                    clash = max(stores, key=_recency), touches[0]
+            if clash:
+                self._insert(op, *clash)
+            if clash or _has_own_barrier(op):
+                pending = frozenset()
+            if is_opaque or not op.regions:
+                pending |= frozenset(touch for touch in touches if not _is_covered(touch, pending))
+            elif isinstance(op, Loop):
+                pending = self._loop(op, pending)
+            else:
+                pending = frozenset().union(*(self.block(inner, pending) for inner in blocks_of(op)))
+        return pending
+
+    def _loop(self, loop: Loop, entering: Pending) -> Pending:
+        """Runs the body until a turn leaves nothing new for the next."""
+        *test, body = blocks_of(loop)
+        pending = entering | self.settled.get(loop, frozenset())
+        while True:
+            leaving = self.block(test[0], pending) if test else pending
+            after = frozenset(_a_turn_later(touch, loop) for touch in self.block(body, leaving))
+            if after <= pending:
+                if len(list(enclosing(loop))) >= DEEP_NEST:
+                    self.settled[loop] = pending
+                return leaving
+            pending |= after
+
+    def _insert(self, op: Operation, old: _Touch, new: _Touch) -> None:
+        span = span_of(old.op)
+        place = "shared memory" if isinstance(new.where, range) else f"`{self.effects.name(new.where)}`"
+        reason = f"line {span.line if span else '?'} {'wrote' if old.writes else 'read'} {place}"
+        Builder.before(op).make(SyncOp, reason=Decision(reason))
+        self.job.remark(op, "barrier", f"a barrier, because {reason}")
+
+    def _conflict(self, old: _Touch, new: _Touch) -> bool:
+        if not (old.writes or new.writes) or (old.per_thread and new.per_thread):
+            return False
+        if old.op is new.op and decided(old.op, "follows_itself"):  # it has a barrier of its own
+            return False
+        if isinstance(old.where, range) and isinstance(new.where, range):
+            if old.where.stop <= new.where.start or new.where.stop <= old.where.start:
+                return False
+            if old.op is new.op and decided(old.op, "staging"):  # each warp has a buffer of its own
+                return False
+            return not (self._same_buffer(old, new) and self._thread_private(old, new))
+        if isinstance(old.where, range) or isinstance(new.where, range):
+            return False
+        if self.effects.overlap(old.where, new.where):
+            return True
+        return old.where is new.where and not self._thread_private(old, new)
+
+    @staticmethod
+    def _same_buffer(old: _Touch, new: _Touch) -> bool:
+        roots = [root_of(touch.op.operands[0]).owner for touch in (old, new) if access_of(touch.op)]
+        return len(roots) == 2 and roots[0] is roots[1] and isinstance(roots[0], ops.AllocOp)
+
+    def _thread_private(self, old: _Touch, new: _Touch) -> bool:
+        """Whether two accesses to one memory miss each other, or give each element to the same single thread."""
+        a, b = old.op, new.op
+        if isinstance(a, ops.SetOp) and isinstance(b, ops.SetOp):
+            return not (a.per_thread or b.per_thread)
+        if not isinstance(a, ops.LoadOp | ops.StoreOp) or not isinstance(b, ops.LoadOp | ops.StoreOp):
+            return False
+        if a.memory is not b.memory and not all(isinstance(op.memory, BlockArgument) for op in (a, b)):
+            return False
+        if a is b and "atomic" in a.attributes:
+            return True
+        if isinstance(a.memory.owner, ops.PickOp):  # ids may repeat
+            return False
+        gaps = [self._gap(old, axis, b) for axis in range(len(a.offsets))]
+        for (least, most), a_length, b_length in zip(gaps, a.lengths, b.lengths, strict=True):
+            if (least is not None and least >= a_length) or (most is not None and most <= -b_length):
+                return True
+        layout = layout_of(a.tile)
+        is_alike = a.axes == b.axes and a.lengths == b.lengths and layout.renames(layout_of(b.tile))
+        # A staged store moves elements between the lanes of a warp, and orders only what came before it.
+        is_direct = not decided(a, "staging")
+        return is_alike and is_direct and not layout.replicated and all(gap == (0, 0) for gap in gaps)
+
+    def _gap(self, old: _Touch, axis: int, new: ops.SliceOp) -> tuple[int | None, int | None]:
+        """The least and the most by which the new slice starts after the old one on an axis, where known."""
+        assert isinstance(old.op, ops.SliceOp)
+        start = self.bounds.modular(old.op.offsets[axis])
+        gap = self.bounds.difference(new.offsets[axis], old.op.offsets[axis])
+        atoms = [atom for atom in start.terms if not isinstance(atom, str)]
+        moved = [atom for atom in atoms if any(defined_in(loop, v) for loop in old.turns for v in closure([atom]))]
+        if gap.terms:
+            return None, None
+        if not moved:
+            return gap.constant, gap.constant
+        # The only thing that has changed may be one loop's counter, which has then grown by a step at least.
+        loop, *others = old.turns
+        if others or not isinstance(loop, scf.ForOp) or moved != [loop.body.block.args[0]]:
+            return None, None
+        step, scale = self.bounds.form(loop.step), start.terms[moved[0]]
+        counters = self.bounds.range(loop.body.block.args[0])
+        if abs(scale) * (counters.high - counters.low) + abs(gap.constant) > 3 * 2 ** (dtype_of(loop.lb).bits - 2):
+            return None, None  # the start may wrap, and come round to the same place
+        nearest = gap.constant + scale * (1 if step.terms else step.constant)
+        return (nearest, None) if scale > 0 else (None, nearest)

@@ -1,0 +1,171 @@
+"""Plans each product: its instruction, its tiling over warps, and where its operands lie.
+
+Ensures: every `tile.dot` has a `tiling`. Its operands are shared tiles, except for a left operand
+that can stay in the registers where an earlier product left it.
+"""
+
+from __future__ import annotations
+
+from xdsl.ir import Operation, SSAValue
+
+from phobos.analysis.access import VECTOR_BYTES, contiguous_axis
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.job import Job
+from phobos.dtypes import F32
+from phobos.ir.builder import Builder
+from phobos.ir.editing import after_definition, find, flows, in_loop, is_zero, operands_if, users
+from phobos.ir.kernel import span_of
+from phobos.ir.scheduled import Decision, LocalAllocOp, decide, decided
+from phobos.ir.tile import ops
+from phobos.ir.types import dtype_of, is_tile, shape_of, value_type
+from phobos.layout.blocked import round_up
+from phobos.layout.mma import Tiling, fma_tiling, mma_tiling, wgmma_tiling
+from phobos.layout.registers import COL, ROW
+from phobos.layout.shared import SharedLayout
+from phobos.target import TARGETS
+from phobos.transforms.cleanup import clean_up
+
+DEPTH_BYTES = 32  # what one tensor-core step takes along k
+MOST_BOX_ELEMENTS = 256  # TMA's limit on each side of a box
+
+
+def select_mma(job: Job) -> None:
+    dots = find(job.kernel.func, ops.DotOp)
+    reached = _reached_from(job, dots)
+    chained = {dot for dot in dots if any(dot.a in values for values in reached.values())}
+    by_rows = set(chained)
+    for dot, values in reached.items():
+        reduced = any(isinstance(use.operation, ops.ReduceOp) for value in values for use in value.uses)
+        if reduced or any(other.a in values for other in chained):
+            by_rows.add(dot)
+    # Products that share an accumulator must share a tiling.
+    by_rows |= {dot for dot in dots for other in by_rows if dot.acc in reached[other] or other.acc in reached[dot]}
+
+    bounds = Bounds(job.kernel, job.options)
+    for dot in dots:
+        majors = [contiguous_axis(job, bounds, operand) for operand in (dot.a, dot.b)]
+        if dot.wants_tensor_cores and not dtype_of(dot.a).is_half:
+            majors = [COL, ROW]  # only 16-bit operands can be transposed on the way in
+        tiling = _choose_tiling(job, dot, majors, dot in by_rows)
+        decide(dot, tiling=tiling)
+        if _sums_apart(job, dot):
+            decide(dot, sums_apart=True)
+            reason = "the FMA units add it up, because fp8 tensor cores keep only 14 bits of a sum"
+            job.remark(dot, "product", reason, "declined", "add `@tensorcore`, if that is enough")
+        # With an operand in registers that outlives a loop's turn, ptxas 13.0 has overwritten it.
+        is_fresh = isinstance(dot.a.owner, Operation) and dot.a.owner.parent is dot.parent
+        # Sharing a computed operand would take a barrier in every turn, which holds the warpgroups in step.
+        is_computed = isinstance(dot.a.owner, ops.ElementwiseOp) and in_loop(dot) and majors[0] == COL
+        wants_registers = dot in chained or (is_computed and tiling.unit == "wgmma")
+        in_registers = wants_registers and is_fresh and dtype_of(dot.a).is_half and tiling.warp_cols == 1
+        if not in_registers:
+            dot.operands[0] = _share(dot, dot.a, _operand_layout(dot.a, tiling, ROW, majors[0]), COL)
+        dot.operands[1] = _share(dot, dot.b, _operand_layout(dot.b, tiling, COL, majors[1]), ROW)
+        job.remark(
+            dot, "product", f"{tiling}, with the left operand in {'registers' if in_registers else 'shared memory'}"
+        )
+    clean_up(job)
+
+
+def _sums_apart(job: Job, dot: ops.DotOp) -> bool:
+    """Whether the tensor cores start from zero, and the accumulator is added in true `f32` afterwards."""
+    is_short = dtype_of(dot.a).is_fp8 and job.target.short_fp8_sums
+    return is_short and not job.kernel.tensorcore and not is_zero(dot.acc)
+
+
+def atoms_reading(tile: SSAValue) -> set[str]:
+    """Of the products that take a shared tile."""
+    found: set[str] = set()
+    for user in users(tile):
+        if isinstance(user, ops.TransposeOp):
+            found |= atoms_reading(user.result)
+        else:
+            found.add(decided(user, "tiling").unit if isinstance(user, ops.DotOp) else "threads")
+    return found
+
+
+def _reached_from(job: Job, dots: list[ops.DotOp]) -> dict[ops.DotOp, set[SSAValue]]:
+    """For each product, the tiles of its shape that are computed from it element by element."""
+    onward: dict[SSAValue, list[SSAValue]] = {}
+    for op in job.kernel.func.walk():
+        edges = [(user.operands[index], value) for value, feeds in flows(op) for user, index in feeds]
+        if isinstance(op, ops.ElementwiseOp):
+            edges = [(arg, op.result) for arg in op.args if shape_of(arg) == shape_of(op.result)]
+        elif isinstance(op, ops.DotOp):
+            edges = [(op.acc, op.result)]
+        for source, target in edges:
+            onward.setdefault(source, []).append(target)
+    reached: dict[ops.DotOp, set[SSAValue]] = {dot: set() for dot in dots}
+    for dot in dots:
+        pending: list[SSAValue] = [dot.result]
+        while pending:
+            if (value := pending.pop()) not in reached[dot]:
+                reached[dot].add(value)
+                pending += onward.get(value, [])
+    return reached
+
+
+def _choose_tiling(job: Job, dot: ops.DotOp, majors: list[int], by_rows: bool) -> Tiling:
+    rows, cols = shape_of(dot.result)
+    if not dot.wants_tensor_cores:
+        is_warned = any(found.span == span_of(dot) and found.level == "warning" for found in job.kernel.remarks)
+        if dtype_of(dot.a).bits == 32 and not is_warned:
+            cure = "use f16 or bf16 operands, or add `@tensorcore`" if dtype_of(dot.a) == F32 else "use i8 operands"
+            job.remark(
+                dot, "product", f"no tensor cores: they would not keep all of {dtype_of(dot.a)}", "declined", cure
+            )
+        run = VECTOR_BYTES // dtype_of(dot.a).bytes
+        return fma_tiling(
+            rows, cols, job.warps, run if majors[0] == ROW else 1, run if majors[1] == COL else 1, by_rows
+        )
+    if job.target.wgmma:
+        # ptxas refuses an instruction whose accumulator does not fit the registers that a thread starts with.
+        spare = job.launch_registers(extra_threads=128) - 32
+        widest = min(256, spare * 64 // dtype_of(dot.acc).bits // 64 * 64)
+        if _sums_apart(job, dot):  # one instruction's result must fit beside the accumulator
+            widest = min(widest, 128)
+        if job.warps % 4:
+            reason = f"it needs whole warpgroups, and the kernel has {job.kernel.threads} threads"
+            job.remark(dot, "product", f"no wgmma: {reason}", "declined", "launch a multiple of 128 threads")
+        elif rows <= 32:
+            reason = f"it takes 64 rows at a time, and the tile has {rows}"
+            job.remark(dot, "product", f"no wgmma: {reason}", "declined", "use 64 rows or more, or swap the operands")
+        elif widest <= 0:
+            job.remark(dot, "product", "no wgmma: too few registers", "declined", "launch fewer threads")
+        else:
+            return wgmma_tiling(rows, cols, job.warps, widest)
+    elif job.target.capability == TARGETS["sm_90a"].capability:
+        job.remark(dot, "product", f"no wgmma: {job.target.name} leaves it out", "declined", "compile for sm_90a")
+    return mma_tiling(rows, cols, job.warps, by_rows)
+
+
+def _operand_layout(operand: SSAValue, tiling: Tiling, outer_axis: int, major: int) -> SharedLayout:
+    """`outer_axis` is the one that the operand shares with the result."""
+    depth_axis, element_bytes = ROW + COL - outer_axis, dtype_of(operand).bytes
+    step = (VECTOR_BYTES if tiling.unit == "fma" else DEPTH_BYTES) // element_bytes
+    shape = [0, 0]
+    shape[depth_axis] = round_up(shape_of(operand)[depth_axis], step)
+    shape[outer_axis] = round_up(tiling.layout.extent(outer_axis), 8)
+    if major == depth_axis:
+        return SharedLayout.swizzled(shape, element_bytes, major)
+    if tiling.unit == "fma":  # lanes read along a line, so there is nothing to swizzle
+        panel = (
+            shape[major] if shape[major] <= MOST_BOX_ELEMENTS else min(shape[major] & -shape[major], MOST_BOX_ELEMENTS)
+        )
+        return SharedLayout(tuple(shape), element_bytes, major, panel)
+    # Each wgmma starts at the edge of a panel.
+    unit = (64 if outer_axis == ROW else tiling.instruction_cols) if tiling.unit == "wgmma" else None
+    return SharedLayout.swizzled(shape, element_bytes, major, unit)
+
+
+def _share(dot: ops.DotOp, value: SSAValue, layout: SharedLayout, depth_axis: int) -> SSAValue:
+    """The operand in shared memory, put there as soon as it is known. A transpose only renames its axes."""
+    kind = value_type(dtype_of(value), shape_of(value), layout)
+    if isinstance(transpose := value.owner, ops.TransposeOp):
+        source = _share(dot, transpose.source, layout.transposed(), ROW + COL - depth_axis)
+        return Builder.before(dot).make(ops.TransposeOp, [source], [kind]).result
+    is_fill = any(not is_tile(arg) for arg in operands_if(value, "copy"))
+    builder = Builder.before(dot) if is_fill else after_definition(value)
+    builder.location = dot.location
+    is_padded = layout.shape[depth_axis] > shape_of(value)[depth_axis]
+    return builder.make(LocalAllocOp, [value], [kind], depth_axis=Decision(depth_axis if is_padded else None)).result

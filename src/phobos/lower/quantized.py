@@ -1,0 +1,238 @@
+"""Plans `dequant` and the scaled int8 products.
+
+A product with few rows of activations is *streamed*: lanes lie along k, and multiply what they
+load by `dp4a`. Any other is *staged*: step by step, the CTA copies or decodes each weight once into
+shared memory, and tensor cores multiply from there. Both may split k, and an ordinary sum adds the parts.
+
+Ensures: each of these ops has the `layout` of its result. A `dequant` reads shared memory, so a
+ring can bring its bytes.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from xdsl.ir import BlockArgument, SSAValue
+
+from phobos.analysis.access import VECTOR_BYTES, class_of
+from phobos.analysis.bounds import Affine, Bounds
+from phobos.analysis.job import Job
+from phobos.dtypes import F32, I8
+from phobos.ir import editing
+from phobos.ir.builder import Builder, constant_of
+from phobos.ir.editing import find
+from phobos.ir.scheduled import Decision, LocalAllocOp, decide, decided
+from phobos.ir.tile import ops
+from phobos.ir.tile.quantized import ACTIVATIONS, DequantOp, LinesOp, ScaledDotOp
+from phobos.ir.types import dtype_of, memory_of, shape_of, value_type
+from phobos.layout.blocked import blocked, cdiv, divisors, round_up
+from phobos.layout.mma import fragments
+from phobos.layout.registers import COL, ROW, Layout, Mode
+from phobos.layout.shared import SharedLayout
+from phobos.quant.decoder import RUN, Decoder
+from phobos.target import KB
+
+PART = -3  # the axis of partial sums
+MOST_STREAMED_ROWS = 4
+STREAMED_COLS = 4  # rows of weights that a thread loads at once, and multiplies by the same activations
+MOST_HELD_WORDS = 28  # that a thread loads a step ahead
+MOST_RUNS = 16  # in a step
+SM_THREADS = 512  # enough to hide one CTA's barriers behind another's work, and it leaves each 128 registers
+
+
+@dataclass(frozen=True)
+class Side:
+    """The weights or the activations of a staged product. In a stage come its quants, its scales and any offsets."""
+
+    lines: int  # with padding
+    decoder: Decoder
+    copied: bool  # its quants are plain bytes, which `cp.async` brings
+
+    def quants(self, runs: int) -> SharedLayout:
+        return SharedLayout.swizzled((self.lines, runs * RUN), 1, COL)
+
+    @property
+    def factors_pitch_bytes(self) -> int:
+        """Each stretch has a line of factors, padded so that neighbouring stretches start on different banks."""
+        return 4 * self.lines + 16
+
+    def sizes_bytes(self, runs: int) -> list[int]:
+        table = runs * RUN // self.decoder.stretch_weights * self.factors_pitch_bytes
+        return [self.quants(runs).bytes, *[table] * (1 + self.decoder.has_offsets)]
+
+    def bytes(self, runs: int) -> int:
+        return round_up(sum(self.sizes_bytes(runs)), 128)
+
+    def held_words(self, runs: int, threads: int) -> int:
+        quants = 0 if self.copied else sum(cdiv(field.bytes, 4) for field in self.decoder.fields)
+        return cdiv(self.lines * runs * RUN // self.decoder.unit_weights, threads) * (1 + quants)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a staged product in shared memory."""
+
+    sides: tuple[Side, ...]  # the weights, and the activations
+    runs: int
+    copies: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.copies} x {self.bytes} bytes for {self.runs * RUN} of k"
+
+    @property
+    def bytes(self) -> int:
+        return sum(side.bytes(self.runs) for side in self.sides)
+
+    @property
+    def uses_cp_async(self) -> bool:
+        return any(side.copied for side in self.sides)
+
+
+def plan_quantized(job: Job) -> None:
+    for dequant in find(job.kernel.func, DequantOp):
+        _plan_dequant(job, dequant)
+    for lines in find(job.kernel.func, LinesOp):
+        _assume_dense_rows(job, lines)
+    bounds = Bounds(job.kernel, job.options)
+    for lines in find(job.kernel.func, LinesOp):
+        _plan_lines(job, bounds, lines)
+    for product in find(job.kernel.func, ScaledDotOp):
+        _plan_product(job, product)
+
+
+def _plan_dequant(job: Job, op: DequantOp) -> None:
+    shape, unit = shape_of(op.source), op.decoder.unit_weights
+    kind = value_type(dtype_of(op.source), shape, SharedLayout.plain(shape, 1))
+    op.operands[0] = Builder.before(op).make(LocalAllocOp, [op.source], [kind], depth_axis=Decision(None)).result
+    units = blocked((shape[ROW], shape_of(op.result)[COL] // unit), job.warps)
+    register, lane, warp = (
+        tuple(replace(mode, stride=mode.stride * unit) if mode.axis == COL else mode for mode in modes)
+        for modes in (units.register, units.lane, units.warp)
+    )
+    decide(op, layout=Layout((Mode(unit, COL, 1), *register), lane, warp))
+    job.remark(op, "quantized", f"each thread decodes {unit} weights at a time, from shared memory")
+
+
+def _assume_dense_rows(job: Job, op: LinesOp) -> None:
+    """Ahead of time rows are dense, so the stride of rows of whole blocks is a multiple of a block."""
+    facts, width = class_of(job, op.memory), Affine.of(memory_of(op.memory).shape[-1])
+    is_whole = isinstance(op.memory, BlockArgument) and (op.grouped or Bounds(job.kernel).form(op.length) == width)
+    if job.options.ahead_of_time and is_whole and dtype_of(op.memory) == I8 and facts.unit_axis == op.axes[1]:
+        assert isinstance(op.memory, BlockArgument)
+        stride = max(facts.stride_multiple, math.gcd(op.block.value.data, VECTOR_BYTES))
+        tensors = {job.kernel.parameters[op.memory.index].name: replace(facts, stride_multiple=stride)}
+        job.options = replace(job.options, tensors={**job.options.tensors, **tensors})
+
+
+def _plan_lines(job: Job, bounds: Bounds, op: LinesOp) -> None:
+    """Decides which edges need masks, and how many bytes one load may take."""
+    facts, kind, along = class_of(job, op.memory), memory_of(op.memory), op.axes[1]
+    lengths = {op.axes[0]: Affine(op.count), along: bounds.form(op.length)}
+    edges, unsigned = [], []
+    for axis, offset in enumerate(op.offsets):  # a buffer may hold scratch, whose slices are masked too
+        start = bounds.form(offset)
+        room = Affine.of(kind.shape[axis]) - start - lengths.get(axis, 1)
+        sides = [side for side, gap in enumerate((start, room)) if not bounds.never_negative(gap)]
+        if 0 in sides and axis != along and bounds.divisor(offset) >= (op.count if axis == op.axes[0] else 1):
+            sides = [1]  # as in `may_straddle_zero`
+            unsigned.append(axis)
+        edges += [(axis, side) for side in sides]
+    width = math.gcd(facts.address_multiple, facts.stride_multiple, bounds.divisor(op.offsets[along]))
+    if (along, 1) in edges and not op.grouped:  # grouped rows end with a whole block
+        width = math.gcd(width, bounds.divisor(Affine.of(kind.shape[along])))
+    width = width if facts.unit_axis == along else 1
+    decide(op, edges=tuple(edges), unsigned_axes=tuple(unsigned), vector_bytes=width)
+    if kind.dtype == I8 and width < (best := math.gcd(op.block.value.data, VECTOR_BYTES)):
+        message = f"quants are loaded {width} byte{'s' * (width > 1)} at a time, and not {best}"
+        cure = f"start contiguous rows, and slices of them, at multiples of {best} bytes"
+        job.remark(op, "quantized", message, "warning" if width < 4 else "declined", cure)
+
+
+def _plan_product(job: Job, op: ScaledDotOp) -> None:
+    rows, cols = shape_of(op.result)
+    builder, stage = Builder.before(op), None
+    if rows <= MOST_STREAMED_ROWS:
+        layout = _streamed_layout(rows, cols, job.warps)
+        job.remark(op, "product", f"streamed through dp4a, with {layout.extent(PART)} threads along k")
+    else:
+        blocks = constant_of(op.blocks)
+        runs = 32 if blocks is None else max(1, int(blocks)) * op.decoder.format.block_weights // RUN
+        layout = _staged_layout(rows, cols, job.warps, 1 if job.lean else runs)
+        _share_the_sm(job, op, layout)
+        stage = _choose_stage(job, op, layout, runs)
+        job.remark(op, "product", f"mma on quants that are staged in shared memory, {stage}")
+    parts = layout.extent(PART)
+    planned = builder.make(ScaledDotOp, op.operands, [value_type(F32, (parts, rows, cols))], format=op.format)
+    decide(planned, layout=layout)
+    if stage:
+        decide(planned, stage=stage, buffer_bytes=stage.copies * stage.bytes)
+    editing.replace(op, builder.reduce("sum", planned.result, PART) if parts > 1 else planned.result)
+
+
+def _share_the_sm(job: Job, op: ScaledDotOp, layout: Layout) -> None:
+    """Left alone, ptxas spends the SM's registers on too few CTAs to keep memory busy. Larger tiles would spill."""
+    kernel = job.kernel
+    products = [other for other in kernel.func.walk() if isinstance(other, ScaledDotOp | ops.DotOp)]
+    is_free = not (kernel.min_blocks or kernel.max_registers) and products == [op]
+    if is_free and layout.registers <= 16 and 2 * kernel.threads <= SM_THREADS:
+        kernel.min_blocks = min(8, SM_THREADS // kernel.threads)
+
+
+def _streamed_layout(rows: int, cols: int, warps: int) -> Layout:
+    """Warps share out the weights' rows, and lanes do so only when there are too few warps."""
+    groups = cdiv(cols, STREAMED_COLS)
+    warp_cols = next((count for count in divisors(warps) if count >= groups), warps)
+    lane_cols = next((count for count in (1, 2, 4) if count * warp_cols >= groups), 8)
+    each, lanes = cdiv(cols, warp_cols * lane_cols), 32 // lane_cols
+    return Layout(
+        register=(Mode(each, COL, 1), Mode(rows, ROW, 1)),
+        lane=(Mode(lanes, PART, 1), Mode(lane_cols, COL, each)),
+        warp=(Mode(warps // warp_cols, PART, lanes), Mode(warp_cols, COL, each * lane_cols)),
+    )
+
+
+def _staged_layout(rows: int, cols: int, warps: int, runs: int) -> Layout:
+    """The least padding. Warps split k only as far as gives each two blocks of 16x16, which share an operand."""
+
+    def candidate(parts: int, warp_cols: int) -> tuple[tuple[float, ...], Layout]:
+        warp_rows = warps // parts // warp_cols
+        down, across = cdiv(rows, 16 * warp_rows), cdiv(cols, 16 * warp_cols)
+        layout = fragments(cols, 16 * down, warp_cols, warp_rows).transposed()
+        cost = down * across / parts, max(down * across, 2), -parts, down + across, down
+        return cost, replace(layout, warp=(*layout.warp, Mode(parts, PART, 1)))
+
+    splits = [parts for parts in (1, 2, 4, 8) if warps % parts == 0 and parts <= runs]
+    candidates = (candidate(parts, warp_cols) for parts in splits for warp_cols in divisors(warps // parts))
+    return min(candidates, key=lambda pair: pair[0])[1]
+
+
+def _side(job: Job, quants: SSAValue, lines: int, decoder: Decoder) -> Side:
+    assert isinstance(quants.owner, LinesOp)
+    is_plain = decoder is ACTIVATIONS and decided(quants.owner, "vector_bytes") == VECTOR_BYTES
+    can_copy = job.target.cp_async and memory_of(quants.owner.memory).space == "global" and job.kernel.pipeline != "off"
+    return Side(lines, decoder, is_plain and can_copy and not job.lean)
+
+
+def _room_bytes(job: Job) -> int:
+    """This CTA's share of an SM's shared memory, less the program's own buffers."""
+    ctas = job.kernel.min_blocks or max(1, SM_THREADS // 2 // job.kernel.threads)
+    buffers = [memory_of(op.result) for op in find(job.kernel.func, ops.AllocOp)]
+    taken = sum(math.prod(map(int, buffer.shape)) * buffer.dtype.bytes for buffer in buffers)
+    return min(job.target.shared_bytes // ctas - KB, job.shared_limit_bytes - taken)
+
+
+def _choose_stage(job: Job, op: ScaledDotOp, layout: Layout, runs: int) -> Stage:
+    """The longest step that registers and shared memory allow, in two copies if they fit. A third gains nothing."""
+    room = 0 if job.lean else _room_bytes(job)
+    weights = _side(job, op.lines[2], layout.extent(COL), op.decoder)
+    sides = weights, _side(job, op.lines[0], layout.extent(ROW), ACTIVATIONS)
+    stage = Stage(sides, max(layout.extent(PART), op.decoder.unit_weights // RUN))
+    least = 2 if stage.uses_cp_async else 1
+    while stage.runs < min(runs, MOST_RUNS):
+        longer = replace(stage, runs=2 * stage.runs)
+        held = sum(side.held_words(longer.runs, job.kernel.threads) for side in sides)
+        if least * longer.bytes > room or held > MOST_HELD_WORDS:
+            break
+        stage = longer
+    return replace(stage, copies=2 if 2 * stage.bytes <= room and stage.runs < runs else least)

@@ -1,0 +1,190 @@
+"""Decides how tiles move between threads, and how much shared memory each op needs meanwhile.
+
+Needs: every tile has a layout.
+Ensures: an op that needs a buffer has `buffer_bytes`, and says how it uses it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.ir import BlockArgument, Operation
+
+from phobos.analysis.access import VECTOR_BYTES, are_apart, class_of, may_straddle_zero, width_of
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.job import Job, Obstacle
+from phobos.ir.editing import in_loop
+from phobos.ir.scheduled import ConvertLayoutOp, JoinSumsOp, LocalAllocOp, decide, decided, layout_of, shared_layout_of
+from phobos.ir.tile import ops
+from phobos.ir.types import dtype_of, memory_of, shape_of
+from phobos.ir.walking import accesses_in, enclosing, root_of
+from phobos.layout.mma import is_fragments
+from phobos.layout.registers import COL, ROW, Layout, Mode
+from phobos.layout.shared import SharedLayout, exchange_layout
+
+ROUND_BYTES = 32 * 1024  # a larger tile changes its layout in several rounds
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A change of layout through a buffer that holds `length` positions of `axis` at a time."""
+
+    buffer: SharedLayout
+    axis: int
+    length: int
+
+    def __str__(self) -> str:
+        return str(self.buffer)
+
+
+@dataclass(frozen=True)
+class Staging:
+    """A store of accumulator fragments that each warp first gathers into whole rows, in `copies` buffers of its own."""
+
+    buffer: SharedLayout
+    copies: int
+    by_tma: bool
+
+    def __str__(self) -> str:
+        return f"{'TMA' if self.by_tma else 'vectors'} from {self.buffer}"
+
+    def rows(self, fragments: Layout) -> Layout:
+        """The layout that gives each warp the same elements, and each lane 16 bytes of a row."""
+        buffer = self.buffer
+        lanes = buffer.panel // buffer.run
+        rows = 32 // lanes
+        blocks = [
+            Mode(mode.size * mode.stride // max(mode.stride, block), mode.axis, max(mode.stride, block))
+            for mode in fragments.register
+            if mode.size * mode.stride > (block := buffer.panel if mode.axis == COL else 16)
+        ]
+        return Layout(
+            (Mode(buffer.run, COL, 1), Mode(16 // rows, ROW, rows), *blocks),
+            (Mode(lanes, COL, buffer.run), Mode(rows, ROW, 1)),
+            fragments.warp,
+        )
+
+
+def plan_scratch(job: Job) -> None:
+    bounds = Bounds(job.kernel, job.options)
+    for op in job.kernel.func.walk():
+        if isinstance(op, LocalAllocOp):
+            decide(op, buffer_bytes=shared_layout_of(op.result).bytes)
+        elif isinstance(op, ops.AllocOp):
+            kind = memory_of(op.result)
+            decide(op, buffer_bytes=math.prod(map(int, kind.shape)) * kind.dtype.bytes)
+        elif isinstance(op, ops.ReshapeOp):
+            decide(op, buffer_bytes=math.prod(shape_of(op.source)) * dtype_of(op.source).bytes)
+        elif isinstance(op, ConvertLayoutOp) and not layout_of(op.source).renames(layout_of(op.result)):
+            exchange = _plan_exchange(job, op)
+            decide(op, exchange=exchange, buffer_bytes=exchange.buffer.bytes)
+            job.remark(
+                op, "layout", f"a tile changes its layout through {exchange.buffer.bytes} bytes of shared memory"
+            )
+        elif isinstance(op, ops.ReduceOp | ops.CumsumOp | JoinSumsOp) and not decided(op, "unjoined"):
+            _plan_partials(job, op)
+        elif isinstance(op, ops.StoreOp) and (staging := plan_staging(job, bounds, op)):
+            decide(op, staging=staging, buffer_bytes=job.warps * staging.copies * staging.buffer.bytes)
+            decide(op, follows_itself=staging.by_tma and in_loop(op) and not op.atomic)
+            job.remark(op, "store", f"leaves as {staging}")
+
+
+def _plan_exchange(job: Job, op: ConvertLayoutOp) -> Exchange:
+    source, target = layout_of(op.source), layout_of(op.result)
+    shape, element_bytes = list(shape_of(op.source)), dtype_of(op.source).bytes
+    total, most = math.prod(shape) * element_bytes, 0 if job.lean else ROUND_BYTES
+
+    def length(axis: int) -> int:
+        periods = (max(one.thread_period(axis), one.run(axis)) for one in (source, target))
+        step = math.lcm(*periods)
+        return min(shape[axis], step * max(1, most * shape[axis] // total // step))
+
+    axis = min(range(-len(shape), 0), key=lambda axis: max(most, total * length(axis) // shape[axis]))
+    shape[axis] = length(axis)
+    return Exchange(exchange_layout(shape, element_bytes, source, target), axis, shape[axis])
+
+
+def partials_shape(layout: Layout, axis: int) -> tuple[int, int]:
+    """When warps combine along an axis: how many partial results each thread has, and how many lanes differ."""
+    inner = min((mode.stride for mode in layout.warp if mode.axis == axis), default=0)
+    registers = math.prod(mode.size for mode in layout.register if mode.axis != axis or mode.stride > inner)
+    return registers, math.prod(mode.size for mode in layout.lane if mode.axis != axis or mode.stride > inner)
+
+
+def _plan_partials(job: Job, op: ops.ReduceOp | ops.CumsumOp | JoinSumsOp) -> None:
+    layout = decided(op, "summed") or layout_of(op.source)
+    axis = op.axis.value.data if isinstance(op, ops.ReduceOp) else decided(op, "axis", ROW)
+    if any(mode.axis == axis for mode in layout.warp):
+        registers, lanes = partials_shape(layout, axis)
+        element_bytes = max(4, dtype_of(op.source).bytes)
+        if not isinstance(op, ops.CumsumOp):
+            is_pairs = isinstance(op, ops.ReduceOp) and op.kind.data == "argmax"
+            registers = layout.without([axis]).registers * (2 if is_pairs else 1)
+        decide(op, buffer_bytes=registers * lanes * job.warps * element_bytes)
+
+
+def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None:
+    layout, width, shape = layout_of(store.value), width_of(job, bounds, store), shape_of(store.value)
+    element_bytes = dtype_of(store.value).bytes
+    if job.lean or len(shape) > 2 or not is_fragments(layout):
+        return None
+    if width.axis != COL or memory_of(store.memory).space != "global":
+        return None
+    # TMA adds in the type of its tensor map, which the contract leaves to a host that launches PTX by itself.
+    if store.atomic and (job.options.ahead_of_time or not dtype_of(store.value).is_float):
+        return None
+    per_warp = min((mode.stride for mode in layout.warp if mode.axis == COL), default=layout.extent(COL))
+    row_bytes = math.gcd(per_warp * element_bytes, 128)
+    if element_bytes == 8 or row_bytes < 32 or width.aligned * element_bytes < VECTOR_BYTES:
+        return None
+    buffer = SharedLayout.swizzled((16, row_bytes // element_bytes), element_bytes, COL)
+    obstacle = _why_not_stored_by_tma(job, bounds, store, buffer) if job.producer_threads else None
+    if obstacle:
+        job.remark(store, "store", f"no store by TMA: {obstacle}", "declined", obstacle.cure)
+    by_tma = job.producer_threads and not obstacle
+    if by_tma:
+        return Staging(buffer, 2, by_tma=True)
+    # Four lanes of 4-byte elements already fill a sector.
+    return Staging(buffer, 1, by_tma=False) if element_bytes == 2 and not store.atomic else None
+
+
+def _why_not_stored_by_tma(job: Job, bounds: Bounds, store: ops.StoreOp, buffer: SharedLayout) -> Obstacle | None:
+    rows, cols = shape_of(store.value)
+    if not isinstance(store.memory, BlockArgument):
+        return Obstacle("it takes neither `pick` nor `window`", "store to a plain slice")
+    if not class_of(job, store.memory).mappable or len(store.offsets) > 5:
+        return Obstacle("no tensor map can describe the tensor", "use 2 to 5 axes, with positive strides")
+    if rows % 16 or cols % buffer.panel:
+        return Obstacle("the tile does not divide into boxes", f"make it a multiple of 16 x {buffer.panel}")
+    if width_of(job, bounds, store).edges * buffer.element_bytes != VECTOR_BYTES:
+        return Obstacle("a row may end inside a vector", "make the rows' length a multiple of 16 bytes")
+    # TMA faults on a store before the tensor's start.
+    if any(may_straddle_zero(bounds, store, axis) for axis in range(len(store.offsets))):
+        return Obstacle("the slice may start before the tensor", "start it at `max(.., 0)`")
+    if not _is_last_word(job, bounds, store):
+        return Obstacle("the kernel touches this memory again", "store it in one statement, after all reads")
+    return None
+
+
+def _is_last_word(job: Job, bounds: Bounds, store: ops.StoreOp) -> bool:
+    """Whether no other op writes this memory, or reads it later. Then none need wait for the store."""
+    root, effects, passed = root_of(store.memory), job.effects, in_loop(store)
+    for access in accesses_in(job.kernel.func):
+        other, passed = access.op, passed or access.op is store
+        commutes = store.atomic and isinstance(other, ops.StoreOp) and other.atomic
+        if other is store or commutes or are_apart(bounds, store, other) or _exclude_each_other(store, other):
+            continue
+        if effects.may_alias(access.root, root) and (passed or access.writes):
+            return False
+    waits = any("synchronizes" in op.attributes for op in job.kernel.func.walk())
+    return not waits and not effects.overlap(root, root)
+
+
+def _exclude_each_other(a: Operation, b: Operation) -> bool:
+    """Whether they are on the two sides of a branch that runs once."""
+    common = next((outer for outer in enclosing(a) if outer.is_ancestor(b)), None)
+    if not isinstance(common, scf.IfOp) or in_loop(common):
+        return False
+    return common.true_region.is_ancestor(a) != common.true_region.is_ancestor(b)

@@ -1,0 +1,124 @@
+"""Chooses the order of the logical CTAs, and whether they are paired and persistent.
+
+An operand that a loop streams is read again by every CTA along a grid axis that its position does
+not depend on. Running those CTAs together lets L2 serve them, and a pair of them can even share one
+copy. With two such axes, as in a matrix product, the CTAs that run together form a band.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import SSAValue
+
+from phobos.analysis.bounds import Bounds, loop_of
+from phobos.analysis.job import Job, TileOrder
+from phobos.ir.editing import Loop, block_axes, closure, controls, find, in_loop, inputs, operands_if
+from phobos.ir.scheduled import ConsumerWaitOp, PipelinedLoadOp, decide, decided, shared_layout_of
+from phobos.ir.tile import ops
+from phobos.ir.types import dtype_of, memory_of, shape_of
+from phobos.ir.walking import enclosing, post_order
+from phobos.layout.boxes import boxes_of
+from phobos.lower.pipeline import producer_inputs
+
+BAND_ELEMENTS = 2048  # rows of the result in a band
+BAND_STEP_BYTES = 2 << 20  # what a band of CTAs that share nothing may read in one turn
+
+
+def choose_tile_order(job: Job) -> None:
+    func, dots = job.kernel.func, find(job.kernel.func, ops.DotOp)
+    if not dots or any("synchronizes" in op.attributes for op in func.walk()):
+        return
+    fetches = [op for op in find(func, PipelinedLoadOp) if decided(op, "ring").engine == "tma"]
+    # On FMA units the copies' head start is worth less than the registers that the outer loop takes.
+    persistent = bool(fetches) and any(dot.wants_tensor_cores for dot in dots) and job.takes("persistent")
+    if persistent:
+        job.remark(None, "order", "CTAs are persistent, so one tile's copies overlap the epilogue of the last")
+
+    used = block_axes(op.result for op in find(func, ops.ContextOp))
+    loops = list({outer: None for dot in dots for outer in enclosing(dot) if isinstance(outer, Loop)})
+    steering = block_axes(closure([value for loop in loops for value in controls(loop)]))
+    reused_bytes, spans = _reuse(job, used)
+    reused = sorted((axis for axis in used if reused_bytes[axis]), key=lambda axis: (-reused_bytes[axis], axis))
+    if reused and reused[0] in steering:
+        along, growth = reused[0], _growth(job, loops, reused[0])
+        if growth and job.takes("sorting"):
+            # The longest go first, of as many neighbours as L2 can serve together.
+            first, third = sorted((axis for axis in range(3) if axis != along), key=lambda axis: axis not in used)
+            width, backwards = max(2, BAND_STEP_BYTES // reused_bytes[along]), along if growth > 0 else None
+            job.order = TileOrder((first, along, third), width, False, persistent, True, backwards)
+            job.remark(None, "order", f"CTAs differ in length along {'xyz'[along]}, so the longest start first")
+            return
+        reused = []  # the author's order stands
+    first, second, third = [*reused, *(axis for axis in range(3) if axis not in reused)]
+    band = max(2, min(BAND_ELEMENTS // spans[first], 32) // 2 * 2) if len(reused) > 1 else None
+    paired = bool(reused) and _pair(job, fetches, first)
+    job.order = TileOrder((first, second, third), band, paired, persistent, bool(steering) and not paired)
+    if band:
+        job.remark(None, "order", f"CTAs run in bands of {band} along {'xyz'[first]}, to share operands in L2")
+
+
+def _reuse(job: Job, used: set[int]) -> tuple[dict[int, int], dict[int, int]]:
+    """For each grid axis, the bytes of a turn that its neighbours also read, and about how many rows a step covers."""
+    bounds, reused_bytes, spans = Bounds(job.kernel, may_wrap=False), dict.fromkeys(used, 0), dict.fromkeys(used, 1)
+
+    def sources(value: SSAValue) -> Sequence[SSAValue]:
+        """A counter visits the same places wherever its loop ends, and wherever on the way to that end it starts."""
+        if not (loop := loop_of(value)):
+            return inputs(value)
+        step = bounds.form(loop.step)
+        on_the_way = not step.terms and bounds.divisor(loop.lb) % step.constant == 0
+        return [] if on_the_way and not block_axes(closure([loop.ub])) else [loop.lb, loop.step]
+
+    for op in find(job.kernel.func, ops.SliceOp):
+        if op.results and in_loop(op) and memory_of(op.memory).space == "global":
+            for axis in used - block_axes(closure([op.memory, *op.offsets], sources)):
+                reused_bytes[axis] += math.prod(op.lengths) * dtype_of(op.tile).bytes
+            for offset, length in zip(op.offsets, op.lengths, strict=True):
+                for axis in block_axes(closure([offset], sources)):
+                    spans[axis] = max(spans[axis], length)
+    return reused_bytes, spans
+
+
+def _growth(job: Job, loops: list[Loop], axis: int) -> int:
+    """Positive if the loops get longer along a grid axis, negative if shorter, and 0 if that is not known."""
+    bounds = Bounds(job.kernel, may_wrap=False)
+
+    def terms(value: SSAValue) -> list[tuple[SSAValue, int]]:
+        """The values that this one rises or falls with, and by what factor."""
+        found: list[tuple[SSAValue, int]] = []
+        for atom, scale in bounds.form(value).terms.items():
+            if not isinstance(atom, str):
+                args = operands_if(atom, "min", "max", "convert", "select")[-2:] or operands_if(atom, "div", "shr")[:1]
+                found += [(arg, scale) for arg in args]
+        return found
+
+    counted = [loop for loop in loops if isinstance(loop, scf.ForOp)]
+    ends = [end for loop in counted for end in (loop.lb, loop.ub)]
+    slopes: dict[SSAValue, int] = {}
+    for value in post_order(ends, lambda value: [arg for arg, _ in terms(value)]):
+        own = bounds.form(value).terms.get(f"ctx.block.{'xyz'[axis]}", 0)
+        slopes[value] = own + sum(scale * slopes[arg] for arg, scale in terms(value))
+    return sum(slopes[loop.ub] - slopes[loop.lb] for loop in counted)
+
+
+def _pair(job: Job, fetches: list[PipelinedLoadOp], axis: int) -> bool:
+    acquires = find(job.kernel.func, ConsumerWaitOp)
+    out_of_step = {decided(op, "ring") for op in acquires if axis in block_axes(producer_inputs(op))}
+    shared = {
+        op: halves
+        for op in fetches
+        if (ring := decided(op, "ring")).in_loop and ring not in out_of_step and not decided(op, "gathered")
+        if axis not in block_axes(producer_inputs(op))
+        if (boxes := boxes_of(shape_of(op.result), shared_layout_of(op.result))) and (halves := boxes.halved())
+    }
+    on_wgmma = all(decided(dot, "tiling").unit == "wgmma" for dot in find(job.kernel.func, ops.DotOp))
+    if not shared or not on_wgmma or not job.takes("pairs"):
+        return False
+    for op, halves in shared.items():
+        decide(op, multicast=halves)
+        decided(op, "ring").multicast = True
+        job.remark(op, "order", f"neighbours along {'xyz'[axis]} each copy half of this tile for both")
+    return True

@@ -1,1 +1,0 @@
-"""Passes that decide where each tile lives and when it moves."""

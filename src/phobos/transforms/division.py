@@ -1,0 +1,66 @@
+"""Finds the `f32` divisions whose last bits cannot show. A correctly rounded one costs about ten instructions.
+
+That is so if an operand already comes from one of the hardware's approximations, if the quotient ends up only
+in such values, or if it is only scaled and then rounded to a narrow float. A product's order of summing is open,
+so a quotient of one may also be added to on its way there. It is never so before a step such as `floor`.
+
+Quotients that a maximum may cancel must all be computed alike. They are approximated only together, if the kernel takes
+that maximum itself and lets nothing but exponentials of them out.
+
+Needs: no pass has yet made two copies of a value.
+Ensures: each division says whether it is `rough`, and what is known of the divisor.
+"""
+
+from __future__ import annotations
+
+from xdsl.ir import SSAValue
+
+from phobos.analysis.job import Job
+from phobos.analysis.precision import APPROXIMATE, CHOOSING, CONTINUOUS, SCALING, Precision
+from phobos.dtypes import F32
+from phobos.ir.editing import find, operands_if, splat_of
+from phobos.ir.scheduled import decide, decided
+from phobos.ir.tile import ops
+from phobos.ir.types import dtype_of
+
+
+def approximate_divisions(job: Job) -> None:
+    divisions = [op for op in find(job.kernel.func, ops.ElementwiseOp) if op.fn.data == "div"]
+    # An earlier launch holds copies of the kernel's divisions, which keep what was decided there.
+    divisions = [op for op in divisions if dtype_of(op.result) == F32 and decided(op, "rough") is None]
+    if not divisions:
+        return
+    rough = _hidden_quotients(Precision(job.kernel), {op.result for op in divisions})
+    for op in divisions:
+        decide(op, rough=op.result in rough, by_one_or_more=_least(op.args[1]) >= 1)
+
+
+def _hidden_quotients(precision: Precision, quotients: set[SSAValue]) -> set[SSAValue]:
+    inexact = precision.carrying_errors_of(APPROXIMATE)
+    drowned = inexact | precision.ending_only_in(inexact.__contains__, CONTINUOUS)
+
+    def is_coarse(value: SSAValue) -> bool:
+        return value in drowned or precision.is_narrowed(value)
+
+    hidden = drowned | precision.ending_only_in(is_coarse, SCALING | CHOOSING)
+    hidden |= precision.carrying_errors_of({"dot"}) & precision.ending_only_in(is_coarse, CONTINUOUS)
+    hidden -= precision.stepping
+
+    cancelling = quotients & precision.cancelling
+    kept_inside = precision.ending_only_in(lambda value: precision.steps[value].kind in APPROXIMATE, CONTINUOUS)
+    feeds_a_maximum = cancelling & precision.leading_to(precision.extremes, CONTINUOUS)
+    if not feeds_a_maximum or not cancelling <= kept_inside:
+        hidden -= cancelling
+    return quotients & hidden
+
+
+def _least(value: SSAValue, depth: int = 4) -> float:
+    """A lower bound."""
+    if (number := splat_of(value)) is not None:
+        return number
+    if operands_if(value, "exp", "exp2", "abs"):
+        return 0
+    bounds = [_least(arg, depth - 1) for arg in operands_if(value, "add", "mul")] if depth else []
+    if bounds and min(bounds) >= 0:
+        return sum(bounds) if operands_if(value, "add") else 0
+    return -float("inf")

@@ -1,0 +1,30 @@
+"""Makes each workspace, a tensor that a persistent kernel declares, a parameter after the author's own."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from phobos.analysis.access import VECTOR_BYTES
+from phobos.analysis.job import Job
+from phobos.ir import editing
+from phobos.ir.kernel import Parameter
+from phobos.ir.tile import threads
+from phobos.ir.types import memory_of
+from phobos.options import TensorClass
+
+
+def pass_workspaces(job: Job) -> None:
+    kernel, tensors = job.kernel, dict(job.options.tensors)
+    declared = {op.tensor.data: op for op in editing.find(kernel.func, threads.ScratchOp)}
+    for scratch in kernel.scratch:
+        op = declared[scratch["name"]]
+        kind, last = memory_of(op.result), memory_of(op.result).shape[-1]
+        row_bytes = math.gcd((last if isinstance(last, int) else 1) * kind.dtype.bytes, VECTOR_BYTES)
+        tensors[scratch["name"]] = TensorClass(len(kind.shape) - 1, VECTOR_BYTES, row_bytes)
+        kernel.parameters += (Parameter(scratch["name"], kind.dtype, kind.shape),)
+        editing.replace(op, kernel.body.insert_arg(op.result.type, len(kernel.body.args)))
+        job.scratch.append(scratch)
+    if kernel.scratch:
+        kernel.func.update_function_type()
+        job.options = replace(job.options, tensors=tensors)
