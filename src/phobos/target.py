@@ -1,9 +1,11 @@
-"""What each chip can do. Passes ask these fields, and never compare chip numbers."""
+"""What each chip can do, and how fast. Passes ask these fields, and never compare chip numbers."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 KB = 1024
 STATIC_SHARED_BYTES = 48 * KB
@@ -15,6 +17,22 @@ MAX_EXTENT = 2**46 - 1  # of any tensor's axis. Only a broadcast view could be l
 MAX_NARROW_EXTENT = 2**31 - 2**20
 
 
+class Driver(NamedTuple):
+    cuda: int  # as `cuDriverGetVersion` gives it: 12080 is CUDA 12.8
+    release: int
+
+
+CUDA_12 = Driver(12000, 525)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Dense operations of one SM in one clock, by type. A multiply-add counts as two."""
+
+    fma: Mapping[str, int] = field(default_factory=dict)
+    tensor: Mapping[str, int] = field(default_factory=dict)  # floats accumulate in f32, but `f16acc` is f16 in f16
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -24,36 +42,119 @@ class Target:
     resident_ctas: int
     reserved_shared_bytes: int = KB  # that the driver keeps for each CTA
     ptx_version: tuple[int, int] = (8, 0)
+    first_driver: Driver = CUDA_12  # the first that reads `ptx_version`
+    rates: Rates = field(default_factory=Rates, compare=False, repr=False)
+
+    # Instructions
     mma_depth_bytes: int = 32  # bytes along k in one `mma.sync`
     bf16: bool = True  # tensor cores and conversions
     tf32: bool = True
     fp8: bool = False  # tensor cores and conversions
-    short_fp8_sums: bool = False  # its fp8 tensor cores keep only about 14 bits of a sum
+    short_fp8_sums: bool = False  # its fp8 tensor cores keep only about 14 bits of an accumulator
     packed_convert: bool = True  # `cvt.rn.f16x2.f32`
     cp_async: bool = True
     stmatrix: bool = False
     bf16_atomics: bool = False
     wgmma: bool = False
-    tma: bool = False  # with it come the ABI's extras: a producer warp, clusters, scratch, a persistent grid
+    tma: bool = False  # `cp.async.bulk.tensor`, and so tensor maps among the arguments
+
+    # What its launch contract may ask of a host, beyond a plain launch. Each is part of the chip's ABI.
+    warp_specialization: bool = False  # threads beyond those of `@launch`, for a producer warp
+    clusters: bool = False  # a launch in clusters, whose CTAs share copies by multicast
+    persistent_grid: bool = False  # fewer CTAs than tiles, each of which loops over several
+    prepasses: bool = False  # launches before the kernel's own, and the workspaces that they fill
 
 
-SM_75 = Target("sm_75", (7, 5), 64 * KB, 32, 16, reserved_shared_bytes=0, mma_depth_bytes=16)
-SM_75 = replace(SM_75, bf16=False, tf32=False, packed_convert=False, cp_async=False)
-SM_80 = Target("sm_80", (8, 0), 163 * KB, 64, 32)
-SM_90 = Target("sm_90", (9, 0), 227 * KB, 64, 32, fp8=True, stmatrix=True, bf16_atomics=True)
+SM_75 = Target(
+    "sm_75",
+    capability=(7, 5),
+    shared_bytes=64 * KB,
+    resident_warps=32,
+    resident_ctas=16,
+    reserved_shared_bytes=0,
+    rates=Rates(fma={"f32": 128, "f64": 4, "f16": 256}, tensor={"f16": 1024, "f16acc": 1024, "i8": 2048}),
+    mma_depth_bytes=16,
+    bf16=False,
+    tf32=False,
+    packed_convert=False,
+    cp_async=False,
+)
+SM_80 = Target(
+    "sm_80",
+    capability=(8, 0),
+    shared_bytes=163 * KB,
+    resident_warps=64,
+    resident_ctas=32,
+    rates=Rates(
+        fma={"f32": 128, "f64": 64, "f16": 512, "bf16": 256},
+        tensor={"f16": 2048, "f16acc": 2048, "bf16": 2048, "tf32": 1024, "i8": 4096, "f64": 128},
+    ),
+)
+SM_86 = Target(
+    "sm_86",
+    capability=(8, 6),
+    shared_bytes=99 * KB,
+    resident_warps=48,
+    resident_ctas=16,
+    rates=Rates(
+        fma={"f32": 256, "f64": 4, "f16": 256, "bf16": 256},
+        tensor={"f16": 1024, "f16acc": 1024, "bf16": 1024, "tf32": 512, "i8": 2048},
+    ),
+)
+SM_89 = Target(
+    "sm_89",
+    capability=(8, 9),
+    shared_bytes=99 * KB,
+    resident_warps=48,
+    resident_ctas=24,
+    rates=Rates(fma=SM_86.rates.fma, tensor={**SM_86.rates.tensor, "fp8": 2048}),
+    fp8=True,
+    short_fp8_sums=True,
+)
+SM_90 = Target(
+    "sm_90",
+    capability=(9, 0),
+    shared_bytes=227 * KB,
+    resident_warps=64,
+    resident_ctas=32,
+    rates=Rates(
+        fma={"f32": 256, "f64": 128, "f16": 512, "bf16": 512},
+        tensor={"f16": 4096, "f16acc": 4096, "bf16": 4096, "tf32": 2048, "i8": 8192, "fp8": 8192, "f64": 256},
+    ),
+    fp8=True,
+    stmatrix=True,
+    bf16_atomics=True,
+)
+SM_90A = replace(
+    SM_90,
+    name="sm_90a",
+    short_fp8_sums=True,
+    wgmma=True,
+    tma=True,
+    warp_specialization=True,
+    clusters=True,
+    persistent_grid=True,
+    prepasses=True,
+)
+SM_120 = Target(
+    "sm_120",
+    capability=(12, 0),
+    shared_bytes=99 * KB,
+    resident_warps=48,
+    resident_ctas=24,
+    ptx_version=(8, 7),
+    first_driver=Driver(12080, 570),
+    rates=SM_89.rates,
+    fp8=True,
+    stmatrix=True,
+    bf16_atomics=True,
+)
 
-TARGETS = {
-    target.name: target
-    for target in (
-        SM_75,
-        SM_80,
-        Target("sm_86", (8, 6), 99 * KB, 48, 16),
-        Target("sm_89", (8, 9), 99 * KB, 48, 24, fp8=True, short_fp8_sums=True),
-        SM_90,
-        replace(SM_90, name="sm_90a", short_fp8_sums=True, wgmma=True, tma=True),
-        Target("sm_120", (12, 0), 99 * KB, 48, 24, ptx_version=(8, 7), fp8=True, stmatrix=True, bf16_atomics=True),
-    )
-}
+TARGETS = {target.name: target for target in (SM_75, SM_80, SM_86, SM_89, SM_90, SM_90A, SM_120)}
+FP8_PTX_VERSION = (8, 4)  # a kernel with fp8 tensor-core instructions needs at least this, whatever its chip
+# By the `.version` of PTX.
+FIRST_DRIVERS = {"{}.{}".format(*target.ptx_version): target.first_driver for target in TARGETS.values()}
+FIRST_DRIVERS["{}.{}".format(*FP8_PTX_VERSION)] = Driver(12040, 550)
 DEFAULT_CHIP = "sm_75"
 
 
@@ -66,5 +167,5 @@ def find_target(chip: str) -> Target:
 
 
 def runs_on(target: Target, capability: tuple[int, int]) -> bool:
-    """Whether a card of this compute capability accepts the target's PTX."""
+    """Whether a GPU of this compute capability accepts the target's PTX."""
     return target.capability == capability if target.name.endswith("a") else target.capability <= capability

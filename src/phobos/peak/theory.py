@@ -8,25 +8,8 @@ from phobos.diagnostics import LaunchError
 from phobos.runtime.cuda import Cuda
 from phobos.runtime.devices import parse_device
 from phobos.runtime.driver import Card
+from phobos.target import TARGETS, Rates
 
-# Operations of one SM in one clock: on its FMA units, and on its tensor cores.
-# There, floats are summed in f32, except that `f16acc` is f16 summed in f16.
-_AMPERE = {"f16": 1024, "f16acc": 1024, "bf16": 1024, "tf32": 512, "i8": 2048}
-_ADA = {"f32": 256, "f64": 4, "f16": 256, "bf16": 256}, _AMPERE | {"fp8": 2048}
-_PER_CLOCK: dict[tuple[int, int], tuple[dict[str, int], dict[str, int]]] = {
-    (7, 5): ({"f32": 128, "f64": 4, "f16": 256}, {"f16": 1024, "f16acc": 1024, "i8": 2048}),
-    (8, 0): (
-        {"f32": 128, "f64": 64, "f16": 512, "bf16": 256},
-        {"f16": 2048, "f16acc": 2048, "bf16": 2048, "tf32": 1024, "i8": 4096, "f64": 128},
-    ),
-    (8, 6): (_ADA[0], _AMPERE),
-    (8, 9): _ADA,
-    (9, 0): (
-        {"f32": 256, "f64": 128, "f16": 512, "bf16": 512},
-        {"f16": 4096, "f16acc": 4096, "bf16": 4096, "tf32": 2048, "i8": 8192, "fp8": 8192, "f64": 256},
-    ),
-    (12, 0): _ADA,
-}
 _HALVED_ON_GEFORCE = ("f16", "bf16", "tf32", "fp8")
 # These share a capability with other cards, but their tensor cores are missing, far fewer or slower.
 _CUT_DOWN = ("GTX", "T400", "T500", "T550", "T600", "T1000", "T1200", "T2000", "H20", "L40")
@@ -47,7 +30,8 @@ class Theory:
 
     @classmethod
     def of(cls, name: str, capability: tuple[int, int], sm_count: int, clock_hz: int, bytes_per_second: int) -> Theory:
-        fma, tensor = _PER_CLOCK.get(capability, ({}, {}))
+        per_clock = next((chip.rates for chip in TARGETS.values() if chip.capability == capability), Rates())
+        fma, tensor = per_clock.fma, per_clock.tensor
         unknown = None
         if not fma:
             unknown = f"the {name} has compute capability {capability[0]}.{capability[1]}, whose rates are unknown"
