@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
+import math
 import os
 import re
+
+import charset_normalizer
 
 from phobos.diagnostics import CompileError, Source
 from phobos.limits import MAX_SOURCE_BYTES
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Latin-1 takes any bytes, so there is always a match, and a comment in some other code page does no harm.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _ODD_SPACES = re.compile("[\u00a0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff\f\v]")
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
@@ -33,20 +30,10 @@ def make_source(text: str | bytes, name: str = "<string>") -> Source:
     if len(text) > MAX_SOURCE_BYTES:
         raise CompileError(None, f"{name} is larger than the limit of {MAX_SOURCE_BYTES:,} bytes for a source file")
     if isinstance(text, bytes):
-        text = _decode(text)
+        # Source code is full of symbols, so no reading may be dropped for looking unlike prose.
+        readings = charset_normalizer.from_bytes(
+            text, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+        text = str(readings.best())
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return Source(name, _SURROGATES.sub("\ufffd", _ODD_SPACES.sub(" ", text)))
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    # Without a mark, UTF-16 shows as a zero beside each ASCII character.
-    if data[:4].count(0) == 2 and 0 in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
