@@ -55,7 +55,7 @@ def table(results):
     return "\n".join(lines)
 
 
-def chart(results, card):
+def chart(results, gpu):
     """A bar for each ratio to the peer, with Triton's as a thinner one under it."""
     rows = [(r["benchmark"], ratio(r), ratio(r) / ((r["triton"] or {}).get("ratio") or float("inf"))) for r in results]
     scale = PLOT_WIDTH / max([1.2, *(value for _, *values in rows for value in values)])
@@ -69,7 +69,7 @@ def chart(results, card):
 
     shapes = [
         f'<rect width="{width}" height="{bottom + 12}" fill="white"/>',
-        text(12, 22, f"Speed over the peer's on an {card}: Phobos in orange, Triton in grey", 'font-size="14"'),
+        text(12, 22, f"Speed over the peer's on an {gpu}: Phobos in orange, Triton in grey", 'font-size="14"'),
         text(LABEL_WIDTH + scale, TOP - 10, "peer", 'text-anchor="middle"'),
         f'<path d="M{LABEL_WIDTH + scale:.1f} {TOP - 6}V{bottom}" stroke="#444" stroke-dasharray="3"/>',
     ]

@@ -6,8 +6,8 @@ It needs no GPU. Run it as `python benchmarks/scaling.py`. A time is the CPU tim
 import argparse
 import os
 
-from phobos.runtime.assumed import ahead_of_time
-from phobos.runtime.build import Job, compile_job
+from phobos.runtime.compile.assumed import ahead_of_time
+from phobos.runtime.compile.build import Job, compile_job
 from phobos.runtime.kernel import parse
 from phobos.target import find_target
 

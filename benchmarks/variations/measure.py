@@ -1,4 +1,4 @@
-"""Tunes, checks and times one variation. This runs in a worker, which takes turns at the card with the others."""
+"""Tunes, checks and times one variation. This runs in a worker, which takes turns at the GPU with the others."""
 
 import functools
 import importlib
@@ -20,7 +20,7 @@ SIZE = 4096
 def _peers():
     torch.set_default_device("cuda")
     warnings.simplefilter("ignore")
-    peers = Peers(driver.card())
+    peers = Peers(driver.gpu())
     assert peers.torch  # which puts PyTorch on the peers' stream
     return peers
 

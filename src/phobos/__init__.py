@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 from phobos.diagnostics import CompileError, DoesNotFit, Error, KernelError, LaunchError, PerformanceWarning
 
 if TYPE_CHECKING:
-    from phobos.runtime.array import DeviceArray
-    from phobos.runtime.build import Compiled
+    from phobos.runtime.arguments.array import DeviceArray
+    from phobos.runtime.compile.build import Compiled
     from phobos.runtime.kernel import Kernel, Module, load, parse
     from phobos.runtime.plan import Plan
 
@@ -38,7 +38,7 @@ __all__ = [
     "parse",
 ]
 
-_HOMES = {"DeviceArray": "array", "Compiled": "build", "Plan": "plan"}
+_HOMES = {"DeviceArray": "arguments.array", "Compiled": "compile.build", "Plan": "plan"}
 _HOMES |= dict.fromkeys(("Kernel", "Module", "load", "parse"), "kernel")
 
 
@@ -49,9 +49,9 @@ def cdiv(a: int, b: int) -> int:
 
 def gpu_count() -> int:
     """0 if there is no driver. Starts CUDA."""
-    from phobos.runtime.driver import card_count
+    from phobos.runtime import driver
 
-    return card_count()
+    return driver.gpu_count()
 
 
 def __getattr__(name: str) -> Any:
@@ -59,7 +59,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"phobos.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'phobos' has no attribute '{name}'")
-    from phobos.runtime import collector, forks
+    from phobos.runtime import forks
+    from phobos.runtime.compile import collector
 
     with forks.postponed(), collector.paused():
         value = globals()[name] = getattr(importlib.import_module(f"phobos.runtime.{_HOMES[name]}"), name)

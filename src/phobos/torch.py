@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from phobos.diagnostics import LaunchError
+from phobos.runtime.compile.variants import GridSpec
 from phobos.runtime.kernel import Kernel
-from phobos.runtime.variants import GridSpec
 
 try:
-    from phobos.runtime.operators import operator_of
+    from phobos.runtime.launch.operators import operator_of
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("`phobos.torch` needs PyTorch; `pip install torch` brings it", name="torch") from error
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import phobos
-from phobos.runtime import build
+from phobos.runtime.compile import build
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").rglob("*.ph"))
 FUNCTIONS = """

@@ -16,7 +16,7 @@ from fuzz.families import SHARES, generate
 from fuzz.shrink import shrink
 
 import phobos
-from phobos.runtime.devices import parse_device
+from phobos.runtime.devices.device import parse_device
 from phobos.tools.kbench.worker import Failed, Worker
 
 REPRODUCER = '''"""Seed {seed} on {device}. Run it with `PYTHONPATH=tests python FILE`."""

@@ -22,7 +22,7 @@ from support.launching import EXAMPLES
 
 import phobos
 from phobos import sim
-from phobos.runtime import cache
+from phobos.runtime.compile import cache
 from phobos.target import TARGETS
 from phobos.tools import cli
 from phobos.tools.inputs import make_inputs
@@ -65,7 +65,9 @@ def compile_file(path, rng):
     module = phobos.load(path)
     for name in rng.sample(list(module), min(1, len(module))):
         extents = dict.fromkeys(module[name].header.extents, 64) if rng.random() < 0.5 else {}
-        with mock.patch("phobos.runtime.spills.resources", return_value={}):  # ptxas would take most of the time
+        with mock.patch(
+            "phobos.runtime.devices.spills.resources", return_value={}
+        ):  # ptxas would take most of the time
             module[name].compile(rng.choice(list(TARGETS)), extents, any_layout=rng.random() < 0.2)
 
 

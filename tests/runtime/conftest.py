@@ -14,7 +14,7 @@ def cache_dir(monkeypatch, tmp_path):
 @pytest.fixture
 def compiles(monkeypatch):
     """The jobs that reach the compiler in this process."""
-    from phobos.runtime import build, workers
+    from phobos.runtime.compile import build, workers
 
     jobs, real = [], build.compile_job
 
@@ -30,7 +30,7 @@ def compiles(monkeypatch):
 @pytest.fixture
 def gpu(monkeypatch):
     """A mock of the driver, which `cuda` then runs on. The tuner compiles in this process, and never rests."""
-    from phobos.runtime import search, timing
+    from phobos.runtime.tune import search, timing
 
     mock_gpu.require_mock()
     monkeypatch.setattr(search, "worker_count", lambda: 1)

@@ -16,8 +16,8 @@ from runtime.sources import output_of, start_python
 
 import phobos
 from phobos import PerformanceWarning
-from phobos.runtime import cache
-from phobos.runtime.build import Unit
+from phobos.runtime.compile import cache
+from phobos.runtime.compile.build import Unit
 from phobos.syntax import make_source, parse_program
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
@@ -72,7 +72,7 @@ def test_an_edited_library_runs():
 @pytest.mark.parametrize("edited", ["codegen/entry.py", "std/*.ph"])
 def test_editing_the_compiler_or_its_library_changes_every_key(tmp_path, monkeypatch, edited):
     package = shutil.copytree(Path(phobos.__file__).parent, tmp_path / "phobos", ignore=shutil.ignore_patterns("*.pyc"))
-    monkeypatch.setattr(cache, "__file__", str(package / "runtime/cache.py"))
+    monkeypatch.setattr(cache, "__file__", str(package / "runtime/compile/cache.py"))
     monkeypatch.setattr(cache, "compiler_digest", cache.compiler_digest.__wrapped__)
     before = phobos.parse(SOURCE).k.unit
     keys = before.digest, before.meaning

@@ -16,8 +16,10 @@ from runtime.sources import COPY, THROUGH_SCRATCH, fresh
 
 import phobos
 from phobos import DeviceArray, KernelError, LaunchError
-from phobos.runtime import dlpack, driver, ready
-from phobos.runtime.tensor import array_at
+from phobos.runtime import driver
+from phobos.runtime.arguments import dlpack
+from phobos.runtime.arguments.tensor import array_at
+from phobos.runtime.launch import ready
 
 ALLOCATING_OR_WAITING = ("cuMemAlloc", "cuModuleLoad", "cuStreamSynchronize", "cuCtxSynchronize", "cuEventSynchronize")
 
@@ -152,7 +154,7 @@ def test_a_plan_neither_compiles_allocates_nor_waits(gpu, data, compiles):
 
 def test_arrays_run_on_their_own_gpu_whichever_is_current(gpu):
     kernel, arrays = fresh().bump, [DeviceArray.zeros(40, device=ordinal) for ordinal in (0, 1)]
-    with driver.card(0):
+    with driver.gpu(0):
         for array in [*arrays, *arrays, Foreign(arrays[1])]:
             kernel(array)
     assert [launch.function.context - 1 for launch in gpu.launches] == [0, 1, 0, 1, 1]
@@ -185,7 +187,7 @@ def test_a_launch_goes_on_the_arrays_stream_after_the_others(gpu):
     kernel, (x, y, out) = fresh().saxpy, on_gpu(*np.ones((3, 8), np.float32))
     kernel(Foreign(x, 4096), Foreign(y, 8192), Foreign(out), 1.0)
     assert [call for call in gpu.calls if call[0] == "wait"] == [("wait", 4096, 8192), ("wait", 8192, 4096)]
-    stream = driver.Stream(driver.card())
+    stream = driver.Stream(driver.gpu())
     for given in (stream, stream.handle, None):
         kernel(x, y, out, 1.0, stream=given)
     assert [launch.stream for launch in gpu.launches] == [4096, stream.handle, stream.handle, 0]
@@ -210,7 +212,7 @@ def test_a_stream_may_be_of_any_library(gpu):
     for stream in [*ways, NumbaStream(ctypes.c_void_p(None))]:
         kernel(x, stream=stream)
     assert [launch.stream for launch in gpu.launches] == [4096] * len(ways) + [0]
-    for wrong in (-1, True, 1.0, "0", driver.Event(driver.card()), SimpleNamespace(__cuda_stream__=lambda: (1, 4096))):
+    for wrong in (-1, True, 1.0, "0", driver.Event(driver.gpu()), SimpleNamespace(__cuda_stream__=lambda: (1, 4096))):
         with pytest.raises(LaunchError, match="`stream` must"):
             kernel(x, stream=wrong)
 
@@ -320,7 +322,7 @@ def test_foreign_arrays_are_read_through_either_protocol(gpu):
 
 
 def test_a_graph_replays_on_new_inputs(gpu):
-    kernel, x, card = fresh().bump, DeviceArray.zeros(8), driver.card()
+    kernel, x, card = fresh().bump, DeviceArray.zeros(8), driver.gpu()
     stream = driver.Stream(card)
     graph = driver.Graph(card, stream.handle, lambda: kernel(x, stream=stream))
     assert not x.numpy().any()
@@ -347,7 +349,7 @@ def test_a_fault_on_the_gpu_points_to_the_other_devices(gpu):
 
 def test_the_drivers_reason_for_refusing_ptx_is_shown(gpu):
     with pytest.raises(phobos.CompileError, match="line 1: no entry"):
-        driver.card().module("nonsense")
+        driver.gpu().module("nonsense")
 
 
 def test_an_old_driver_is_told_which_version_is_needed(gpu):

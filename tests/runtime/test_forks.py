@@ -20,7 +20,7 @@ def launch(number):
 PLACES = [
     ("phobos/runtime/kernel.py", "<module>"),
     ("phobos/sim/__init__.py", "<module>"),
-    ("phobos/runtime/build.py", "meaning"),
+    ("phobos/runtime/compile/build.py", "meaning"),
     ("phobos/codegen/back_end.py", "run_llvm"),
     ("llvmlite/binding/ffi.py", "__exit__"),
 ]

@@ -14,7 +14,9 @@ from runtime.sources import ROOT, fresh, output_of, start_python
 
 import phobos
 from phobos import DeviceArray, LaunchError
-from phobos.runtime import cache, driver, ready
+from phobos.runtime import driver
+from phobos.runtime.compile import cache
+from phobos.runtime.launch import ready
 from phobos.tools.cli import main
 
 pytestmark = [pytest.mark.on("cuda"), pytest.mark.usefixtures("device")]
@@ -135,13 +137,13 @@ def test_a_slice_with_a_unit_last_stride_keeps_tma(torch):
         a, b, c = whole(torch, 300, 512)[8:, 64:320], whole(torch, 256, 1024)[:, :200], torch.zeros(292, 200).cuda()
         kernel(a, b, c)
         assert torch.equal(c.double(), a.double() @ b.double())
-    assert ("cp.async.bulk.tensor" in kernel.prepare(a, b, c).ptx) == driver.card().target.tma
+    assert ("cp.async.bulk.tensor" in kernel.prepare(a, b, c).ptx) == driver.gpu().target.tma
 
 
 def test_the_index_follows_the_span_of_addresses(torch):
     source = "kernel mark(X: tensor<i8>[M, N]) { X[ctx.block.x, ctx.block.y * 4096 :+ 4096] = i8(ctx.block.x % 100) }"
     kernel = phobos.parse(source).mark
-    if driver.card().free_bytes < 6 << 30:
+    if driver.gpu().free_bytes < 6 << 30:
         pytest.skip("needs 6 GB on the GPU")
     large = torch.full((40000, 65536), -1, dtype=torch.int8, device="cuda")
     for x in (large[:3, :16], large.as_strided((3, 16), (2**30, 1)), large):
@@ -205,7 +207,7 @@ def test_launches_from_a_new_thread_and_under_another_context(torch):
     thread = threading.Thread(target=kernel, args=(*operands[1], outputs[1]))
     thread.start(), thread.join()
     api = driver.api()
-    other = driver.call("cuCtxCreate", *[None] * (api.CUDA_VERSION >= 13000), 0, driver.card().handle)
+    other = driver.call("cuCtxCreate", *[None] * (api.CUDA_VERSION >= 13000), 0, driver.gpu().handle)
     try:
         kernel(*operands[2], outputs[2], stream=0)
         assert int(driver.call("cuCtxGetCurrent")) == int(other)
@@ -241,7 +243,7 @@ def test_the_c_example_runs_on_the_driver_alone(tmp_path):
         pytest.skip("needs the CUDA toolkit's cuda.h")
     toolkit = Path(nvcc).resolve().parents[1]
     assert main(["compile", str(ROOT / "examples/saxpy_fp32.ph"), "-o", str(tmp_path / "saxpy.ptx")]) == 0
-    driver.card()
+    driver.gpu()
     library = re.search(r"/\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text())[0]
     flags = [f"-I{toolkit}/include", library, "-o", tmp_path / "saxpy"]
     subprocess.run(["cc", ROOT / "examples/c/saxpy.c", *flags], check=True)

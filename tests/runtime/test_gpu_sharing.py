@@ -37,14 +37,14 @@ def meet():
     kernel, words = phobos.parse("@persistent" + MEET).meet, DeviceArray.zeros(2, "i32")
     kernel(words, TRIES, 0)
     ctas, gave_up = words.numpy().tolist()
-    assert ctas >= driver.card().sm_count and gave_up == 0
+    assert ctas >= driver.gpu().sm_count and gave_up == 0
     return kernel, ctas
 
 
 def test_persistent_kernels_on_two_streams_are_each_resident_as_a_whole(meet):
     (kernel, ctas), busy = meet, phobos.parse(MEET).meet[meet[1] // 2]
     words = [DeviceArray.zeros(2, "i32") for _ in range(3)]
-    with driver.card():
+    with driver.gpu():
         other, low, high = (int(driver.call("cuStreamCreateWithPriority", 1, priority)) for priority in (0, 0, -5))
     busy(DeviceArray.zeros(2, "i32"), 1, 0)
     # Half of `low` would start beside `busy`, and `high` would then take the other half of the card.
@@ -55,7 +55,7 @@ def test_persistent_kernels_on_two_streams_are_each_resident_as_a_whole(meet):
 
 
 def test_a_green_context_refuses_a_grid_that_it_cannot_hold(meet):
-    (kernel, ctas), card, words = meet, driver.card(), DeviceArray.zeros(2, "i32")
+    (kernel, ctas), card, words = meet, driver.gpu(), DeviceArray.zeros(2, "i32")
     if driver.call("cuDriverGetVersion") < 12050 or card.sm_count < 32:
         pytest.skip("needs CUDA 12.5 and 32 SMs")
     kind = driver.api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
@@ -72,7 +72,7 @@ def test_a_green_context_refuses_a_grid_that_it_cannot_hold(meet):
 
 
 def test_a_persistent_kernel_is_replayed_from_a_graph(meet):
-    (kernel, ctas), card, words = meet, driver.card(), DeviceArray.zeros(2, "i32")
+    (kernel, ctas), card, words = meet, driver.gpu(), DeviceArray.zeros(2, "i32")
     stream = driver.Stream(card)
     graph = driver.Graph(card, stream.handle, lambda: kernel(words, TRIES, 0, stream=stream))
     graph.launch(stream.handle)
@@ -126,7 +126,7 @@ def test_an_export_follows_a_write_on_another_stream(torch, copy, protocol):
 
 
 def test_a_device_array_outlives_a_stream_and_its_memory_outlives_a_kernel(torch, copy):
-    ones, x, out, stream = filled(1), filled(0), filled(0), driver.Stream(driver.card())
+    ones, x, out, stream = filled(1), filled(0), filled(0), driver.Stream(driver.gpu())
     with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
         torch.cuda._sleep(SLOW_CYCLES)
     copy(ones, x, stream=stream)
@@ -138,7 +138,7 @@ def test_a_device_array_outlives_a_stream_and_its_memory_outlives_a_kernel(torch
 
 
 def test_a_capture_follows_a_write_to_a_device_array(torch, copy):
-    ones, x, out, card = filled(1), filled(0), filled(0), driver.card()
+    ones, x, out, card = filled(1), filled(0), filled(0), driver.gpu()
     stream = driver.Stream(card)
     torch.cuda._sleep(SLOW_CYCLES)
     copy(ones, x)
@@ -168,7 +168,7 @@ def test_a_generic_stream_of_pytorch_is_accepted(torch):
 @pytest.mark.parametrize("in_use", [False, True])
 def test_scratch_is_found_while_pytorch_caches_all_memory(torch, in_use):
     """This fills the card for a moment. PyTorch cannot free a block of which one tensor still uses a part."""
-    kernel, card = phobos.parse(THROUGH_SCRATCH).copy, driver.card()
+    kernel, card = phobos.parse(THROUGH_SCRATCH).copy, driver.gpu()
     x, y = torch.ones(1 << 26, device="cuda"), torch.zeros(1 << 26, device="cuda")
     kernel(x[:256], y[:256]), y.zero_(), torch.cuda.synchronize(), torch.cuda.empty_cache()
     driver.call("cuMemPoolTrimTo", card.pool, 0)

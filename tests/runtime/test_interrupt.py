@@ -9,7 +9,7 @@ import time
 import pytest
 from runtime.sources import ROOT
 
-from phobos.runtime import cache
+from phobos.runtime.compile import cache
 
 SOURCE = """
 @autotune(T in [32, 4096], UNUSED in [1, 1024]) @launch(32)
@@ -18,7 +18,8 @@ kernel bump(X: tensor<f32>[N]) { X[ctx.block.x * T :+ T] += 1.0 }
 SCRIPT = """
 import sys
 from runtime import mock_gpu
-from phobos.runtime import search, workers
+from phobos.runtime.tune import search
+from phobos.runtime.compile import workers
 from phobos.tools.cli import main
 
 def announce(self, start=workers.Workers._start):

@@ -15,8 +15,9 @@ import phobos
 from phobos import CompileError, LaunchError, PerformanceWarning
 from phobos.dtypes import F16, F32
 from phobos.options import OPTIONAL_STEPS, TensorClass
-from phobos.runtime import classes, interop
-from phobos.runtime.tensor import Tensor
+from phobos.runtime.arguments import interop
+from phobos.runtime.arguments.tensor import Tensor
+from phobos.runtime.compile import specialization
 
 KERNELS = fresh()
 
@@ -245,7 +246,7 @@ def test_the_arguments_bind_the_types():
     ],
 )
 def test_arrays_fall_into_classes(array, found):
-    assert classes.classify(interop.describe("X", array, [F16]), tensor_maps=True) == found
+    assert specialization.classify(interop.describe("X", array, [F16]), tensor_maps=True) == found
 
 
 def test_only_tensors_that_really_share_bytes_overlap():

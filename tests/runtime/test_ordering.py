@@ -7,7 +7,8 @@ from runtime.sources import COPY
 
 import phobos
 from phobos import DeviceArray
-from phobos.runtime import driver, ready
+from phobos.runtime import driver
+from phobos.runtime.launch import ready
 
 SIGNALS = """
 kernel wait(Flag: tensor<i32>[1]) { while load_acquire(Flag, 0) == 0 { } }
@@ -40,7 +41,7 @@ def arrays(count):
 
 
 def streams(count):
-    return [driver.Stream(driver.card()) for _ in range(count)]
+    return [driver.Stream(driver.gpu()) for _ in range(count)]
 
 
 def test_each_launch_follows_those_that_it_conflicts_with(gpu, copy):
@@ -109,7 +110,7 @@ def test_an_export_follows_writers_and_readers(gpu, copy, protocol):
 
 
 def test_a_capture_follows_earlier_work_and_orders_its_own_streams(gpu, copy):
-    (w, x, y, z), (side, captured, forked), card, inside = arrays(4), streams(3), driver.card(), []
+    (w, x, y, z), (side, captured, forked), card, inside = arrays(4), streams(3), driver.gpu(), []
     before = [copy(w, x, side), copy(w, y)]
 
     def work():

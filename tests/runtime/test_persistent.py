@@ -45,11 +45,11 @@ kernel meet(Words: tensor<i32>[2]) { grid_barrier(Words) }"""
 
 def test_ctas_that_wait_for_each_other_are_launched_cooperatively_on_every_path(gpu, autotune):
     gpu.simulate = False
-    y, stream = DeviceArray.zeros(2, "i32"), driver.Stream(driver.card())
+    y, stream = DeviceArray.zeros(2, "i32"), driver.Stream(driver.gpu())
     for kernel, grid in (phobos.parse(SOURCE).count, None), (phobos.parse(OWN_WORDS).meet, lambda meta: 2):
         for launch in (kernel[grid], kernel[2], kernel.prepare(y, grid=grid)):
             launch(y), launch(y)
-            driver.Graph(driver.card(), stream.handle, lambda launch=launch: launch(y, stream=stream))
+            driver.Graph(driver.gpu(), stream.handle, lambda launch=launch: launch(y, stream=stream))
         kernel[grid](np.zeros(2, np.int32), device="cuda")
     assert len(gpu.launches) > 20 and all(launch.cooperative for launch in gpu.launches)
     fresh().bump[1](DeviceArray(8))
@@ -57,7 +57,7 @@ def test_ctas_that_wait_for_each_other_are_launched_cooperatively_on_every_path(
 
 
 def test_a_stream_with_a_part_of_the_card_refuses_a_grid_that_it_cannot_hold(gpu):
-    kernel, y, green = phobos.parse(SOURCE).count, DeviceArray.zeros(2, "i32"), driver.Stream(driver.card())
+    kernel, y, green = phobos.parse(SOURCE).count, DeviceArray.zeros(2, "i32"), driver.Stream(driver.gpu())
     gpu.sms[green.handle] = 2
     for _ in range(2):  # the second time on the fast path
         with pytest.raises(LaunchError, match="4 CTAs of `count` must be co-resident, and this stream cannot hold"):

@@ -23,7 +23,7 @@ def watch(event, args):
 sys.addaudithook(watch)
 
 import phobos
-from phobos.runtime.workers import worker_count
+from phobos.runtime.compile.workers import worker_count
 from phobos.tools.cli import main
 
 os.chdir(sys.argv[1])

@@ -9,7 +9,7 @@ import pytest
 
 import phobos
 from phobos import DeviceArray
-from phobos.runtime import build, cache
+from phobos.runtime.compile import build, cache
 from phobos.tools.cli import main
 
 STORED = Path(__file__).with_name("stored")

@@ -11,7 +11,8 @@ from runtime.sources import fresh
 
 import phobos
 from phobos import LaunchError
-from phobos.runtime import interop, quick, ready
+from phobos.runtime.arguments import interop
+from phobos.runtime.launch import quick, ready
 
 torch = pytest.importorskip("torch")
 

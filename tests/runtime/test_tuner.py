@@ -10,7 +10,9 @@ from runtime.sources import TEXT, fresh
 
 import phobos
 from phobos import DeviceArray, DoesNotFit, PerformanceWarning
-from phobos.runtime import build, cache, driver, search, timing, workers
+from phobos.runtime import driver
+from phobos.runtime.compile import build, cache, workers
+from phobos.runtime.tune import search, timing
 
 pytestmark = pytest.mark.usefixtures("autotune")
 
@@ -157,7 +159,7 @@ def test_empty_arguments_are_not_tuned(gpu):
 
 def test_nothing_is_tuned_during_capture_but_it_is_afterwards(gpu):
     favour(gpu, 1)
-    x, card = DeviceArray.zeros(256), driver.card()
+    x, card = DeviceArray.zeros(256), driver.gpu()
     stream, kernel = driver.Stream(card), fresh().bump
     driver.Graph(card, stream.handle, lambda: kernel(x, stream=stream))
     assert [launch.grid[0] for launch in gpu.launches] == [8] and kept() == []

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from phobos.runtime import cache
+from phobos.runtime.compile import cache
 from phobos.tools.comparing import compare
 
 

@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Any, TypeVar, overload
 
 from phobos.diagnostics import CompileError
-from phobos.runtime.build import Unit
+from phobos.runtime.compile.build import Unit
 from phobos.runtime.kernel import Kernel
 from phobos.syntax.python import translate
 from phobos.syntax.python_values import Captured, Decorated, Decoration, Definition, Helper

@@ -16,7 +16,7 @@ from phobos.dtypes import DTYPES
 from phobos.peak.stopwatch import Stopwatch
 from phobos.peak.theory import open_device, theoretical
 from phobos.runtime import driver
-from phobos.runtime.array import DeviceArray
+from phobos.runtime.arguments.array import DeviceArray
 from phobos.runtime.kernel import Module, load
 from phobos.runtime.plan import Plan
 from phobos.target import GRID_LIMITS, MAX_THREADS
@@ -42,7 +42,7 @@ class Measurement:
     seconds: float  # of one launch
     rate: float
     clock_hz: float | None  # of the SMs during that lap, if it could be measured
-    theory: float | None  # at the card's highest clock, if it is known
+    theory: float | None  # at the GPU's highest clock, if it is known
     theory_at_clock: float | None  # at `clock_hz`; the same as `theory` if that is unknown or does not matter
 
     @property
@@ -70,32 +70,32 @@ def _verify(probe: str, found: np.ndarray, expected: np.ndarray, tolerance: floa
 
 
 class _Rig:
-    """One card, and what every probe does on it."""
+    """One GPU, and what every probe does on it."""
 
     def __init__(self, device: str | int) -> None:
         self.device = open_device(device)
-        self.card, self.name, self.theory = self.device.card, str(self.device), theoretical(device)
+        self.gpu, self.name, self.theory = self.device.gpu, str(self.device), theoretical(device)
         self.random = np.random.default_rng(0)
 
     def send(self, host: np.ndarray) -> DeviceArray:
-        return DeviceArray.from_numpy(host, self.card.ordinal)
+        return DeviceArray.from_numpy(host, self.gpu.ordinal)
 
     def empty(self, shape: Sequence[int], dtype: str) -> DeviceArray:
-        return DeviceArray(shape, dtype, self.card.ordinal)
+        return DeviceArray(shape, dtype, self.gpu.ordinal)
 
     def repeated(self, seed: np.ndarray, rows: int, cols: int) -> DeviceArray:
-        matrix = DeviceArray((rows, cols), seed.dtype, self.card.ordinal)
+        matrix = DeviceArray((rows, cols), seed.dtype, self.gpu.ordinal)
         small = self.send(seed)
         kernels()["repeat"](small, matrix, device=self.name)
-        self.card.synchronize()
+        self.gpu.synchronize()
         return matrix
 
     def ends(self, array: DeviceArray, count: int) -> np.ndarray:
         """The first and the last `count` elements."""
         host = np.empty((2, count), array.dtype)
-        self.card.synchronize()
-        self.card.download(host[0], array.address)
-        self.card.download(host[1], array.address + array.nbytes - host[1].nbytes)
+        self.gpu.synchronize()
+        self.gpu.download(host[0], array.address)
+        self.gpu.download(host[1], array.address + array.nbytes - host[1].nbytes)
         return host
 
     def operand_type(self, dtype: str) -> str:
@@ -116,7 +116,7 @@ class _Rig:
         laps: int,
     ) -> Measurement:
         """`launch(stream=..)` does `work` operations, or moves that many bytes if there is no `dtype`."""
-        watch = Stopwatch(self.card)
+        watch = Stopwatch(self.gpu)
         once = functools.partial(launch, stream=watch.stream.handle)
 
         def burst() -> None:
@@ -125,7 +125,7 @@ class _Rig:
 
         timed: Callable[[], None] = burst
         if settings.get("graph"):
-            timed = functools.partial(driver.Graph(self.card, watch.stream.handle, burst).launch, watch.stream.handle)
+            timed = functools.partial(driver.Graph(self.gpu, watch.stream.handle, burst).launch, watch.stream.handle)
         found = []
         for _ in range(laps):
             found.append(watch.lap(once, timed))
@@ -140,10 +140,10 @@ class _Rig:
 def fma(
     dtype: str = "f32", size: int | None = None, nkernel: int = 5, nbench: int = 5, device: str | int = "cuda"
 ) -> Measurement:
-    """The FMA units, on `size` independent chains: by default, enough to fill the card four times."""
+    """The FMA units, on `size` independent chains: by default, enough to fill the GPU four times."""
     _check_settings(dtype, FMA_TYPES, size=size, nkernel=nkernel, nbench=nbench)
     rig = _Rig(device)
-    size = size or rig.card.sm_count * 65536
+    size = size or rig.gpu.sm_count * 65536
     first = np.resize(rig.random.integers(0, 50, 4099).astype(DTYPES[dtype].numpy), size)
     x, y = rig.send(first), rig.empty([size], dtype)
     ones = np.ones(kernels()["fma"].header.constants["TILE"], first.dtype)
@@ -177,7 +177,7 @@ def tensor(
     if threads % 32 or threads > MAX_THREADS:
         raise LaunchError(f"`threads` must be a multiple of 32, and at most {MAX_THREADS}, not {threads}")
     rig = _Rig(device)
-    operand, blocks = DTYPES[rig.operand_type(dtype)], blocks or 4 * rig.card.sm_count
+    operand, blocks = DTYPES[rig.operand_type(dtype)], blocks or 4 * rig.gpu.sm_count
     pins = tensor_pins(threads, operand.bytes)
     rows, cols, depth = pins["ROWS"], pins["COLS"], pins["DEPTH"]
     a, b = (rig.random.integers(-2, 3, (count, depth)) for count in (rows, cols))  # so that every sum is exact
@@ -247,11 +247,11 @@ def scaling(
 def bandwidth(size: int | None = None, nkernel: int = 5, nbench: int = 5, device: str | int = "cuda") -> Measurement:
     """A copy of `size` MiB in device memory, counting the bytes read and the bytes written.
 
-    By default it is 1024 MiB, or less if the card has little to spare.
+    By default it is 1024 MiB, or less if the GPU has little to spare.
     """
     _check_settings(None, (), size=size, nkernel=nkernel, nbench=nbench)
     rig = _Rig(device)
-    size = size or max(1, min(1024, rig.card.free_bytes // 3 >> 20))
+    size = size or max(1, min(1024, rig.gpu.free_bytes // 3 >> 20))
     seed = rig.random.integers(-(2**31), 2**31, (SEED, SEED), np.int32)
     shape = 256 * size, 1024
     x, y = rig.repeated(seed, *shape), rig.empty(shape, "i32")

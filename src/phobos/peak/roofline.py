@@ -1,4 +1,4 @@
-"""Places one launch against the card's limits."""
+"""Places one launch against the GPU's limits."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 
 from phobos.peak.theory import Theory
 from phobos.peak.work import Work, count_work
-from phobos.runtime.call import bind
-from phobos.runtime.cuda import Cuda
-from phobos.runtime.devices import SIM_RESIDENT
+from phobos.runtime.arguments.call import bind
+from phobos.runtime.devices.cuda import Cuda
+from phobos.runtime.devices.device import SIM_RESIDENT
 from phobos.runtime.plan import Plan
-from phobos.runtime.timing import Bench
+from phobos.runtime.tune.timing import Bench
 
 LAPS = 15
 
@@ -45,7 +45,7 @@ def place(plan: Plan, args: Sequence[Any]) -> Placement:
     variant, device, job = plan._variant, plan._device, plan._variant.job
     call = bind(plan._variants.header(job.constants), args, None)
     kernel = job.unit.check(job.name, job.constants, job.index_bits)
-    resident = device.card.sm_count if isinstance(device, Cuda) else SIM_RESIDENT
+    resident = device.gpu.sm_count if isinstance(device, Cuda) else SIM_RESIDENT
     work = count_work(kernel, args, variant.grid(plan._grid, call, lambda: resident))
     if not isinstance(device, Cuda):
         return Placement(work)
@@ -56,4 +56,4 @@ def place(plan: Plan, args: Sequence[Any]) -> Placement:
         seconds = statistics.median(timer() for _ in range(LAPS))
     finally:
         bench.close()
-    return Placement(work, seconds, Theory.of_card(device.card), device.card.attribute("L2_CACHE_SIZE"))
+    return Placement(work, seconds, Theory.of_gpu(device.gpu), device.gpu.attribute("L2_CACHE_SIZE"))

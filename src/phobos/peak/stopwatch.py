@@ -1,6 +1,6 @@
-"""Times work on a card, and finds the clock that the card ran it at.
+"""Times work on a GPU, and finds the clock that the GPU ran it at.
 
-Under load a card lowers its clock within milliseconds, which is faster than the driver reports it. So
+Under load a GPU lowers its clock within milliseconds, which is faster than the driver reports it. So
 each SM's cycle counter is read beside the wall clock, just before the work and just after.
 """
 
@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from phobos.runtime import driver
-from phobos.runtime.cuda import Function
+from phobos.runtime.devices.cuda import Function
 
-SLOTS = 1024  # more than any card has SMs
+SLOTS = 1024  # more than any GPU has SMs
 
 # The language cannot read these registers. Nothing that is timed runs here.
 STAMP = f"""
@@ -42,18 +42,18 @@ STAMP = f"""
 @dataclass(frozen=True)
 class Lap:
     seconds: float
-    clock_hz: float | None  # None if the counters made no sense, as when another process had the card meanwhile
+    clock_hz: float | None  # None if the counters made no sense, as when another process had the GPU meanwhile
 
 
 class Stopwatch:
-    def __init__(self, card: driver.Card) -> None:
-        self.card, self.stream = card, driver.Stream(card)
-        self._function = Function(card, STAMP, "stamp", threads=1, shared_bytes=0, cluster=1)
-        self._stamps = driver.Buffer(card, 2 * SLOTS * 16)
+    def __init__(self, gpu: driver.Gpu) -> None:
+        self.gpu, self.stream = gpu, driver.Stream(gpu)
+        self._function = Function(gpu, STAMP, "stamp", threads=1, shared_bytes=0, cluster=1)
+        self._stamps = driver.Buffer(gpu, 2 * SLOTS * 16)
 
     def _stamp(self, which: int) -> None:
         """With several CTAs for each SM, so that all or nearly all of them get one."""
-        config = driver.LaunchConfig((4 * self.card.sm_count, 1, 1), (1, 1, 1), 0, self.stream.handle)
+        config = driver.LaunchConfig((4 * self.gpu.sm_count, 1, 1), (1, 1, 1), 0, self.stream.handle)
         address = ctypes.c_uint64(self._stamps.address + which * SLOTS * 16)
         arguments = (ctypes.c_uint64 * 1)(ctypes.addressof(address))
         handle = ctypes.c_void_p(int(self._function.handle))
@@ -61,22 +61,22 @@ class Stopwatch:
             raise driver.failure("the launch", status)
 
     def lap(self, lead_in: Callable[[], object], work: Callable[[], object]) -> Lap:
-        """Both put kernels on `stream`. The card is busy with the first while the second is queued."""
-        card, stream = self.card, self.stream.handle
-        start, end = driver.Event(card), driver.Event(card)
+        """Both put kernels on `stream`. The GPU is busy with the first while the second is queued."""
+        gpu, stream = self.gpu, self.stream.handle
+        start, end = driver.Event(gpu), driver.Event(gpu)
         stamps = np.empty((2, SLOTS, 2), np.int64)
-        with card:
-            card.fill(self._stamps.address, 0, stamps.nbytes, stream)
+        with gpu:
+            gpu.fill(self._stamps.address, 0, stamps.nbytes, stream)
             lead_in()
             self._stamp(0)
             start.record(stream)
             work()
             end.record(stream)
             self._stamp(1)
-        card.synchronize(stream)
-        card.download(stamps, self._stamps.address)
+        gpu.synchronize(stream)
+        gpu.download(stamps, self._stamps.address)
         passed = (stamps[1] - stamps[0])[stamps.all(axis=(0, 2))]
         clocks = [1e9 * cycles / nanoseconds for cycles, nanoseconds in passed.tolist() if nanoseconds > 0]
-        # A GeForce card boosts well past the clock that it names.
-        is_sound = clocks and all(0.05 < clock / card.clock_hz < 1.5 for clock in clocks)
+        # A GeForce GPU boosts well past the clock that it names.
+        is_sound = clocks and all(0.05 < clock / gpu.clock_hz < 1.5 for clock in clocks)
         return Lap(max(end.seconds_since(start), 1e-9), statistics.fmean(clocks) if is_sound else None)

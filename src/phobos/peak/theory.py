@@ -1,17 +1,17 @@
-"""A card's theoretical peaks, from its attributes. All are dense, and count a multiply-add as two operations."""
+"""A GPU's theoretical peaks, from its attributes. All are dense, and count a multiply-add as two operations."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from phobos.diagnostics import LaunchError
-from phobos.runtime.cuda import Cuda
-from phobos.runtime.devices import parse_device
-from phobos.runtime.driver import Card
+from phobos.runtime.devices.cuda import Cuda
+from phobos.runtime.devices.device import parse_device
+from phobos.runtime.driver import Gpu
 from phobos.target import TARGETS, Rates
 
 _HALVED_ON_GEFORCE = ("f16", "bf16", "tf32", "fp8")
-# These share a capability with other cards, but their tensor cores are missing, far fewer or slower.
+# These share a capability with other GPUs, but their tensor cores are missing, far fewer or slower.
 _CUT_DOWN = ("GTX", "T400", "T500", "T550", "T600", "T1000", "T1200", "T2000", "H20", "L40")
 
 
@@ -44,8 +44,8 @@ class Theory:
         return cls(name, capability, sm_count, clock_hz, bytes_per_second, next(rates), next(rates), unknown)
 
     @classmethod
-    def of_card(cls, card: Card) -> Theory:
-        return cls.of(card.name, card.capability, card.sm_count, card.clock_hz, card.memory_bytes_per_second)
+    def of_gpu(cls, gpu: Gpu) -> Theory:
+        return cls.of(gpu.name, gpu.capability, gpu.sm_count, gpu.clock_hz, gpu.memory_bytes_per_second)
 
 
 def open_device(device: str | int) -> Cuda:
@@ -56,5 +56,5 @@ def open_device(device: str | int) -> Cuda:
 
 
 def theoretical(device: str | int = "cuda") -> Theory:
-    """Runs nothing on the card."""
-    return Theory.of_card(open_device(device).card)
+    """Runs nothing on the GPU."""
+    return Theory.of_gpu(open_device(device).gpu)

@@ -1,6 +1,6 @@
 """A thin layer over the CUDA driver. Addresses and streams are plain integers.
 
-Nothing here starts CUDA until a card is asked for. Work on a card happens inside `with card:`,
+Nothing here starts CUDA until a GPU is asked for. Work on a GPU happens inside `with gpu:`,
 which makes its primary context current, the one that PyTorch, CuPy and JAX use too.
 """
 
@@ -32,11 +32,11 @@ FIRST_DRIVERS = {"8.0": (12000, 525), "8.4": (12040, 550), "8.7": (12080, 570)}
 
 
 class NoGpu(LaunchError):
-    """There is no driver, or no card that it can use."""
+    """There is no driver, or no GPU that it can use."""
 
 
 class OutOfMemory(LaunchError):
-    """The card has too little free memory."""
+    """The GPU has too little free memory."""
 
 
 _started_in: int | None = None  # the process that started CUDA
@@ -124,7 +124,7 @@ def check_version(ptx: str) -> None:
         raise LaunchError(f"this kernel needs NVIDIA driver {release} ({ours}) or later, and this one is for {theirs}")
 
 
-def card_count() -> int:
+def gpu_count() -> int:
     try:
         return int(call("cuDeviceGetCount"))
     except NoGpu:
@@ -132,15 +132,15 @@ def card_count() -> int:
 
 
 @functools.cache
-def card(ordinal: int = 0) -> Card:
+def gpu(ordinal: int = 0) -> Gpu:
     count = call("cuDeviceGetCount")
     if not 0 <= ordinal < count:
         raise NoGpu(f"there is no `cuda:{ordinal}`: this machine has {count} GPU{'s' * (count != 1)}")
-    return Card(ordinal)
+    return Gpu(ordinal)
 
 
 def ordinal_of(address: int) -> int:
-    """The card that holds this address."""
+    """The GPU that holds this address."""
     return int(call("cuPointerGetAttribute", api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
 
 
@@ -148,14 +148,14 @@ def forget() -> None:
     """The next use starts CUDA afresh."""
     api.cache_clear()
     bare.cache_clear()
-    card.cache_clear()
+    gpu.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=forget)
 
 
-class Card:
+class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.handle = call("cuDeviceGet", ordinal)
@@ -167,16 +167,16 @@ class Card:
         self.claim_thread()
 
     def claim_thread(self) -> bool:
-        """Whether this card's context was current.
+        """Whether this GPU's context was current.
 
-        A thread with no context gets the first card's for good, as it would from the CUDA runtime.
+        A thread with no context gets the first GPU's for good, as it would from the CUDA runtime.
         """
         current = int(call("cuCtxGetCurrent"))
         if not current and self.ordinal == 0:
             call("cuCtxSetCurrent", self.context)
         return current == int(self.context)
 
-    def __enter__(self) -> Card:
+    def __enter__(self) -> Gpu:
         call("cuCtxPushCurrent", self.context)
         return self
 
@@ -184,7 +184,7 @@ class Card:
         api().cuCtxPopCurrent()
 
     def retry(self, status: int, function: Callable[..., int | None], *arguments: Any) -> int:
-        """The status of a bare call that has failed, after another try if this card's context was not current.
+        """The status of a bare call that has failed, after another try if this GPU's context was not current.
 
         That is too rare to ask about beforehand.
         """
@@ -233,7 +233,7 @@ class Card:
 
     @functools.cached_property
     def target(self) -> Target:
-        """The best chip whose PTX this card runs."""
+        """The best chip whose PTX this GPU runs."""
         fitting = [t for t in TARGETS.values() if runs_on(t, self.capability) and t.shared_bytes <= self.shared_bytes]
         if not fitting:
             major, minor = self.capability
@@ -333,10 +333,10 @@ def outside_capture() -> Iterator[None]:
         call("cuThreadExchangeStreamCaptureMode", before)
 
 
-def _release_with(owner: object, card: Card, release: Callable[[], object]) -> Callable[[], object]:
+def _release_with(owner: object, gpu: Gpu, release: Callable[[], object]) -> Callable[[], object]:
     def finalize(process: int) -> None:
         if process == os.getpid():
-            with suppress(Error), card, outside_capture():
+            with suppress(Error), gpu, outside_capture():
                 release()
 
     finalizer = weakref.finalize(owner, finalize, os.getpid())
@@ -347,60 +347,60 @@ def _release_with(owner: object, card: Card, release: Callable[[], object]) -> C
 class Buffer:
     """Device memory, 256-byte aligned. It is freed with the object, or by `free()`, once `finish()` has returned."""
 
-    def __init__(self, card: Card, size_bytes: int, finish: Callable[[], object] = lambda: None) -> None:
-        self.card, self.size_bytes = card, size_bytes
+    def __init__(self, gpu: Gpu, size_bytes: int, finish: Callable[[], object] = lambda: None) -> None:
+        self.gpu, self.size_bytes = gpu, size_bytes
         borrowed = None
-        with card, outside_capture():
+        with gpu, outside_capture():
             try:
-                address = int(card.allocate("cuMemAlloc", max(1, size_bytes)))
+                address = int(gpu.allocate("cuMemAlloc", max(1, size_bytes)))
             except OutOfMemory:
-                if (borrowed := allocators.borrow(max(1, size_bytes), card.ordinal, 0)) is None:
+                if (borrowed := allocators.borrow(max(1, size_bytes), gpu.ordinal, 0)) is None:
                     raise
                 address = borrowed
-                card.synchronize(0)  # PyTorch's work on the memory may still be running
+                gpu.synchronize(0)  # PyTorch's work on the memory may still be running
 
         def release() -> None:
             if borrowed:
-                card.synchronize()
+                gpu.synchronize()
                 allocators.give_back(address)
             else:
                 finish()
                 call("cuMemFree", address)
 
-        self.address, self.free = address, _release_with(self, card, release)
+        self.address, self.free = address, _release_with(self, gpu, release)
 
 
 class Stream:
     """A stream that does not wait for the default one."""
 
-    def __init__(self, card: Card) -> None:
-        with card:
+    def __init__(self, gpu: Gpu) -> None:
+        with gpu:
             self.handle = int(call("cuStreamCreate", int(api().CUstream_flags.CU_STREAM_NON_BLOCKING)))
-        _release_with(self, card, functools.partial(call, "cuStreamDestroy", self.handle))
+        _release_with(self, gpu, functools.partial(call, "cuStreamDestroy", self.handle))
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
 
 
 class Event:
-    def __init__(self, card: Card, timed: bool = True) -> None:
-        self.card = card
-        with card:
+    def __init__(self, gpu: Gpu, timed: bool = True) -> None:
+        self.gpu = gpu
+        with gpu:
             self.handle = call("cuEventCreate", 0 if timed else int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        _release_with(self, card, functools.partial(call, "cuEventDestroy", self.handle))
+        _release_with(self, gpu, functools.partial(call, "cuEventDestroy", self.handle))
 
     def synchronize(self) -> None:
-        with self.card, outside_capture():
+        with self.gpu, outside_capture():
             call("cuEventSynchronize", self.handle)
 
     def record(self, stream: int = 0) -> Event:
-        with self.card:
+        with self.gpu:
             call("cuEventRecord", self.handle, stream)
         return self
 
     def seconds_since(self, start: Event) -> float:
         """Waits for this event."""
-        with self.card:
+        with self.gpu:
             call("cuEventSynchronize", self.handle)
             # The bindings of CUDA 13 ask for a form of this function that drivers before 570 lack.
             milliseconds, events = ctypes.c_float(), (ctypes.c_void_p(int(event.handle)) for event in (start, self))
@@ -412,9 +412,9 @@ class Event:
 class Graph:
     """What `work()` puts on the stream, which cannot be the default one, captured for replay."""
 
-    def __init__(self, card: Card, stream: int, work: Callable[[], object]) -> None:
-        self.card = card
-        with card:
+    def __init__(self, gpu: Gpu, stream: int, work: Callable[[], object]) -> None:
+        self.gpu = gpu
+        with gpu:
             call("cuStreamBeginCapture", stream, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 work()
@@ -425,16 +425,16 @@ class Graph:
             self.handle = call("cuGraphInstantiate", graph, 0)
             call("cuGraphDestroy", graph)
             call("cuGraphUpload", self.handle, stream)
-        _release_with(self, card, functools.partial(call, "cuGraphExecDestroy", self.handle))
+        _release_with(self, gpu, functools.partial(call, "cuGraphExecDestroy", self.handle))
 
     def launch(self, stream: int = 0) -> None:
-        with self.card:
+        with self.gpu:
             call("cuGraphLaunch", self.handle, stream)
 
 
-def seconds_of(card: Card, stream: int, work: Callable[[], object]) -> float:
+def seconds_of(gpu: Gpu, stream: int, work: Callable[[], object]) -> float:
     """How long the GPU takes over what `work()` puts on the stream."""
-    start, end = Event(card), Event(card)
+    start, end = Event(gpu), Event(gpu)
     start.record(stream)
     work()
     return end.record(stream).seconds_since(start)

@@ -13,17 +13,19 @@ from typing import TYPE_CHECKING, Any
 from phobos import environment
 from phobos.diagnostics import CompileError, LaunchError, Source
 from phobos.options import OPTIONAL_STEPS
-from phobos.runtime import build, spills, tuner
-from phobos.runtime.assumed import ahead_of_time
-from phobos.runtime.build import Compiled, Constants, Job, Unit
-from phobos.runtime.call import Call, bind
-from phobos.runtime.cuda import Cuda, wait_for_other_streams
-from phobos.runtime.devices import Device, choose_device
-from phobos.runtime.marshal import checked_grid
+from phobos.runtime.arguments.call import Call, bind
+from phobos.runtime.compile import build
+from phobos.runtime.compile.assumed import ahead_of_time
+from phobos.runtime.compile.build import Compiled, Constants, Job, Unit
+from phobos.runtime.compile.variants import GridSpec, Variant, Variants, given_grid, warn
+from phobos.runtime.devices import spills
+from phobos.runtime.devices.cuda import Cuda, wait_for_other_streams
+from phobos.runtime.devices.device import Device, choose_device
+from phobos.runtime.devices.marshal import checked_grid
+from phobos.runtime.launch.quick import is_fixed
+from phobos.runtime.launch.ready import Launchable, Ready, is_traced, untraced
 from phobos.runtime.plan import Plan
-from phobos.runtime.quick import is_fixed
-from phobos.runtime.ready import Launchable, Ready, is_traced, untraced
-from phobos.runtime.variants import GridSpec, Variant, Variants, given_grid, warn
+from phobos.runtime.tune import tuner
 from phobos.syntax import Header, make_source, parse_program, read_source, tree
 from phobos.target import find_target
 
@@ -111,7 +113,7 @@ class Kernel(Launchable):
 
     def _warn_of_spills(self, device: Device, variant: Variant) -> None:
         if isinstance(device, Cuda) and variant.compiled:
-            self._variants.warn_once(spills.on_card(device.card, variant.job, variant.compiled))
+            self._variants.warn_once(spills.on_gpu(device.gpu, variant.job, variant.compiled))
 
     def prepare(
         self,
@@ -144,7 +146,7 @@ class Kernel(Launchable):
         steps = None if declined is None else _steps(declined)
         choice = tuner.Choice(variants.fixed_by(call, checked), steps or frozenset())
         if isinstance(place, Cuda) and tune and tunable and environment.autotune():
-            wait_for_other_streams(place.card, call)
+            wait_for_other_streams(place.gpu, call)
             choice = tuner.choose(variants, place, call, choice.constants, grid, steps, retune, executor, turn)
         variant = variants.select(call, choice.constants, place.target, choice.declined)
         self._warn_of_spills(place, variant)

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from phobos.contract import Contract, Parameter
 from phobos.diagnostics import LaunchError
-from phobos.runtime import classes, driver
-from phobos.runtime.build import Constants
-from phobos.runtime.call import Call, check_against
-from phobos.runtime.cuda import Cuda
-from phobos.runtime.devices import Device, Launcher
-from phobos.runtime.ready import Launchable, Ready, is_traced, untraced
-from phobos.runtime.variants import GridSpec, Variant, Variants
+from phobos.runtime import driver
+from phobos.runtime.arguments.call import Call, check_against
+from phobos.runtime.compile import specialization
+from phobos.runtime.compile.build import Constants, explain
+from phobos.runtime.compile.variants import GridSpec, Variant, Variants
+from phobos.runtime.devices.cuda import Cuda
+from phobos.runtime.devices.device import Device, Launcher
+from phobos.runtime.launch.ready import Launchable, Ready, is_traced, untraced
 
 if TYPE_CHECKING:
-    from phobos.runtime.search import Trial
+    from phobos.runtime.tune.search import Trial
 
 
 class Plan(Launchable):
@@ -37,7 +38,7 @@ class Plan(Launchable):
         if not isinstance(device, Cuda):
             device.launcher(variant, call.detached(), grid)  # so that a wrong grid is refused now
         elif (schedule := device.direct(variant, call, grid).schedule).scratch_offsets and call.ordinal is not None:
-            self._scratch = driver.Buffer(device.card, schedule.scratch_bytes)
+            self._scratch = driver.Buffer(device.gpu, schedule.scratch_bytes)
 
     @property
     def pins(self) -> dict[str, int]:
@@ -69,8 +70,6 @@ class Plan(Launchable):
 
     def explain(self, line: int | None = None, format: str = "text") -> str:
         """As `Compiled.explain`, for the very code that this plan launches."""
-        from phobos.runtime.explain import explain
-
         if not self._variant.compiled:
             raise LaunchError("the `cpu` device compiles nothing; prepare the plan for `cuda` or `sim:CHIP`")
         return explain(self._variant.job, line, format)
@@ -86,10 +85,10 @@ class Plan(Launchable):
 
     def _choose(self, call: Call, pins: Constants, device: Device, grid: GridSpec) -> Ready:
         job, summary = self._variant.job, self._variant.summary
-        found = classes.options_for(call, summary.written, bool(device.target and device.target.tma))
-        wide = classes.needs_wide_index(call) if job.index_bits == 32 else None
+        found = specialization.options_for(call, summary.written, bool(device.target and device.target.tma))
+        wide = specialization.needs_wide_index(call) if job.index_bits == 32 else None
         retyped = [f"`{name}` must be {kind}" for name, kind in self._types.items() if call.types[name] != kind]
-        if reason := next(iter(retyped), None) or wide or classes.difference(job.options, found):
+        if reason := next(iter(retyped), None) or wide or specialization.difference(job.options, found):
             raise LaunchError(
                 f"this plan of `{job.name}` was prepared for another class of arguments: {reason}\n"
                 "help: prepare one for these, or call the kernel itself"

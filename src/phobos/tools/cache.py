@@ -10,7 +10,7 @@ from typing import Any
 
 from phobos import environment
 from phobos.diagnostics import Error
-from phobos.runtime import cache
+from phobos.runtime.compile import cache
 from phobos.tools.common import UsageError, table, write_whole
 
 

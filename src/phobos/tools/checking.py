@@ -9,7 +9,7 @@ from dataclasses import replace
 from phobos import environment
 from phobos.diagnostics import CompileError, Diagnostic, Remark
 from phobos.ir.kernel import Kernel
-from phobos.runtime.build import Library
+from phobos.runtime.compile.build import Library
 from phobos.runtime.kernel import Module
 from phobos.syntax import parse_program, read_source, tree
 from phobos.syntax.headers import DECLARING

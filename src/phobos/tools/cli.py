@@ -25,7 +25,7 @@ COMMANDS = {
     "run": "run a kernel on random or given inputs",
     "kbench": "tune, check and time the bundled kernels",
     "explain": "show what each source line became, and why",
-    "peak": "show the card's theoretical peaks, and measure them",
+    "peak": "show the GPU's theoretical peaks, and measure them",
     "cache": "show, clear, export or import compiled kernels and tuning results",
 }
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from phobos import contract, environment
-from phobos.runtime.build import compiling, show_phase
+from phobos.runtime.compile.build import compiling, show_phase
 from phobos.tools.common import UsageError, add_source_options, is_special, spare_sources, write_whole
 
 
@@ -26,9 +26,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from phobos.analysis.pressure import assembler_remarks
     from phobos.compiler import compile_kernels
-    from phobos.runtime.assumed import ahead_of_time
+    from phobos.runtime.compile.assumed import ahead_of_time
+    from phobos.runtime.devices.spills import resources
     from phobos.runtime.kernel import load
-    from phobos.runtime.spills import resources
     from phobos.tools.checking import check_all, report_remarks, target_of
 
     paths, target = _output_paths(options), target_of(options)

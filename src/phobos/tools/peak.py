@@ -1,4 +1,4 @@
-"""`phobos peak`: what the card can do, in theory and as measured."""
+"""`phobos peak`: what the GPU can do, in theory and as measured."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from phobos import peak
 from phobos.diagnostics import LaunchError
 from phobos.peak import Measurement, Theory
 from phobos.peak.probes import FMA_TYPES, MATMUL_TYPES, TENSOR_TYPES
-from phobos.runtime.devices import parse_device
+from phobos.runtime.devices.device import parse_device
 from phobos.target import MAX_THREADS
 from phobos.tools.common import UsageError, table
 
@@ -52,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", type=_count, metavar="N", help=summary)
     graph = "launch each lap as a CUDA graph (default: for scaling, but not for matmul)"
     parser.add_argument("--graph", action=argparse.BooleanOptionalAction, help=graph)
-    parser.add_argument("--device", default="cuda", help="cuda, cuda:N, cuda:CHIP, or a card's number (default: cuda)")
+    parser.add_argument("--device", default="cuda", help="cuda, cuda:N, cuda:CHIP, or a GPU's number (default: cuda)")
     parser.add_argument("--quiet", action="store_true", help="print only the figures, one on a line")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 

@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help=devices)
     parser.add_argument("--grid", type=_grid, metavar="X[,Y[,Z]]", help="the grid, if it cannot be inferred")
     parser.add_argument("--check", action="store_true", help="compare the outputs with those of the cpu device")
-    timed = "time it, count its operations and bytes, and say which of the card's limits bounds it"
+    timed = "time it, count its operations and bytes, and say which of the GPU's limits bounds it"
     parser.add_argument("--time", action="store_true", help=timed)
     parser.add_argument("-Werror", dest="werror", action="store_true", help="treat warnings as errors")
     parser.add_argument("--out", metavar="DIR", type=Path, help="save each output as DIR/NAME.npy")
@@ -54,8 +54,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from phobos.runtime.devices import default_device, parse_device
-    from phobos.runtime.variants import NeedsGrid
+    from phobos.runtime.compile.variants import NeedsGrid
+    from phobos.runtime.devices.device import default_device, parse_device
     from phobos.tools.inputs import make_inputs
 
     if options.seed < 0:

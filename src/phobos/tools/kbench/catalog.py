@@ -24,7 +24,7 @@ class Benchmark:
     name: str
     example: str
     job: Job
-    chip: str | None = None  # in place of the card's own
+    chip: str | None = None  # in place of the GPU's own
     fixed: tuple[str, ...] = ()  # sizes that the kernel cannot vary
 
     @property

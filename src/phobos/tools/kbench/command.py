@@ -19,20 +19,20 @@ from pathlib import Path
 import phobos
 from phobos.diagnostics import Error
 from phobos.runtime import driver
+from phobos.runtime.compile.workers import worker_count
 from phobos.runtime.kernel import load
-from phobos.runtime.workers import worker_count
 from phobos.target import find_target, runs_on
 from phobos.tools.common import UsageError, assignments, chip_argument, integer, split_settings, write_whole
 from phobos.tools.kbench import catalog, peers, report
 from phobos.tools.kbench.catalog import Benchmark
 from phobos.tools.kbench.measure import Settings, blank_result, measure
-from phobos.tools.kbench.peaks import CardFacts, card_facts
+from phobos.tools.kbench.peaks import GpuFacts, gpu_facts
 from phobos.tools.kbench.results import Result
 from phobos.tools.kbench.worker import Failed, Turns, Worker
 
 NO_GPU = "kbench needs an NVIDIA GPU, and there is none; `phobos run FILE.ph` runs a kernel without one"
 BENCHMARK_SECONDS = 900
-# Each worker holds its own arguments, the tuner's copies and a few libraries on the card.
+# Each worker holds its own arguments, the tuner's copies and a few libraries on the GPU.
 WORKER_BYTES = 4 << 30
 
 
@@ -60,11 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", action="append", default=[], metavar='"DIM=VAL ..."', help="change sizes")
     steps = "leave out these optional steps of the compiler, with commas, or `none` (default: the tuner chooses)"
     add("--decline", metavar="STEPS", help=steps)
-    add("--chip", type=chip_argument, help="run this chip's PTX (default: the best that the card runs)")
+    add("--chip", type=chip_argument, help="run this chip's PTX (default: the best that the GPU runs)")
     add("--csv", nargs="?", type=Path, const=Path("phobos-kbench.csv"), metavar="PATH", help="write the rates as CSV")
     add("--json", type=Path, metavar="PATH", help="write everything as JSON, every tuned variant included")
     for precision in report.PRECISIONS:
-        add(f"--peak-{precision}", type=_positive, metavar="TFLOPS", help=f"the card's {precision} peak, in TFLOP/s")
+        add(f"--peak-{precision}", type=_positive, metavar="TFLOPS", help=f"the GPU's {precision} peak, in TFLOP/s")
     add("--variants", action="store_true", help="also print each variant that the tuner tried")
     add("--no-triton", action="store_true", help="leave out Triton's column")
     add("--jobs", type=int, metavar="N", help="benchmarks in progress at once; only one times at any moment")
@@ -111,13 +111,13 @@ def _run(options: argparse.Namespace) -> int:
         if path.is_dir() or not path.parent.is_dir():
             raise Error(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
 
-    if not driver.card_count():
+    if not driver.gpu_count():
         raise Error(NO_GPU)
-    card = _card(options)
+    gpu = _gpu(options)
     if not names:
-        capability = driver.card().capability
+        capability = driver.gpu().capability
         benchmarks = [b for b in benchmarks if not b.chip or runs_on(find_target(b.chip), capability)]
-    roomy = max(1, driver.card().free_bytes // WORKER_BYTES)
+    roomy = max(1, driver.gpu().free_bytes // WORKER_BYTES)
     jobs = min(len(benchmarks), options.jobs or min(roomy, max(1, worker_count() * 3 // 4)))
     steps = options.decline and frozenset(options.decline.replace(",", " ").split()) - {"none"}
     triton = not options.no_triton and peers.triton_is_installed()
@@ -126,26 +126,26 @@ def _run(options: argparse.Namespace) -> int:
 
     with tempfile.TemporaryDirectory(prefix="phobos-kbench-") as folder:
         turns = Turns(os.path.join(folder, "turn"), options.hang)
-        settings = Settings(pins, steps if options.decline else None, card.chip, triton, compilers, turns)
-        results = _show(benchmarks, settings, jobs, card, options)
+        settings = Settings(pins, steps if options.decline else None, gpu.chip, triton, compilers, turns)
+        results = _show(benchmarks, settings, jobs, gpu, options)
     return int(any(result.failure for result in results))
 
 
-def _card(options: argparse.Namespace) -> CardFacts:
-    card = card_facts()
-    if options.chip and not runs_on(options.chip, driver.card().capability):
-        raise Error(f"the {card.name} cannot run PTX for {options.chip.name}; its own chip is {card.chip}")
+def _gpu(options: argparse.Namespace) -> GpuFacts:
+    gpu = gpu_facts()
+    if options.chip and not runs_on(options.chip, driver.gpu().capability):
+        raise Error(f"the {gpu.name} cannot run PTX for {options.chip.name}; its own chip is {gpu.chip}")
     given = {precision: getattr(options, f"peak_{precision}") for precision in report.PRECISIONS}
-    peaks = card.peak_flops | {precision: 1e12 * peak for precision, peak in given.items() if peak}
-    return replace(card, chip=options.chip.name if options.chip else card.chip, peak_flops=peaks)
+    peaks = gpu.peak_flops | {precision: 1e12 * peak for precision, peak in given.items() if peak}
+    return replace(gpu, chip=options.chip.name if options.chip else gpu.chip, peak_flops=peaks)
 
 
 def _show(
-    benchmarks: Sequence[Benchmark], settings: Settings, jobs: int, card: CardFacts, options: argparse.Namespace
+    benchmarks: Sequence[Benchmark], settings: Settings, jobs: int, gpu: GpuFacts, options: argparse.Namespace
 ) -> list[Result]:
     """Prints and saves each result as it comes, so that a run that is cut short keeps what it found."""
-    table, started = report.Table(card, [benchmark.name for benchmark in benchmarks], settings.triton), time.monotonic()
-    print(f"{report.describe_card(card)}\n\n{table.heading()}", flush=True)
+    table, started = report.Table(gpu, [benchmark.name for benchmark in benchmarks], settings.triton), time.monotonic()
+    print(f"{report.describe_gpu(gpu)}\n\n{table.heading()}", flush=True)
     results: list[Result] = []
     order = {benchmark.name: position for position, benchmark in enumerate(benchmarks)}
     with report.Progress(len(benchmarks)) as progress, _running(benchmarks, settings, jobs) as finished:
@@ -157,8 +157,8 @@ def _show(
                 for note in report.notes(result):
                     print(note, file=sys.stderr)
             texts = {
-                options.csv: report.as_csv(card, results),
-                options.json: report.as_json(options.command, card, results),
+                options.csv: report.as_csv(gpu, results),
+                options.json: report.as_json(options.command, gpu, results),
             }
             write_whole({path: text.encode() for path, text in texts.items() if path})
     if len(results) > 1:

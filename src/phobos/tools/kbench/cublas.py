@@ -11,7 +11,7 @@ import numpy as np
 
 from phobos.diagnostics import Error
 from phobos.runtime import driver
-from phobos.runtime.array import DeviceArray
+from phobos.runtime.arguments.array import DeviceArray
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper; less rules out some of its kernels
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "int8": 3, "int32": 10}
@@ -30,21 +30,21 @@ class Compute(IntEnum):
 class Cublas:
     """A handle bound to one stream. Making one raises ImportError if the library is not installed."""
 
-    def __init__(self, card: driver.Card, stream: int) -> None:
+    def __init__(self, gpu: driver.Gpu, stream: int) -> None:
         from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
         try:
             self.library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         except (DynamicLibNotFoundError, OSError) as error:
             raise ImportError("cuBLAS is not installed; `pip install nvidia-cublas` brings it") from error
-        self.card, self.handle = card, c_void_p()
-        self.workspace = driver.Buffer(card, WORKSPACE_BYTES)
+        self.gpu, self.handle = gpu, c_void_p()
+        self.workspace = driver.Buffer(gpu, WORKSPACE_BYTES)
         self._call("cublasCreate_v2", byref(self.handle))
         self._call("cublasSetStream_v2", self.handle, c_void_p(stream))  # first, since it resets the workspace
         self._call("cublasSetWorkspace_v2", self.handle, c_void_p(self.workspace.address), c_size_t(WORKSPACE_BYTES))
 
     def _call(self, name: str, *args: Any) -> None:
-        with self.card:
+        with self.gpu:
             if status := getattr(self.library, name)(*args):
                 raise Error(f"{name} failed with status {status}")
 

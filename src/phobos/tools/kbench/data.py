@@ -10,7 +10,7 @@ import numpy as np
 
 from phobos.dtypes import DType
 from phobos.runtime import driver
-from phobos.runtime.array import DeviceArray
+from phobos.runtime.arguments.array import DeviceArray
 
 # A prime, so that a wrong row, column or head meets other values.
 POOL_SIZE = 262_139
@@ -37,20 +37,20 @@ class Tensor:
         offsets = np.ravel_multi_index(np.ix_(*chosen), self.shape)
         return self.pool.astype(np.float64)[offsets % len(self.pool)]
 
-    def on_card(self, card: driver.Card) -> DeviceArray:
-        array = DeviceArray(self.shape, self.dtype, card.ordinal)
-        self.fill(card, array)
+    def on_gpu(self, gpu: driver.Gpu) -> DeviceArray:
+        array = DeviceArray(self.shape, self.dtype, gpu.ordinal)
+        self.fill(gpu, array)
         return array
 
-    def fill(self, card: driver.Card, array: DeviceArray) -> None:
-        """Only the pool crosses the bus. The card then doubles it until the array is full."""
+    def fill(self, gpu: driver.Gpu, array: DeviceArray) -> None:
+        """Only the pool crosses the bus. The GPU then doubles it until the array is full."""
         pool = self.pool[: array.size]
-        card.upload(array.address, pool)
+        gpu.upload(array.address, pool)
         filled_bytes = pool.nbytes
         while filled_bytes < array.nbytes:
-            card.copy(array.address + filled_bytes, array.address, min(filled_bytes, array.nbytes - filled_bytes))
+            gpu.copy(array.address + filled_bytes, array.address, min(filled_bytes, array.nbytes - filled_bytes))
             filled_bytes *= 2
-        card.synchronize()
+        gpu.synchronize()
 
 
 @functools.cache

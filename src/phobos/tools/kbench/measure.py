@@ -15,8 +15,10 @@ from typing import Any
 
 from phobos import environment
 from phobos.diagnostics import CompileError, Error, KernelError, LaunchError
-from phobos.runtime import cuda, driver, workers
-from phobos.runtime.build import Compiled
+from phobos.runtime import driver
+from phobos.runtime.compile import workers
+from phobos.runtime.compile.build import Compiled
+from phobos.runtime.devices import cuda
 from phobos.runtime.kernel import load
 from phobos.runtime.plan import Plan
 from phobos.tools.kbench import peers, timing
@@ -53,7 +55,7 @@ _compilers = functools.cache(_Compilers)
 
 @functools.cache
 def _peers() -> peers.Peers:
-    return peers.Peers(driver.card())
+    return peers.Peers(driver.gpu())
 
 
 def blank_result(benchmark: Benchmark) -> Result:
@@ -65,7 +67,7 @@ def measure(benchmark: Benchmark, settings: Settings) -> Result:
     """Raises if the process may be of no further use. Any other failure is in the result."""
     environment.logger()  # so that it keeps the real standard error; the tuner's own progress bar does not
     result = blank_result(benchmark)
-    with warnings.catch_warnings(record=True) as caught, redirect_stderr(io.StringIO()), driver.card():
+    with warnings.catch_warnings(record=True) as caught, redirect_stderr(io.StringIO()), driver.gpu():
         warnings.simplefilter("always")
         try:
             _Run(benchmark, settings, result).run()
@@ -82,7 +84,7 @@ class _Run:
         self.peers = _peers()
         self.lane: Lane = self.peers.lane
         self.args: dict[str, Any] = {
-            role: value.on_card(self.lane.card) if isinstance(value, Tensor) else value
+            role: value.on_gpu(self.lane.gpu) if isinstance(value, Tensor) else value
             for role, value in self.job.arguments.items()
         }
 
@@ -93,7 +95,7 @@ class _Run:
             ours.work()  # the launch that is checked then meets whatever an earlier one left behind
             self.refill_output()
             ours.work()
-            self.lane.card.synchronize()
+            self.lane.gpu.synchronize()
         result.error = self.error(None)
         if not result.error <= job.tolerance:
             found = f"an error of {result.error:.1e} where {job.tolerance:.1e} is allowed"
@@ -147,7 +149,7 @@ class _Run:
             if launch.setup_from:
                 setup = load(self.benchmark.path.with_stem(launch.setup_from))[launch.kernel]
                 setup.prepare(*args, pins=launch.pins, tune=False)(*args, stream=self.lane.stream)
-                self.lane.card.synchronize()
+                self.lane.gpu.synchronize()
                 continue
             kernel = kernels[launch.kernel]
             pins = {name: value for name, value in settings.pins.items() if name in kernel.header.tuned}
@@ -184,7 +186,7 @@ class _Run:
 
     def costs(self, compiled: Compiled) -> dict[str, Any]:
         contract = compiled.contract
-        function = cuda.load(self.lane.card, compiled.ptx, contract)
+        function = cuda.load(self.lane.gpu, compiled.ptx, contract)
         return {
             "taken": contract["optional"],
             "threads": contract["threads"],
@@ -194,9 +196,9 @@ class _Run:
         }
 
     def refill_output(self) -> None:
-        self.lane.card.synchronize()
+        self.lane.gpu.synchronize()
         for role in self.job.results:
-            self.job.tensor(role).fill(self.lane.card, self.args[role])
+            self.job.tensor(role).fill(self.lane.gpu, self.args[role])
 
     def error(self, returned: Any) -> float:
         """Of the results that a peer returned, or with None, of those in the arguments."""

@@ -1,4 +1,4 @@
-"""A card's theoretical peaks, under kbench's names for the precisions."""
+"""A GPU's theoretical peaks, under kbench's names for the precisions."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from phobos.runtime import driver
 
 
 @dataclass(frozen=True)
-class CardFacts:
+class GpuFacts:
     name: str
     chip: str
     sm_count: int
@@ -26,7 +26,7 @@ def peak_flops(name: str, capability: tuple[int, int], sm_count: int, clock_hz: 
     return {precision: peak for precision, peak in peaks.items() if peak}
 
 
-def card_facts() -> CardFacts:
-    card = driver.card()
-    peaks = peak_flops(card.name, card.capability, card.sm_count, card.clock_hz)
-    return CardFacts(card.name, card.target.name, card.sm_count, card.clock_hz, card.memory_bytes_per_second, peaks)
+def gpu_facts() -> GpuFacts:
+    gpu = driver.gpu()
+    peaks = peak_flops(gpu.name, gpu.capability, gpu.sm_count, gpu.clock_hz)
+    return GpuFacts(gpu.name, gpu.target.name, gpu.sm_count, gpu.clock_hz, gpu.memory_bytes_per_second, peaks)

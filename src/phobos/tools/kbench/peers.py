@@ -12,7 +12,7 @@ import numpy as np
 from phobos.diagnostics import Error
 from phobos.dtypes import F16, I8
 from phobos.runtime import driver
-from phobos.runtime.array import DeviceArray
+from phobos.runtime.arguments.array import DeviceArray
 from phobos.tools.kbench import model_peers
 from phobos.tools.kbench.catalog import CHECKOUT
 from phobos.tools.kbench.cublas import Compute, Cublas
@@ -67,13 +67,13 @@ def _unrecorded(work: Work) -> Work:
 class Peers:
     """Loads each library when it is first needed. One that is not installed raises ImportError."""
 
-    def __init__(self, card: driver.Card) -> None:
-        self._stream = driver.Stream(card)
-        self.lane = Lane(card, self._stream.handle)
+    def __init__(self, gpu: driver.Gpu) -> None:
+        self._stream = driver.Stream(gpu)
+        self.lane = Lane(gpu, self._stream.handle)
 
     @cached_property
     def cublas(self) -> Cublas:
-        return Cublas(self.lane.card, self.lane.stream)
+        return Cublas(self.lane.gpu, self.lane.stream)
 
     @cached_property
     def torch(self) -> Any:
@@ -122,17 +122,17 @@ class Peers:
     def _unquantized(self, job: QuantizedProduct, args: Mapping[str, Any]) -> list[Form]:
         if job.peer == "copy" and job.traffic_bytes:  # reading and writing half of the weights moves as many bytes
             return self._copy(DeviceArray(args["w"].shape, I8), args["w"], job.traffic_bytes // 2)
-        arrays = [tensor.on_card(self.lane.card) for tensor in job.in_halves]
+        arrays = [tensor.on_gpu(self.lane.gpu) for tensor in job.in_halves]
         gemm = partial(self.cublas.gemm, *arrays, alpha=1.0, beta=0.0, transposed="b", compute=Compute.F32)
         gemm()
-        self.lane.card.synchronize()
+        self.lane.gpu.synchronize()
         if not (error := job.error(arrays[-1].numpy())) <= TOLERANCES[F16]:
             raise Error(f"a wrong result, with an error of {error:.1e}")
         return [Form("32F", gemm, self.lane.graph)]
 
     def _copy(self, target: DeviceArray, source: DeviceArray, size_bytes: int) -> list[Form]:
         def copy() -> None:
-            self.lane.card.copy(target.address, source.address, size_bytes, self.lane.stream)
+            self.lane.gpu.copy(target.address, source.address, size_bytes, self.lane.stream)
 
         # In a graph the driver may give the copy to another engine.
         return [Form("in a graph", copy, self.lane.graph), Form("on the stream", copy, _unrecorded)]

@@ -18,7 +18,7 @@ import rich.progress
 from phobos import environment
 from phobos.tools.common import table
 from phobos.tools.kbench.catalog import Benchmark
-from phobos.tools.kbench.peaks import CardFacts
+from phobos.tools.kbench.peaks import GpuFacts
 from phobos.tools.kbench.peers import peer_name
 from phobos.tools.kbench.results import Result, Timing
 
@@ -66,22 +66,22 @@ class Progress:
         self.__enter__()
 
 
-def describe_card(card: CardFacts) -> str:
+def describe_gpu(gpu: GpuFacts) -> str:
     peaks = [
-        f"{name} {card.peak_flops[name] / 1e12:.1f} TFLOP/s"
-        if name in card.peak_flops
+        f"{name} {gpu.peak_flops[name] / 1e12:.1f} TFLOP/s"
+        if name in gpu.peak_flops
         else f"{name} unknown (give --peak-{name})"
         for name in PRECISIONS
     ]
     return (
-        f"{card.name}: {card.sm_count} SMs at {card.clock_hz / 1e6:.0f} MHz, running {card.chip} code\n"
-        f"Peaks: {', '.join(peaks)}, memory {card.bytes_per_second / 1e9:.0f} GB/s"
+        f"{gpu.name}: {gpu.sm_count} SMs at {gpu.clock_hz / 1e6:.0f} MHz, running {gpu.chip} code\n"
+        f"Peaks: {', '.join(peaks)}, memory {gpu.bytes_per_second / 1e9:.0f} GB/s"
     )
 
 
 class Table:
-    def __init__(self, card: CardFacts, names: Sequence[str], triton: bool) -> None:
-        self.card, self.triton = card, triton
+    def __init__(self, gpu: GpuFacts, names: Sequence[str], triton: bool) -> None:
+        self.gpu, self.triton = gpu, triton
         self.name_width = max(map(len, [*names, "benchmark"]))
 
     def heading(self) -> str:
@@ -120,9 +120,9 @@ class Table:
 
     def _share(self, result: Result, timing: Timing) -> str:
         if result.traffic_bytes:
-            work, peak = float(result.traffic_bytes), float(self.card.bytes_per_second)
+            work, peak = float(result.traffic_bytes), float(self.gpu.bytes_per_second)
         else:
-            work, peak = result.flops, self.card.peak_flops.get(result.precision, 0.0)
+            work, peak = result.flops, self.gpu.peak_flops.get(result.precision, 0.0)
         return f"{work / timing.seconds / peak:.0%}" if peak and timing.seconds else "-"
 
 
@@ -152,12 +152,12 @@ def summary(results: Sequence[Result]) -> str:
     return f"Geometric mean {mean:.3f} over {len(ratios)} of {len(results)} rows; minimum {ratios[worst]:.3f}, {worst}"
 
 
-def as_csv(card: CardFacts, results: Sequence[Result]) -> str:
+def as_csv(gpu: GpuFacts, results: Sequence[Result]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(CSV_COLUMNS)
     for result in results:
-        peak = card.peak_flops.get(result.precision)
+        peak = gpu.peak_flops.get(result.precision)
         for timing in result.timings:
             if timing.seconds:
                 rate = result.flops / timing.seconds
@@ -166,12 +166,11 @@ def as_csv(card: CardFacts, results: Sequence[Result]) -> str:
     return text.getvalue()
 
 
-def as_json(command: str, card: CardFacts, results: Sequence[Result]) -> str:
+def as_json(command: str, gpu: GpuFacts, results: Sequence[Result]) -> str:
     rows = [asdict(result) for result in results]
     for row in rows:
         if row["error"] is not None and not math.isfinite(row["error"]):  # JSON has no infinity
             row["error"] = None
     return (
-        json.dumps({"version": JSON_VERSION, "command": command, "card": asdict(card), "results": rows}, indent=2)
-        + "\n"
+        json.dumps({"version": JSON_VERSION, "command": command, "card": asdict(gpu), "results": rows}, indent=2) + "\n"
     )

@@ -31,18 +31,18 @@ class Form:
 
 @dataclass(frozen=True)
 class Lane:
-    """A stream of a card, on which all implementations run."""
+    """A stream of a GPU, on which all implementations run."""
 
-    card: driver.Card
+    gpu: driver.Gpu
     stream: int
 
     def graph(self, work: Work) -> Work:
-        graph = driver.Graph(self.card, self.stream, work)
+        graph = driver.Graph(self.gpu, self.stream, work)
         return lambda: graph.launch(self.stream)
 
     def seconds(self, lead_in: Work, work: Work) -> float:
-        """The card is still busy with `lead_in` when `work` is queued, so it does not wait for the host."""
-        start, end = driver.Event(self.card), driver.Event(self.card)
+        """The GPU is still busy with `lead_in` when `work` is queued, so it does not wait for the host."""
+        start, end = driver.Event(self.gpu), driver.Event(self.gpu)
         lead_in()
         start.record(self.stream)
         work()

@@ -1,4 +1,4 @@
-"""Runs GPU work in child processes, which take turns at the card.
+"""Runs GPU work in child processes, which take turns at the GPU.
 
 A fault in a kernel ruins its CUDA context for good, and a deadlock never returns. In a child, either costs one call.
 """
@@ -36,7 +36,7 @@ class Turns:
 
     @contextmanager
     def __call__(self, activity: str) -> Iterator[None]:
-        """Holds the card. A failure meanwhile is reported as that of `activity`."""
+        """Holds the GPU. A failure meanwhile is reported as that of `activity`."""
         with open(self.path, "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             _tell("doing", activity)

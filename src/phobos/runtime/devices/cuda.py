@@ -14,10 +14,11 @@ import numpy as np
 
 from phobos.contract import Contract
 from phobos.diagnostics import LaunchError
-from phobos.runtime import allocators, driver, forks, marshal
-from phobos.runtime.call import Call, Number
-from phobos.runtime.tensor import array_at, regions
-from phobos.runtime.variants import GridSpec, Variant
+from phobos.runtime import allocators, driver, forks
+from phobos.runtime.arguments.call import Call, Number
+from phobos.runtime.arguments.tensor import array_at, regions
+from phobos.runtime.compile.variants import GridSpec, Variant
+from phobos.runtime.devices import marshal
 from phobos.target import Target, runs_on
 
 _MAP_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "f64": "FLOAT64", "i32": "INT32", "i64": "INT64"}
@@ -26,45 +27,45 @@ _MAP_BYTES = 128
 
 @dataclass(frozen=True)
 class Cuda:
-    card: driver.Card
+    gpu: driver.Gpu
     target: Target
 
     @classmethod
     def open(cls, ordinal: int = 0, target: Target | None = None) -> Cuda:
-        card = driver.card(ordinal)
-        if target and not runs_on(target, card.capability):
-            raise LaunchError(f"the {card.name} cannot run PTX for {target.name}; its own chip is {card.target.name}")
-        if target and target.shared_bytes > card.shared_bytes:  # a later chip may have less, as sm_86 does
-            target = replace(target, shared_bytes=card.shared_bytes)
-        return cls(card, target or card.target)
+        gpu = driver.gpu(ordinal)
+        if target and not runs_on(target, gpu.capability):
+            raise LaunchError(f"the {gpu.name} cannot run PTX for {target.name}; its own chip is {gpu.target.name}")
+        if target and target.shared_bytes > gpu.shared_bytes:  # a later chip may have less, as sm_86 does
+            target = replace(target, shared_bytes=gpu.shared_bytes)
+        return cls(gpu, target or gpu.target)
 
     def __str__(self) -> str:
-        return f"cuda:{self.card.ordinal}:{self.target.name}"
+        return f"cuda:{self.gpu.ordinal}:{self.target.name}"
 
     def launcher(self, variant: Variant, call: Call, grid: GridSpec) -> Callable[[Sequence[Number], int], None]:
         launcher = self.direct(variant, call, grid)
         return _through_copies(launcher, call, variant.summary.written) if call.ordinal is None else launcher.launch
 
     def direct(self, variant: Variant, call: Call, grid: GridSpec) -> CudaLauncher:
-        """For tensors that are on the card."""
+        """For tensors that are on the GPU."""
         compiled = variant.compiled
         assert compiled
 
         def resident(entry: Contract = compiled.contract) -> int:
-            return load(self.card, compiled.ptx, entry).resident
+            return load(self.gpu, compiled.ptx, entry).resident
 
         schedule = marshal.schedule(compiled.contract, call, variant.grid(grid, call, resident), resident)
-        return CudaLauncher(self.card, compiled.ptx, schedule)
+        return CudaLauncher(self.gpu, compiled.ptx, schedule)
 
 
 class Function:
     """An entry of loaded PTX."""
 
-    def __init__(self, card: driver.Card, ptx: str, entry: str, threads: int, shared_bytes: int, cluster: int) -> None:
-        self.card, self.threads, self.shared_bytes, self.cluster = card, threads, shared_bytes, cluster
-        module, attributes = card.module(ptx), driver.api().CUfunction_attribute
-        with card, driver.outside_capture():
-            self.handle = card.allocate("cuModuleGetFunction", module, entry.encode())
+    def __init__(self, gpu: driver.Gpu, ptx: str, entry: str, threads: int, shared_bytes: int, cluster: int) -> None:
+        self.gpu, self.threads, self.shared_bytes, self.cluster = gpu, threads, shared_bytes, cluster
+        module, attributes = gpu.module(ptx), driver.api().CUfunction_attribute
+        with gpu, driver.outside_capture():
+            self.handle = gpu.allocate("cuModuleGetFunction", module, entry.encode())
             if shared_bytes:
                 limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.call("cuFuncSetAttribute", self.handle, limit, shared_bytes)
@@ -72,20 +73,20 @@ class Function:
     def attribute(self, name: str) -> int:
         """`name` is what follows `CU_FUNC_ATTRIBUTE_`, such as `NUM_REGS` or `LOCAL_SIZE_BYTES`."""
         key = getattr(driver.api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-        with self.card:
+        with self.gpu:
             return int(driver.call("cuFuncGetAttribute", key, self.handle))
 
     @functools.cached_property
     def resident(self) -> int:
-        """How many CTAs the card holds at once."""
-        with self.card:
+        """How many CTAs the GPU holds at once."""
+        with self.gpu:
             if self.cluster == 1:
                 query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-                count = driver.call(query, self.handle, self.threads, self.shared_bytes) * self.card.sm_count
+                count = driver.call(query, self.handle, self.threads, self.shared_bytes) * self.gpu.sm_count
             else:
                 count = driver.call("cuOccupancyMaxActiveClusters", self.handle, self._clustered()) * self.cluster
         if not count:
-            raise LaunchError(f"the {self.card.name} has no room for even one CTA of this kernel")
+            raise LaunchError(f"the {self.gpu.name} has no room for even one CTA of this kernel")
         return int(count)
 
     def _clustered(self) -> Any:
@@ -93,7 +94,7 @@ class Function:
         size, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
         size.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = self.cluster, 1, 1
-        config.gridDimX, config.gridDimY, config.gridDimZ = self.cluster * self.card.sm_count, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = self.cluster * self.gpu.sm_count, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
         config.sharedMemBytes, config.attrs, config.numAttrs = self.shared_bytes, [size], 1
         return config
@@ -102,14 +103,14 @@ class Function:
 _function = functools.cache(Function)
 
 
-def load(card: driver.Card, ptx: str, entry: Contract) -> Function:
-    return _function(card, ptx, entry["entry"], entry["threads"], entry["dynamic_shared_bytes"], entry["cluster"])
+def load(gpu: driver.Gpu, ptx: str, entry: Contract) -> Function:
+    return _function(gpu, ptx, entry["entry"], entry["threads"], entry["dynamic_shared_bytes"], entry["cluster"])
 
 
 class _TensorMap:
     """Encoded once. After that only its address changes."""
 
-    def __init__(self, slot: marshal.Map, card: driver.Card) -> None:
+    def __init__(self, slot: marshal.Map, gpu: driver.Gpu) -> None:
         api = driver.api()
         kind = _MAP_TYPES.get(slot.dtype.name, f"UINT{slot.dtype.bits}")
         swizzle = f"{slot.swizzle_bytes}B" if slot.swizzle_bytes else "NONE"
@@ -118,8 +119,8 @@ class _TensorMap:
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.location = ctypes.addressof(self._storage) + -ctypes.addressof(self._storage) % _MAP_BYTES
         rank = len(slot.sizes)
-        with card:
-            card.call_bare(
+        with gpu:
+            gpu.call_bare(
                 "cuTensorMapEncodeTiled",
                 ctypes.c_void_p(self.location),
                 int(getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
@@ -147,8 +148,8 @@ class _TensorMap:
 class CudaLauncher:
     """Launches with as little work as can be: the driver's parameter lists point into one buffer of inputs."""
 
-    def __init__(self, card: driver.Card, ptx: str, schedule: marshal.Schedule) -> None:
-        self.card, self.schedule = card, schedule
+    def __init__(self, gpu: driver.Gpu, ptx: str, schedule: marshal.Schedule) -> None:
+        self.gpu, self.schedule = gpu, schedule
         self.scratch: driver.Buffer | None = None  # if None, each launch takes its own from the stream's pool
         self._launch = driver.bare("cuLaunchKernelEx")
         self._lock = forks.lock()  # the driver reads the buffers while other threads run
@@ -159,7 +160,7 @@ class CudaLauncher:
         self._borrows = False  # the pool has run out, and PyTorch's allocator has had room
         self._steps = []
         for step in schedule.steps:
-            function = load(card, ptx, step.contract)
+            function = load(gpu, ptx, step.contract)
             config = driver.LaunchConfig(step.grid, (function.threads, 1, 1), function.shared_bytes)
             if step.contract.get("co_resident"):
                 config.attributes, config.attribute_count = ctypes.addressof(driver.COOPERATIVE), 1
@@ -174,7 +175,7 @@ class CudaLauncher:
         if isinstance(slot, marshal.Input):
             return ctypes.addressof(self._inputs) + 8 * slot.index
         if isinstance(slot, marshal.Map):
-            tensor_map = _TensorMap(slot, self.card)
+            tensor_map = _TensorMap(slot, self.gpu)
             self._updates.append(tensor_map.update)
             return tensor_map.location
         buffer = ctypes.create_string_buffer(slot if isinstance(slot, bytes) else b"", 8)
@@ -207,12 +208,12 @@ class CudaLauncher:
     def _run_with_scratch(self, values: Sequence[Number], stream: int) -> None:
         def run_at(base: int) -> None:
             for span in self.schedule.zeroed:
-                self.card.fill(base + span.start, 0, len(span), stream)
+                self.gpu.fill(base + span.start, 0, len(span), stream)
             self._run([*values, *(base + offset for offset in self.schedule.scratch_offsets)], stream)
 
         if self.scratch:
             return run_at(self.scratch.address)
-        with self.card:
+        with self.gpu:
             base, free = self._workspace(max(1, self.schedule.scratch_bytes), stream)
             try:
                 run_at(base)
@@ -221,14 +222,14 @@ class CudaLauncher:
 
     def _workspace(self, size_bytes: int, stream: int) -> tuple[int, Callable[[int], object]]:
         """Memory for one launch on the stream, and the function that frees it."""
-        if self._borrows and (base := allocators.borrow(size_bytes, self.card.ordinal, stream)):
+        if self._borrows and (base := allocators.borrow(size_bytes, self.gpu.ordinal, stream)):
             return base, allocators.give_back
         try:
-            base = int(self.card.allocate("cuMemAllocFromPoolAsync", size_bytes, self.card.pool, stream))
+            base = int(self.gpu.allocate("cuMemAllocFromPoolAsync", size_bytes, self.gpu.pool, stream))
         except driver.OutOfMemory:
-            if not (base := allocators.borrow(size_bytes, self.card.ordinal, stream)):
+            if not (base := allocators.borrow(size_bytes, self.gpu.ordinal, stream)):
                 name = self.schedule.steps[-1].contract["entry"]
-                message = f"`{name}` needs {size_bytes} bytes of scratch, and the {self.card.name} has no room for them"
+                message = f"`{name}` needs {size_bytes} bytes of scratch, and the {self.gpu.name} has no room for them"
                 raise driver.OutOfMemory(message) from None
             self._borrows = True
             return base, allocators.give_back
@@ -247,7 +248,7 @@ class CudaLauncher:
 
     def _retry(self, status: int, function: Callable[..., int | None], *arguments: Any) -> None:
         if status != driver.COOPERATIVE_LAUNCH_TOO_LARGE:
-            status = self.card.retry(status, function, *arguments)
+            status = self.gpu.retry(status, function, *arguments)
         if status == driver.COOPERATIVE_LAUNCH_TOO_LARGE:
             step = self.schedule.steps[-1]
             name, ctas = step.contract["entry"], step.grid[0]
@@ -261,18 +262,18 @@ class CudaLauncher:
 
 
 class Staged:
-    """Copies of a call's host tensors on the card, with the same strides, overlaps and alignment."""
+    """Copies of a call's host tensors on the GPU, with the same strides, overlaps and alignment."""
 
-    def __init__(self, card: driver.Card, host: Call) -> None:
-        self.card, self.host = card, host
+    def __init__(self, gpu: driver.Gpu, host: Call) -> None:
+        self.gpu, self.host = gpu, host
         self._buffers: list[driver.Buffer] = []
         addresses: dict[str, int] = {}
         for region in regions(host.tensors):
-            self._buffers.append(driver.Buffer(card, region.size_bytes + 256))
+            self._buffers.append(driver.Buffer(gpu, region.size_bytes + 256))
             base = self._buffers[-1].address + region.low % 256
-            card.upload(base, array_at(region.low, [region.size_bytes]))
+            gpu.upload(base, array_at(region.low, [region.size_bytes]))
             addresses |= {name: base + host.tensors[name].address - region.low for name in region.names}
-        self.call = host.moved(addresses, card.ordinal)
+        self.call = host.moved(addresses, gpu.ordinal)
 
     def copy_back(self, names: Collection[str]) -> None:
         """Only the tensors' own elements, never the gaps between them."""
@@ -280,7 +281,7 @@ class Staged:
             host, (low, high) = self.host.tensors[name], self.call.tensors[name].bounds
             if not host.empty:
                 raw = np.empty(high - low, np.uint8)
-                self.card.download(raw, low)
+                self.gpu.download(raw, low)
                 copy = host._replace(address=raw.ctypes.data + host.address - host.bounds[0])
                 bits = f"u{host.dtype.bytes}"
                 np.copyto(host.view().view(bits), copy.view().view(bits))
@@ -291,21 +292,21 @@ def _through_copies(
 ) -> Callable[[Sequence[Number], int], None]:
     def launch(values: Sequence[Any], stream: int) -> None:
         given = dict(zip(call.order, values, strict=True))
-        staged = Staged(launcher.card, call.moved(given, None))
+        staged = Staged(launcher.gpu, call.moved(given, None))
         given |= {name: tensor.address for name, tensor in staged.call.tensors.items()}
         launcher.launch(list(given.values()), stream)
-        launcher.card.synchronize(stream)
+        launcher.gpu.synchronize(stream)
         staged.copy_back(written)
 
     return launch
 
 
-def wait_for_other_streams(card: driver.Card, call: Call) -> list[int]:
+def wait_for_other_streams(gpu: driver.Gpu, call: Call) -> list[int]:
     """Orders the launch's stream after those of the other libraries among the arguments, and returns them."""
     others = {tensor.stream for tensor in call.tensors.values()} - {None, call.stream}
-    streams = [] if not others or card.is_capturing(call.stream) else [int(stream or 0) for stream in others]
+    streams = [] if not others or gpu.is_capturing(call.stream) else [int(stream or 0) for stream in others]
     for stream in streams:
-        card.order(stream, call.stream)
+        gpu.order(stream, call.stream)
     return streams
 
 
@@ -313,10 +314,10 @@ _in_use: deque[tuple[driver.Event, list[Any]]] = deque()
 _in_use_lock = forks.lock()
 
 
-def hold_until_done(card: driver.Card, stream: int, owners: list[Any]) -> None:
+def hold_until_done(gpu: driver.Gpu, stream: int, owners: list[Any]) -> None:
     """For arrays whose library knows nothing of our stream, and would reuse their memory at once."""
-    if not card.is_capturing(stream):
-        with _in_use_lock, card, driver.outside_capture():
+    if not gpu.is_capturing(stream):
+        with _in_use_lock, gpu, driver.outside_capture():
             while _in_use and not driver.api().cuEventQuery(_in_use[0][0].handle)[0]:
                 _in_use.popleft()
-            _in_use.append((driver.Event(card).record(stream), owners))
+            _in_use.append((driver.Event(gpu).record(stream), owners))

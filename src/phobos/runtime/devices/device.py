@@ -12,11 +12,12 @@ import numpy as np
 
 from phobos import environment
 from phobos.diagnostics import LaunchError
-from phobos.runtime import forks, marshal
-from phobos.runtime.call import Call, Number, scalar_value
-from phobos.runtime.cuda import Cuda
-from phobos.runtime.tensor import array_at, regions
-from phobos.runtime.variants import GridSpec, Variant, warn
+from phobos.runtime import forks
+from phobos.runtime.arguments.call import Call, Number, scalar_value
+from phobos.runtime.arguments.tensor import array_at, regions
+from phobos.runtime.compile.variants import GridSpec, Variant, warn
+from phobos.runtime.devices import marshal
+from phobos.runtime.devices.cuda import Cuda
 from phobos.target import Target, find_target
 
 # Runs a variant on the `values` of any call with the layout that it was made for, on a stream.

@@ -13,13 +13,16 @@ from dataclasses import dataclass, field, replace
 
 from phobos import environment
 from phobos.diagnostics import CompileError, DoesNotFit, Error, KernelError, LaunchError
-from phobos.runtime import build, classes, cuda, forks, timing
-from phobos.runtime.build import Compiled, Job
-from phobos.runtime.call import Call, check_against, check_header
-from phobos.runtime.progress import progress_bar
-from phobos.runtime.tuner import Turn
-from phobos.runtime.variants import GridSpec, Variant, Variants, warn
-from phobos.runtime.workers import Workers, compile_or_explain, worker_count
+from phobos.runtime import forks
+from phobos.runtime.arguments.call import Call, check_against, check_header
+from phobos.runtime.compile import build, specialization
+from phobos.runtime.compile.build import Compiled, Job
+from phobos.runtime.compile.variants import GridSpec, Variant, Variants, warn
+from phobos.runtime.compile.workers import Workers, compile_or_explain, worker_count
+from phobos.runtime.devices import cuda
+from phobos.runtime.tune import timing
+from phobos.runtime.tune.progress import progress_bar
+from phobos.runtime.tune.tuner import Turn
 
 FINALISTS = 3
 FINALIST_SLACK = 1.25  # an optional step may cost this much, so a variant this much slower may yet win
@@ -163,11 +166,11 @@ class Search:
             summary = replace(self.base.summary, parameters=compiled.contract["parameters"])
             assumed = compiled.contract["assumptions"]
             check_against(self.call, summary.parameters, assumed["aligned"], assumed.get("sizes", ()))
-            if classes.overlaps_of(self.call, summary.written) - options.overlaps:
+            if specialization.overlaps_of(self.call, summary.written) - options.overlaps:
                 raise LaunchError("these constants write a tensor that overlaps another, and the first values do not")
             if compiled.spills and not self.allows_spills:
                 raise _Spills(None, "its tiles do not fit in the registers")
-            cuda.load(self.device.card, compiled.ptx, compiled.contract)
+            cuda.load(self.device.gpu, compiled.ptx, compiled.contract)
             trial.variant = Variant(job, summary, compiled)
         except (CompileError, LaunchError) as error:
             trial.error = error

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from phobos import contract, environment
 from phobos.contract import Contract, Formula, Parameter, Requirement
-from phobos.diagnostics import Remark
+from phobos.diagnostics import Error, Remark
 from phobos.options import Options
-from phobos.runtime import cache, collector, forks
+from phobos.runtime import forks
+from phobos.runtime.compile import cache, collector
 from phobos.syntax import Program, tree
 from phobos.target import Target, find_target
 
@@ -230,13 +231,23 @@ class Compiled:
 
     def explain(self, line: int | None = None, format: str = "text") -> str:
         """What each line became, or all about one `line`, as `phobos explain` gives it: `text`, `json` or `html`."""
-        from phobos.runtime.explain import explain
-
         assert self.job
         return explain(self.job, line, format)
 
     def __repr__(self) -> str:
         return f"<{self.contract['entry']} compiled for {self.contract['chip']} with {self.contract['constants']}>"
+
+
+def explain(job: Job, line: int | None, format: str) -> str:
+    """Compiles the variant again, with the passes' decisions kept."""
+    with compiling():
+        from phobos.explain import FORMATS, render, report_on
+
+        if format not in FORMATS:
+            raise Error(f"the format must be one of {', '.join(FORMATS)}, not {format!r}")
+        kernel = job.unit.check(job.name, job.constants, job.index_bits)
+        report = report_on(kernel, job.options, job.target, line is not None or format == "html")
+    return render([report], line, format)
 
 
 def show_phase(phase: str, text: str) -> None:

@@ -13,10 +13,11 @@ from typing import Any
 from phobos import environment
 from phobos.contract import Formula
 from phobos.diagnostics import LaunchError, PerformanceWarning
-from phobos.runtime import build, classes, forks
-from phobos.runtime.build import Compiled, Constants, Job, Summary, Unit
-from phobos.runtime.call import Call, check_against, check_header, extents_of
-from phobos.runtime.marshal import Grid, checked_grid, inferred_grid
+from phobos.runtime import forks
+from phobos.runtime.arguments.call import Call, check_against, check_header, extents_of
+from phobos.runtime.compile import build, specialization
+from phobos.runtime.compile.build import Compiled, Constants, Job, Summary, Unit
+from phobos.runtime.devices.marshal import Grid, checked_grid, inferred_grid
 from phobos.syntax import Header, header, tree
 from phobos.target import Target
 
@@ -157,7 +158,7 @@ class Variants:
         found = self.header(given)
         extents = check_header(call, found)
         constants: dict[str, int | str] = {**found.constants, **{k: v.name for k, v in found.bound_types.items()}}
-        wide, requested = classes.needs_wide_index(call), environment.index_bits()
+        wide, requested = specialization.needs_wide_index(call), environment.index_bits()
         while True:
             key = (*constants.items(), requested, bool(wide))
             if key not in self._summaries:
@@ -169,7 +170,7 @@ class Variants:
         if wide and summary.index_bits == 32:
             raise LaunchError(f"{wide}, which needs a 64-bit index, but the source asks for `@index_bits(32)`")
         check_against(call, summary.parameters, summary.aligned, summary.sizes)
-        options = classes.options_for(call, summary.written, bool(target and target.tma), declined)
+        options = specialization.options_for(call, summary.written, bool(target and target.tma), declined)
         chip, shared_bytes = (target.name, target.shared_bytes) if target else ("", None)
         job = Job(self.unit, self.name, constants, summary.index_bits, chip, options, shared_bytes)
         return Variant(job, summary)

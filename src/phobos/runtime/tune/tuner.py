@@ -10,17 +10,19 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from phobos.diagnostics import CompileError, LaunchError
-from phobos.runtime import build, cache, cuda, driver
-from phobos.runtime.build import Constants
-from phobos.runtime.call import Call
-from phobos.runtime.variants import GridSpec, Variant, Variants, warn
+from phobos.runtime import driver
+from phobos.runtime.arguments.call import Call
+from phobos.runtime.compile import build, cache
+from phobos.runtime.compile.build import Constants
+from phobos.runtime.compile.variants import GridSpec, Variant, Variants, warn
+from phobos.runtime.devices import cuda
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from phobos.runtime.search import Trial
+    from phobos.runtime.tune.search import Trial
 
-# Entered around each use of the GPU, with a description of it. Tuners that share a card take turns with it.
+# Entered around each use of the GPU, with a description of it. Tuners that share a GPU take turns with it.
 Turn = Callable[[str], AbstractContextManager[object]]
 
 
@@ -62,11 +64,11 @@ def choose(
 
     situation = _situation(variants, device, call, fixed, base, free, declined)
     result = None if retune else _kept(variants, situation, free)
-    if result is None and call.ordinal is not None and device.card.is_capturing(call.stream):
+    if result is None and call.ordinal is not None and device.gpu.is_capturing(call.stream):
         return replace(untuned, provisional=True)
     trials: list[Trial] = []
     if result is None:
-        from phobos.runtime.search import Search
+        from phobos.runtime.tune.search import Search
 
         with variants.tuning:  # a thread that had to wait here may find the work done
             if retune or (result := _kept(variants, situation, free)) is None:
@@ -140,7 +142,7 @@ def _situation(
     tiles = math.lcm(*(value for values in free.values() for value in values if value > 0))
     return {
         "kernel": variants.name,
-        "card": device.card.name,
+        "card": device.gpu.name,
         "chip": device.target.name,
         "fixed": {name: value for name, value in sorted(base.job.constants.items()) if name not in free},
         "buckets": {name: bucket(size) for name, size in extents.items()},

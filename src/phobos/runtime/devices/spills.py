@@ -11,8 +11,10 @@ from typing import Any
 
 from phobos import environment, toolkit
 from phobos.diagnostics import Remark
-from phobos.runtime import build, cache, cuda, driver
-from phobos.runtime.build import Compiled, Job
+from phobos.runtime import driver
+from phobos.runtime.compile import build, cache
+from phobos.runtime.compile.build import Compiled, Job
+from phobos.runtime.devices import cuda
 
 
 def resources(ptx: str, chip: str) -> dict[str, toolkit.Resources]:
@@ -52,8 +54,8 @@ def ahead_of_time(job: Job, compiled: Compiled) -> list[str]:
     return _kept(cache.digest(job.key, "ptxas", toolkit.find("ptxas")), find)
 
 
-def on_card(card: driver.Card, job: Job, compiled: Compiled) -> list[str]:
-    local_bytes = cuda.load(card, compiled.ptx, compiled.contract).attribute("LOCAL_SIZE_BYTES")
+def on_gpu(gpu: driver.Gpu, job: Job, compiled: Compiled) -> list[str]:
+    local_bytes = cuda.load(gpu, compiled.ptx, compiled.contract).attribute("LOCAL_SIZE_BYTES")
     # The arguments of `print` lie in local memory too.
     declared = re.findall(r"__local_depot\d+\[(\d+)\]", compiled.ptx) if local_bytes else []
     spilled_bytes = local_bytes - max((-(-int(size) // 16) * 16 for size in declared), default=0)

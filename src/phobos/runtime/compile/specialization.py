@@ -7,8 +7,8 @@ from collections.abc import Collection
 from itertools import combinations
 
 from phobos.options import Options, TensorClass
-from phobos.runtime.call import Call, fits_narrow_index
-from phobos.runtime.tensor import Tensor, overlaps_itself, share_bytes
+from phobos.runtime.arguments.call import Call, fits_narrow_index
+from phobos.runtime.arguments.tensor import Tensor, overlaps_itself, share_bytes
 from phobos.target import MAX_NARROW_EXTENT
 
 VECTOR_BYTES = 16

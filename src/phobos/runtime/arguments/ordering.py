@@ -39,14 +39,14 @@ DEFAULT = Queue(0)
 Marks = dict[Queue, driver.Event | None]  # the event follows the use; None stands for all that is on the default stream
 
 # Arrays share one event for each queue, and each launch records it again.
-_events: weakref.WeakValueDictionary[tuple[driver.Card, Queue], driver.Event] = weakref.WeakValueDictionary()
+_events: weakref.WeakValueDictionary[tuple[driver.Gpu, Queue], driver.Event] = weakref.WeakValueDictionary()
 
 
 class Uses:
     """Of one array."""
 
-    def __init__(self, card: driver.Card) -> None:
-        self.card = card
+    def __init__(self, gpu: driver.Gpu) -> None:
+        self.gpu = gpu
         self.writers: Marks = {}
         self.readers: Marks = {}
         # Whether a launch on the default stream may do this with no wait, and with nothing to note.
@@ -66,17 +66,17 @@ class Uses:
 
     def _wait(self, queue: Queue, other: Queue, event: driver.Event | None) -> None:
         if event and other.capture == queue.capture:
-            with self.card:
+            with self.gpu:
                 driver.call("cuStreamWaitEvent", queue.stream, event.handle, 0)
         elif event:
             event.synchronize()
 
     def _mark_default(self, marks: Marks) -> driver.Event | None:
-        if self.card.is_capturing(0):
+        if self.gpu.is_capturing(0):
             return None  # a stream that waits for the default one anyway is being captured, and an event would end that
         self.default_may_write = False
         self.default_may_read &= marks is self.writers
-        event = marks[DEFAULT] = driver.Event(self.card, timed=False).record(0)
+        event = marks[DEFAULT] = driver.Event(self.gpu, timed=False).record(0)
         return event
 
     def note(self, queue: Queue, event: driver.Event | None, writes: bool) -> None:
@@ -92,8 +92,8 @@ class Uses:
 
     def export(self, stream: int) -> None:
         """Another library is about to read or write the array on this stream."""
-        queue = _queue_of(self.card, stream)
-        if queue == DEFAULT and (self.default_may_write or self.card.is_capturing(0)):
+        queue = _queue_of(self.gpu, stream)
+        if queue == DEFAULT and (self.default_may_write or self.gpu.is_capturing(0)):
             return
         self.order(queue, writes=True)
         if queue == DEFAULT:
@@ -106,13 +106,13 @@ class Uses:
                 event.synchronize()
 
 
-def _queue_of(card: driver.Card, stream: int) -> Queue:
+def _queue_of(gpu: driver.Gpu, stream: int) -> Queue:
     if stream in (0, _LEGACY_STREAM):
         return DEFAULT
-    if capture := card.capture_id(stream):
+    if capture := gpu.capture_id(stream):
         return Queue(stream, capture)
     stream_id = ctypes.c_uint64()
-    card.call_bare("cuStreamGetId", ctypes.c_void_p(stream), ctypes.byref(stream_id))
+    gpu.call_bare("cuStreamGetId", ctypes.c_void_p(stream), ctypes.byref(stream_id))
     return Queue(stream, 0, stream_id.value)
 
 
@@ -120,15 +120,15 @@ def launch_in_order(
     arrays: Sequence[tuple[Uses, bool]], launch: Callable[[Any, int], None], values: Any, stream: int
 ) -> None:
     """Calls `launch(values, stream)`. Each of the arrays comes with whether the launch writes it."""
-    card = arrays[0][0].card
-    queue = _queue_of(card, stream)
+    gpu = arrays[0][0].gpu
+    queue = _queue_of(gpu, stream)
     for uses, writes in arrays:
         uses.order(queue, writes)
     launch(values, stream)
     event = None
     if queue != DEFAULT:
-        if (event := _events.get((card, queue))) is None:
-            event = _events[card, queue] = driver.Event(card, timed=False)
-        card.call_bare("cuEventRecord", ctypes.c_void_p(int(event.handle)), ctypes.c_void_p(stream))
+        if (event := _events.get((gpu, queue))) is None:
+            event = _events[gpu, queue] = driver.Event(gpu, timed=False)
+        gpu.call_bare("cuEventRecord", ctypes.c_void_p(int(event.handle)), ctypes.c_void_p(stream))
     for uses, writes in arrays:
         uses.note(queue, event, writes)

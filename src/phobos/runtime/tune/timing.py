@@ -8,19 +8,19 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from phobos.runtime import driver
-from phobos.runtime.array import DeviceArray
-from phobos.runtime.call import Call
-from phobos.runtime.cuda import Cuda, CudaLauncher, Staged
-from phobos.runtime.marshal import Input, Schedule, Step
-from phobos.runtime.tensor import regions
-from phobos.runtime.variants import GridSpec, Variant
+from phobos.runtime.arguments.array import DeviceArray
+from phobos.runtime.arguments.call import Call
+from phobos.runtime.arguments.tensor import regions
+from phobos.runtime.compile.variants import GridSpec, Variant
+from phobos.runtime.devices.cuda import Cuda, CudaLauncher, Staged
+from phobos.runtime.devices.marshal import Input, Schedule, Step
 
-# A card that has been at full power for tens of milliseconds lowers its clock. So bursts are short,
+# A GPU that has been at full power for tens of milliseconds lowers its clock. So bursts are short,
 # with rests between, and the variants that matter take turns.
 BURST_SECONDS = 0.002
 LONGEST_REST_SECONDS = 0.01
 MOST_LAUNCHES = 64
-WARM_UP_SECONDS = 0.05  # an idle card's clock is low, and it has been idle while the variants compiled
+WARM_UP_SECONDS = 0.05  # an idle GPU's clock is low, and it has been idle while the variants compiled
 # After this many rounds, a timer drops out if it is this much slower than the best.
 CUTS = {2: 1.10, 5: 1.04, 11: 1.015}
 ROUNDS = 25
@@ -47,37 +47,37 @@ again:
 """
 
 
-def _pause_launcher(card: driver.Card) -> CudaLauncher:
+def _pause_launcher(gpu: driver.Gpu) -> CudaLauncher:
     """Its one value is how long it keeps its stream busy, in nanoseconds."""
     entry: Any = {"entry": "phobos_pause", "threads": 1, "dynamic_shared_bytes": 0, "cluster": 1}
-    return CudaLauncher(card, _PAUSE, Schedule([Step(entry, (1, 1, 1), [Input(0)])], ["Q"], [], 0))
+    return CudaLauncher(gpu, _PAUSE, Schedule([Step(entry, (1, 1, 1), [Input(0)])], ["Q"], [], 0))
 
 
 class Bench:
     """Raises `driver.OutOfMemory` if there is no room for the copies."""
 
     def __init__(self, device: Cuda, call: Call, read: Collection[str], written: Collection[str]) -> None:
-        self.device, self.card = device, device.card
-        self.card.synchronize(call.stream)  # the arguments may still be being computed
+        self.device, self.gpu = device, device.gpu
+        self.gpu.synchronize(call.stream)  # the arguments may still be being computed
         for tensor in call.tensors.values():
             if isinstance(tensor.owner, DeviceArray):
                 tensor.owner.uses.finish()
-                self.card.synchronize(0)
-        self._staged = Staged(self.card, call) if call.ordinal is None else None
+                self.gpu.synchronize(0)
+        self._staged = Staged(self.gpu, call) if call.ordinal is None else None
         call = self._staged.call if self._staged else call
-        self._stream, self._pause = driver.Stream(self.card), _pause_launcher(self.card)
+        self._stream, self._pause = driver.Stream(self.gpu), _pause_launcher(self.gpu)
         self._buffers: list[driver.Buffer] = []
         self._restores: list[tuple[int, int, int]] = []
         addresses: dict[str, int] = {}
         for region in regions(call.tensors):
             if any(name in written for name in region.names):
-                self._buffers.append(driver.Buffer(self.card, region.size_bytes + 256))
+                self._buffers.append(driver.Buffer(self.gpu, region.size_bytes + 256))
                 base = self._buffers[-1].address + region.low % 256
                 addresses |= {name: base + call.tensors[name].address - region.low for name in region.names}
                 # A kernel may take indices or trip counts from what it writes, so each launch starts afresh.
                 if any(name in read for name in region.names):
                     self._restores.append((base, region.low, region.size_bytes))
-        self.call = call.moved(addresses, self.card.ordinal)
+        self.call = call.moved(addresses, self.gpu.ordinal)
         self._scratch: driver.Buffer | None = None
         self._restore_seconds = 0.0
         if self._restores:
@@ -86,13 +86,13 @@ class Bench:
 
     def _restore(self) -> None:
         for to, source, size_bytes in self._restores:
-            self.card.copy(to, source, size_bytes, self._stream.handle)
+            self.gpu.copy(to, source, size_bytes, self._stream.handle)
 
     def timer(self, variant: Variant, grid: GridSpec) -> Timer:
         launcher, values = self.device.direct(variant, self.call, grid), self.call.values
         if launcher.schedule.scratch_offsets:
             if not self._scratch or self._scratch.size_bytes < launcher.schedule.scratch_bytes:
-                self._scratch = driver.Buffer(self.card, launcher.schedule.scratch_bytes)
+                self._scratch = driver.Buffer(self.gpu, launcher.schedule.scratch_bytes)
             launcher.scratch = self._scratch
 
         def once() -> None:
@@ -104,20 +104,20 @@ class Bench:
     def _timer(self, once: Callable[[], object]) -> Timer:
         """The launches queue up behind a pause, so that Python's pace is not what is measured.
 
-        A graph would do the same, but while it is captured the program's other threads could not wait for the card.
+        A graph would do the same, but while it is captured the program's other threads could not wait for the GPU.
         """
-        card, stream = self.card, self._stream.handle
-        start, end = driver.Event(card), driver.Event(card)
-        with card:
+        gpu, stream = self.gpu, self._stream.handle
+        start, end = driver.Event(gpu), driver.Event(gpu)
+        with gpu:
             once()
-            estimate = driver.seconds_of(card, stream, once)
+            estimate = driver.seconds_of(gpu, stream, once)
         count = max(1, min(MOST_LAUNCHES, int(BURST_SECONDS / max(estimate, 1e-6))))
         leads_in = estimate < BURST_SECONDS  # so that the first timed launch finds the caches as the rest do
         submitting_seconds = 100e-6 + count * 30e-6
 
         def burst() -> float:
             nonlocal submitting_seconds
-            with card:
+            with gpu:
                 began = time.perf_counter()
                 self._pause.launch([int(1.5e9 * submitting_seconds)], stream)
                 if leads_in:
@@ -134,7 +134,7 @@ class Bench:
         return burst
 
     def close(self) -> None:
-        self.card.synchronize(self._stream.handle)
+        self.gpu.synchronize(self._stream.handle)
         for buffer in self._buffers:
             buffer.free()
 

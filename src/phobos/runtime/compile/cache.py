@@ -37,7 +37,7 @@ def digest(*parts: Any) -> str:
 @functools.cache
 def compiler_digest() -> str:
     """Covers Phobos's own source, its library, and the versions of the packages that it compiles with."""
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     total = hashlib.sha256()
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__", "examples", "sim", "tools"})

@@ -11,14 +11,15 @@ from contextlib import nullcontext
 from typing import Any
 
 from phobos import environment
-from phobos.runtime import cuda, interop, ordering
-from phobos.runtime.array import DeviceArray
-from phobos.runtime.build import Constants
-from phobos.runtime.call import Call, Number, bind, in_order
-from phobos.runtime.devices import Device, Launcher, choose_device
-from phobos.runtime.marshal import checked_grid
-from phobos.runtime.quick import MOST_LAYOUTS, Quick
-from phobos.runtime.variants import GridSpec, Variant, Variants, given_grid
+from phobos.runtime.arguments import interop, ordering
+from phobos.runtime.arguments.array import DeviceArray
+from phobos.runtime.arguments.call import Call, Number, bind, in_order
+from phobos.runtime.compile.build import Constants
+from phobos.runtime.compile.variants import GridSpec, Variant, Variants, given_grid
+from phobos.runtime.devices import cuda
+from phobos.runtime.devices.device import Device, Launcher, choose_device
+from phobos.runtime.devices.marshal import checked_grid
+from phobos.runtime.launch.quick import MOST_LAYOUTS, Quick
 
 
 class Ready:
@@ -68,7 +69,7 @@ def is_traced() -> bool:
 
 
 def untraced() -> Callable[..., None]:
-    from phobos.runtime.untraced import launch_outside_graph_or_use_phobos_torch_op
+    from phobos.runtime.launch.untraced import launch_outside_graph_or_use_phobos_torch_op
 
     return launch_outside_graph_or_use_phobos_torch_op
 
@@ -109,7 +110,7 @@ class Launchable(ABC):
         tunable = grid is None or callable(grid)
         sizes = grid if tunable else checked_grid(grid)
         if interop.needs_operator(args):
-            from phobos.runtime.operators import launch_traced
+            from phobos.runtime.launch.operators import launch_traced
 
             return launch_traced(self._variants, args, sizes, *self._traced_settings(checked, device), stream)
         call = bind(self._variants.signature(checked), args, stream)
@@ -118,7 +119,7 @@ class Launchable(ABC):
         ready = self._readies.get(key)
         others = []
         if isinstance(place, cuda.Cuda) and stream is None:
-            others = cuda.wait_for_other_streams(place.card, call)
+            others = cuda.wait_for_other_streams(place.gpu, call)
         if ready is None:
             ready = self._choose(call, checked, place, grid)
             if not ready.provisional:
@@ -129,19 +130,19 @@ class Launchable(ABC):
         ours = [(value.uses, at in ready.written) for at, value in enumerate(args) if isinstance(value, DeviceArray)]
         if ours and (stream is None or not ready.variant.summary.signals):
             launch = functools.partial(ordering.launch_in_order, ours, launch)
-        with place.card if isinstance(place, cuda.Cuda) else nullcontext():
+        with place.gpu if isinstance(place, cuda.Cuda) else nullcontext():
             launch(call.values, call.stream)
 
         if isinstance(place, cuda.Cuda) and call.ordinal is not None:
             for other in others:
-                place.card.order(call.stream, other)
+                place.gpu.order(call.stream, other)
             given = dict(zip(call.order, args, strict=True))
             unaware = [tensor.owner for name, tensor in call.tensors.items() if interop.needs_stream(given[name])]
-            if any(map(interop.is_jax, unaware)) and not place.card.is_capturing(call.stream):
+            if any(map(interop.is_jax, unaware)) and not place.gpu.is_capturing(call.stream):
                 # JAX may write a donated buffer at any time, and there is no way to make it wait for our stream.
-                place.card.synchronize(call.stream)
+                place.gpu.synchronize(call.stream)
             elif unaware:
-                cuda.hold_until_done(place.card, call.stream, unaware)
+                cuda.hold_until_done(place.gpu, call.stream, unaware)
             if not ready.provisional:
                 self._quick.remember(args, _frozen(settings, checked), grid, call, ready)
         for index in ready.written:

@@ -13,8 +13,8 @@ import numpy as np
 from phobos.contract import Parameter, Requirement, evaluate
 from phobos.diagnostics import LaunchError
 from phobos.dtypes import DType, saturated
-from phobos.runtime import interop
-from phobos.runtime.tensor import Tensor, regions
+from phobos.runtime.arguments import interop
+from phobos.runtime.arguments.tensor import Tensor, regions
 from phobos.syntax import Header
 from phobos.target import MAX_EXTENT
 

@@ -29,13 +29,13 @@ from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 from phobos.dtypes import DTYPES
-from phobos.runtime import interop, ordering
-from phobos.runtime.array import DeviceArray
-from phobos.runtime.call import Call, fits_narrow_index, scalar_converter
-from phobos.runtime.cuda import CudaLauncher
+from phobos.runtime.arguments import interop, ordering
+from phobos.runtime.arguments.array import DeviceArray
+from phobos.runtime.arguments.call import Call, fits_narrow_index, scalar_converter
+from phobos.runtime.devices.cuda import CudaLauncher
 
 if TYPE_CHECKING:
-    from phobos.runtime.ready import Ready
+    from phobos.runtime.launch.ready import Ready
 
 MOST_LAYOUTS = 4096
 MOST_ALIKE = 16  # layouts with the same shapes

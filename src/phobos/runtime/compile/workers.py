@@ -15,12 +15,13 @@ import threading
 from contextlib import suppress
 
 from phobos.diagnostics import CompileError, DoesNotFit
-from phobos.runtime.build import Compiled, Job, compile_job
+from phobos.runtime.compile.build import Compiled, Job, compile_job
 
 MOST_WORKERS = 16
 _START = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN);"  # the parent handles Ctrl-C, and ends us
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import phobos.runtime.workers as w; w.serve()"
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer);"
+    "import phobos.runtime.compile.workers as w; w.serve()"
 )
 
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from phobos.diagnostics import Error
 from phobos.dtypes import DTYPES, DType
-from phobos.runtime import dlpack, driver
-from phobos.runtime.ordering import Uses
-from phobos.runtime.tensor import array_at
+from phobos.runtime import driver
+from phobos.runtime.arguments import dlpack
+from phobos.runtime.arguments.ordering import Uses
+from phobos.runtime.arguments.tensor import array_at
 
 
 def _layout(shape: int | Sequence[int], dtype: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -38,15 +39,15 @@ class DeviceArray:
         if not isinstance(device, int | np.integer):
             raise Error(f"the `device` of a DeviceArray is the number of a GPU, not {device!r}")
         self.ordinal = int(device)
-        self.uses = Uses(driver.card(self.ordinal))
-        self._buffer = driver.Buffer(self.uses.card, self.nbytes, self.uses.finish)
+        self.uses = Uses(driver.gpu(self.ordinal))
+        self._buffer = driver.Buffer(self.uses.gpu, self.nbytes, self.uses.finish)
         self.address = self._buffer.address
 
     @classmethod
     def zeros(cls, shape: int | Sequence[int], dtype: Any = "f32", device: int = 0) -> DeviceArray:
         array = cls(shape, dtype, device)
-        array._buffer.card.fill(array.address, 0, array.nbytes)
-        array._buffer.card.synchronize(0)
+        array._buffer.gpu.fill(array.address, 0, array.nbytes)
+        array._buffer.gpu.synchronize(0)
         return array
 
     @classmethod
@@ -93,14 +94,14 @@ class DeviceArray:
             raise Error(f"`copy_from` takes a NumPy array, not a {type(host).__name__}")
         if host.shape != self.shape or host.dtype != self.dtype:
             raise Error(f"cannot copy {host.dtype} of shape {host.shape} into {self!r}")
-        self._buffer.card.synchronize()
-        self._buffer.card.upload(self.address, np.ascontiguousarray(host))
+        self._buffer.gpu.synchronize()
+        self._buffer.gpu.upload(self.address, np.ascontiguousarray(host))
 
     def numpy(self) -> np.ndarray:
         """A copy on the host, once the GPU has finished."""
         host = np.empty(self.shape, self.dtype)
-        self._buffer.card.synchronize()
-        self._buffer.card.download(host, self.address)
+        self._buffer.gpu.synchronize()
+        self._buffer.gpu.download(host, self.address)
         return host
 
     def to_bytes(self) -> bytes:

@@ -12,9 +12,10 @@ import numpy as np
 
 from phobos.diagnostics import LaunchError
 from phobos.dtypes import DTYPES, DType
-from phobos.runtime import dlpack, driver
-from phobos.runtime.array import DeviceArray
-from phobos.runtime.tensor import Tensor, dense_strides, significant_strides
+from phobos.runtime import driver
+from phobos.runtime.arguments import dlpack
+from phobos.runtime.arguments.array import DeviceArray
+from phobos.runtime.arguments.tensor import Tensor, dense_strides, significant_strides
 
 _BY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES.values()}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from phobos.diagnostics import LaunchError
-from phobos.runtime import build, forks
+from phobos.runtime import forks
+from phobos.runtime.compile import build
+from phobos.runtime.compile.variants import GridSpec, Variants
 from phobos.runtime.kernel import Kernel
-from phobos.runtime.variants import GridSpec, Variants
 
 _SCALAR_TYPES = {"float": "float", "int": "SymInt", "uint": "SymInt", "bool": "bool"}
 

@@ -14,8 +14,8 @@ from typing import Any
 from phobos.contract import Argument, Contract, Formula, evaluate
 from phobos.diagnostics import LaunchError
 from phobos.dtypes import BOOL, DTYPES, U8, DType
-from phobos.runtime.call import Call, Number, scalar_format
-from phobos.runtime.tensor import Tensor, significant_strides
+from phobos.runtime.arguments.call import Call, Number, scalar_format
+from phobos.runtime.arguments.tensor import Tensor, significant_strides
 from phobos.target import GRID_LIMITS
 
 Grid = tuple[int, int, int]

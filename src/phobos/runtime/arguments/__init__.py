@@ -1,0 +1,1 @@
+"""The arguments of a call, from any library's arrays to plain numbers."""

@@ -1,0 +1,1 @@
+"""From a call's specialization to PTX, behind the disk cache."""

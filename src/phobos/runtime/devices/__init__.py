@@ -1,0 +1,1 @@
+"""Where a variant runs: `cpu`, `sim` and `cuda`."""

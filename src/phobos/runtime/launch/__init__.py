@@ -1,0 +1,1 @@
+"""The way from a call to the device, and the cache that shortens it."""
