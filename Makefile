@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint fuzz mutants dev clean
+.PHONY: demo test lint stubs fuzz mutants dev clean
 
 # Compile a matrix product, run it (on the GPU if there is one), and compare it with NumPy.
 demo: $(VENV)/.phobos
@@ -16,6 +16,10 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Write the stubs in src/phobos/lang again, from the built-ins' declarations and the library's source.
+stubs: dev
+	$(BIN)/python -m phobos.tools.stubs
 
 # Compare generated programs with `cpu`. For example: make fuzz ARGS="--device cuda --count 1000 --seed 7"
 fuzz: dev

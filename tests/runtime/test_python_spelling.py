@@ -389,8 +389,7 @@ def test_every_built_in_and_library_function_is_declared_for_editors():
     library = {name: item for name, item in standard_library().functions.items() if not name.startswith("_")}
     public = {name for name in builtins.BUILTINS if not name.startswith("_")} - {"assert"}
     assert (public | set(library)) - {name for name, value in vars(ph).items() if isinstance(value, Word)} == set()
-    for name, function in library.items():
-        assert getattr(ph, name).__wrapped__.__code__.co_argcount == len(function.parameters), name
+    assert [name for name in public | set(library) if not getattr(ph, name).__doc__] == []
 
 
 @ph.fn

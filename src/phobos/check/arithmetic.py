@@ -199,7 +199,7 @@ def operate(cx: Context, fn: str, operands: Sequence[Operand], what: str) -> Val
         if operand.value.dtype.is_float and F32 not in row.dtypes:
             raise cx.error(f"{what} takes integers, but {operand.described}", "`bitcast(x, i32)` gives a float's bits")
     if I32 not in row.dtypes and not any(value.dtype.is_float for value in values):
-        if fn in ("round", "floor", "ceil"):
+        if row.keeps_integers:
             return values[0]
         values = [convert(cx, value, F32) for value in values]
     args, dtype, held = _unify(cx, fn, values)

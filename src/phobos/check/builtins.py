@@ -1,4 +1,4 @@
-"""The table of built-ins: how many arguments each takes, and which function checks it."""
+"""Declares the built-ins. Those that are one function of the IR are declared in `ir/tile/functions.py`."""
 
 from __future__ import annotations
 
@@ -7,79 +7,237 @@ from functools import partial
 from phobos.check import (
     collectives,
     debugging,
+    dots,
     elementwise,
     generated,
-    products,
     quantized,
     runs,
     synchronization,
     whole_tiles,
 )
-from phobos.check.calls import Builtin
+from phobos.check.calls import Builtin, by_name
+from phobos.dtypes import I32
 from phobos.ir.tile.functions import FUNCTIONS
 from phobos.limits import MAX_RANK, MAX_RUN
 
 
-def _function(fn: str) -> Builtin:
-    return Builtin(FUNCTIONS[fn].arity, FUNCTIONS[fn].arity, partial(elementwise.function, fn))
+def _elementwise(fn: str, name: str) -> Builtin:
+    function = FUNCTIONS[fn]
+    parameters = ", ".join(f"{parameter}: Value" for parameter in ("x", "ab", "abc")[function.arity - 1])
+    result = "Number" if I32 in function.dtypes or function.keeps_integers else "Float"
+    return Builtin(f"{name}({parameters}) -> {result}", function.doc, partial(elementwise.function, fn))
 
 
-BUILTINS: dict[str, Builtin] = {
-    **{fn: _function(fn) for fn in ("exp", "log", "sqrt", "rsqrt", "tanh", "sin", "cos", "pow")},
-    **{fn: _function(fn) for fn in ("round", "floor", "ceil", "abs", "min", "max")},
-    "tmax": _function("max"),
-    "where": Builtin(3, 3, elementwise.where),
-    "argsel": Builtin(4, 4, elementwise.argsel),
-    "iota": Builtin(1, 1, elementwise.iota),
-    "f16bits": Builtin(1, 1, elementwise.f16bits),
-    "popcount": Builtin(1, 1, elementwise.popcount),
-    "bitcast": Builtin(2, 2, elementwise.bitcast),
-    "rowsum": Builtin(1, 1, partial(whole_tiles.reduce, "sum", -1)),
-    "rowmax": Builtin(1, 1, partial(whole_tiles.reduce, "max", -1)),
-    "rowargmax": Builtin(1, 1, partial(whole_tiles.reduce, "argmax", -1)),
-    "cumsum": Builtin(1, 1, whole_tiles.cumsum),
-    "tril": Builtin(1, 1, whole_tiles.tril),
-    "transpose": Builtin(1, 1, whole_tiles.transpose),
-    "reshape": Builtin(2, 1 + MAX_RANK, whole_tiles.reshape),
-    "flat": Builtin(1, 1, whole_tiles.flat),
-    "gather": Builtin(2, 2, whole_tiles.gather),
-    "extent": Builtin(2, 2, whole_tiles.extent),
-    "window": Builtin(1, 2, whole_tiles.window),
-    "pick": Builtin(1, 1, whole_tiles.stray_pick),
-    "dot": Builtin(2, 2, partial(products.product, transposed=False)),
-    "dot_t": Builtin(2, 2, partial(products.product, transposed=True)),
-    **quantized.BUILTINS,
-    "generate": Builtin(1, 1, generated.generate),
-    "sum": Builtin(1, 1, runs.total),
-    "elem": Builtin(2, 2, runs.element),
-    "word": Builtin(1, 2, runs.word),
-    "store": Builtin(2, 1 + MAX_RUN, runs.store),
-    "dp4a": Builtin(3, 3, runs.dp4a),
-    "byteperm": Builtin(3, 3, runs.byteperm),
-    "barrier": Builtin(0, 0, lambda call: synchronization.barrier(call.cx)),
-    "grid_barrier": Builtin(0, 1, synchronization.grid_barrier),
-    "atomic_add": Builtin(2, 3, synchronization.atomic_add),
-    "atomic_cas": Builtin(4, 4, partial(synchronization.ordered, "cas")),
-    "load_acquire": Builtin(2, 2, partial(synchronization.ordered, "load")),
-    "store_release": Builtin(3, 3, partial(synchronization.ordered, "store")),
-    "fetch_add": Builtin(3, 3, partial(synchronization.fetch, "add")),
-    "fetch_max": Builtin(3, 3, partial(synchronization.fetch, "max")),
-    "print": Builtin(1, 64, debugging.show),
-    "assert": Builtin(1, 2, debugging.check),
+BUILTINS = by_name(
+    # Elementwise
+    *(_elementwise(fn, function.builtin) for fn, function in FUNCTIONS.items() if function.builtin),
+    Builtin("tmax(a: Value, b: Value) -> Number", "Another name for `max`.", partial(elementwise.function, "max")),
+    Builtin("where(c: Value, a: Value, b: Value) -> Number", "`a` where `c` holds, else `b`.", elementwise.where),
+    Builtin(
+        "argsel(va: Value, vb: Value, ia: Value, ib: Value) -> Number", "`where(va >= vb, ia, ib)`.", elementwise.argsel
+    ),
+    Builtin(
+        "iota(axis: int) -> Tile",
+        "Each element's `i32` position along an axis of the assignment's target.",
+        elementwise.iota,
+    ),
+    Builtin("f16bits(x: Value) -> Float", "The `f16` with the low 16 bits of `x`.", elementwise.f16bits),
+    Builtin("popcount(x: Value) -> Int", "The count of ones in the low 32 bits of `x`.", elementwise.popcount),
+    Builtin(
+        "bitcast(x: Value, to: DType) -> Int", "The same bits as another type of equal width.", elementwise.bitcast
+    ),
+    # On a whole tile
+    Builtin("rowsum(t: Tile) -> Tile", "The sum of each row, as `[R, 1]`.", partial(whole_tiles.reduce, "sum", -1)),
+    Builtin("rowmax(t: Tile) -> Tile", "The largest of each row, as `[R, 1]`.", partial(whole_tiles.reduce, "max", -1)),
+    Builtin(
+        "rowargmax(t: Tile) -> Tile",
+        "The column of each row's first largest element, as `[R, 1]` of `i32`.",
+        partial(whole_tiles.reduce, "argmax", -1),
+    ),
+    Builtin("cumsum(t: Tile) -> Tile", "The inclusive running sum along axis 0.", whole_tiles.cumsum),
+    Builtin("tril(t: Tile) -> Tile", "`t` with zeros above the diagonal.", whole_tiles.tril),
+    Builtin("transpose(t: Tile) -> Tile", "`[R, C]` as `[C, R]`.", whole_tiles.transpose),
+    Builtin(
+        "reshape(t: Tile, *sizes: int) -> Tile",
+        "The same elements in row-major order, in a constant shape.",
+        whole_tiles.reshape,
+        longest_list=MAX_RANK,
+    ),
+    Builtin(
+        "flat(t: Tile) -> Tile",
+        "A writable `[1, R * C]` view of a named tile, or of a tensor of constant shape.",
+        whole_tiles.flat,
+        views=True,
+    ),
+    Builtin("gather(table: Tile, idx: Value) -> Int", "`table[idx[..]]`, in the shape of `idx`.", whole_tiles.gather),
+    Builtin(
+        "extent(x: Tile, axis: int) -> int",
+        "The size of an axis of a tile, a tensor, a slice or an expression.",
+        whole_tiles.extent,
+    ),
+    Builtin(
+        "window(view: Tile, fill: float = ...) -> Tile",
+        "A view whose slices are masked at its own edges, and read `fill` outside them.",
+        whole_tiles.window,
+        views=True,
+    ),
+    Builtin(
+        "pick(ids: Tile) -> slice",
+        "As a subscript, selects the positions that the integer tile `ids` holds.",
+        whole_tiles.stray_pick,
+    ),
+    Builtin(
+        "generate(f: Callable[[int, int], float]) -> Tile",
+        "The tile whose element `[row, unit]` is `f(row, unit)`.",
+        generated.generate,
+    ),
+    # Matmuls
+    Builtin(
+        "dot(a: Tile, b: Tile) -> Tile",
+        "The matmul `[M, K] x [K, N]`, also written `a @ b`.",
+        partial(dots.dot, transposed=False),
+        widens_index=True,
+    ),
+    Builtin(
+        "dot_t(a: Tile, b: Tile) -> Tile",
+        "The matmul `[M, K] x [N, K]`: `a` times the transpose of `b`.",
+        partial(dots.dot, transposed=True),
+        widens_index=True,
+    ),
+    *quantized.BUILTINS.values(),
+    # A thread's runs and words
+    Builtin("sum(x: Tile) -> Any", "The sum of an expression over a thread's runs.", runs.total),
+    Builtin("elem(run: Tile, i: int) -> Any", "Element `i`, a constant, of a thread's run.", runs.element),
+    Builtin(
+        "word(run: Tile, t: int = ...) -> int",
+        "Bytes `4t` to `4t + 3` of an 8-bit run, as an unsigned little-endian word.",
+        runs.word,
+    ),
+    Builtin(
+        "store(run: Tile, *values: float) -> None",
+        "Writes a thread's run: one value for each element or, to an 8-bit run, one word for four.",
+        runs.store,
+        longest_list=MAX_RUN,
+        writes=True,
+    ),
+    Builtin(
+        "dp4a(x: int, y: int, acc: int) -> int",
+        "`acc` plus the four products of the signed bytes of two words.",
+        runs.dp4a,
+    ),
+    Builtin(
+        "byteperm(x: int, y: int, sel: int) -> int",
+        "Nibble `i` of `sel` picks byte `i` of the result from `x` (0 to 3) or `y` (4 to 7).",
+        runs.byteperm,
+    ),
+    # Synchronization
+    Builtin(
+        "barrier() -> None",
+        "All threads of the CTA meet, and see each other's stores.",
+        lambda call: synchronization.barrier(call.cx),
+    ),
+    Builtin(
+        "grid_barrier(bar: Tile = ...) -> None",
+        "All CTAs meet, on two zeroed `i32` or, in a persistent kernel, on the launcher's.",
+        synchronization.grid_barrier,
+        writes=True,
+    ),
+    Builtin(
+        "atomic_add(t: Tile, i: Value, v: float = ...) -> Any",
+        "Adds `v` to `t[i]` once for the CTA, and gives the old value. Or adds a tile into a tensor's slice.",
+        synchronization.atomic_add,
+        writes=True,
+    ),
+    Builtin(
+        "atomic_cas(t: Tile, i: int, expected: int, v: int) -> int",
+        "Compares and swaps `t[i]` once for the CTA, and gives the old value.",
+        partial(synchronization.ordered, "cas"),
+        writes=True,
+    ),
+    Builtin(
+        "load_acquire(t: Tile, i: int) -> int",
+        "`t[i]`, with all that was written before its release.",
+        partial(synchronization.ordered, "load"),
+        widens_index=True,
+    ),
+    Builtin(
+        "store_release(t: Tile, i: int, v: int) -> None",
+        "Writes `t[i]`, after the earlier writes of all the CTA's threads.",
+        partial(synchronization.ordered, "store"),
+        writes=True,
+        widens_index=True,
+    ),
+    Builtin(
+        "fetch_add(t: Tile, i: int, v: float) -> Any",
+        "Each thread adds its `v` to `t[i]` atomically, and gets the old value.",
+        partial(synchronization.fetch, "add"),
+        writes=True,
+    ),
+    Builtin(
+        "fetch_max(t: Tile, i: int, v: float) -> Any",
+        "Each thread raises `t[i]` to its `v` atomically, and gets the old value.",
+        partial(synchronization.fetch, "max"),
+        writes=True,
+    ),
+    # Debugging
+    Builtin(
+        "print(*values: Value | str) -> None",
+        "Shows labels, scalars and tiles, with the CTA's position.",
+        debugging.show,
+        longest_list=64,
+    ),
+    Builtin("assert(c: Value, message: str = ...) -> None", "Stops the kernel unless `c` holds.", debugging.check),
     # Only the library sees names that start with `_`.
-    "_like": Builtin(2, 2, elementwise.like),
-    "_widened": Builtin(1, 1, elementwise.widened),
-    "_i64_or_zero": Builtin(1, 1, elementwise.i64_or_zero),
-    "_exp2": _function("exp2"),
-    "_log2": _function("log2"),
-    "_rowmin": Builtin(1, 1, partial(whole_tiles.reduce, "min", -1)),
-    **{f"_col{kind}": Builtin(1, 1, partial(whole_tiles.reduce, kind, -2)) for kind in ("sum", "max", "min")},
-}
-COLLECTIVES: dict[str, Builtin] = {
-    "sum": Builtin(1, 1, partial(collectives.fold, "add")),
-    **{fn: Builtin(1, 1, partial(collectives.fold, fn)) for fn in ("max", "min")},
-    **{mode: Builtin(1, 1, partial(collectives.vote, mode)) for mode in ("any", "all")},
-    "argmax": Builtin(1, 1, collectives.argmax),
-    "reduce": Builtin(2, 2, collectives.reduce),
-    "shfl": Builtin(1, 1, collectives.shuffle),
-}
+    Builtin("_like(x: Value, other: Value) -> Number", "`x` in the type of `other`.", elementwise.like),
+    Builtin("_widened(x: Value) -> Number", "`x` in the type that it is computed in.", elementwise.widened),
+    Builtin("_i64_or_zero(x: Value) -> Int", "`x` if it is an `i64`, and else 0.", elementwise.i64_or_zero),
+    Builtin("_rowmin(t: Tile) -> Tile", "The smallest of each row.", partial(whole_tiles.reduce, "min", -1)),
+    Builtin("_colsum(t: Tile) -> Tile", "The sum of each column.", partial(whole_tiles.reduce, "sum", -2)),
+    Builtin("_colmax(t: Tile) -> Tile", "The largest of each column.", partial(whole_tiles.reduce, "max", -2)),
+    Builtin("_colmin(t: Tile) -> Tile", "The smallest of each column.", partial(whole_tiles.reduce, "min", -2)),
+)
+
+# These take options. A call with options finds its name here, and one without looks here last.
+COLLECTIVES = by_name(
+    Builtin(
+        "sum(x: Scalar, *, over: int, width: int = ...) -> Scalar",
+        "The sum of `x` among the threads of `over`: `ctx.lane` or `ctx.thread`.",
+        partial(collectives.fold, "add"),
+    ),
+    Builtin(
+        "max(a: Scalar, *, over: int, width: int = ...) -> Scalar",
+        "The largest `a` among the threads of `over`.",
+        partial(collectives.fold, "max"),
+    ),
+    Builtin(
+        "min(a: Scalar, *, over: int, width: int = ...) -> Scalar",
+        "The smallest `a` among the threads of `over`.",
+        partial(collectives.fold, "min"),
+    ),
+    Builtin(
+        "any(c: int, *, over: int, width: int = ...) -> bool",
+        "Whether `c` holds in any thread of `over`, which is `ctx.lane` or `ctx.thread`.",
+        partial(collectives.vote, "any"),
+    ),
+    Builtin(
+        "all(c: int, *, over: int, width: int = ...) -> bool",
+        "Whether `c` holds in every thread of `over`, which is `ctx.lane` or `ctx.thread`.",
+        partial(collectives.vote, "all"),
+    ),
+    Builtin(
+        "argmax(x: float, *, over: int, width: int = ...) -> int",
+        "The first lane or thread that has the largest `x`.",
+        collectives.argmax,
+    ),
+    Builtin(
+        "reduce(x: Scalar, f: Callable[[Scalar, Scalar], Scalar], *, over: int, width: int = ...) -> Scalar",
+        "`x` folded among the threads of `over` by an associative, commutative `@ph.fn`.",
+        collectives.reduce,
+    ),
+    Builtin(
+        "shfl(v: Scalar, *, from_: int = ..., xor: int = ..., up: int = ..., down: int = ..., "
+        "width: int = ...) -> Scalar",
+        "`v` of another lane: `from_`, `lane ^ xor`, `lane - up` or `lane + down`.",
+        collectives.shuffle,
+    ),
+)

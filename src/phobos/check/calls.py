@@ -1,10 +1,12 @@
-"""A call of a built-in, as its handler sees it."""
+"""How a built-in is declared, and a call of one as its handler sees it."""
 
 from __future__ import annotations
 
+import ast
+import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 from phobos.check import tiles
 from phobos.check.arithmetic import Operand, constant_integer, integer_scalar
@@ -67,8 +69,42 @@ class Call:
         return tile, rows, cols
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Builtin:
-    least: int  # arguments
-    most: int
+    """A built-in's one declaration. The checker takes its arity from it, and `make stubs` its stub in `phobos.lang`.
+
+    The signature is Python's, in the types of `lang/values.py`. A `Value` is a tile or a scalar. Three results stand
+    for a tile if any `Value` is one, and else for a scalar: `Float`, `Int`, and `Number`, which is an integer if all
+    are. Keyword-only parameters are options, as in `sum<over ctx.lane>(x)`.
+    """
+
+    signature: str
+    doc: str
     handler: Callable[[Call], Entity | None]  # None from a statement
+    _: KW_ONLY
+    longest_list: int = 0  # of the arguments that a starred parameter takes. It needs at least one.
+    writes: bool = False  # to the memory of its first argument
+    views: bool = False  # its result is a view of that memory
+    widens_index: bool = False  # it may make the module's index 64 bits wide
+
+    @property
+    def name(self) -> str:
+        return self.signature.partition("(")[0]
+
+    @functools.cached_property
+    def parameters(self) -> ast.arguments:
+        (definition,) = ast.parse(f"def _({self.signature.partition('(')[2]}: ...").body
+        assert isinstance(definition, ast.FunctionDef)
+        return definition.args
+
+    @property
+    def least(self) -> int:
+        return len(self.parameters.args) - len(self.parameters.defaults) + min(self.longest_list, 1)
+
+    @property
+    def most(self) -> int:
+        return len(self.parameters.args) + self.longest_list
+
+
+def by_name(*builtins: Builtin) -> dict[str, Builtin]:
+    return {builtin.name: builtin for builtin in builtins}

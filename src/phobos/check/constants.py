@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,15 +11,8 @@ from phobos.check.context import Context
 from phobos.check.values import Constant
 from phobos.dtypes import BOOL, F32, F64, DType, converted
 from phobos.ir.builder import wrap
+from phobos.ir.tile.functions import FUNCTIONS
 from phobos.syntax.integers import FOLDS
-
-# Only functions whose result is exact, so that folding changes nothing.
-_FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "rem": np.fmod},
-    **{"neg": np.negative, "abs": np.abs, "min": np.fmin, "max": np.fmax, "sqrt": np.sqrt},
-    **{"round": np.rint, "floor": np.floor, "ceil": np.ceil},
-    **{name: FOLDS[name] for name in ("lt", "le", "gt", "ge", "eq", "ne")},
-}
 
 
 def literal(cx: Context, number: bool | int | float) -> Constant:
@@ -64,11 +56,12 @@ def fold(cx: Context, fn: str, args: Sequence[Constant], dtype: DType, held: DTy
             return None
         whole = int(FOLDS[fn](*numbers))
         return Constant(dtype, held, whole if held == BOOL else wrap(whole, held.bits))
-    if fn not in _FLOAT_FOLDS:
+    exact = FUNCTIONS[fn].fold
+    if exact is None:
         return None
     with np.errstate(all="ignore"):
-        result = _FLOAT_FOLDS[fn](*map(first.held.numpy.type, numbers))
+        result = exact(*map(first.held.numpy.type, numbers))
         if held == BOOL:
             return Constant(dtype, held, int(result))
         digits = [arg.digits for arg in args]
-        return Constant(dtype, held, float(result), None if None in digits else float(_FLOAT_FOLDS[fn](*digits)))
+        return Constant(dtype, held, float(result), None if None in digits else float(exact(*digits)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import cache, partial
 
 from phobos.check import arithmetic, builtins, elementwise, functions, picks, places, views
 from phobos.check.arithmetic import Operand, integer_scalar, operate
@@ -154,7 +154,7 @@ def _callee(cx: Context, node: tree.Call) -> Function | Builtin:
     bound = binding.entity if binding and isinstance(binding.entity, Function | DType) else None
     found = bound or functions.find(cx, name.name) or DTYPES.get(name.name)
     if found:
-        return Builtin(1, 1, partial(elementwise.conversion, found)) if isinstance(found, DType) else found
+        return _conversion(found) if isinstance(found, DType) else found
     visible = [known for known in builtins.BUILTINS if cx.in_library or not known.startswith("_")]
     if name.name in visible:
         return builtins.BUILTINS[name.name]
@@ -166,6 +166,11 @@ def _callee(cx: Context, node: tree.Call) -> Function | Builtin:
         raise cx.error(f"`{name.name}` is a kernel, which cannot be called", "make it a `fn`", name.span)
     help = habits.NAMES.get(name.name) or tree.suggestion(name.name, [*visible, *DTYPES, *functions.names(cx)])
     raise cx.error(f"unknown function `{name.name}`", help, name.span)
+
+
+@cache
+def _conversion(dtype: DType) -> Builtin:
+    return Builtin(f"{dtype}(x: Value) -> Number", "Converts `x`.", partial(elementwise.conversion, dtype))
 
 
 def _check_count(cx: Context, node: tree.Call, least: int, most: int, help: str | None = None) -> None:

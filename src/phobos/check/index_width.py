@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from phobos.check import quantized
+from phobos.check.builtins import BUILTINS
 from phobos.check.context import Context, NeedsExtent, NeedsWideIndex
 from phobos.check.functions import names_reached
 from phobos.check.kernels import Library, attempt, library_of
@@ -10,7 +10,7 @@ from phobos.diagnostics import CompileError
 from phobos.syntax import Program, header, tree
 from phobos.syntax.headers import Constants
 
-_WIDENING = frozenset({"dot", "dot_t", "load_acquire", "store_release"}) | quantized.WIDENING
+_WIDENING = frozenset(name for name, builtin in BUILTINS.items() if builtin.widens_index)
 
 
 def module_index_bits(

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from phobos.check import picks, tiles, views, widths
 from phobos.check.arithmetic import Operand, assignable, readable
 from phobos.check.context import Context
-from phobos.check.products import accumulated
+from phobos.check.dots import accumulated
 from phobos.check.values import Computed, Constant, Entity, Tile, Value, Variable, View, describe
 from phobos.dtypes import I32, DType
 from phobos.ir.types import dtype_of
@@ -107,8 +107,8 @@ def write(cx: Context, target: Entity, source: Operand, text: str) -> None:
     elif not isinstance(target, Variable) or not target.mutable:
         raise cx.error(f"{text} is a computed value, which cannot be changed", "declare it with `var`")
     elif target.shape:
-        product = accumulated(cx, target, source.value) if target.typed else None
-        target.ssa = product.ssa if product else tiles.filled(cx, source, target.dtype, target.shape, text)
+        dot = accumulated(cx, target, source.value) if target.typed else None
+        target.ssa = dot.ssa if dot else tiles.filled(cx, source, target.dtype, target.shape, text)
     else:
         target.ssa = cx.ssa(scalar_for(cx, source, target.dtype, text))
         if widths.is_word(source.value) and cx.index == I32:

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from phobos.check import places, views
 from phobos.check.arithmetic import calculate
-from phobos.check.calls import Builtin, Call
+from phobos.check.calls import Builtin, Call, by_name
 from phobos.check.requirements import filled, require
 from phobos.check.values import Computed, Size, Tile, Value, Variable, View, describe, has_axes, shape_text
 from phobos.dtypes import F16, F32, I8, U8, DType
@@ -175,9 +175,20 @@ def _product(product: Product, call: Call) -> Value:
 
 
 def _builtin(product: Product) -> Builtin:
-    count = 4 + len(product.table_names)
-    return Builtin(count, count, partial(_product, product))
+    parameters = ", ".join(f"{name}: Tile" for name in ("a", "a_scales", "w", "w_scales", *product.table_names))
+    return Builtin(
+        f"{product.name}({parameters}) -> Tile",
+        f"The `f32` matmul of `i8` activations with the transpose of `{product.format.name}` weights.",
+        partial(_product, product),
+        widens_index=product.on_tensor_cores,
+    )
 
 
-BUILTINS = {"dequant": Builtin(2, 2, _dequant), **{name: _builtin(product) for name, product in PRODUCTS.items()}}
-WIDENING = frozenset(name for name, product in PRODUCTS.items() if product.on_tensor_cores)
+BUILTINS = by_name(
+    Builtin(
+        "dequant(type: str, blocks: Tile) -> Tile",
+        'The `f32` weights of rows of whole blocks of a GGUF type, such as "Q4_K", as a file stores them.',
+        _dequant,
+    ),
+    *map(_builtin, PRODUCTS.values()),
+)

@@ -10,11 +10,12 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from phobos.check.builtins import BUILTINS
 from phobos.check.kernels import Library, library_of
 from phobos.syntax import Program, tree
 
-_WRITING = {"store", "atomic_add", "atomic_cas", "store_release", "fetch_add", "fetch_max", "grid_barrier"}
-_VIEWING = {"flat", "window"}  # like those that write, they act on their first argument
+_WRITING = {name for name, builtin in BUILTINS.items() if builtin.writes}
+_VIEWING = {name for name, builtin in BUILTINS.items() if builtin.views}
 _TESTS: dict[str, Callable[[int, int], bool]] = {"==": operator.eq, "!=": operator.ne, "<": operator.lt}
 _TESTS |= {"<=": operator.le, ">": operator.gt, ">=": operator.ge}
 

@@ -12,5 +12,5 @@ def double(X: ph.tensor[ph.f32][N]):
 from phobos.lang.builtins import *  # noqa: F403
 from phobos.lang.decorators import *  # noqa: F403
 from phobos.lang.library import *  # noqa: F403
-from phobos.lang.quantized import *  # noqa: F403
+from phobos.lang.tiles import *  # noqa: F403
 from phobos.lang.values import *  # noqa: F403

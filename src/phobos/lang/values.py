@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 from phobos.syntax.python_values import ArrayType, Field, Word
 
-__all__ = ["bf16", "bool", "ctx", "f8e4m3", "f8e5m2", "f16", "f32", "f64", "i8", "i32", "i64", "inf", "let"]
-__all__ += ["tensor", "tile", "u8", "u16", "u32", "var"]
+if TYPE_CHECKING:
+    from phobos.lang.tiles import Tile
+
+__all__ = ["DType", "bf16", "bool", "ctx", "f8e4m3", "f8e5m2", "f16", "f32", "f64", "i8", "i32", "i64", "inf", "let"]
+__all__ += ["tensor", "tile", "u8", "u16", "u32", "unroll", "var"]
 
 F = TypeVar("F", bound=Callable[..., Any])
-Value = Any  # a scalar, a tile or a slice; only the kernel's own checker knows which
+Scalar = TypeVar("Scalar", int, float)
+Element = TypeVar("Element", int, float, builtins.bool)
 
 
 def declared(function: F) -> F:
@@ -20,20 +25,38 @@ def declared(function: F) -> F:
     return cast(F, functools.update_wrapper(Word(function.__name__), function))
 
 
-f16: Any = Word("f16")
-bf16: Any = Word("bf16")
-f32: Any = Word("f32")
-f64: Any = Word("f64")
-f8e4m3: Any = Word("f8e4m3")
-f8e5m2: Any = Word("f8e5m2")
-i8: Any = Word("i8")
-i32: Any = Word("i32")
-i64: Any = Word("i64")
-u8: Any = Word("u8")
-u16: Any = Word("u16")
-u32: Any = Word("u32")
-bool: Any = Word("bool")
-inf: Value = Word("inf")
+@declared
+def unroll(count: int, turns: range) -> range:
+    """In `for i in ph.unroll(4, range(..))`, puts `count` copies of the body in each iteration."""
+    return turns
+
+
+class DType(Word, Generic[Element]):
+    """An element type. Calling it converts a tile, or a scalar, which type checkers then take for an `Element`."""
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __call__(self, x: float, /) -> Element: ...
+        @overload
+        def __call__(self, x: Tile, /) -> Tile: ...
+        def __call__(self, x: Any, /) -> Any: ...
+
+
+f16: DType[float] = DType("f16")
+bf16: DType[float] = DType("bf16")
+f32: DType[float] = DType("f32")
+f64: DType[float] = DType("f64")
+f8e4m3: DType[float] = DType("f8e4m3")
+f8e5m2: DType[float] = DType("f8e5m2")
+i8: DType[int] = DType("i8")
+i32: DType[int] = DType("i32")
+i64: DType[int] = DType("i64")
+u8: DType[int] = DType("u8")
+u16: DType[int] = DType("u16")
+u32: DType[int] = DType("u32")
+bool: DType[builtins.bool] = DType("bool")
+inf = cast(float, Word("inf"))
 
 tensor: Any = ArrayType("tensor")
 """Device memory, as a parameter: `ph.tensor[ph.f32][M, N]`."""
@@ -47,9 +70,9 @@ var: Any = Word("var")
 
 class Axes:
     def __init__(self, group: str) -> None:
-        self.x: Value = Field(f"{group}.x")
-        self.y: Value = Field(f"{group}.y")
-        self.z: Value = Field(f"{group}.z")
+        self.x = cast(int, Field(f"{group}.x"))
+        self.y = cast(int, Field(f"{group}.y"))
+        self.z = cast(int, Field(f"{group}.z"))
 
 
 class Context:
@@ -57,12 +80,12 @@ class Context:
     """This CTA's position in the grid."""
     blocks = Axes("blocks")
     """The grid's size."""
-    threads: Value = Field("threads")
-    warps: Value = Field("warps")
-    lanes: Value = Field("lanes")
-    thread: Value = Field("thread")
-    warp: Value = Field("warp")
-    lane: Value = Field("lane")
+    threads = cast(int, Field("threads"))
+    warps = cast(int, Field("warps"))
+    lanes = cast(int, Field("lanes"))
+    thread = cast(int, Field("thread"))
+    warp = cast(int, Field("warp"))
+    lane = cast(int, Field("lane"))
 
 
 ctx = Context()

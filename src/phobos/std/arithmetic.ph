@@ -1,18 +1,36 @@
 // Arithmetic on scalars and tiles
 
+/// `a / b` rounded up, for positive integers.
 fn cdiv(a, b) = (a + b - 1) / b
+
+/// The multiple of `b` at or above `a`.
 fn round_up(a, b) = b * cdiv(a, b)
 
+/// `x * x`.
 fn square(x) = x * x
+
+/// `1 / x`.
 fn rcp(x) = 1.0 / x
+
+/// `x` raised to `lo`, then capped at `hi`.
 fn clamp(x, lo, hi) = min(max(x, lo), hi)
+
+/// `a + w * (b - a)`.
 fn lerp(a, b, w) = where(w < 0.5, a + w * (b - a), b - (1 - w) * (b - a))  // exact at both ends
+
+/// 2 to the `x`.
 fn exp2(x) = _exp2(x)
+
+/// The logarithm to base 2.
 fn log2(x) = _log2(x)
+
+/// -1, 0 or 1, as a float.
 fn sign(x) = where(x > 0, 1.0, where(x < 0, -1.0, x))
 
 // Near 0, the subtractions in these two would leave only rounding errors. Taylor's series takes over there.
 fn _expm1(x) = where(abs(x) < 0.03, x * (1.0 + x * (0.5 + x * 0.16666667)), exp(x) - 1.0)
+
+/// The error function.
 fn erf(x) = where(abs(x) < 0.25, x * _erf_near_zero(x * x), _signed_like(x, 1.0 - _erfc(x)))
 fn _signed_like(x, size) = where(x < 0, -size, size)
 fn _erf_near_zero(s) = 1.128379167 + s * (-0.376126389 + s * (0.112837917 - s * 0.026866171))

@@ -1,8 +1,9 @@
-// Matrix products and attention
+// Matmuls and attention
 //
 // `window` makes the part of a tensor that was passed, such as `K[head, :, :]`, mask its
 // slices as a whole tensor does. It costs nothing where the tensor's own edges do that.
 
+/// Adds the tile of `A @ B` at `[m0, n0]` to `acc`, `BK` columns of `A` at a time.
 fn matmul(acc, A, B, m0, n0, BK) {
   let left = window(A)
   let right = window(B)
@@ -11,6 +12,7 @@ fn matmul(acc, A, B, m0, n0, BK) {
   }
 }
 
+/// As `matmul`, with `B` transposed.
 fn matmul_t(acc, A, B, m0, n0, BK) {
   let left = window(A)
   let right = window(B)
@@ -19,16 +21,19 @@ fn matmul_t(acc, A, B, m0, n0, BK) {
   }
 }
 
+/// Fills the columns of `t` from `n` on.
 fn mask_cols(t, n, fill) {
   t = where(iota(-1) < n, t, _like(fill, t))
 }
 
+/// Makes `t[i, j]` hugely negative where `k0 + j > q0 + i`.
 fn causal_mask(t, q0, k0) {
   t = where(k0 + iota(-1) <= q0 + iota(-2), t, _like(-1.0e30, t))
 }
 
-fn online_softmax(acc, m, l, s, v) {
-  _absorb(acc, m, l, s, v, max(max(f32(m), _lowest()), rowmax(s)))
+/// One step of attention: folds the scores `s` and the values `v` into `acc`, `m` and `total`.
+fn online_softmax(acc, m, total, s, v) {
+  _absorb(acc, m, total, s, v, max(max(f32(m), _lowest()), rowmax(s)))
 }
 
 // A maximum of -inf would make NaNs of scores that are all masked.
@@ -42,6 +47,7 @@ fn _absorb(acc, m, l, s, v, top) {
   m = top
 }
 
+/// Sets `acc`, zero on entry, to `softmax(scale * q @ K.T) @ V`, `BC` keys at a time.
 fn attention(acc, q, K, V, scale, BR, BC) {
   let keys = window(K)
   let values = window(V)
@@ -58,12 +64,14 @@ fn attention(acc, q, K, V, scale, BR, BC) {
   acc /= where(l == 0, 1.0, l)  // a query that sees no key gives zeros
 }
 
+/// Rotates each pair of `x0` and `x1`.
 fn rope_pairs(x0, x1, cos, sin) {
   let first = x0 * cos - x1 * sin
   x1 = x1 * cos + x0 * sin
   x0 = first
 }
 
+/// Rotates the left half of each row of `x` with its right half.
 fn rope(x, cos, sin) {
   let half = extent(x, -1) / 2
   rope_pairs(x[:, : half], x[:, half :], cos, sin)

@@ -8,6 +8,7 @@ import inspect
 import math
 import numbers
 import operator
+import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -309,7 +310,7 @@ class ExpressionReader:
                 named[keyword.arg] = self.inner(keyword.value)
         if named or (isinstance(target, Helper) and target.definition.function.__defaults__):
             try:
-                bound = inspect.signature(getattr(target, "__wrapped__", lambda *args: None)).bind(*args, **named)
+                bound = _bind(getattr(target, "__wrapped__", lambda *args: None), args, named)
             except TypeError as error:
                 raise CompileError(span, f"`{self.text(node.func)}` cannot be called like this: {error}") from None
             if isinstance(target, Helper):
@@ -377,6 +378,19 @@ def _at(place: Any, value: Any) -> ast.expr:
     for part in ast.walk(node):
         ast.copy_location(part, place)
     return node
+
+
+def _bind(function: Callable[..., Any], args: list[Any], named: dict[str, Any]) -> inspect.BoundArguments:
+    """To the function's parameters, or to those of the first of its overloads that fits. Options are left out."""
+    errors = []
+    for form in typing.get_overloads(function) or [function]:
+        signature = inspect.signature(form)
+        positional = [found for found in signature.parameters.values() if found.kind != found.KEYWORD_ONLY]
+        try:
+            return signature.replace(parameters=positional).bind(*args, **named)
+        except TypeError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _listed(node: ast.expr) -> list[ast.expr]:

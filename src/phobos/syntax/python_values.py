@@ -26,7 +26,7 @@ class Word:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __call__(self, *args: Any, **named: Any) -> NoReturn:
+    def __call__(self, *args: Any, **named: Any) -> Any:
         raise Error(f"`{self!r}` means something only inside a `@ph.kernel` or a `@ph.fn`")
 
     def __repr__(self) -> str:

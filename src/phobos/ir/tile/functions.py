@@ -1,13 +1,18 @@
 """The functions of `tile.elementwise`. Each executor has one entry for every row of this table.
 
+A row with a `builtin` also declares that built-in to the checker, and its stub in `phobos.lang` is generated from it.
+
 Arithmetic is on `f32`, `f64`, `i8`, `i32` and `i64` only. Half-precision and unsigned values are
 converted first, which is how a statement keeps extra precision until it ends.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
 
 from phobos.dtypes import BOOL, DTYPES, F32, F64, I8, I32, I64, DType
 
@@ -23,30 +28,65 @@ class Function:
     arity: int
     dtypes: frozenset[DType]  # what the operands may be; all have one type, but for the condition of `select`
     result: Literal["same", "bool", "given"] = "same"
+    _: KW_ONLY
+    fold: Callable[..., Any] | None = None  # on float constants. Only an exact function has one.
+    keeps_integers: bool = False  # it takes floats, and an integer is its own result. Others convert it to `f32`.
+    builtin: str | None = None  # its name in the language, where it has one
+    doc: str = ""
 
 
 def _rows(names: str, function: Function) -> dict[str, Function]:
     return dict.fromkeys(names.split(), function)
 
 
+_ONLY_F32 = frozenset({F32})
+_FAST = "by the hardware's fast approximation"
+
+# The elementwise built-ins. Only the library sees a name that starts with `_`; the IR's name is without it.
+_BUILTINS = (
+    Function(1, _ONLY_F32, builtin="exp", doc=f"e to the `x`, {_FAST}."),
+    Function(1, _ONLY_F32, builtin="_exp2"),
+    Function(1, _ONLY_F32, builtin="log", doc=f"The natural logarithm, {_FAST}."),
+    Function(1, _ONLY_F32, builtin="_log2"),
+    Function(1, _ONLY_F32, builtin="tanh", doc=f"The hyperbolic tangent, {_FAST}."),
+    Function(1, _ONLY_F32, builtin="sin", doc=f"The sine, {_FAST}."),
+    Function(1, _ONLY_F32, builtin="cos", doc=f"The cosine, {_FAST}."),
+    Function(2, _ONLY_F32, builtin="pow", doc="`a` to the `b`, for a positive `a`."),
+    Function(1, FLOATS, builtin="sqrt", fold=np.sqrt, doc="The square root, which is approximate on `f32`."),
+    Function(1, FLOATS, builtin="rsqrt", doc="`1 / sqrt(x)`, which is approximate on `f32`."),
+    Function(
+        1, FLOATS, builtin="round", fold=np.rint, keeps_integers=True, doc="The nearest whole number, ties to even."
+    ),
+    Function(1, FLOATS, builtin="floor", fold=np.floor, keeps_integers=True, doc="The whole number at or below `x`."),
+    Function(1, FLOATS, builtin="ceil", fold=np.ceil, keeps_integers=True, doc="The whole number at or above `x`."),
+    Function(1, NUMBERS, builtin="abs", fold=np.abs, doc="The magnitude of a float or an integer."),
+    Function(2, NUMBERS, builtin="min", fold=np.fmin, doc="The smaller of two values, ignoring a NaN."),
+    Function(2, NUMBERS, builtin="max", fold=np.fmax, doc="The larger of two values, ignoring a NaN."),
+)
+
 FUNCTIONS: dict[str, Function] = {
     "copy": Function(1, ANY),  # broadcasts a scalar or a tile to the result's shape
     "select": Function(3, ANY),
     "convert": Function(1, ANY - {BOOL}, "given"),  # as the language's conversions
     "bitcast": Function(1, ANY - {BOOL}, "given"),
-    # Integer `div` truncates. `rem` has the sign of its left side, on floats too. `min` and `max` ignore one NaN.
-    **_rows("add sub mul div rem min max", Function(2, NUMBERS)),
-    **_rows("neg abs", Function(1, NUMBERS)),
-    **_rows("lt le gt ge", Function(2, NUMBERS, "bool")),
-    **_rows("eq ne", Function(2, NUMBERS | {BOOL}, "bool")),
+    "add": Function(2, NUMBERS, fold=np.add),
+    "sub": Function(2, NUMBERS, fold=np.subtract),
+    "mul": Function(2, NUMBERS, fold=np.multiply),
+    "div": Function(2, NUMBERS, fold=np.divide),  # on integers it truncates
+    "rem": Function(2, NUMBERS, fold=np.fmod),  # has the sign of its left side, on floats too
+    "neg": Function(1, NUMBERS, fold=np.negative),
+    "lt": Function(2, NUMBERS, "bool", fold=np.less),
+    "le": Function(2, NUMBERS, "bool", fold=np.less_equal),
+    "gt": Function(2, NUMBERS, "bool", fold=np.greater),
+    "ge": Function(2, NUMBERS, "bool", fold=np.greater_equal),
+    "eq": Function(2, NUMBERS | {BOOL}, "bool", fold=np.equal),
+    "ne": Function(2, NUMBERS | {BOOL}, "bool", fold=np.not_equal),
     **_rows("and or xor", Function(2, INTEGERS | {BOOL})),
     "not": Function(1, INTEGERS | {BOOL}),
     **_rows("shl shr", Function(2, INTEGERS)),  # `shr` keeps the sign
     "popcount": Function(1, frozenset({I32})),
     # `a - b` without wrapping, as an `i32` that stops at FARTHEST on either side. Positions are compared through it.
     "distance": Function(2, frozenset({I64}), "given"),
-    **_rows("round floor ceil sqrt rsqrt", Function(1, FLOATS)),
-    **_rows("exp exp2 log log2 tanh sin cos", Function(1, frozenset({F32}))),
-    "pow": Function(2, frozenset({F32})),
     "fma": Function(3, FLOATS),
+    **{function.builtin.removeprefix("_"): function for function in _BUILTINS if function.builtin},
 }

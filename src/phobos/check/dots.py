@@ -1,4 +1,4 @@
-"""`dot` and `dot_t`: the type that their operands are brought to, and the type of their sum."""
+"""`dot` and `dot_t`: the type that their operands are brought to, and the type of their accumulator."""
 
 from __future__ import annotations
 
@@ -42,44 +42,44 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def product(call: Call, transposed: bool) -> Value:
+def dot(call: Call, transposed: bool) -> Value:
     cx, a, b = call.cx, call.tile(0), call.tile(1)
     check_number(cx, a, str(call))
     check_number(cx, b, str(call))
     dtype, tf32 = _operand_type(cx, a, b)
     if dtype.bits < 32 or tf32:
         cx.needs_wide_index()
-    left, rows, depth = call.matrix(Operand(settle(cx, a.value), a.span), dtype)
+    left, rows, k = call.matrix(Operand(settle(cx, a.value), a.span), dtype)
     right, b_rows, b_cols = call.matrix(Operand(settle(cx, b.value), b.span), b.value.dtype if dtype.is_fp8 else dtype)
     if dtype == F32 and not tf32 and not exact_operand_type(left.ssa, right.ssa):
         _warn_if_mixed(cx, a, b)
-    b_depth, cols = (b_cols, b_rows) if transposed else (b_rows, b_cols)
-    if depth != b_depth:
+    b_k, cols = (b_cols, b_rows) if transposed else (b_rows, b_cols)
+    if k != b_k:
         help = None
-        if depth == cols:
+        if k == cols:
             help = "`dot` takes its right side as it is" if transposed else "`dot_t` transposes its right side"
-        has, other = _counted(depth, "column"), _counted(b_depth, "column" if transposed else "row")
+        has, other = _counted(k, "column"), _counted(b_k, "column" if transposed else "row")
         raise cx.error(f"{a} has {has} but {b} has {other}", help)
     views.check_tile_size(cx, (rows, cols))
-    total = F32 if dtype.is_narrow else I32 if dtype == I8 else dtype
+    acc = F32 if dtype.is_narrow else I32 if dtype == I8 else dtype
     second = cx.builder.transpose(right.ssa) if transposed else right.ssa
     return Computed(
-        total, total, (rows, cols), cx.builder.dot(left.ssa, second, cx.builder.fill(0, total, (rows, cols)), tf32)
+        acc, acc, (rows, cols), cx.builder.dot(left.ssa, second, cx.builder.fill(0, acc, (rows, cols)), tf32)
     )
 
 
 def accumulated(cx: Context, target: Variable, value: Value) -> Computed | None:
-    """`target + dot(a, b)` with the sum kept in `f16`, if all three are `f16`."""
+    """`target + dot(a, b)` with the accumulator in `f16`, if all three are `f16`."""
     if target.dtype != F16 or not isinstance(value, Mapped) or value.fn != "add":
         return None
     for old, new in value.args, value.args[::-1]:
         stored = old.args[0] if isinstance(old, Mapped) and old.fn == "convert" else None
         if not (isinstance(stored, Computed) and stored.ssa is target.ssa and isinstance(new, Computed)):
             continue
-        dot = new.ssa.owner
-        if not isinstance(dot, ops.DotOp) or dot is not cx.builder.block.last_op:  # it is not this statement's
+        op = new.ssa.owner
+        if not isinstance(op, ops.DotOp) or op is not cx.builder.block.last_op:  # it is not this statement's
             continue
-        if dtype_of(dot.a) == F16 and len(target.shape) == 2 and new.shape == target.shape:
-            cx.builder.location = dot.location
-            return Computed(F16, F16, target.shape, cx.builder.dot(dot.a, dot.b, target.ssa))
+        if dtype_of(op.a) == F16 and len(target.shape) == 2 and new.shape == target.shape:
+            cx.builder.location = op.location
+            return Computed(F16, F16, target.shape, cx.builder.dot(op.a, op.b, target.ssa))
     return None
