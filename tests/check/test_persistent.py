@@ -127,9 +127,9 @@ def test_where_scratch_is_held(attribute, body, is_shared):
     [
         ("", "var T: tensor<f32>[4]", "only a `@persistent` kernel can declare a tensor"),
         ("", "grid_barrier()", "needs a `@persistent` kernel"),
-        ("@persistent", "var T: tensor<f32>[4] = 0.0", "scratch is declared without a value"),
+        ("@persistent", "var T: tensor<f32>[4] = 0.0", "a workspace is declared without a value"),
         ("@persistent", "var T: tensor<f32>[I[0]]", "the launcher cannot compute `I[0]`"),
-        (f"@persistent @shared(S) {MARK}", "var T: tensor<f32>[4]", "no scratch called `S`"),
+        (f"@persistent @shared(S) {MARK}", "var T: tensor<f32>[4]", "no workspace called `S`"),
         (
             f"@persistent @shared(T) {MARK}",
             "var T: tensor<f32>[4] | T[ctx.block.x] = 1.0",

@@ -144,9 +144,9 @@ def test_a_warning_reaches_python_and_the_commands_and_can_be_fatal(file, capsys
 def test_run_shows_warnings_and_can_make_them_fatal(file, capsys):
     words = ["run", file("kernel k(X: tensor<f32>[N]) {\n  X[0 :+ 1] = rowsum(X[0 :+ 8] + 1.0)\n}"), "N=3", "--grid=1"]
     assert main([*words, "--device", "cpu"]) == 0
-    assert "k.ph:2:15: warning: the zero filler" in capsys.readouterr().err
+    assert "k.ph:2:15: warning: the out-of-bounds fill" in capsys.readouterr().err
     assert main([*words, "--device", "cpu", "-Werror"]) == 1
-    assert "k.ph:2:15: error: the zero filler" in capsys.readouterr().err
+    assert "k.ph:2:15: error: the out-of-bounds fill" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("local_bytes", [0, 24])

@@ -71,7 +71,7 @@ def test_tensorcore(word, rounding):
         ("@autotune(T in [1]) @const(T = 1)", "declared twice"),
         ("@index_bits(16)", "32 or 64"),
         ("@tensorcore(fast)", "takes one of"),
-        ("@pipeline(maybe)", "`on`, `off` or a depth"),
+        ("@pipeline(maybe)", "`on`, `off` or a count of stages"),
         ("@persistent(0)", "at least 1"),
         ("@shared(T) @global(T)", "both"),
         ("@types(T in [half])", "write `f16`"),

@@ -37,7 +37,7 @@ class NeedsWideIndex(Exception):
 class Flow:
     """What has not been left yet. All three hold wherever a statement starts."""
 
-    turn: Flag = True
+    iteration: Flag = True
     loop: Flag = True
     kernel: Flag = True
 
@@ -88,7 +88,7 @@ class Context:
         self.same_in_warp: set[SSAValue] = set()  # the results of folds
         self.runs: dict[Hashable, list[SSAValue]] = {}  # the last reading of each
         self.guards: set[Operation] = set()  # the branches around statements that follow a jump
-        self.scratch: dict[str, Scratch] = {}
+        self.workspaces: dict[str, Scratch] = {}
         self.requirements: list[Requirement] = []
         self.barrier_words: SSAValue | None = None
 
@@ -189,7 +189,9 @@ class Context:
         if constant.misfit:
             text = constant.misfit.span.text
             fault = "too small" if constant.number == 0 else "too large"
-            help = "a literal keeps its digits only beside an `f64`" + ("; infinity is `inf`" * bool(constant.number))
+            help = "a literal keeps its digits only beside an `f64`"
+            if constant.number:
+                help += "; infinity is `inf`"
             raise constant.misfit.error(f"`{text}` is {fault} for an `f32`", help)
         return constant.number
 

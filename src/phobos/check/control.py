@@ -73,12 +73,12 @@ def branch(cx: Context, arms: Sequence[tree.Arm], otherwise: tree.Block) -> None
 def unless_left(cx: Context, rest: tree.Block) -> None:
     """Runs `rest` if the statement before it did not jump."""
     flow = cx.flow
-    assert not isinstance(flow.turn, bool)
+    assert not isinstance(flow.iteration, bool)
 
     def stay_left() -> None:
-        cx.flow = Flow(False, *(False if flag is flow.turn else flag for flag in (flow.loop, flow.kernel)))
+        cx.flow = Flow(False, *(False if flag is flow.iteration else flag for flag in (flow.loop, flow.kernel)))
 
-    _fork(cx, flow.turn, _in_reach(cx, rest), rest, stay_left)
+    _fork(cx, flow.iteration, _in_reach(cx, rest), rest, stay_left)
     if isinstance(guard := cx.builder.block.last_op, scf.IfOp):
         cx.guards.add(guard)
 
@@ -98,7 +98,7 @@ def _fork(
         cx.flow = Flow()
         with cx.builder.inside(block):
             side()
-        outcomes.append([*(variable.ssa for variable in variables), cx.flow.turn, cx.flow.loop, cx.flow.kernel])
+        outcomes.append([*(variable.ssa for variable in variables), cx.flow.iteration, cx.flow.loop, cx.flow.kernel])
     cx.branches -= 1
     cx.at(site)
 
@@ -115,9 +115,9 @@ def _fork(
                 cx.builder.finish(*values)
         op = cx.builder.insert(scf.IfOp(test, [value.type for value in values], Region(blocks[0]), Region(blocks[1])))
         merged.update(zip(carried, op.results, strict=True))
-    *after, turn, loop, kernel = (merged[pair] for pair in pairs)
+    *after, iteration, loop, kernel = (merged[pair] for pair in pairs)
     _set(variables, [_flag(cx, value) for value in after])
-    cx.flow = Flow(turn, loop, kernel)
+    cx.flow = Flow(iteration, loop, kernel)
 
 
 def _set(variables: Sequence[Variable], values: Sequence[SSAValue]) -> None:
@@ -127,7 +127,7 @@ def _set(variables: Sequence[Variable], values: Sequence[SSAValue]) -> None:
 
 @dataclass
 class _Body:
-    """One turn of a loop, not yet ended. The block's last arguments are the variables that the turn changes."""
+    """One iteration of a loop, not yet ended. The block's last arguments are the variables that it changes."""
 
     block: Block
     variables: list[Variable]
@@ -150,7 +150,9 @@ def _drop(block: Block, args: Sequence[SSAValue], values: Sequence[SSAValue], ke
             block.erase_arg(next(own for own in block.args if own is arg))
 
 
-def _turn(cx: Context, block: Block, reached: list[Variable], body: tree.Block, names: dict[str, Binding]) -> _Body:
+def _iteration(
+    cx: Context, block: Block, reached: list[Variable], body: tree.Block, names: dict[str, Binding]
+) -> _Body:
     site, before = cx.site, _enter(reached, block)
     args = [variable.ssa for variable in reached]
     cx.loops += 1
@@ -186,7 +188,7 @@ def counted_loop(cx: Context, loop: tree.For) -> None:
     copies = constant_integer(cx, expressions.evaluate(cx, loop.unroll), "the count of `unroll`") if loop.unroll else 1
     if loop.unroll and not 1 <= copies <= MAX_UNROLL:
         raise cx.error(f"the count of `unroll` must be from 1 to {MAX_UNROLL}, not {copies}", span=loop.unroll.span)
-    # A loop that is unrolled has one more copy, for the turns that are left over.
+    # A loop that is unrolled has one more copy, for the iterations that are left over.
     outer, cx.copies = cx.copies, cx.copies * (copies + 1 if copies > 1 else 1)
     if loop.unroll and cx.copies > MAX_COPIES:
         message = f"this and the loops around it make {cx.copies:,} copies, and the limit is {MAX_COPIES:,}"
@@ -195,11 +197,14 @@ def counted_loop(cx: Context, loop: tree.For) -> None:
     bounds = [cx.ssa(bound) for bound in (low, high, step)]
     block = Block(arg_types=[value_type(cx.index)])
     counter = Binding(cx.scalar(block.args[0]), loop.name.span, "a loop's variable")
-    body = _turn(cx, block, _in_reach(cx, loop.body), loop.body, {loop.name.name: counter})
+    body = _iteration(cx, block, _in_reach(cx, loop.body), loop.body, {loop.name.name: counter})
     cx.copies = outer
     if body.flow.loop is not True:
         if copies > 1:
-            message, help = "this loop is not unrolled, because it may end early", "skip the turns with an `if` instead"
+            message, help = (
+                "this loop is not unrolled, because it may end early",
+                "skip the iterations with an `if` instead",
+            )
             cx.remarks.append(Remark(cx.site.span, "unroll", message, help, "note"))
         return _counted_while(cx, body, *bounds)
     with cx.builder.inside(block):
@@ -211,9 +216,9 @@ def counted_loop(cx: Context, loop: tree.For) -> None:
 
 
 def _counted_while(cx: Context, body: _Body, low: SSAValue, high: SSAValue, step: SSAValue) -> None:
-    """It carries the count of turns, so that the passes see the counter as `low + turns * step`."""
-    build, block, turns = cx.builder, body.block, body.block.args[0]
-    uses = list(turns.uses)
+    """It carries the count of iterations, so that the passes see the counter as `low + iterations * step`."""
+    build, block, iterations = cx.builder, body.block, body.block.args[0]
+    uses = list(iterations.uses)
     # Another iteration follows while `counter < last`. Unlike `counter + step < high`, that cannot wrap.
     lowest = cx.ssa(-(2 ** (cx.index.bits - 1)))
     last = build.elementwise("sub", build.elementwise("max", high, build.elementwise("add", lowest, step)), step)
@@ -221,13 +226,13 @@ def _counted_while(cx: Context, body: _Body, low: SSAValue, high: SSAValue, step
         last = build.elementwise("select", build.elementwise("gt", step, cx.ssa(0)), last, lowest)
     with build.inside(block):
         build.anchor = block.first_op
-        counter = build.elementwise("add", low, build.elementwise("mul", turns, step))
+        counter = build.elementwise("add", low, build.elementwise("mul", iterations, step))
     for use in uses:
         use.operation.operands[use.index] = counter
-    body.lasts = [counter if value is turns else value for value in body.lasts]
+    body.lasts = [counter if value is iterations else value for value in body.lasts]
     with build.inside(block):
         goes_on = build.elementwise("and", _flag(cx, body.flow.loop), build.elementwise("lt", counter, last))
-        lasts = [build.elementwise("add", turns, cx.ssa(1)), *body.lasts]
+        lasts = [build.elementwise("add", iterations, cx.ssa(1)), *body.lasts]
     firsts = [cx.ssa(0), *body.firsts]
     before = Block(arg_types=[value.type for value in firsts])
     results = _while(cx, body, before, firsts, lasts, (build.elementwise("lt", low, high), goes_on), None)
@@ -242,7 +247,7 @@ def while_loop(cx: Context, loop: tree.While) -> None:
         test = cx.ssa(_test(cx, loop.condition, "`while`"))
     _set(reached, values)
     cx.at(loop.span)
-    body = _turn(cx, Block(), reached, loop.body, {})
+    body = _iteration(cx, Block(), reached, loop.body, {})
     changed = [variable in body.variables for variable in reached]
     test = next(
         (value for arg, value, moves in zip(args, values, changed, strict=True) if arg is test and not moves), test
@@ -267,7 +272,7 @@ def _while(
 ) -> list[SSAValue]:
     """Ends both blocks of an `scf.while`, and gives the final values of `firsts`.
 
-    It turns while `going` (at first, and after each turn) and then `test` hold.
+    It repeats while `going` (at first, and after each iteration) and then `test` hold.
     """
     build, count, boolean = cx.builder, len(firsts), value_type(BOOL)
     if returns := body.flow.kernel is not True:

@@ -6,7 +6,7 @@ from phobos.check import views
 from phobos.check.arithmetic import Operand, check_number, settle, wider
 from phobos.check.calls import Call
 from phobos.check.context import Context
-from phobos.check.values import Computed, Mapped, Value, Variable
+from phobos.check.values import Computed, Mapped, Value, Variable, counted
 from phobos.dtypes import BF16, DTYPES, F16, F32, F64, I8, I32, DType
 from phobos.ir.narrowing import exact_operand_type
 from phobos.ir.tile import ops
@@ -34,12 +34,8 @@ def _warn_if_mixed(cx: Context, a: Operand, b: Operand) -> None:
     left, right = a.value.dtype, b.value.dtype
     if left != right:
         half = next((side for side in (left, right) if side.is_half), F16)
-        message = f"this product runs on the FMA units: {a} is {left} and {b} is {right}"
+        message = f"this dot runs on the FMA units: {a} is {left} and {b} is {right}"
         cx.warn(cx.site, "product", message, f"for tensor cores, convert both to {half}, or add `@tensorcore`")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def dot(call: Call, transposed: bool) -> Value:
@@ -58,7 +54,7 @@ def dot(call: Call, transposed: bool) -> Value:
         help = None
         if k == cols:
             help = "`dot` takes its right side as it is" if transposed else "`dot_t` transposes its right side"
-        has, other = _counted(k, "column"), _counted(b_k, "column" if transposed else "row")
+        has, other = counted(k, "column"), counted(b_k, "column" if transposed else "row")
         raise cx.error(f"{a} has {has} but {b} has {other}", help)
     views.check_tile_size(cx, (rows, cols))
     acc = F32 if dtype.is_narrow else I32 if dtype == I8 else dtype

@@ -51,8 +51,8 @@ def popcount(call: Call) -> Value:
 
 def conversion(dtype: DType, call: Call) -> Value:
     operand = call[0]
-    is_product = isinstance(operand.value, Mapped) and operand.value.wide and operand.value.fn == "mul"
-    if dtype == I64 and is_product and not call.cx.in_library:
+    is_multiplied = isinstance(operand.value, Mapped) and operand.value.wide and operand.value.fn == "mul"
+    if dtype == I64 and is_multiplied and not call.cx.in_library:
         help = "convert the tile before it is multiplied, as in `i64(t) * n`"
         call.cx.warn(call.cx.site, "overflow", f"{operand} is an `i32` tile, which wraps before it is converted", help)
     value = assignable(call.cx, replace(operand, value=settle(call.cx, operand.value)), dtype)

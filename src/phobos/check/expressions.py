@@ -64,7 +64,8 @@ def resolve(cx: Context, expr: tree.Expr) -> Entity:
     result = call(cx, expr)
     if result is None:
         help = "call it as a statement of its own"
-        help += f"; {habits.FUNCTION_VALUE}" * (expr.callee.name in cx.program.functions)
+        if expr.callee.name in cx.program.functions:
+            help += f"; {habits.FUNCTION_VALUE}"
         raise cx.error(f"`{expr.callee.name}` gives no value", help, expr.span)
     return result
 

@@ -9,7 +9,7 @@ from phobos.check.arithmetic import Operand, assignable, calculate, convert, int
 from phobos.check.calls import Call
 from phobos.check.context import site_of
 from phobos.check.synchronization import barrier
-from phobos.check.values import Binding, Constant, Function, Scalar, Value, View, describe, shape_text
+from phobos.check.values import Binding, Constant, Function, Scalar, Value, View, counted, describe, shape_text
 from phobos.dtypes import I32
 from phobos.ir.walking import access_of
 
@@ -22,7 +22,7 @@ def generate(call: Call) -> Value:
     if not isinstance(function, Function):
         raise cx.error(f"`generate` takes a `fn`, but {call.text(0)} is {describe(function)}")
     if (count := len(function.definition.parameters)) != 2:
-        raise cx.error(f"`generate` calls `f(row, unit)`, but {call.text(0)} has {count} parameter{'s' * (count != 1)}")
+        raise cx.error(f"`generate` calls `f(row, unit)`, but {call.text(0)} has {counted(count, 'parameter')}")
     _, dtype, (rows, cols) = cx.declaring
     per_unit = 4 if dtype.bits == 8 else 1
     if cols % per_unit:

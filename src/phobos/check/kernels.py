@@ -11,7 +11,7 @@ from xdsl.dialects import func
 from xdsl.ir import Region
 from xdsl.traits import Pure
 
-from phobos.check import persistent, scratch, statements, uniformity, views
+from phobos.check import persistent, statements, uniformity, views, workspaces
 from phobos.check.arithmetic import as_index
 from phobos.check.constants import literal
 from phobos.check.context import Context
@@ -60,14 +60,14 @@ def check_kernel(
     uniformity.enforce(cx, uniformity.infer(cx))
     if facts.persistent or facts.grid_barriers or facts.placements:
         marks = persistent.differing(cx)
-        scratch.place(cx, marks)
+        workspaces.place(cx, marks)
         persistent.place_meetings(cx, marks)
     uniformity.check_barriers(cx)
     promote(cx.body)
     _warn_of_narrowed_parameters(cx, definition)
     cx.at(definition.span)
-    if words := cx.scratch.pop(BARRIER_WORDS, None):
-        cx.scratch[BARRIER_WORDS] = {**words, "zeroed": True}
+    if words := cx.workspaces.pop(BARRIER_WORDS, None):
+        cx.workspaces[BARRIER_WORDS] = {**words, "zeroed": True}
     function = func.FuncOp(name, ([arg.type for arg in cx.body.args], []), Region(cx.body))
     function.location = cx.builder.location
     _drop_unused(function)
@@ -90,7 +90,7 @@ def check_kernel(
         remarks=[*facts.warnings, *cx.remarks],
         persistent=facts.persistent,
         blocks=facts.blocks,
-        scratch=tuple(cx.scratch.values()),
+        scratch=tuple(cx.workspaces.values()),
     )
 
 

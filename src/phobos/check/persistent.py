@@ -142,7 +142,7 @@ class _Meetings:
         return pending | frozenset(touches)
 
     def loop(self, loop: Operation, pending: Pending, may_meet: bool) -> Pending:
-        """What came before is waited for once, before the loop. Then turns run until one leaves nothing new."""
+        """What came before is waited for once, before the loop. Then iterations run until one leaves nothing new."""
         touches = [access for access in accesses_in(loop) if memory_of(access.root).space == "global"]
         inside = [op for op in loop.walk() if op is not loop]
         meets = any(isinstance(op, threads.GridBarrierOp) or op in self.planned for op in inside)

@@ -55,7 +55,7 @@ def _forward(block: Block) -> None:
 
 
 def _carry(loop: scf.ForOp, buffer: SSAValue) -> scf.ForOp:
-    """The loop that carries the buffer's tile, if each turn only loads and stores all of it."""
+    """The loop that carries the buffer's tile, if each iteration only loads and stores all of it."""
     body = loop.body.block
     uses = [access.op for access in accesses_in(loop) if access.root is buffer]
     if loop.is_ancestor(buffer.owner) or not all(_is_whole(op) and op.parent is body for op in uses):

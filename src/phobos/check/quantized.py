@@ -1,4 +1,4 @@
-"""`dequant`, and the products of quantized activations and weights."""
+"""`dequant`, and the matmuls of quantized activations and weights."""
 
 from __future__ import annotations
 

@@ -24,7 +24,8 @@ def require(cx: Context, given: Value | Size, wanted: Value | Size, message: str
     if left is not None and right is not None:
         span = cx.site.span
         found = Requirement(given=left, wanted=right, message=f"{span.source.name}:{span.line}: {message}")
-        cx.requirements += [found] * (found not in cx.requirements)
+        if found not in cx.requirements:
+            cx.requirements.append(found)
         return
     shown = [word if form.terms else form.constant for word, form in zip(words, forms, strict=True)]
     text = StringAttr(filled(message, *shown))
@@ -52,7 +53,7 @@ def formula_of(cx: Context, value: SSAValue, with_grid: bool = False) -> Formula
     def quotient(_: SSAValue, left: Formula, right: Formula) -> Formula | None:
         if isinstance(right, int) and right > 0:
             return ["div", left, right]
-        # Scratch has no other way to be sized. An empty tensor's extent must not stop the launcher.
+        # A workspace has no other way to be sized. An empty tensor's extent must not stop the launcher.
         return ["div", left, ["max", right, 1]] if with_grid else None
 
     return to_formula(value, leaf, quotient)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from xdsl.ir import Operation
 
-from phobos.check import control, expressions, functions, places, scratch, tiles, views
+from phobos.check import control, expressions, functions, places, tiles, views, workspaces
 from phobos.check.arithmetic import Operand, constant_integer, readable
 from phobos.check.context import Context
 from phobos.check.values import Binding, Computed, Constant, Entity, Variable, View, is_place
@@ -21,8 +21,8 @@ def run(cx: Context, statements: tree.Block) -> None:
     """In the current scope. Whatever follows a statement that may jump runs under one test."""
     for position, statement in enumerate(statements):
         _statement(cx, statement)
-        if cx.flow.turn is not True:
-            if cx.flow.turn is not False and statements[position + 1 :]:
+        if cx.flow.iteration is not True:
+            if cx.flow.iteration is not False and statements[position + 1 :]:
                 control.unless_left(cx, statements[position + 1 :])
             return
 
@@ -96,7 +96,7 @@ def _type(cx: Context, declared: tree.Type) -> tuple[DType, tuple[int, ...]]:
 def _declared(cx: Context, statement: tree.Declare) -> Entity:
     name, key = statement.name.name, id(statement)
     if statement.type and statement.type.kind == "tensor":
-        return scratch.declare(cx, statement, statement.type, _element_type(cx, statement.type))
+        return workspaces.declare(cx, statement, statement.type, _element_type(cx, statement.type))
     declared = _type(cx, statement.type) if statement.type else None
     if statement.value is None:
         assert declared

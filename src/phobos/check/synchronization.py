@@ -17,7 +17,7 @@ from phobos.ir.builder import Builder
 from phobos.ir.tile import threads
 from phobos.ir.types import value_type
 
-BARRIER_WORDS = "grid barrier"  # the name of the launcher's scratch, which no program can spell
+BARRIER_WORDS = "grid barrier"  # the name of the launcher's workspace, which no program can spell
 
 
 def _marks(*names: str) -> dict[str, Attribute]:
@@ -56,10 +56,12 @@ def _atomic(call: Call, kind: str, view: View, marks: Sequence[str]) -> Value | 
     offsets = _unravel(call, view, call.integer(1, "the position"))
     values = [cx.ssa(assignable(cx, call.scalar(position), view.dtype)) for position in range(2, len(call))]
     gives = kind != "store" and not (kind in ("add", "max") and call.is_statement)
+    if kind != "load":
+        marks = [*marks, "atomic"]
     op = threads.AtomicOp.build(
         operands=[view.memory, offsets, values],
-        result_types=[[value_type(view.dtype)] * gives],
-        attributes={"kind": StringAttr(kind), **_marks(*marks, *["atomic"] * (kind != "load"))},
+        result_types=[[value_type(view.dtype)] if gives else []],
+        attributes={"kind": StringAttr(kind), **_marks(*marks)},
     )
     cx.builder.insert(op)
     return as_index(cx, cx.scalar(op.old[0])) if gives else None
@@ -104,7 +106,7 @@ def meet(builder: Builder, memory: SSAValue, arrivals: Sequence[SSAValue], round
 def meet_on_launchers_words(cx: Context) -> None:
     if cx.barrier_words is None:
         with cx.at_start():
-            cx.barrier_words = views.scratch(cx, BARRIER_WORDS, I32, (2, 1), [2, 1]).memory
+            cx.barrier_words = views.workspace(cx, BARRIER_WORDS, I32, (2, 1), [2, 1]).memory
     meet(cx.builder, cx.barrier_words, [cx.ssa(0), cx.ssa(0)], [cx.ssa(1), cx.ssa(0)])
 
 

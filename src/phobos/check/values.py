@@ -166,6 +166,10 @@ def shape_text(shape: tuple[Size, ...]) -> str:
     return f"[{', '.join(map(size_text, shape))}]"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def describe(entity: Entity) -> str:
     """As in "`x` is ..."."""
     if isinstance(entity, Function | DType | str):

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 
 from phobos.check.arithmetic import apply, as_index, calculate
 from phobos.check.context import Context
-from phobos.check.values import Computed, Constant, Scalar, Size, Value, View, Window, shape_text
+from phobos.check.values import Computed, Constant, Scalar, Size, Value, View, Window, counted, shape_text
 from phobos.contract import Formula
 from phobos.diagnostics import DoesNotFit, Span
 from phobos.dtypes import DType
@@ -65,13 +65,13 @@ def allocate(cx: Context, dtype: DType, shape: Sequence[int], name: str, value: 
     return view
 
 
-def scratch(cx: Context, name: str, dtype: DType, shape: tuple[int | str, ...], sizes: list[Formula]) -> View:
+def workspace(cx: Context, name: str, dtype: DType, shape: tuple[int | str, ...], sizes: list[Formula]) -> View:
     """A dense tensor that the launcher allocates. It computes the extents in `shape` from `sizes`."""
     strides: list[Formula] = [1]
     for size in sizes[:0:-1]:
         inner = strides[0]
         strides.insert(0, size * inner if isinstance(size, int) and isinstance(inner, int) else ["mul", size, inner])
-    cx.scratch[name] = {"name": name, "dtype": dtype.name, "shape": sizes, "strides": strides}
+    cx.workspaces[name] = {"name": name, "dtype": dtype.name, "shape": sizes, "strides": strides}
     kind = MemoryType(Memory(shape, dtype, "global"))
     return whole(cx, cx.builder.make(threads.ScratchOp, (), [kind], tensor=StringAttr(name)).result, name)
 
@@ -100,10 +100,8 @@ def padded(cx: Context, shape: tuple[Size, ...], cuts: Sequence[Cut], name: str)
     missing = len(shape) - len(cuts)
     if missing < 0 or any(size != 1 for size in shape[:missing]):
         axes = f"{len(shape)} {'axis' if len(shape) == 1 else 'axes'}"
-        given = f"{len(cuts)} subscript{'s' * (len(cuts) != 1)}"
-        raise cx.error(
-            f"`{name}` has {axes}, {shape_text(shape)}, but {given}", "`:` takes a whole axis" * (missing > 0) or None
-        )
+        help = "`:` takes a whole axis" if missing > 0 else None
+        raise cx.error(f"`{name}` has {axes}, {shape_text(shape)}, but {counted(len(cuts), 'subscript')}", help)
     return [Cut(cuts[0].span, cx.integer(0), is_point=True)] * missing + list(cuts)
 
 

@@ -380,6 +380,38 @@ def erf(*args: Any, **named: Any) -> Any:
     """The error function."""
 
 @declared
+def matmul(acc: Tile, A: Tile, B: Tile, m0: int, n0: int, BK: int) -> None:
+    """Adds the tile of `A @ B` at `[m0, n0]` to `acc`, `BK` columns of `A` at a time."""
+
+@declared
+def matmul_t(acc: Tile, A: Tile, B: Tile, m0: int, n0: int, BK: int) -> None:
+    """As `matmul`, with `B` transposed."""
+
+@declared
+def mask_cols(t: Value, n: Value, fill: Value) -> None:
+    """Fills the columns of `t` from `n` on."""
+
+@declared
+def causal_mask(t: Value, q0: Value, k0: Value) -> None:
+    """Makes `t[i, j]` hugely negative where `k0 + j > q0 + i`."""
+
+@declared
+def online_softmax(acc: Value, m: Value, total: Value, s: Tile, v: Tile) -> None:
+    """One step of attention: folds the scores `s` and the values `v` into `acc`, `m` and `total`."""
+
+@declared
+def attention(acc: Tile, q: Tile, K: Tile, V: Tile, scale: Value, BR: int, BC: int) -> None:
+    """Sets `acc`, zero on entry, to `softmax(scale * q @ K.T) @ V`, `BC` keys at a time."""
+
+@declared
+def rope_pairs(x0: Value, x1: Value, cos: Value, sin: Value) -> None:
+    """Rotates each pair of `x0` and `x1`."""
+
+@declared
+def rope(x: Tile, cos: Value, sin: Value) -> None:
+    """Rotates the left half of each row of `x` with its right half."""
+
+@declared
 def softmax(t: Tile) -> None:
     """Replaces each row of `t` with its softmax."""
 
@@ -426,38 +458,6 @@ def quantize_i8(q: Value, s: Value, x: Value) -> None:
 @declared
 def dequantize_i8(x: Value, q: Value, s: Value) -> None:
     """Writes `q * s` to `x`."""
-
-@declared
-def matmul(acc: Tile, A: Tile, B: Tile, m0: int, n0: int, BK: int) -> None:
-    """Adds the tile of `A @ B` at `[m0, n0]` to `acc`, `BK` columns of `A` at a time."""
-
-@declared
-def matmul_t(acc: Tile, A: Tile, B: Tile, m0: int, n0: int, BK: int) -> None:
-    """As `matmul`, with `B` transposed."""
-
-@declared
-def mask_cols(t: Value, n: Value, fill: Value) -> None:
-    """Fills the columns of `t` from `n` on."""
-
-@declared
-def causal_mask(t: Value, q0: Value, k0: Value) -> None:
-    """Makes `t[i, j]` hugely negative where `k0 + j > q0 + i`."""
-
-@declared
-def online_softmax(acc: Value, m: Value, total: Value, s: Tile, v: Tile) -> None:
-    """One step of attention: folds the scores `s` and the values `v` into `acc`, `m` and `total`."""
-
-@declared
-def attention(acc: Tile, q: Tile, K: Tile, V: Tile, scale: Value, BR: int, BC: int) -> None:
-    """Sets `acc`, zero on entry, to `softmax(scale * q @ K.T) @ V`, `BC` keys at a time."""
-
-@declared
-def rope_pairs(x0: Value, x1: Value, cos: Value, sin: Value) -> None:
-    """Rotates each pair of `x0` and `x1`."""
-
-@declared
-def rope(x: Tile, cos: Value, sin: Value) -> None:
-    """Rotates the left half of each row of `x` with its right half."""
 
 @overload
 def hash32(x: int) -> int: ...

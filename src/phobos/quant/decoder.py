@@ -77,7 +77,7 @@ class Format:
     block_bytes: int
     block_weights: int
     describe: Description  # gives the stretches of one unit, in order
-    scale_at: int | None = 0  # of the `f16` that a product takes apart from the block: first or last in it
+    scale_at: int | None = 0  # of the `f16` that a matmul takes apart from the block: first or last in it
 
 
 @dataclass(frozen=True, eq=False)

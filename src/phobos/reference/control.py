@@ -14,7 +14,7 @@ from xdsl.ir import Block, Operation
 from phobos.diagnostics import Diagnostic
 from phobos.ir.kernel import span_of
 from phobos.reference.cta import ACTIONS, Action, Cta, action
-from phobos.reference.filler import watched
+from phobos.reference.fill import watched
 from phobos.reference.numbers import Array
 
 

@@ -18,7 +18,7 @@ from phobos.ir.kernel import Kernel, span_of
 from phobos.reference.numbers import Array
 
 if TYPE_CHECKING:
-    from phobos.reference.filler import Watch
+    from phobos.reference.fill import Watch
 
 OpT = TypeVar("OpT", bound=Operation)
 
@@ -29,7 +29,7 @@ class Launch:
     grid: tuple[int, ...]
     extents: dict[str, int]
     watch: Watch
-    tensors: dict[str, Array] = field(default_factory=dict)  # parameters and scratch
+    tensors: dict[str, Array] = field(default_factory=dict)  # parameters and workspaces
     warnings: dict[Operation, Diagnostic] = field(default_factory=dict)  # one for each op, at most
     changes: int = 0  # counts the writes that another CTA could be waiting for
 
@@ -40,7 +40,7 @@ class Cta:
     block: tuple[int, ...]
     values: dict[SSAValue, Any] = field(default_factory=dict)
     active: Array | None = None  # None for all threads
-    buffer_marks: dict[int, tuple[Array, Array]] = field(default_factory=dict)  # by `id`: a buffer, and its filler
+    buffer_marks: dict[int, tuple[Array, Array]] = field(default_factory=dict)  # by `id`: a buffer, and its fill
 
     @property
     def threads(self) -> int:

@@ -13,7 +13,7 @@ from phobos.ir.kernel import Kernel
 from phobos.reference import quantized, synchronization, threads, tiles  # noqa: F401  (each registers its actions)
 from phobos.reference.control import Running, Wait, prepare
 from phobos.reference.cta import Cta, Launch
-from phobos.reference.filler import Watch
+from phobos.reference.fill import Watch
 from phobos.reference.memory import Memory
 
 

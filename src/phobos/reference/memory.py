@@ -159,7 +159,8 @@ def checked(cta: Cta, op: Operation, memory: Memory, offsets: Sequence[Array], v
             where = memory.name if memory.is_flat else f"axis {axis} of {memory.name}"
             message = f"position {np.ravel(position)[first]} is out of bounds on {where}, which has size {size}"
             help = "only slices of tensors are masked; test the position first"
-            help += ". A negative one does not count from the end" * bool(np.ravel(position)[first] < 0)
+            if np.ravel(position)[first] < 0:
+                help += ". A negative one does not count from the end"
             raise cta.fault(op, message, help, int(cta.running[first]) if varies else None)
     return memory.key(positions)
 

@@ -1,4 +1,4 @@
-"""Atomics, grid barriers and scratch."""
+"""Atomics, grid barriers and workspaces."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ def _atomic(op: threads.AtomicOp) -> Action:
         key = checked(cta, op, memory, operands[:rank], per_thread)
         if not per_thread:
             return [act(cta, memory.array, key, operands[rank:])][: len(op.old)]
-        turns = zip(zip(*key, strict=True), zip(*map(cta.each, operands[rank:]), strict=True), strict=True)
-        return [cta.spread(np.array([act(cta, memory.array, *turn) for turn in turns]))][: len(op.old)]
+        updates = zip(zip(*key, strict=True), zip(*map(cta.each, operands[rank:]), strict=True), strict=True)
+        return [cta.spread(np.array([act(cta, memory.array, *update) for update in updates]))][: len(op.old)]
 
     return run
 
@@ -71,7 +71,7 @@ def _grid_barrier(op: threads.GridBarrierOp) -> Action:
 
 
 @action(threads.ScratchOp)
-def _scratch(op: threads.ScratchOp) -> Action:
+def _workspace(op: threads.ScratchOp) -> Action:
     name, kind = op.tensor.data, memory_of(op.result)
 
     def run(cta: Cta) -> Memory:
@@ -81,9 +81,9 @@ def _scratch(op: threads.ScratchOp) -> Action:
             return launch.grid[int(which)] if what == "grid" else int(launch.tensors[str(which)].shape[axis])
 
         if name not in launch.tensors:
-            scratch = next(scratch for scratch in launch.kernel.scratch if scratch["name"] == name)
-            shape = [evaluate(size, leaf) for size in scratch["shape"]]
-            fresh = np.zeros(shape, kind.dtype.numpy) if scratch.get("zeroed") else undefined(kind.dtype, shape)
+            workspace = next(workspace for workspace in launch.kernel.scratch if workspace["name"] == name)
+            shape = [evaluate(size, leaf) for size in workspace["shape"]]
+            fresh = np.zeros(shape, kind.dtype.numpy) if workspace.get("zeroed") else undefined(kind.dtype, shape)
             launch.tensors[name] = fresh
             launch.extents |= {
                 extent: size for extent, size in zip(kind.shape, shape, strict=True) if isinstance(extent, str)

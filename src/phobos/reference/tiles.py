@@ -1,4 +1,4 @@
-"""The ops that compute: constants, elementwise functions, reductions and products."""
+"""The ops that compute: constants, elementwise functions, reductions and dots."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def _reshape(op: ops.ReshapeOp) -> Action:
 @action(ops.DotOp)
 def _dot(op: ops.DotOp) -> Action:
     total, operands = dtype_of(op.result), dtype_of(op.a)
-    # BLAS is far faster than NumPy's integer product, and sums of products of bytes are exact in `f64`.
+    # BLAS is far faster than NumPy's integer matmul, and sums of products of bytes are exact in `f64`.
     through = np.dtype(np.float64) if operands == I8 else F32.numpy if operands.is_narrow else operands.numpy
 
     def run(cta: Cta, a: Array, b: Array, acc: Array) -> Array:

@@ -58,7 +58,7 @@ class Header:
     dynamic_shared: bool = False
     persistent: bool = False
     blocks: int | None = None  # the constant grid of `@persistent(n)`
-    placements: dict[str, tuple[str, Span]] = field(default_factory=dict)  # of scratch: `shared` or `global`
+    placements: dict[str, tuple[str, Span]] = field(default_factory=dict)  # of workspaces: `shared` or `global`
     grid_barriers: tuple[int, Span] | None = None  # the count that is insisted on
     warnings: list[Remark] = field(default_factory=list)
 
@@ -289,11 +289,11 @@ class _Reader:
         for value in self.positional(attribute, 0, 1):
             if not isinstance(value, tree.Name) or value.name in self.header.constants:
                 self.header.pipeline = "default"
-                self.header.pipeline_depth = self.ranged(value, "a pipeline's depth", 1, 64)
+                self.header.pipeline_depth = self.ranged(value, "a pipeline's count of stages", 1, 64)
             elif value.name == "off":
                 self.header.pipeline = "off"
             elif value.name != "on":
-                raise CompileError(value.span, "`@pipeline` takes `on`, `off` or a depth")
+                raise CompileError(value.span, "`@pipeline` takes `on`, `off` or a count of stages")
 
     def index_bits(self, attribute: tree.Attribute) -> None:
         (value,) = self.positional(attribute, 1, 1)
@@ -313,7 +313,7 @@ class _Reader:
     def placement(self, attribute: tree.Attribute) -> None:
         for name in self.positional(attribute, 1, 64):
             if not isinstance(name, tree.Name):
-                raise CompileError(name.span, f"`@{attribute.name}` takes the names of scratch tensors")
+                raise CompileError(name.span, f"`@{attribute.name}` takes the names of workspaces")
             if self.header.placements.setdefault(name.name, (attribute.name, name.span))[0] != attribute.name:
                 raise CompileError(name.span, f"`{name.name}` cannot be both `@shared` and `@global`")
 

@@ -98,7 +98,8 @@ class Definition:
     @functools.cached_property
     def node(self) -> ast.FunctionDef:
         indented = self._text[:1].isspace()
-        before = "\n" * (self._start - indented) + "if 1:\n" * indented
+        # The text keeps its line numbers, and an indented one needs a block to stand in.
+        before = "\n" * (self._start - 1) + "if 1:\n" if indented else "\n" * self._start
         stale = CompileError(None, f"{self.source.name} has changed since it was imported", "import it again")
         try:
             node: Any = ast.parse(before + self._text).body[0]

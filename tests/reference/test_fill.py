@@ -1,4 +1,4 @@
-"""The `cpu` device warns when the filler of a masked load changes a result, and only then."""
+"""The `cpu` device warns when the fill of a masked load changes a result, and only then."""
 
 import warnings
 
@@ -28,9 +28,9 @@ SPOILED = {
     "Y[0 :+ 8, :] = rowsum(exp(x))": "enters this sum",
     "let d = x - rowsum(x) / f32(N); Y[0 :+ 8, :] = rowsum(d * d)": "enters this sum",
     "Y[0 :+ 8, :] = rowsum(where(x > -1.0, 1.0, 0.0))": "enters this sum",
-    "Y[0 :+ 8, :] = dot(x + 1.0, W[:, :])": "enters this product",
-    "Y[0 :+ 8, :] = transpose(dot(transpose(W[:, :]), transpose(exp(x))))": "enters this product",
-    "Y[0 :+ 8, :] = dot_t(1.0 / x, X[0 :+ 8, 0 :+ 16])": "enters this product",
+    "Y[0 :+ 8, :] = dot(x + 1.0, W[:, :])": "enters this dot",
+    "Y[0 :+ 8, :] = transpose(dot(transpose(W[:, :]), transpose(exp(x))))": "enters this dot",
+    "Y[0 :+ 8, :] = dot_t(1.0 / x, X[0 :+ 8, 0 :+ 16])": "enters this dot",
     "var t: tile<f32>[8, 4] = 0.0; for k in range(0, N, 4) { t += exp(X[0 :+ 8, k :+ 4]) }; Y[0 :+ 8, :] = rowsum(t)": (
         "enters this sum"
     ),
@@ -41,9 +41,9 @@ SPOILED = {
 
 
 @pytest.mark.parametrize("body", SPOILED)
-def test_filler_that_changes_a_result_draws_one_warning(body):
+def test_fill_that_changes_a_result_draws_one_warning(body):
     (message,) = warnings_of(body)
-    assert message.startswith("k.ph:3:") and ": warning: the zero filler of `X` " in message
+    assert message.startswith("k.ph:3:") and ": warning: the out-of-bounds fill of `X` " in message
     assert SPOILED[body] in message and "help: mask it first" in message
 
 
@@ -68,11 +68,11 @@ def test_the_warning_shows_the_load_too():
         "Y[0 :+ 8, :] = where(N > 100, rowmax(x), 1.0)",
     ],
 )
-def test_filler_that_is_masked_or_stays_zero_draws_none(body):
+def test_fill_that_is_masked_or_stays_zero_draws_none(body):
     assert warnings_of(body) == []
 
 
-def test_filler_that_loses_draws_none():
+def test_fill_that_loses_draws_none():
     assert warnings_of("Y[0 :+ 8, :] = rowmax(x)", sign=1) == []
 
 

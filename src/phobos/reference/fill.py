@@ -1,7 +1,7 @@
-"""Warns when the zeros that a masked load reads past a tensor's edge change a result.
+"""Warns when out-of-bounds fill, the zeros that a masked load reads past a tensor's edge, changes a result.
 
-Each element of a tile may carry a mark. A load marks its filler, and what is computed from filler is
-filler too. When filler wins a `max` or a `min`, or is no longer 0 as it enters a sum or a product,
+Each element of a tile may carry a mark. A load marks its fill, and what is computed from fill is
+fill too. When fill wins a `max` or a `min`, or is no longer 0 as it enters a sum or a dot,
 the result is marked as spoiled. Only storing a spoiled element draws the warning, since the rows that
 pad a tile are often spoiled and then masked away.
 """
@@ -44,15 +44,15 @@ class Watch:
     def warnings(self) -> list[Diagnostic]:
         return [diagnostic for diagnostic, mark in self.spoilings.items() if mark in self.stored]
 
-    def spoil(self, op: Operation, fillers: Array, deed: str, neutral: str) -> int:
-        """The mark for results that the largest of `fillers` has spoiled."""
-        if not (filler := int(np.max(fillers))):
+    def spoil(self, op: Operation, fills: Array, deed: str, neutral: str) -> int:
+        """The mark for results that the largest of `fills` has spoiled."""
+        if not (fill := int(np.max(fills))):
             return 0
-        (load, name), spans = list(self.loads)[filler - 1], []
+        (load, name), spans = list(self.loads)[fill - 1], []
         if (span := span_of(load)) and span != span_of(op):
             spans.append((span, "this slice reaches past the edge, and reads 0 there"))
         cure = f"mask it first, as in `where(at + iota(-1) < N, x, {neutral})`"
-        diagnostic = Diagnostic("warning", span_of(op), f"the zero filler of {name} {deed}", cure, tuple(spans))
+        diagnostic = Diagnostic("warning", span_of(op), f"the out-of-bounds fill of {name} {deed}", cure, tuple(spans))
         return self.spoilings.setdefault(diagnostic, SPOILED + len(self.spoilings))
 
 
@@ -66,7 +66,7 @@ def _all_marks(value: Array) -> Array:
     return np.broadcast_to(_marks(value), np.shape(value))
 
 
-def _fillers(marks: Array) -> Array:
+def _fills(marks: Array) -> Array:
     return np.where(marks < SPOILED, marks, 0)
 
 
@@ -74,9 +74,9 @@ def _spoils(marks: Array) -> Array:
     return np.where(marks < SPOILED, 0, marks)
 
 
-def _all_filler(marks: Array, axis: int) -> Array:
-    """The mark of each line that is filler throughout, and so only pads the tile."""
-    return _fillers(marks).min(axis, keepdims=True)
+def _all_fill(marks: Array, axis: int) -> Array:
+    """The mark of each line that is fill throughout, and so only pads the tile."""
+    return _fills(marks).min(axis, keepdims=True)
 
 
 def _marked(result: Array, marks: Array) -> Array:
@@ -102,7 +102,7 @@ def _elementwise(op: ops.ElementwiseOp, watch: Watch, result: Array, args: list[
         is_real, is_whole = marks[other] == 0, shape_of(op.args[other]) == result.shape
         if fn in ("min", "max") and is_whole:
             kept[own] = np.where(is_real & (args[other] == result), 0, marks[own])
-        elif fn in ("add", "sub") and is_whole:  # filler adds nothing to a running sum
+        elif fn in ("add", "sub") and is_whole:  # fill adds nothing to a running sum
             kept[own] = np.where(is_real & (args[own] == 0) & (args[other] != 0), 0, marks[own])
         elif fn in ("mul", "and") and (is_zero := (marks[other] < SPOILED) & (args[other] == 0)).any():
             kept[own] = np.where(is_zero & (result == 0), marks[other], marks[own])
@@ -111,7 +111,7 @@ def _elementwise(op: ops.ElementwiseOp, watch: Watch, result: Array, args: list[
 
 def _reduce(op: ops.ReduceOp, watch: Watch, result: Array, args: list[Array], all_marks: list[Array]) -> Array:
     (source,), (marks,), kind, axis = args, all_marks, op.kind.data, op.axis.value.data
-    padding = _all_filler(marks, axis)
+    padding = _all_fill(marks, axis)
     if kind == "sum":
         counting = np.where(source != 0, marks, 0)
         deed, neutral = "is no longer 0 when it enters this sum", "0.0"
@@ -120,7 +120,7 @@ def _reduce(op: ops.ReduceOp, watch: Watch, result: Array, args: list[Array], al
         wins = np.indices(source.shape)[axis] == result if kind == "argmax" else source == best
         counting = np.where(wins & ~(wins & (marks == 0)).any(axis, keepdims=True), marks, 0)
         deed, neutral = ("wins this minimum", "inf") if kind == "min" else ("wins this maximum", "-inf")
-    culprits = np.where(padding, 0, _fillers(counting).max(axis, keepdims=True))
+    culprits = np.where(padding, 0, _fills(counting).max(axis, keepdims=True))
     spoiled = np.where(culprits, watch.spoil(op, culprits, deed, neutral), 0)
     earlier = _spoils(counting).max(axis, keepdims=True)
     return np.where(earlier, earlier, np.maximum(spoiled, padding))
@@ -128,14 +128,14 @@ def _reduce(op: ops.ReduceOp, watch: Watch, result: Array, args: list[Array], al
 
 def _cumsum(op: ops.CumsumOp, watch: Watch, result: Array, args: list[Array], marks: list[Array]) -> Array:
     counting = np.where(args[0] != 0, marks[0], 0)
-    culprits = np.where(marks[0] == 0, np.maximum.accumulate(_fillers(counting)), 0)
+    culprits = np.where(marks[0] == 0, np.maximum.accumulate(_fills(counting)), 0)
     spoiled = np.where(culprits, watch.spoil(op, culprits, "is no longer 0 when it enters this sum", "0.0"), 0)
     return np.maximum(np.maximum(spoiled, marks[0]), np.maximum.accumulate(_spoils(counting)))
 
 
 def _terms(own: Array, marks: Array, other: Array) -> Array:
     """The marks of a left operand's elements that add something to a row that is not just padding."""
-    marks = np.where(_all_filler(marks, 1), 0, marks)
+    marks = np.where(_all_fill(marks, 1), 0, marks)
     if not marks.any() or not (marks := np.where(own != 0, marks, 0)).any():
         return np.zeros((1, 1), np.int32)
     # Where both operands are masked, the other factor is 0 throughout.
@@ -144,15 +144,15 @@ def _terms(own: Array, marks: Array, other: Array) -> Array:
 
 def _dot(op: ops.DotOp, watch: Watch, result: Array, args: list[Array], marks: list[Array]) -> Array:
     left, right = _terms(args[0], marks[0], args[1]), _terms(args[1].T, marks[1].T, args[0].T).T
-    padding = np.maximum(_all_filler(marks[0], 1), _all_filler(marks[1], 0))
+    padding = np.maximum(_all_fill(marks[0], 1), _all_fill(marks[1], 0))
     if not (left.any() or right.any() or marks[2].any() or args[2].any()):
         return padding
 
     def reaching(kind: Callable[[Array], Array]) -> Array:
         return np.maximum(kind(left).max(axis=1, keepdims=True), kind(right).max(axis=0, keepdims=True))
 
-    culprits = np.where(padding, 0, reaching(_fillers))
-    spoiled = np.where(culprits, watch.spoil(op, culprits, "is no longer 0 when it enters this product", "0.0"), 0)
+    culprits = np.where(padding, 0, reaching(_fills))
+    spoiled = np.where(culprits, watch.spoil(op, culprits, "is no longer 0 when it enters this dot", "0.0"), 0)
     earlier = np.maximum(reaching(_spoils), _spoils(marks[2]))
     if padding.any() and args[2].any():
         padding = np.where((marks[2] > 0) | (args[2] == 0), padding, 0)

@@ -23,7 +23,7 @@ from phobos.ir.walking import access_of, root_of
 from phobos.limits import MAX_FORMULA, MAX_FORMULA_DEPTH
 from phobos.syntax import tree
 
-SHARED_SCRATCH_BYTES = 32 * 1024  # unless `@shared` insists; what is left of 48 KB is for the tiles
+SHARED_WORKSPACE_BYTES = 32 * 1024  # unless `@shared` insists; what is left of 48 KB is for the tiles
 
 
 def declare(cx: Context, statement: tree.Declare, declared: tree.Type, dtype: DType) -> View:
@@ -33,8 +33,8 @@ def declare(cx: Context, statement: tree.Declare, declared: tree.Type, dtype: DT
         raise cx.error("only a `@persistent` kernel can declare a tensor", help, declared.span)
     if statement.value:
         help = f"write `var {name}: {declared.span.text}`, and then assign its slices"
-        raise cx.error("scratch is declared without a value", help, statement.value.span)
-    unique = f"{name}.{len(cx.scratch)}" if name in cx.memory_names.values() else name
+        raise cx.error("a workspace is declared without a value", help, statement.value.span)
+    unique = f"{name}.{len(cx.workspaces)}" if name in cx.memory_names.values() else name
     shape, formulas = list[int | str](), list[Formula]()
     for axis, size in enumerate(declared.sizes):
         ssa = cx.ssa(integer_scalar(cx, expressions.evaluate(cx, size), "a tensor's size"))
@@ -47,7 +47,7 @@ def declare(cx: Context, statement: tree.Declare, declared: tree.Type, dtype: DT
             help = "it may use constants, extents and `ctx.blocks.x`"
             raise cx.error(f"the launcher cannot compute {cx.text(size)}", help, size.span)
         if isinstance(formula, int) and formula < 1:
-            raise cx.error(f"the sizes of scratch must be positive, and this one is {formula}", span=size.span)
+            raise cx.error(f"the sizes of a workspace must be positive, and this one is {formula}", span=size.span)
         extent = ssa.owner.extent.data if isinstance(ssa.owner, ops.ExtentOp) else f"{unique}.size{axis}"
         shape.append(formula if isinstance(formula, int) else extent)
         formulas.append(
@@ -55,7 +55,7 @@ def declare(cx: Context, statement: tree.Declare, declared: tree.Type, dtype: DT
         )
     cx.at(statement.span)
     with cx.at_start():
-        view = views.scratch(cx, unique, dtype, tuple(shape), formulas)
+        view = views.workspace(cx, unique, dtype, tuple(shape), formulas)
     cx.memory_names[view.memory] = name
     return replace(view, name=name)
 
@@ -66,8 +66,8 @@ def place(cx: Context, marks: Marks) -> None:
     names = {cx.memory_names[op.result] for op in declared}
     for name, (_, span) in cx.header.placements.items():
         if name not in names:
-            raise CompileError(span, f"the kernel declares no scratch called `{name}`", tree.suggestion(name, names))
-    room = SHARED_SCRATCH_BYTES
+            raise CompileError(span, f"the kernel declares no workspace called `{name}`", tree.suggestion(name, names))
+    room = SHARED_WORKSPACE_BYTES
     for op in declared:
         name, kind, site = cx.memory_names[op.result], memory_of(op.result), site_of(op)
         wish, reason = cx.header.placements.get(name, ("", None))[0], _why_not_shared(cx, marks, op)
@@ -78,19 +78,19 @@ def place(cx: Context, marks: Marks) -> None:
         if wish == "shared" or not (wish or reason or size > room):
             room -= size
             _hold_in_shared(cx, op)
-            cx.remarks.append(Remark(site.span, "scratch", f"each CTA holds its own `{name}` in shared memory"))
+            cx.remarks.append(Remark(site.span, "workspace", f"each CTA holds its own `{name}` in shared memory"))
         elif not wish:
             message = f"`{name}` is in device memory: {reason or 'it is too large for shared memory'}"
-            cure = "only a small scratch tensor of constant shape that every CTA writes alike can be shared"
-            cx.remarks.append(Remark(site.span, "scratch", message, cure, "declined"))
+            cure = "only a small workspace of constant shape that every CTA writes alike can be shared"
+            cx.remarks.append(Remark(site.span, "workspace", message, cure, "declined"))
 
 
-def _why_not_shared(cx: Context, marks: Marks, scratch: threads.ScratchOp) -> str | None:
-    if not all(isinstance(size, int) for size in memory_of(scratch.result).shape):
+def _why_not_shared(cx: Context, marks: Marks, workspace: threads.ScratchOp) -> str | None:
+    if not all(isinstance(size, int) for size in memory_of(workspace.result).shape):
         return "its shape is not constant"
     for op in cx.body.walk():
         access = access_of(op)
-        if access and access.root is scratch.result:
+        if access and access.root is workspace.result:
             if isinstance(op, threads.AtomicOp | threads.GridBarrierOp):
                 return f"line {site_of(op).span.line} uses it to order CTAs"
             if access.writes and of_store(marks, op).level:
@@ -98,15 +98,15 @@ def _why_not_shared(cx: Context, marks: Marks, scratch: threads.ScratchOp) -> st
     return None
 
 
-def _hold_in_shared(cx: Context, scratch: threads.ScratchOp) -> None:
+def _hold_in_shared(cx: Context, workspace: threads.ScratchOp) -> None:
     """A buffer, behind a window so that its slices are still masked."""
-    kind = memory_of(scratch.result)
+    kind = memory_of(workspace.result)
     shape = [int(size) for size in kind.shape]
-    with cx.before(scratch):
-        buffer = views.allocate(cx, kind.dtype, shape, cx.memory_names[scratch.result]).memory
+    with cx.before(workspace):
+        buffer = views.allocate(cx, kind.dtype, shape, cx.memory_names[workspace.result]).memory
         masked = cx.builder.window(buffer, [cx.ssa(0) for _ in shape], [*map(cx.ssa, shape)])
-    derived = [op for op in cx.body.walk() if isinstance(op, ops.ViewOp) and root_of(op.memory) is scratch.result]
-    for use in list(scratch.result.uses):
+    derived = [op for op in cx.body.walk() if isinstance(op, ops.ViewOp) and root_of(op.memory) is workspace.result]
+    for use in list(workspace.result.uses):
         use.operation.operands[use.index] = masked if isinstance(use.operation, ops.SliceOp | ops.WindowOp) else buffer
     for op in derived:
         with cx.before(op):
@@ -119,6 +119,6 @@ def _hold_in_shared(cx: Context, scratch: threads.ScratchOp) -> None:
         op.result.replace_all_uses_with(new)
         op.detach()
         op.erase()
-    del cx.scratch[scratch.tensor.data]
-    scratch.detach()
-    scratch.erase()
+    del cx.workspaces[workspace.tensor.data]
+    workspace.detach()
+    workspace.erase()
