@@ -20,15 +20,13 @@ import numpy as np
 
 from phobos.diagnostics import CompileError, Error, KernelError, LaunchError
 from phobos.runtime import allocators
-from phobos.target import TARGETS, Target, runs_on
+from phobos.target import FIRST_DRIVERS, TARGETS, Target, runs_on
 
 # These errors are sticky: the context is lost, and every later call fails alike. A kernel causes the first kind.
 _FAULTS = {"ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "INVALID_PC"}
 _FAULTS |= {"HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "LAUNCH_TIMEOUT", "ASSERT", "CONTAINED", "TENSOR_MEMORY_LEAK"}
 _LOSSES = {"ECC_UNCORRECTABLE", "NVLINK_UNCORRECTABLE", "MPS_CLIENT_TERMINATED", "EXTERNAL_DEVICE"}
 COOPERATIVE_LAUNCH_TOO_LARGE = 720
-# For each version of PTX that we write: the first release of CUDA that reads it, and that release's driver.
-FIRST_DRIVERS = {"8.0": (12000, 525), "8.4": (12040, 550), "8.7": (12080, 570)}
 
 
 class NoGpu(LaunchError):

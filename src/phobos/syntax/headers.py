@@ -235,8 +235,9 @@ class _Reader:
         return name.name
 
     def autotune(self, attribute: tree.Attribute) -> None:
-        for name, choices in self.lists(attribute):
-            values = _walk_by_doubling([self.integer(choice) for choice in choices])
+        for argument, (name, choices) in zip(attribute.args, self.lists(attribute), strict=True):
+            given = [self.integer(choice) for choice in choices]
+            values = tuple(dict.fromkeys(given)) if isinstance(argument, tree.Listed) else _walk_by_doubling(given)
             self.header.tuned[self.declare(name)] = values
             self.header.constants[name.name] = self.given_integer(name, values[0])
             if (count := math.prod(map(len, self.header.tuned.values()))) > MAX_VARIANTS:

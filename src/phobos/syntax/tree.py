@@ -72,6 +72,8 @@ class Option(Node):
 
 @dataclass(frozen=True)
 class Call(Expr):
+    """Python's `x.f(a, axis=b)` is a call of `.f` on `x` and `a`, with the option `axis`. `x.T` is a call too."""
+
     callee: Name
     args: tuple[Expr, ...]
     options: tuple[Option, ...] = ()
@@ -87,9 +89,40 @@ class Range(Node):
 
 
 @dataclass(frozen=True)
+class NewAxis(Node):
+    """Python's `None` as a subscript."""
+
+
+@dataclass(frozen=True)
+class OtherAxes(Node):
+    """Python's `...` as a subscript."""
+
+
+@dataclass(frozen=True)
 class Subscript(Expr):
     base: Expr
-    subscripts: tuple[Expr | Range, ...]
+    subscripts: tuple[Expr | Range | NewAxis | OtherAxes, ...]
+
+
+@dataclass(frozen=True)
+class Tuple(Expr):
+    items: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Conditional(Expr):
+    """`then if condition else otherwise`."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+
+@dataclass(frozen=True)
+class Lambda(Expr):
+    """An inner function, which sees the names of the place where it is defined."""
+
+    definition: FunctionDef
 
 
 @dataclass(frozen=True)
@@ -113,6 +146,11 @@ class Declare(Statement):
     name: Name
     type: Type | None
     value: Expr | None
+
+
+@dataclass(frozen=True)
+class Bind(Declare):
+    """A Python name that its block assigns once. It may name a constant, a type, a tuple or a function."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +206,11 @@ class Argument(Node):
 
 
 @dataclass(frozen=True)
+class Listed(Argument):
+    """Choices that are never read as a range, as `ph.tuned` gives them."""
+
+
+@dataclass(frozen=True)
 class Attribute(Node):
     name: str
     args: tuple[Argument, ...] = ()
@@ -192,6 +235,11 @@ class FunctionDef(Node):
     name: str
     parameters: tuple[str, ...]
     body: Expr | Block
+
+
+@dataclass(frozen=True)
+class ValueFunction(FunctionDef):
+    """A Python function with statements before its `return`. Its block ends with the value, as an `Evaluate`."""
 
 
 @dataclass(frozen=True, eq=False)
