@@ -3,35 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from phobos.analysis.effects import describe_parameters
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
 from phobos.analysis.grid import infer_grid
 from phobos.analysis.job import Job
 from phobos.analysis.pressure import note_pressure
-from phobos.codegen import Module, emit_entry, to_ptx
+from phobos.codegen import translate
+from phobos.codegen.emitter import Untranslatable
+from phobos.codegen.translation import Translation
 from phobos.contract import Contract, Formula
-from phobos.diagnostics import CompileError, DoesNotFit, Remark
-from phobos.ir.dialect import mlir_text
+from phobos.diagnostics import CompileError, DoesNotFit, Remark, Source
+from phobos.ir.gpu.modules import gpu_module
+from phobos.ir.gpu.verify import verify_module
 from phobos.ir.kernel import Kernel
+from phobos.ir.text import parse_module, tile_text
 from phobos.lower.allocation import allocate, leave_tight_budget
+from phobos.lower.async_copies import expand_async_copies
 from phobos.lower.barriers import place_barriers
+from phobos.lower.costs import note_costs
+from phobos.lower.finish import gpu_function
 from phobos.lower.gather_indices import lay_out_gather_indices
 from phobos.lower.layouts import assign_layouts
+from phobos.lower.legalize import legalize
 from phobos.lower.mma import select_mma
 from phobos.lower.overlap import overlap
 from phobos.lower.pipeline import pipeline
 from phobos.lower.prefetch import prefetch
+from phobos.lower.proofs import record_proofs
 from phobos.lower.quantized import plan_quantized
 from phobos.lower.scratch import plan_scratch
 from phobos.lower.streams import stream_epilogue_loads, stream_loads
 from phobos.lower.sums import defer_sums, free_sums
 from phobos.lower.threads import plan_threads
 from phobos.lower.tile_scheduler import choose_tile_order
+from phobos.lower.warp_specialization import specialize_warps
 from phobos.options import Options
 from phobos.target import STATIC_SHARED_BYTES, Target
-from phobos.transforms.assumptions import note_costs, trim_assumptions
+from phobos.transforms.assumptions import trim_assumptions
 from phobos.transforms.canonicalize import canonicalize
+from phobos.transforms.cleanup import remove_dead
 from phobos.transforms.contraction import contract_multiplies
 from phobos.transforms.division import approximate_divisions
 from phobos.transforms.factors import take_out_factors
@@ -54,6 +67,7 @@ from phobos.transforms.versions import version_on_alignment
 from phobos.transforms.workspaces import pass_workspaces
 
 Show = Callable[[str, str], None]
+Watch = Callable[[str, Job], None]
 Pass = Callable[[Job], None]
 
 TRANSFORMS: tuple[Pass, ...] = (
@@ -102,6 +116,14 @@ LOWERING: tuple[Pass, ...] = (
     note_pressure,
     note_costs,
 )
+# These write out what has been planned, as ops of the gpu IR.
+EXPANSION: tuple[Pass, ...] = (
+    record_proofs,
+    expand_async_copies,
+    legalize,
+    specialize_warps,
+    remove_dead,
+)
 
 
 @dataclass(frozen=True)
@@ -114,43 +136,70 @@ class Output:
 
 def compile_kernels(jobs: Sequence[tuple[Kernel, Options]], target: Target, show: Show | None = None) -> Output:
     """One PTX module for the kernels, which are left unchanged. `show(phase, text)` sees the IR after each phase."""
-    module, remarks, scheduled = Module(jobs[0][0].span), list[Remark](), list[Job]()
+    watch = (lambda phase, job: show(phase, tile_text([job.kernel], target.name))) if show else None
+    module, scheduled = lower_kernels(jobs, target, watch)
+    translation = translate(module, show)
+    for job in scheduled:
+        if job.kernel.name in translation.remarks:
+            job.kernel.remarks.append(translation.remarks[job.kernel.name])
+    remarks = [remark for job in scheduled for remark in job.kernel.remarks]
+    return Output(translation.ptx, translation.contracts, remarks, scheduled)
 
-    def build(kernel: Kernel, options: Options, grid: list[Formula] | None) -> Contract:
-        job = schedule(kernel, options, target, show)
+
+def compile_gpu_ir(source: Source, show: Show | None = None) -> Translation:
+    """Compiles the text of a module at the `gpu` stage, whether Phobos printed it or someone wrote it."""
+    module, places = parse_module(source)
+    verify_module(module, places.get)
+    try:
+        return translate(module, show)
+    except Untranslatable as error:
+        message = f"`{error.op.name}` cannot be translated with these operands and attributes"
+        raise CompileError(places[error.op], message, "compare it with what `phobos emit --stage gpu` prints") from None
+
+
+def lower_kernels(
+    jobs: Sequence[tuple[Kernel, Options]], target: Target, watch: Watch | None = None
+) -> tuple[ModuleOp, list[Job]]:
+    """The gpu IR of the kernels, and their jobs as planned. `watch(phase, job)` sees each job after each pass."""
+    functions, scheduled = list[FuncOp](), list[Job]()
+
+    def lower(kernel: Kernel, options: Options, grid: list[Formula] | None) -> None:
+        job = schedule(kernel, options, target, watch)
         scheduled.append(job)
-        contract = emit_entry(module, job, describe_parameters(kernel), grid)
-        contract["prepare"] = [build(step.kernel, step.options, step.grid) for step in job.prepare]
-        remarks.extend(job.kernel.remarks)
-        return contract
+        expanded = _run(EXPANSION, replace(job, kernel=job.kernel.copy()), watch)
+        functions.append(gpu_function(expanded, kernel, grid))
+        for prepass in job.prepare:
+            lower(prepass.kernel, prepass.options, prepass.grid)
 
-    contracts = [build(kernel, options, infer_grid(kernel)) for kernel, options in jobs]
-    return Output(to_ptx(module, target, show), contracts, remarks, scheduled)
+    for kernel, options in jobs:
+        lower(kernel, options, infer_grid(kernel))
+    return gpu_module(functions, target), scheduled
 
 
-def schedule(kernel: Kernel, options: Options, target: Target, show: Show | None = None) -> Job:
+def schedule(kernel: Kernel, options: Options, target: Target, watch: Watch | None = None) -> Job:
     """Runs the passes on a copy, in the first budget of shared memory that it fits."""
     stays_static = options.ahead_of_time and not kernel.dynamic_shared
     limits = [STATIC_SHARED_BYTES, target.shared_bytes] if stays_static else [target.shared_bytes]
-    if show:
-        show("check", mlir_text([kernel], target.name))
-    rewritten = _run(TRANSFORMS, Job(kernel.copy(), options, target, target.shared_bytes), show)
+    job = Job(kernel.copy(), options, target, target.shared_bytes)
+    if watch:
+        watch("check", job)
+    transformed = _run(TRANSFORMS, job, watch)
     for limit in limits:
         for lean in (False, True):
             try:
-                return _run(LOWERING, rewritten.with_budget(limit, lean), show)
+                return _run(LOWERING, transformed.with_budget(limit, lean), watch)
             except DoesNotFit as error:
                 refusal = error
     raise refusal
 
 
-def _run(passes: Sequence[Pass], job: Job, show: Show | None) -> Job:
+def _run(passes: Sequence[Pass], job: Job, watch: Watch | None) -> Job:
     for run_pass in passes:
         try:
             run_pass(job)
         except RecursionError:
             message = f"`{job.kernel.name}` has a chain of operations that is too long to follow"
             raise CompileError(job.kernel.span, message, "write the repeated steps as a loop") from None
-        if show:
-            show(run_pass.__name__.replace("_", "-"), mlir_text([job.kernel], job.target.name))
+        if watch:
+            watch(run_pass.__name__.replace("_", "-"), job)
     return job

@@ -39,6 +39,10 @@ def _whole_number(name: str, least: int) -> int | None:
     return int(value)
 
 
+def names_chip() -> bool:
+    return bool(_read("PHOBOS_CHIP"))
+
+
 def chip() -> str:
     try:
         return find_target(_read("PHOBOS_CHIP") or DEFAULT_CHIP).name

@@ -229,7 +229,7 @@ def test_a_declined_fast_path_has_a_reason_and_a_cure(source, chip, declined, cu
 def test_a_line_is_followed_through_the_code():
     (line,) = explained(PLAIN_PRODUCT, "sm_80", 6)["lines"]
     code, ptx = line["code"], compiled(PLAIN_PRODUCT, "sm_80").ptx
-    assert all(any('"tile.dot"' in text for text in code[form]) for form in ("checked", "scheduled"))
+    assert all(any("= tile.dot " in text for text in code[form]) for form in ("checked", "scheduled"))
     for opcode in ("mma.sync", "ldmatrix", "cp.async.cg"):
         assert sum(opcode in text for text in code["ptx"]) == ptx.count(opcode) > 0
     assert not any("st.global" in text for text in code["ptx"])

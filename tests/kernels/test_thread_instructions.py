@@ -8,7 +8,7 @@ from support.checking import checked
 from support.launching import kernel_of
 from support.ptxas import assemble
 
-from phobos.ir.dialect import mlir_text
+from phobos.ir.text import tile_text
 from phobos.target import TARGETS
 
 EVERYTHING = """
@@ -44,7 +44,7 @@ def test_ptxas_takes_it(chip):
 def test_mlir_opt_reads_it():
     if not (tool := shutil.which("mlir-opt-22") or shutil.which("mlir-opt")):
         pytest.skip("mlir-opt is not installed")
-    text = mlir_text([checked(EVERYTHING)], "sm_80", generic=True)
+    text = tile_text([checked(EVERYTHING)], "sm_80", generic=True)
     done = subprocess.run([tool, "--allow-unregistered-dialect"], input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "tile.grid_barrier" in done.stdout

@@ -7,8 +7,9 @@ from phobos.check import check_kernel
 from phobos.compiler import schedule
 from phobos.diagnostics import CompileError
 from phobos.ir.editing import find
-from phobos.ir.scheduled import SyncOp, decided
-from phobos.ir.tile import ops
+from phobos.ir.gpu import marks
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.tile import flags, ops
 from phobos.options import Options, TensorClass
 from phobos.syntax import make_source, parse_program
 from phobos.target import find_target
@@ -30,15 +31,15 @@ def example(stem, chip="sm_90a", **constants):
 def test_a_product_gets_every_step():
     job = example("gemm_fp16", TILE_N=256, TILE_K=64)
     assert sorted(job.optional) == ["lookahead", "pairs", "persistent", "tails"]
-    assert [(ring.engine, ring.depth) for ring in job.rings] == [("tma", 4)]
-    assert (job.order.band, job.producer_threads, find(job.kernel.func, SyncOp)) == (16, 128, [])
+    assert [(ring.spec.engine, ring.spec.stages) for ring in job.pipelines] == [("tma", 4)]
+    assert (job.order.group, job.producer_threads, find(job.kernel.func, gpu.BarrierOp)) == (16, 128, [])
 
 
 def test_attention_gets_every_step():
     job = example("flash_attention_fp16", BR=128, BC=128)
     assert sorted(job.optional) == ["pairs", "persistent", "rotation", "skips", "turns"]
     assert {"scores", "reduction"} <= {remark.topic for remark in job.kernel.remarks}
-    assert find(job.kernel.func, SyncOp) == []
+    assert find(job.kernel.func, gpu.BarrierOp) == []
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_a_running_sum_stays_spread_over_threads_unless_a_factor_may_overflow_a_
       }}
       Out[:, :] = total
     }}""")
-    assert any(decided(op, "unjoined") for op in find(job.kernel.func, ops.ReduceOp)) == is_deferred
+    assert any(marks.UNJOINED.of(op) for op in find(job.kernel.func, ops.ReduceOp)) == is_deferred
 
 
 def test_the_longest_ctas_of_causal_attention_start_first():
@@ -84,7 +85,7 @@ def test_wide_operands_are_rounded_by_launches_of_their_own():
 @pytest.mark.parametrize(("chip", "engines"), [("sm_75", []), ("sm_80", ["cp.async"]), ("sm_90", ["cp.async"])])
 def test_other_chips_keep_the_plain_abi(chip, engines):
     job = example("gemm_fp16", chip)
-    assert [ring.engine for ring in job.rings] == engines
+    assert [ring.spec.engine for ring in job.pipelines] == engines
     assert (job.producer_threads, job.scratch, job.order.is_linear) == (0, [], False)
 
 
@@ -99,7 +100,7 @@ def test_other_chips_keep_the_plain_abi(chip, engines):
 )
 def test_a_barrier_stands_only_between_different_threads(statements, overlaps, barriers):
     text = f"kernel test(X: tensor<f32>[64, 64], Y: tensor<f32>[64, 64]) {{ {statements} }}"
-    assert len(find(scheduled(text, "sm_80", overlaps).kernel.func, SyncOp)) == barriers
+    assert len(find(scheduled(text, "sm_80", overlaps).kernel.func, gpu.BarrierOp)) == barriers
 
 
 def test_a_required_pipeline_gives_each_loops_reason():
@@ -142,8 +143,8 @@ def product(loop, ending="C[m :+ 128, n :+ 128] = acc", chip="sm_90a"):
 def test_other_spellings_of_the_loop_get_its_one_deep_ring(loop):
     job = product(loop)
     assert "lookahead" in job.optional
-    assert [(ring.engine, ring.depth) for ring in job.rings] == [("tma", 6)]
-    assert find(job.kernel.func, SyncOp) == []
+    assert [(ring.spec.engine, ring.spec.stages) for ring in job.pipelines] == [("tma", 6)]
+    assert find(job.kernel.func, gpu.BarrierOp) == []
 
 
 def test_offsets_that_are_known_only_at_run_time_get_an_aligned_version():
@@ -155,7 +156,7 @@ def test_offsets_that_are_known_only_at_run_time_get_an_aligned_version():
 
 def test_a_loop_that_data_ends_keeps_its_alignment():
     job = product("var k = 0; while k < K { if A[0, k] > 0.0 { break }; STEP; k += 64 }")
-    assert [ring.engine for ring in job.rings] == ["tma"]
+    assert [ring.spec.engine for ring in job.pipelines] == ["tma"]
     assert find(job.kernel.func, ops.LoadOp) == []
 
 
@@ -174,7 +175,7 @@ def test_a_loop_that_data_ends_keeps_its_alignment():
 )
 def test_stores_leave_by_tma_only_if_their_order_cannot_matter(ending, is_by_tma):
     job = product("for k in range(0, K, 64) { STEP }", ending)
-    assert {bool(decided(op, "staging")) for op in find(job.kernel.func, ops.StoreOp)} == {is_by_tma}
+    assert {bool(marks.STAGING.get(op)) for op in find(job.kernel.func, ops.StoreOp)} == {is_by_tma}
     assert find(job.kernel.func, ops.AllocOp) == []
 
 
@@ -198,4 +199,4 @@ def test_a_quotient_is_rough_only_where_its_last_bits_cannot_show(value, is_roug
       var x = X[:, :]; var y = Y[:, :]; Y[:, :] = {value}
     }}"""
     (quotient,) = [op for op in find(scheduled(text).kernel.func, ops.ElementwiseOp) if op.fn.data == "div"]
-    assert bool(decided(quotient, "rough")) == is_rough
+    assert flags.APPROXIMATE.of(quotient) == is_rough

@@ -3,38 +3,27 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Affine, Bounds
+from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
+from phobos.dtypes import I64
 from phobos.ir.editing import in_loop
-from phobos.ir.scheduled import PipelinedLoadOp, decided, shared_layout_of
+from phobos.ir.gpu.attributes import Mask, SliceAccess, Width
+from phobos.ir.gpu.pipelines import PipelinedLoadOp
 from phobos.ir.tile import ops, threads
-from phobos.ir.types import memory_of, shape_of
+from phobos.ir.types import memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import root_of
 from phobos.layout.blocked import blocked
 from phobos.layout.registers import COL, ROW, Layout
 from phobos.options import TensorClass
+from phobos.target import MAX_EXTENT
 
 VECTOR_BYTES = 16
 
 Run = threads.GetRunOp | threads.SetRunOp
-
-
-@dataclass(frozen=True)
-class Width:
-    """Each count is in elements, a power of two, and at most 16 bytes' worth."""
-
-    axis: int | None = None  # the tile's axis that is contiguous in memory
-    lines: int = 1  # every line of the memory starts at a multiple of this
-    start: int = 1  # so does the slice, provably
-    edges: int = 1  # and the masks' edges lie on multiples of this
-
-    @property
-    def aligned(self) -> int:
-        return min(self.lines, self.start)
 
 
 def class_of(job: Job, memory: SSAValue) -> TensorClass:
@@ -88,10 +77,38 @@ def contiguous_axis(job: Job, bounds: Bounds, value: SSAValue) -> int:
             return ROW + COL - axis if flipped else axis
 
 
-def copy_layout(job: Job, bounds: Bounds, op: PipelinedLoadOp) -> Layout:
+def copy_layout(job: Job, op: PipelinedLoadOp, width: Width) -> Layout:
     """How the threads that copy a slice by `cp.async` share it out."""
-    run, warps = width_of(job, bounds, op).aligned, 4 if decided(op, "gathered") else job.warps
+    run, warps = width.aligned, 4 if op.gathered else job.warps
     return blocked(shape_of(op.result), warps, shared_layout_of(op.result).axis, run, least_run=run)
+
+
+def access_to(job: Job, bounds: Bounds, op: ops.SliceOp) -> SliceAccess:
+    axes = range(len(op.offsets))
+    far_axes = tuple(axis for axis in axes if not _are_near(bounds, op, axis))
+    return SliceAccess(tuple(_mask(bounds, op, axis) for axis in axes), width_of(job, bounds, op), far_axes)
+
+
+def _mask(bounds: Bounds, op: ops.SliceOp, axis: int) -> Mask:
+    before, past = open_edges(bounds, op, axis)
+    if not before and not past:
+        return "none"
+    if is_whole(bounds, op, axis):
+        return "whole"
+    if before and not may_straddle_zero(bounds, op, axis):
+        return "unsigned"
+    return "both" if before and past else "start" if before else "end"
+
+
+def _are_near(bounds: Bounds, op: ops.SliceOp, axis: int) -> bool:
+    """Whether the distance from the slice's start to any edge of its memory fits 64 bits."""
+    positions, memory = [op.offsets[axis]], op.memory
+    while isinstance(view := memory.owner, ops.WindowOp | ops.PickOp):
+        if isinstance(view, ops.WindowOp):
+            positions += [view.lows[axis], view.highs[axis]]
+        memory = view.memory
+    start, *edges = map(bounds.range, positions)
+    return all(edge - start in Interval.of(I64) for edge in (*edges, Interval(0, MAX_EXTENT)))
 
 
 def open_edges(bounds: Bounds, op: ops.SliceOp, axis: int) -> tuple[bool, bool]:

@@ -10,7 +10,11 @@ from xdsl.ir import Operation, SSAValue
 from phobos.analysis.effects import Effects
 from phobos.contract import Formula, Scratch
 from phobos.diagnostics import Remark
+from phobos.ir.builder import Builder
+from phobos.ir.gpu.attributes import Stages, StagesAttr, TileOrder
+from phobos.ir.gpu.pipelines import PipelineOp, PipelineType
 from phobos.ir.kernel import Kernel, Parameter, span_of
+from phobos.ir.tile import flags
 from phobos.ir.types import Memory, MemoryType
 from phobos.ir.walking import enclosing
 from phobos.options import Options, TensorClass
@@ -19,44 +23,6 @@ from phobos.target import REGISTERS_PER_SM, STATIC_SHARED_BYTES, Target
 MOST_CONSUMER_REGISTERS = 232
 LEAST_PRODUCER_REGISTERS = 32
 GATHERING_REGISTERS = 64  # a producer that copies by `cp.async` holds an address for each of its rows
-
-Engine = Literal["cp.async", "tma"]
-
-
-@dataclass(eq=False)
-class Ring:
-    """Stages in shared memory that are filled ahead of their use. A stage holds one tile for each fetch."""
-
-    number: int
-    engine: Engine
-    stage_bytes: int
-    in_loop: bool
-    least_depth: int = 1
-    depth: int = 1
-    offset_bytes: int = 0
-    barriers_offset_bytes: int = 0
-    multicast: bool = False  # the other CTA of a pair also writes to it
-    gathers: int = 0  # how many of its tiles the whole producer warpgroup copies by `cp.async`, beside TMA
-
-    def __str__(self) -> str:
-        return f"ring {self.number}: {self.engine}"
-
-
-@dataclass(frozen=True)
-class TileOrder:
-    """The order in which logical CTAs run: along `axes[0]` first, but only `band` far if that is given."""
-
-    axes: tuple[int, int, int] = (0, 1, 2)
-    band: int | None = None
-    paired: bool = False  # neighbours on `axes[0]` form a cluster, when their number is even
-    persistent: bool = False  # each real CTA runs several logical ones
-    uneven: bool = False  # they differ in length
-    backwards: int | None = None  # an axis that is walked from its end
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether the launch has a grid of its own, along x, and takes the logical one as arguments."""
-        return self.paired or self.persistent
 
 
 @dataclass(frozen=True)
@@ -87,9 +53,8 @@ class Job:
     shared_limit_bytes: int
     lean: bool = False  # shared memory is short: leave out whatever trades it for speed
 
-    rings: list[Ring] = field(default_factory=list)
     producer_threads: int = 0
-    order: TileOrder = TileOrder()
+    order: TileOrder = field(default_factory=TileOrder)
     shared_bytes: int = 0
     scratch: list[Scratch] = field(default_factory=list)  # the kernel's last parameters
     prepare: list[Prepass] = field(default_factory=list)
@@ -97,10 +62,24 @@ class Job:
     _remarked: set[Remark] = field(default_factory=set)
 
     def with_budget(self, shared_limit_bytes: int, lean: bool) -> Job:
-        """A copy of a job that has no rings yet."""
+        """A copy of a job that has not been lowered."""
         copy = Job(self.kernel.copy(), self.options, self.target, shared_limit_bytes, lean)
         copy.scratch, copy.prepare, copy.optional = list(self.scratch), list(self.prepare), list(self.optional)
         return copy
+
+    @property
+    def pipelines(self) -> list[PipelineOp]:
+        return [op for op in self.kernel.body.ops if isinstance(op, PipelineOp)]
+
+    def add_pipeline(self, stages: Stages) -> PipelineOp:
+        body, earlier = self.kernel.body, self.pipelines
+        builder = Builder.after(earlier[-1]) if earlier else Builder(body, body.first_op)
+        return builder.at(self.kernel.span).make(PipelineOp, (), [PipelineType()], buffers=StagesAttr(stages))
+
+    @property
+    def has_async_producer(self) -> bool:
+        """Whether the producer also copies by `cp.async`, which takes a whole warpgroup."""
+        return any(pipeline.spec.async_copies for pipeline in self.pipelines)
 
     @property
     def warps(self) -> int:
@@ -126,7 +105,7 @@ class Job:
         first, threads = self.launch_registers(self.producer_threads), self.kernel.threads
         if self.producer_threads < 128:
             return first
-        kept = GATHERING_REGISTERS if any(ring.gathers for ring in self.rings) else LEAST_PRODUCER_REGISTERS
+        kept = GATHERING_REGISTERS if self.has_async_producer else LEAST_PRODUCER_REGISTERS
         pool = first * (threads + 128) - 128 * kept
         return max(first, min(MOST_CONSUMER_REGISTERS, pool // threads // 8 * 8))
 
@@ -157,7 +136,7 @@ class Job:
         level: Literal["chose", "declined", "note", "warning"] = "chose",
         help: str | None = None,
     ) -> None:
-        versions = [outer for outer in enclosing(op) if "is_alike_in_all_ctas" in outer.attributes] if op else []
+        versions = [outer for outer in enclosing(op) if flags.SAME_IN_ALL_CTAS.of(outer)] if op else []
         if op and level == "declined" and any(branch.regions[1].is_ancestor(op) for branch in versions):
             message = f"in the form for unaligned slices, {message}"
         remark = Remark((span_of(op) if op else None) or self.kernel.span, topic, message, help, level)

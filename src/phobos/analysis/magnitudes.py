@@ -8,7 +8,7 @@ from xdsl.dialects import scf
 from xdsl.ir import OpResult, SSAValue
 
 from phobos.ir.editing import closure, operands_if, splat_of, terminator
-from phobos.ir.scheduled import ConvertLayoutOp
+from phobos.ir.gpu.ops import ConvertLayoutOp
 from phobos.ir.types import dtype_of
 from phobos.ir.walking import blocks_of
 

@@ -22,7 +22,6 @@ from xdsl.ir import Operation, SSAValue
 
 from phobos.ir.editing import closure, flows, operands_if, splat_of
 from phobos.ir.kernel import Kernel
-from phobos.ir.scheduled import ExtractSliceOp, InsertSliceOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.threads import ShuffleOp
 from phobos.ir.types import dtype_of, is_tile
@@ -50,7 +49,7 @@ def kind_of(op: Operation) -> str:
         return op.fn.data
     if isinstance(op, ops.ReduceOp):
         return op.kind.data
-    if isinstance(op, ops.TransposeOp | ops.ReshapeOp | ExtractSliceOp | InsertSliceOp | ShuffleOp):
+    if isinstance(op, ops.TransposeOp | ops.ReshapeOp | ops.ExtractSliceOp | ops.InsertSliceOp | ShuffleOp):
         return "copy"
     return "dot" if isinstance(op, ops.DotOp) else ""
 

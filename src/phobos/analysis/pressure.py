@@ -15,10 +15,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from phobos.analysis.job import Job
 from phobos.diagnostics import Remark, Span
 from phobos.ir.editing import Loop
+from phobos.ir.gpu import ops as gpu
 from phobos.ir.kernel import Kernel
-from phobos.ir.scheduled import ExtractSliceOp, SyncOp, is_shared, layout_of
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile
+from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of
 from phobos.ir.walking import blocks_of
 from phobos.toolkit import Resources
 
@@ -32,7 +32,7 @@ def registers_of(tile: SSAValue) -> int:
 
 def _is_held(value: SSAValue) -> bool:
     """An elementwise result may be computed late, from less than its own size."""
-    is_computed = isinstance(value.owner, ops.ElementwiseOp | ops.IotaOp | ExtractSliceOp)
+    is_computed = isinstance(value.owner, ops.ElementwiseOp | ops.IotaOp | ops.ExtractSliceOp)
     return is_tile(value) and not is_shared(value) and not is_computed
 
 
@@ -43,7 +43,7 @@ def _crowds(block: Block, after: frozenset[SSAValue]) -> list[tuple[int, Operati
         live -= set(op.results)
         inside = {operand for inner in blocks_of(op) for user in inner.walk() for operand in user.operands}
         captured = {value for value in inside if _is_held(value) and not op.is_ancestor(value.owner)}
-        if isinstance(op, Loop | ops.DotOp | ops.ReduceOp | SyncOp):
+        if isinstance(op, Loop | ops.DotOp | ops.ReduceOp | gpu.BarrierOp):
             held = live | captured | set(filter(_is_held, op.results))
             found.append((sum(map(registers_of, held)), op))
         for inner in blocks_of(op):

@@ -1,7 +1,20 @@
-"""Scheduled tile IR to LLVM IR to PTX. Each family of ops has a file, which registers itself with `emitter.emits`."""
+"""gpu IR to LLVM IR to PTX. Each family of ops has a file, which registers itself with `emitter.emits`."""
 
-from phobos.codegen import accesses, atomics, control, debug, dots, elementwise, reductions, streamed, threads  # noqa: F401
-from phobos.codegen.entry import emit_entry
-from phobos.codegen.module import Module, to_ptx
+from phobos.codegen import (  # noqa: F401
+    accesses,
+    atomics,
+    control,
+    cp_async,
+    debug,
+    elementwise,
+    mma_atoms,
+    pipelines,
+    reductions,
+    roles,
+    streamed,
+    threads,
+)
+from phobos.codegen.emitter import Untranslatable
+from phobos.codegen.translation import Translation, translate
 
-__all__ = ["Module", "emit_entry", "to_ptx"]
+__all__ = ["Translation", "Untranslatable", "translate"]

@@ -9,8 +9,8 @@ from phobos.codegen.memories import Memory
 from phobos.codegen.words import type_of
 from phobos.contract import Argument, Formula
 from phobos.diagnostics import CompileError
-from phobos.dtypes import BOOL
-from phobos.ir.kernel import Parameter
+from phobos.dtypes import BOOL, DType
+from phobos.ir.types import MemoryType, dtype_of
 from phobos.limits import MAX_PARAMETER_BYTES
 from phobos.options import TensorClass
 from phobos.target import MAX_EXTENT, MAX_NARROW_EXTENT
@@ -36,28 +36,28 @@ class Signature:
         return [f"{type} %p{i}" for i, type in enumerate(self._types)] + maps
 
     def _check_size(self) -> None:
-        kernel, total = self.e.job.kernel, 0
+        total = 0
         for size in [BITS[type] // 8 for type in self._types] + [128] * len(self.e.tensor_maps):
             total += -total % min(size, 64) + size
         if total > MAX_PARAMETER_BYTES:
-            message = f"the arguments of `{kernel.name}` take {total:,} bytes, and the limit is {MAX_PARAMETER_BYTES:,}"
-            raise CompileError(kernel.span, message, "stack tensors of one shape along a new axis")
+            message = f"the arguments of `{self.e.name}` take {total:,} bytes, and the limit is {MAX_PARAMETER_BYTES:,}"
+            raise CompileError(self.e.span, message, "stack tensors of one shape along a new axis")
 
     def bind_parameters(self) -> None:
-        e, kernel = self.e, self.e.job.kernel
-        for parameter, value in zip(kernel.parameters, kernel.body.args, strict=True):
-            if parameter.shape is not None:
-                e.values[value] = self._tensor(parameter, parameter.shape)
+        e = self.e
+        for name, value in zip(e.entry.names, e.function.args, strict=True):
+            dtype = dtype_of(value)
+            if isinstance(value.type, MemoryType):
+                e.values[value] = self._tensor(name, dtype, value.type.data.shape)
             else:
-                type = "i8" if parameter.dtype == BOOL else type_of(parameter.dtype)
-                scalar = self.add(parameter.dtype.name, type, ["scalar", parameter.name])
-                e.values[value] = scalar.compare("ne", 0) if parameter.dtype == BOOL else scalar
-        self._promises += [(e.extents[name] % n).equals(0) for name, n in kernel.aligned.items() if name in e.extents]
-        if e.job.options.ahead_of_time and isinstance(kept := all_of(self._promises), Value):
+                scalar = self.add(dtype.name, "i8" if dtype == BOOL else type_of(dtype), ["scalar", name])
+                e.values[value] = scalar.compare("ne", 0) if dtype == BOOL else scalar
+        self._promises += [(e.extents[name] % n).equals(0) for name, n in e.entry.aligned.items() if name in e.extents]
+        if e.entry.traps_on_entry and isinstance(kept := all_of(self._promises), Value):
             run(e.f, "trap", guard=~kept)
 
-    def _tensor(self, parameter: Parameter, shape: tuple[int | str, ...]) -> Memory:
-        e, name, index = self.e, parameter.name, self.e.job.kernel.index.name
+    def _tensor(self, name: str, dtype: DType, shape: tuple[int | str, ...]) -> Memory:
+        e, index = self.e, self.e.entry.index.name
         _, address = (self.add("u64", "i64", ["address", name]) for _ in range(2))
         self.add(index, index, 0)
         given = [self.add(index, index, ["size", name, axis]) for axis in range(len(shape))]
@@ -66,7 +66,7 @@ class Signature:
             e.extents.setdefault(size, given[i]) if isinstance(size, str) else size for i, size in enumerate(shape)
         ]
 
-        facts, element_bytes = e.job.options.tensors.get(name, TensorClass()), parameter.dtype.bytes
+        facts, element_bytes = e.entry.tensors.get(name, TensorClass()), dtype.bytes
         strides_bytes: list[Number] = [stride.resized("i64") * element_bytes for stride in strides]
         self._promises.append((address % facts.address_multiple).equals(0))
         longest = MAX_NARROW_EXTENT if facts.mappable else MAX_EXTENT

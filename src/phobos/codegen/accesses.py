@@ -4,36 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from xdsl.ir import SSAValue
-
-from phobos.analysis.access import width_of
 from phobos.codegen import numbers, ptx
 from phobos.codegen.assembly import At, Out, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Guard, Value, all_of
 from phobos.codegen.memories import Slice, vectors
-from phobos.codegen.staging import gather_rows, store_by_tma
+from phobos.codegen.staging import gather_rows
 from phobos.codegen.words import pack, type_of, unpack
 from phobos.dtypes import BF16, F32, DType
-from phobos.ir.scheduled import decided, layout_of
+from phobos.ir.gpu import marks
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, memory_of, shape_of
-from phobos.ir.walking import root_of
+from phobos.ir.types import dtype_of, layout_of, shape_of
 from phobos.layout.registers import Layout
-
-
-def is_read_only(e: Emitter, memory: SSAValue) -> bool:
-    root = root_of(memory)
-    if root not in e.read_only:  # finding out takes a walk over the whole kernel
-        e.read_only[root] = memory_of(memory).space == "global" and e.job.effects.read_only(root)
-    return e.read_only[root]
 
 
 def _widest_first(
     e: Emitter, part: Slice, layout: Layout, access: Callable[[int | None, int], list[Value]], most: int = 16
 ) -> list[Value]:
     """Has `access(axis, run)` use vectors, behind one test for the whole tile unless they are provably safe."""
-    width = width_of(e.job, e.bounds, part.op)
+    width = part.access.width
     if width.axis is None:
         return access(None, 1)
     axis, run = width.axis, min(layout.run(width.axis), width.lines, most)
@@ -46,7 +35,7 @@ def _widest_first(
 @emits(ops.LoadOp)
 def _load(e: Emitter, op: ops.LoadOp) -> list[Value]:
     layout, type = layout_of(op.result), type_of(dtype_of(op.result))
-    part, read_only = Slice(e, op, layout), is_read_only(e, op.memory)
+    part, read_only = Slice(e, op, layout), marks.READ_ONLY.of(op)
 
     def load(axis: int | None, run: int) -> list[Value]:
         found: dict[int, Value] = {}
@@ -61,9 +50,7 @@ def _load(e: Emitter, op: ops.LoadOp) -> list[Value]:
 @emits(ops.StoreOp)
 def _store(e: Emitter, op: ops.StoreOp) -> None:
     layout, values, dtype = layout_of(op.value), e[op.value], dtype_of(op.value)
-    if staging := decided(op, "staging"):
-        if staging.by_tma:
-            return store_by_tma(e, op, staging)
+    if staging := marks.STAGING.get(op):
         layout, values = gather_rows(e, op, staging)
     part, is_first = Slice(e, op, layout), e.is_first_replica(layout)
 
@@ -76,12 +63,12 @@ def _store(e: Emitter, op: ops.StoreOp) -> None:
                 ptx.store(address, [values[register] for register in registers], guard, bool(part.memory.picks))
         return []
 
-    has_pairs = dtype.is_half and (dtype != BF16 or e.job.target.bf16_atomics)
+    has_pairs = dtype.is_half and (dtype != BF16 or e.target.bf16_atomics)
     _widest_first(e, part, layout, store, (2 if has_pairs else 1) if op.atomic else 16)
 
 
 def _add_atomically(e: Emitter, address: Value, values: Sequence[Value], dtype: DType, guard: Guard) -> None:
-    f, target, space = e.f, e.job.target, ptx.space_of(address)
+    f, target, space = e.f, e.target, ptx.space_of(address)
     if guard is False:
         return
     if dtype != BF16 or target.bf16_atomics:
@@ -104,7 +91,7 @@ def _add_atomically(e: Emitter, address: Value, values: Sequence[Value], dtype: 
 @emits(ops.GetOp)
 def _get(e: Emitter, op: ops.GetOp) -> Value:
     address = e[op.memory].at([e[offset] for offset in op.offsets])
-    return ptx.load(address, type_of(dtype_of(op.result)), read_only=is_read_only(e, op.memory))[0]
+    return ptx.load(address, type_of(dtype_of(op.result)), read_only=marks.READ_ONLY.of(op))[0]
 
 
 @emits(ops.SetOp)
@@ -116,7 +103,7 @@ def _set(e: Emitter, op: ops.SetOp) -> None:
 @emits(ops.GatherOp)
 def _gather(e: Emitter, op: ops.GatherOp) -> list[Value]:
     layout, shape, memory = layout_of(op.result), shape_of(op.result), e[op.memory]
-    within, read_only = e.within(layout, shape, range(-len(shape), 0)), is_read_only(e, op.memory)
+    within, read_only = e.within(layout, shape, range(-len(shape), 0)), marks.READ_ONLY.of(op)
     leading, type = [0] * (len(memory.sizes) - 1), type_of(dtype_of(op.result))
     return [
         ptx.load(memory.at([*leading, position]), type, 1, within(point), read_only)[0]

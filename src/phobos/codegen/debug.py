@@ -43,8 +43,8 @@ def _print(e: Emitter, op: threads.PrintOp) -> None:
 
 @emits(threads.AssertOp)
 def _assert(e: Emitter, op: threads.AssertOp) -> None:
-    f, span = e.f, span_of(op) or e.job.kernel.span
-    message, file, kernel = (_string(f, text) for text in (op.message.data, span.source.name, e.job.kernel.name))
+    f, span = e.f, span_of(op) or e.span
+    message, file, kernel = (_string(f, text) for text in (op.message.data, span.source.name, e.name))
     f.declarations["@__assertfail"] = "declare void @__assertfail(ptr, ptr, i32, ptr, i64)"
     # The driver prints a line for each thread that fails, so where all agree only one of them reports.
     fails = ~e[op.condition] if "per_thread" in op.attributes else ~e[op.condition] & e.thread.equals(0)

@@ -13,9 +13,8 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Function, Guard, Number, Value
 from phobos.codegen.numbers import apply
 from phobos.codegen.widening import byte_to_f32, permute
-from phobos.ir.scheduled import layout_of
 from phobos.ir.tile.quantized import DequantOp
-from phobos.ir.types import shape_of
+from phobos.ir.types import layout_of, shape_of
 from phobos.layout.registers import COL, ROW, Point
 from phobos.quant.decoder import SCALE, UNIT, Decoder, Field
 from phobos.quant.grids import grid

@@ -1,6 +1,6 @@
 """The state of one kernel's code generation, and the table of what emits each op.
 
-An SSA value of the tile IR stands for one of these:
+An SSA value of the gpu IR stands for one of these:
 
     a scalar                     Value
     a tile in registers          list[Value], one for each register of its layout
@@ -15,21 +15,22 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from xdsl.dialects import scf
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from phobos.analysis.bounds import Bounds
-from phobos.analysis.job import Job, Ring
 from phobos.codegen.assembly import compute, run
 from phobos.codegen.llvm import Function, Guard, Number, Value, Variable, all_of
 from phobos.contract import Argument
-from phobos.diagnostics import CompileError
+from phobos.diagnostics import CompileError, Span
 from phobos.dtypes import I32, I64
 from phobos.ir.editing import is_pure
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.entry import Entry
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import PipelinedLoadOp, decided
 from phobos.ir.tile.ops import ElementwiseOp
 from phobos.ir.types import dtype_of, is_tile
 from phobos.layout.registers import Layout, Mode, Point, places
+from phobos.target import Target
 
 OpT = TypeVar("OpT", bound=Operation)
 Emit = Callable[["Emitter", OpT], Any]
@@ -39,7 +40,15 @@ CONSUMER_BARRIER = 1  # the kernel's own barrier, when there are producer thread
 MOST_PATHS = 4096  # through the integer arithmetic that LLVM sees in one piece; a good hash has hundreds
 
 
-def emits(*kinds: type[OpT]) -> Callable[[Emit[OpT]], Emit[OpT]]:
+class Untranslatable(Exception):
+    """An op is not as its emitter expects. If the lowering wrote it, that is our bug."""
+
+    def __init__(self, op: Operation) -> None:
+        super().__init__(f"cannot translate `{op.name}`")
+        self.op = op
+
+
+def emits(*kinds: type[Operation]) -> Callable[[Emit[OpT]], Emit[OpT]]:
     """Registers the function for these ops. It returns the op's result, or a tuple if there are several."""
 
     def register(emit: Emit[OpT]) -> Emit[OpT]:
@@ -51,37 +60,51 @@ def emits(*kinds: type[OpT]) -> Callable[[Emit[OpT]], Emit[OpT]]:
 
 @dataclass
 class Emitter:
-    job: Job
+    function: FuncOp
+    entry: Entry
+    target: Target
     f: Function
-    bounds: Bounds
     shared: Value  # the address of the CTA's shared memory
     thread: Value
     warp: Value
     values: dict[SSAValue, Any] = field(default_factory=dict)
     extents: dict[str, Value] = field(default_factory=dict)
     context: dict[str, Value] = field(default_factory=dict)  # `block.x` to `blocks.z`, as `i32`
-    read_only: dict[SSAValue, bool] = field(default_factory=dict)  # by tensor or buffer
     tensor_maps: list[Argument] = field(default_factory=list)
-    cursors: dict[Ring, tuple[Variable, Variable]] = field(default_factory=dict)  # the next stage, and its phase
-    pairing: Value | None = None  # whether this launch's CTAs share their copies in pairs
-    postponed: list[Callable[[], object]] = field(default_factory=list)  # copies to issue among the next products
+    cursors: dict[Operation, tuple[Variable, Variable]] = field(
+        default_factory=dict
+    )  # next stage and phase, by pipeline
+    multicasts: Value | None = None  # whether the two CTAs of this launch's clusters share their copies
+    map_prefetches: int | None = None  # the place that is kept for them
+    postponed: list[Callable[[], object]] = field(default_factory=list)  # copies to issue among the next MMAs
     paths: dict[SSAValue, int] = field(default_factory=dict)  # from an elementwise result back to other values
-    # The producer runs the same body as everyone else, but only these ops and values of it.
-    only: Collection[Operation | SSAValue] | None = None
+    has_roles: bool = False
+    first_warp: int = 0  # of the current role
+    is_elected: bool = False  # only one thread gets here
 
     def __getitem__(self, value: SSAValue) -> Any:
         return self.values[value]
 
-    def needs(self, item: Operation | SSAValue) -> bool:
-        return self.only is None or item in self.only
+    @property
+    def name(self) -> str:
+        return self.function.sym_name.data
+
+    @property
+    def span(self) -> Span:
+        span = span_of(self.function)
+        assert span
+        return span
 
     def emit(self, op: Operation) -> None:
         if type(op) not in _EMITTERS:
-            raise CompileError(span_of(op), f"`{op.name}` is not supported yet on {self.job.target.name}")
+            raise CompileError(span_of(op), f"`{op.name}` is not an op of the finished gpu IR")
         self.f.at(span_of(op))
         if isinstance(op, scf.ForOp):  # LLVM sees through a counter, to where it starts
             self.paths[op.body.block.args[0]] = self.paths.get(op.lb, 1)
-        result = _EMITTERS[type(op)](self, op)
+        try:
+            result = _EMITTERS[type(op)](self, op)
+        except (AssertionError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Untranslatable(op) from error
         if result is not None:
             self.values.update(zip(op.results, result if isinstance(result, tuple) else (result,), strict=True))
         if isinstance(op, ElementwiseOp):
@@ -104,10 +127,9 @@ class Emitter:
         """Gives the operands of its terminator."""
         (*body, end), thread = block.ops, self.thread
         for op in body:
-            if not (is_pure(op) or isinstance(op, PipelinedLoadOp)):
+            if not (is_pure(op) or "interleaved" in op.attributes):
                 self.catch_up()
-            if self.needs(op):
-                self.emit(op)
+            self.emit(op)
         self.catch_up()
         self.thread = thread  # an op may have taken it anew, for the rest of its block
         return end.operands
@@ -122,14 +144,14 @@ class Emitter:
         return self.thread % 32
 
     def barrier(self) -> None:
-        if self.job.producer_threads:
-            run(self.f, "bar.sync", CONSUMER_BARRIER, self.job.kernel.threads)
+        if self.has_roles:
+            run(self.f, "bar.sync", CONSUMER_BARRIER, self.entry.threads)
         else:
             run(self.f, "bar.sync", 0)
 
     def buffer(self, op: Operation) -> Value:
         """The address of the shared memory that was set aside for the op."""
-        return self.shared + decided(op, "offset_bytes")
+        return self.shared + marks.BUFFER.of(op).offset_bytes
 
     def digits(self, modes: Sequence[Mode], number: Value) -> list[tuple[Mode, Value]]:
         return [(mode, number // place % mode.size) for mode, place in places(modes)]

@@ -13,7 +13,7 @@ from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Number, Value
 from phobos.codegen.numbers import apply
 from phobos.codegen.words import type_of
-from phobos.ir.tile import ops
+from phobos.ir.gpu import ops as gpu
 from phobos.ir.types import dtype_of, shape_of
 from phobos.layout.mma import Tiling
 from phobos.layout.registers import COL, ROW, Layout
@@ -45,7 +45,7 @@ class _Operand:
         return {position: self.loaded[self._point(position, k)] for position in self.positions}
 
 
-def multiply_by_fma(e: Emitter, op: ops.DotOp, tiling: Tiling) -> list[Value]:
+def multiply_by_fma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     layout, depth = tiling.layout, shape_of(op.a)[COL]
     registers = layout.registers_at(2)
 

@@ -16,9 +16,8 @@ from phobos.codegen.numbers import convert
 from phobos.codegen.words import pack, unpack
 from phobos.dtypes import BF16, F32
 from phobos.ir.editing import operands_if
-from phobos.ir.scheduled import layout_of
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile, shape_of
+from phobos.ir.types import dtype_of, is_tile, layout_of, shape_of
 
 
 def _as_fma(total: SSAValue) -> list[list[SSAValue | float]]:
@@ -41,7 +40,7 @@ def packed_fma(
 ) -> list[Value] | None:
     """The result of a conversion, if it can be had this way."""
     dtype, total = dtype_of(op.result), op.args[0]
-    if not (dtype.is_half and is_tile(op.result)) or (dtype == BF16 and not e.job.target.bf16):
+    if not (dtype.is_half and is_tile(op.result)) or (dtype == BF16 and not e.target.bf16):
         return None
     if not total.has_one_use() or dtype_of(total) != F32 or shape_of(total) != shape_of(op.result):
         return None
@@ -49,7 +48,7 @@ def packed_fma(
 
     def halves(wide: SSAValue | float) -> Sequence[Value]:
         if isinstance(wide, float):
-            return convert([e.f.constant("float", wide)] * count, F32, dtype, e.job.target)
+            return convert([e.f.constant("float", wide)] * count, F32, dtype, e.target)
         narrow = [arg for arg in operands_if(wide, "convert") if dtype_of(arg) == dtype]
         return spread(e, narrow[0], op.result) if narrow else []
 

@@ -9,7 +9,7 @@ from phobos.codegen.assembly import compute
 from phobos.codegen.decoding import Decoded, Unit, half, load_bytes
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import BITS, Guard, Number, Value, all_of
-from phobos.ir.scheduled import decided
+from phobos.ir.gpu import marks
 from phobos.ir.tile.quantized import ACTIVATIONS, LinesOp, ScaledDotOp
 from phobos.ir.types import dtype_of
 from phobos.quant.decoder import RUN, Decoder
@@ -26,11 +26,11 @@ class Lines:
         self.start = offsets[op.axes[1]]  # in each line
         self.first = self.memory.at([*offsets[:-1], self.start * GROUP] if op.grouped else offsets)
         self.limits: dict[tuple[int, int], Value] = {}  # by axis and side, counted from the slice's start
-        for axis, side in decided(op, "edges"):
+        for axis, side in marks.LINE_ACCESS.of(op).edges:
             edge = e.f.of(self.memory.sizes[axis] * side, "i64").resized("i64")
             edge = edge & -GROUP if op.grouped and axis == op.axes[0] else edge
             start = offsets[axis].resized("i64")
-            if axis in decided(op, "unsigned_axes"):
+            if axis in marks.LINE_ACCESS.of(op).unsigned_axes:
                 limit = e.f.unsigned("min", e.f.unsigned("max", edge, start) - start, FARTHEST)
             else:
                 limit = e.f.clamp(edge - start, 0, FARTHEST)
@@ -93,7 +93,7 @@ class Quantized:
     units: Value  # in a line
 
     def _unit(self, number: Value) -> Unit:
-        return Unit(self.decoder, number % self.decoder.units, decided(self.quants.op, "vector_bytes"))
+        return Unit(self.decoder, number % self.decoder.units, marks.LINE_ACCESS.of(self.quants.op).vector_bytes)
 
     def fetch(self, places: Sequence[Place], padded: bool, with_quants: bool = True) -> list[list[Value]]:
         """Starts the loads for each place. `padded` says that some line may be past the last."""

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from phobos.codegen.assembly import At, Out, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
-from phobos.codegen.shared import SharedTile, read
+from phobos.codegen.shared import SharedTile, into_piece, read
 from phobos.codegen.words import type_of, unpack
-from phobos.ir.scheduled import LocalLoadOp, layout_of
-from phobos.ir.types import dtype_of, shape_of
+from phobos.ir.gpu.ops import LocalLoadOp
+from phobos.ir.types import dtype_of, layout_of, shape_of
 from phobos.layout.mma import is_fragments
 from phobos.layout.registers import COL, ROW, Layout, Point
 
@@ -76,7 +76,14 @@ def _read_blocks(e: Emitter, tile: SharedTile, layout: Layout, corners: dict[Poi
 
 
 @emits(LocalLoadOp)
-def _unshare(e: Emitter, op: LocalLoadOp) -> list[Value]:
-    layout, type = layout_of(op.result), type_of(dtype_of(op.result))
-    found = read_stage(e, e[op.source], layout, shape_of(op.result), type)
+def _local_load(e: Emitter, op: LocalLoadOp) -> list[Value]:
+    layout, shape, type = layout_of(op.result), shape_of(op.result), type_of(dtype_of(op.result))
+    found: dict[int, Value] = {}
+    for index, source in enumerate(op.sources):
+        if op.axis is None:
+            found.update(read_stage(e, e[source], layout, shape, type))
+        else:
+            axis = op.axis.value.data
+            length = e[source].layout.shape[axis]
+            found.update(read_stage(e, e[source], layout, shape, type, into_piece(axis, index * length, length)))
     return [found.get(register, e.f.constant(type, 0)) for register in range(layout.registers)]

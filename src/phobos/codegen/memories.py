@@ -6,17 +6,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from phobos.analysis.access import is_whole, may_straddle_zero, open_edges
-from phobos.analysis.bounds import Bounds
-from phobos.analysis.intervals import Interval
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Guard, Number, Value, all_of
-from phobos.dtypes import I64
-from phobos.ir.scheduled import layout_of
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.attributes import SliceAccess
 from phobos.ir.tile import ops
-from phobos.ir.types import memory_of, shape_of
+from phobos.ir.types import layout_of, memory_of, shape_of
 from phobos.layout.registers import Layout, Point
-from phobos.target import MAX_EXTENT
 
 
 @dataclass(frozen=True)
@@ -82,22 +78,14 @@ def vectors(layout: Layout, rank: int, axis: int | None, run: int) -> Iterator[t
             yield point, [registers[(*before, point[axis] + i, *after)] for i in range(run)]
 
 
-def _are_near(bounds: Bounds, op: ops.SliceOp, axis: int) -> bool:
-    """Whether the distance from the slice's start to any edge of its memory fits 64 bits."""
-    positions, memory = [op.offsets[axis]], op.memory
-    while isinstance(view := memory.owner, ops.WindowOp | ops.PickOp):
-        if isinstance(view, ops.WindowOp):
-            positions += [view.lows[axis], view.highs[axis]]
-        memory = view.memory
-    start, *edges = map(bounds.range, positions)
-    return all(edge - start in Interval.of(I64) for edge in (*edges, Interval(0, MAX_EXTENT)))
-
-
 class Slice:
     """One thread's share of a slice, in a layout. A `point` is the offset of one of its registers."""
 
     def __init__(self, e: Emitter, op: ops.SliceOp, layout: Layout) -> None:
         self.e, self.op, self.memory, self.shape = e, op, e[op.memory], shape_of(op.tile)
+        self.access = marks.ACCESS.get(op) or SliceAccess.unknown(
+            len(op.offsets), memory_of(op.memory).space == "global"
+        )
         self.offsets: list[Value] = [e[offset] for offset in op.offsets]
         self.origin = self._along_memory(e.origin(layout, len(self.shape)))
         # The part of the slice that is inside, on each axis of the memory, where that is not provably all of it.
@@ -120,21 +108,22 @@ class Slice:
     def _clip(self, axis: int) -> None:
         f, length = self.e.f, self.op.lengths[axis]
         lows, highs = ([window[side][axis] for window in self.memory.windows] for side in (0, 1))
-        before, past = open_edges(self.e.bounds, self.op, axis)
-        if is_whole(self.e.bounds, self.op, axis):
+        mask = self.access.masks[axis]
+        if mask == "whole":
             start, size = self.offsets[axis].resized("i64"), f.of(self.memory.sizes[axis], "i64").resized("i64")
-            self._exists = all_of([self._exists, not (before or past) or start.compare("ult", size)])
-        elif before and not may_straddle_zero(self.e.bounds, self.op, axis):
+            self._exists = all_of([self._exists, start.compare("ult", size)])
+        elif mask == "unsigned":
             start = self.offsets[axis]
             room = f.unsigned("max", start, self.memory.sizes[axis]) - start
             self.highs[axis] = f.unsigned("min", room, length).resized("i32")
-        else:
-            lows += [0] * before
-            highs += [self.memory.sizes[axis]] * past
+        if mask in ("start", "both"):
+            lows.append(0)
+        if mask in ("end", "both"):
+            highs.append(self.memory.sizes[axis])
 
         def relative(edge: Number, low: Number, high: Number) -> Value:
             edge, start = f.of(edge, "i64").resized("i64"), self.offsets[axis].resized("i64")
-            if _are_near(self.e.bounds, self.op, axis):
+            if axis not in self.access.far_axes:
                 distance = f.clamp(edge - start, 0, length)
             else:
                 distance = f.unsigned("min", f.intrinsic("smax.i64", "i64", edge, start) - start, length)

@@ -15,15 +15,13 @@ from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Value
 from phobos.codegen.matrices import block_loader, block_points
 from phobos.codegen.words import pack, unpack
-from phobos.ir.scheduled import decided, is_shared, layout_of
-from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of
-from phobos.layout.mma import Tiling
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.types import dtype_of, is_shared, layout_of, shape_of
+from phobos.layout.mma import DEPTH_BYTES, Tiling
 from phobos.layout.registers import COL, ROW
-from phobos.lower.mma import DEPTH_BYTES
 
 
-def type_names(op: ops.DotOp) -> tuple[str, str]:
+def type_names(op: gpu.MmaOp) -> tuple[str, str]:
     """PTX's names for the sum's type and for the two operands'."""
     total, a, b = (dtype_of(value).name.replace("i", "s").removeprefix("f8") for value in (op.acc, op.a, op.b))
     return total, "tf32.tf32" if op.tf32 else f"{a}.{b}"
@@ -41,10 +39,10 @@ def left_fragments(e: Emitter, a: SSAValue) -> Callable[[int, int], list[Value]]
     return words
 
 
-def _mma(e: Emitter, op: ops.DotOp, a: Sequence[Value], b: Sequence[Value], sums: list[Value]) -> list[Value]:
+def _mma(e: Emitter, op: gpu.MmaOp, a: Sequence[Value], b: Sequence[Value], sums: list[Value]) -> list[Value]:
     """One step of a 16x8 block, in as many instructions as the chip needs."""
     total, operands = type_names(op)
-    depth_bytes = e.job.target.mma_depth_bytes
+    depth_bytes = e.target.mma_depth_bytes
 
     def one(rows: int, a: Sequence[Value], b: Sequence[Value], words: Sequence[Value]) -> list[Value]:
         name = f"mma.sync.aligned.m{rows}n8k{depth_bytes // dtype_of(op.a).bytes}.row.col"
@@ -52,7 +50,7 @@ def _mma(e: Emitter, op: ops.DotOp, a: Sequence[Value], b: Sequence[Value], sums
         return run(e.f, f"{name}.{total}.{operands}.{total}", outs, list(a), list(b), list(words))
 
     words = pack(sums)
-    if decided(op, "sums_apart"):
+    if op.promote:
         parts = one(16, a, b, [e.f.constant("float", 0)] * len(sums))
         return [total.binary("fadd", part) for total, part in zip(sums, parts, strict=True)]
     if depth_bytes == DEPTH_BYTES:
@@ -66,7 +64,7 @@ def _mma(e: Emitter, op: ops.DotOp, a: Sequence[Value], b: Sequence[Value], sums
     return unpack(words, sums[0].type)
 
 
-def multiply_by_mma(e: Emitter, op: ops.DotOp, tiling: Tiling) -> list[Value]:
+def multiply_by_mma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     points = tiling.layout.offsets(2)
     sums = dict(zip(points, e[op.acc], strict=True))
     rows, cols = (sorted({point[axis] for point in points if point[axis] % 16 == 0}) for axis in (ROW, COL))
@@ -75,7 +73,7 @@ def multiply_by_mma(e: Emitter, op: ops.DotOp, tiling: Tiling) -> list[Value]:
     steps = range(0, shape_of(op.a)[COL], DEPTH_BYTES // dtype_of(op.a).bytes)
     for index, k in enumerate(steps):
         lefts, rights = [left(row, k) for row in rows], [right(col, k) for col in cols]
-        if decided(op, "subtracts"):
+        if op.negate:
             lefts = [[word ^ e.f.of(0x80008000) for word in words] for words in lefts]
         e.catch_up(len(steps) - index)
         for col, b in zip(cols, rights, strict=True):

@@ -14,6 +14,7 @@ from phobos.target import Target
 FP8_PTX_VERSION = (8, 4)
 MOST_INTEGER_STEPS = 1000  # in a function that gets all of LLVM's back end; the bundled kernels have hundreds
 _UNPACKING = re.compile(r"mov\.b64\s+\{(_|%r\d+), (%r\d+)\}, (%rd\d+);")
+_CALL_NUMBER = re.compile(r" // callseq \d+.*")  # LLVM counts calls through all the compilations of a process
 _INTEGER_STEP = re.compile(r"= (?:add|sub|mul|shl|sdiv|srem)[a-z ]* i(?:32|64)")
 
 
@@ -83,7 +84,7 @@ def to_ptx(module: Module, target: Target, show: Callable[[str, str], None] | No
     ptx, optimized = run(text, target.name, "+ptx{}{}".format(*version), show is not None)
     if show:
         show("llvm-optimize", optimized)
-    return _UNPACKING.sub(_by_shifting, ptx)
+    return _UNPACKING.sub(_by_shifting, _CALL_NUMBER.sub("", ptx))
 
 
 def _by_shifting(unpacking: re.Match[str]) -> str:

@@ -1,90 +1,132 @@
-"""The steps through a ring that are the same for both copy engines."""
+"""The mbarriers and the cursors of pipelines. `phobos.ir.gpu.pipelines` explains the protocol."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+from contextlib import nullcontext
 
-from xdsl.dialects import scf
-
-from phobos.analysis.job import Ring
-from phobos.codegen import cp_async, tma
+from phobos.codegen import ptx
+from phobos.codegen.assembly import At, compute, run
 from phobos.codegen.emitter import Emitter, emits
-from phobos.codegen.llvm import Value
-from phobos.codegen.matrices import read_stage
-from phobos.codegen.shared import SharedTile, into_piece, moved
-from phobos.codegen.words import type_of
-from phobos.ir.scheduled import ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, decided, layout_of
-from phobos.ir.types import dtype_of, shape_of
-from phobos.layout.boxes import boxes_of
+from phobos.codegen.llvm import Number, Value
+from phobos.codegen.roles import one_thread
+from phobos.codegen.shared import SharedTile
+from phobos.ir.gpu.pipelines import (
+    ConsumerReleaseOp,
+    ConsumerWaitOp,
+    InitPipelinesOp,
+    PipelineOp,
+    ProducerAcquireOp,
+    ProducerCommitOp,
+    ProducerTailOp,
+    StageTileOp,
+    pipeline_of,
+)
+from phobos.ir.types import shared_layout_of
+
+COPYING_THREADS = 128  # a producer that copies by `cp.async` is a warpgroup, and each of its threads arrives
 
 
-def start_cursors(e: Emitter) -> None:
-    e.cursors = {ring: (e.f.variable(e.f.of(0)), e.f.variable(e.f.of(0))) for ring in e.job.rings}
+def full_barrier(e: Emitter, pipeline: PipelineOp, stage: Number) -> Value:
+    return e.shared + pipeline.spec.barriers_offset_bytes + stage * 16
 
 
-def _advance(e: Emitter, ring: Ring) -> tuple[Value, Value]:
-    """The ring's next stage, and its phase."""
-    next_stage, next_phase = e.cursors[ring]
+def _empty_barrier(e: Emitter, pipeline: PipelineOp, stage: Number) -> Value:
+    return full_barrier(e, pipeline, stage) + 8
+
+
+def _readers(e: Emitter, pipeline: PipelineOp) -> Number:
+    """How many CTAs read what is copied into a stage."""
+    return e.multicasts.cast("zext", "i32") + 1 if pipeline.spec.multicast and e.multicasts is not None else 1
+
+
+@emits(PipelineOp)
+def _pipeline(e: Emitter, op: PipelineOp) -> None:
+    if op.by_tma:
+        e.cursors[op] = e.f.variable(e.f.of(0)), e.f.variable(e.f.of(0))
+
+
+def _advance(e: Emitter, pipeline: PipelineOp) -> tuple[Value, Value]:
+    """The next stage, and its phase."""
+    next_stage, next_phase = e.cursors[pipeline]
     stage, phase = next_stage.get(), next_phase.get()
-    wraps = stage.equals(ring.depth - 1)
+    wraps = stage.equals(pipeline.spec.stages - 1)
     next_stage.set(e.f.select(wraps, e.f.of(0), stage + 1))
     next_phase.set(phase ^ wraps.cast("zext", "i32"))
     return stage, phase
 
 
-def drain_rings(e: Emitter) -> None:
-    """Keeps a CTA alive until the other of its pair has made its last arrivals here. A later one would fault."""
-
-    def wait(ring: Ring, *_: object) -> list[Value]:
-        tma.await_empty(e, ring, *_advance(e, ring))
-        return []
-
-    for ring in [ring for ring in e.job.rings if ring.multicast]:
-        e.f.count(e.f.of(0), ring.depth, 1, [], partial(wait, ring))
-
-
-@emits(ConsumerWaitOp)
-def _acquire(e: Emitter, op: ConsumerWaitOp) -> Value:
-    ring, loop = decided(op, "ring"), op.parent_op()
-    stage, phase = _advance(e, ring)
-    if ring.engine == "tma":
-        tma.await_stage(e, ring, stage, phase, decided(op, "copied_bytes"))
+@emits(InitPipelinesOp)
+def _init_pipelines(e: Emitter, op: InitPipelinesOp) -> None:
+    f = e.f
+    with f.when(e.thread.equals(0)):
+        for pipeline in [value.owner for value in op.pipelines if isinstance(value.owner, PipelineOp)]:
+            arrivals = 1 + COPYING_THREADS * pipeline.spec.async_copies
+            for stage in range(pipeline.spec.stages):
+                full, empty = At(full_barrier(e, pipeline, stage)), At(_empty_barrier(e, pipeline, stage))
+                run(f, "mbarrier.init.shared::cta.b64", full, arrivals)
+                run(f, "mbarrier.init.shared::cta.b64", empty, _readers(e, pipeline) * e.entry.warps)
+        run(f, "fence.mbarrier_init.release.cluster")
+        e.map_prefetches = f.reserve()
+    if e.entry.order.clustered:
+        run(f, "barrier.cluster.arrive.relaxed")
+        run(f, "barrier.cluster.wait")
     else:
-        assert isinstance(loop, scf.ForOp)
-        cp_async.await_stage(e, loop, ring, stage)
+        run(f, "bar.sync", 0)
+
+
+def _wait_until_empty(e: Emitter, pipeline: PipelineOp) -> Value:
+    stage, phase = _advance(e, pipeline)
+    # A thread that a pipeline does not wait for could miss one of its phases, so it stays away.
+    with nullcontext() if pipeline.spec.async_copies else one_thread(e):
+        ptx.wait_for_phase(_empty_barrier(e, pipeline, stage), phase ^ 1)
     return stage
 
 
-@emits(PipelinedLoadOp)
-def _fetch(e: Emitter, op: PipelinedLoadOp) -> SharedTile:
-    tile = cp_async.stage_tile(e, op, e[op.stage])
-    if e.only is not None and decided(op, "gathered"):
-        cp_async.copy_slice(e, op, tile)
-        e.catch_up()
-        tma.arrive_after_copies(e, decided(op, "ring"), e[op.stage])
-    elif e.only is not None:
-        boxes = decided(op, "multicast") or boxes_of(shape_of(op.result), tile.layout)
-        assert boxes
-        tma.copy_boxes(e, op, e[op.stage], tile.address, boxes)
-    return tile
+@emits(ProducerAcquireOp)
+def _producer_acquire(e: Emitter, op: ProducerAcquireOp) -> Value:
+    stage = _wait_until_empty(e, pipeline_of(op))
+    with one_thread(e):
+        full = At(full_barrier(e, pipeline_of(op), stage))
+        run(e.f, "mbarrier.arrive.expect_tx.shared::cta.b64", "_", full, op.bytes.value.data)
+    return stage
 
 
-@emits(StreamedLoadOp)
-def _receive(e: Emitter, op: StreamedLoadOp) -> tuple[Any, ...] | None:
-    ring, pieces, layout = decided(op, "ring"), decided(op, "pieces"), layout_of(op.result)
-    stages, tiles = [], []
-    for index, boxes in enumerate(pieces.boxes):
-        stage, phase = _advance(e, ring)
-        tma.await_stage(e, ring, stage, phase, boxes.bytes)
-        stages.append(stage)
-        tiles.append(SharedTile(e.shared + stage * ring.stage_bytes + ring.offset_bytes, boxes.layout))
-        if e.only is not None:
-            tma.copy_boxes(e, op, stage, tiles[-1].address, boxes, moved((0, 0), pieces.axis, index * pieces.length))
-    if e.only is not None:
-        return None
-    type, found = type_of(dtype_of(op.result)), {}
-    for index, tile in enumerate(tiles):
-        shift = into_piece(pieces.axis, index * pieces.length, pieces.length)
-        found.update(read_stage(e, tile, layout, shape_of(op.result), type, shift))
-    return [found.get(register, e.f.constant(type, 0)) for register in range(layout.registers)], *stages
+@emits(ProducerCommitOp)
+def _producer_commit(e: Emitter, op: ProducerCommitOp) -> None:
+    run(e.f, "cp.async.mbarrier.arrive.noinc.shared::cta.b64", At(full_barrier(e, pipeline_of(op), e[op.stage])))
+
+
+@emits(ProducerTailOp)
+def _producer_tail(e: Emitter, op: ProducerTailOp) -> None:
+    def wait(*_: object) -> list[Value]:
+        _wait_until_empty(e, pipeline_of(op))
+        return []
+
+    e.f.count(e.f.of(0), pipeline_of(op).spec.stages, 1, [], wait)
+
+
+@emits(ConsumerWaitOp)
+def _consumer_wait(e: Emitter, op: ConsumerWaitOp) -> Value:
+    stage, phase = _advance(e, pipeline_of(op))
+    ptx.wait_for_phase(full_barrier(e, pipeline_of(op), stage), phase)
+    return stage
+
+
+@emits(ConsumerReleaseOp)
+def _consumer_release(e: Emitter, op: ConsumerReleaseOp) -> None:
+    """Lane 0 of each warp arrives here. Under multicast, lane 1 arrives in the other CTA."""
+    f, pipeline, stage = e.f, pipeline_of(op), e[op.stage]
+    guard = e.lane < _readers(e, pipeline)
+    if pipeline.spec.multicast:
+        rank = (f.special("ctaid.x") ^ e.lane) % 2
+        barrier = compute(f, "mapa.shared::cluster.u32", "i32", _empty_barrier(e, pipeline, 0), rank) + stage * 16
+        run(f, "mbarrier.arrive.shared::cluster.b64", "_", At(barrier), guard=guard)
+    else:
+        run(f, "mbarrier.arrive.shared::cta.b64", "_", At(_empty_barrier(e, pipeline, stage)), guard=guard)
+
+
+@emits(StageTileOp)
+def _stage_tile(e: Emitter, op: StageTileOp) -> SharedTile:
+    spec = pipeline_of(op).spec
+    address = e.shared + e[op.stage] * spec.stage_bytes + (spec.offset_bytes + op.offset_bytes.value.data)
+    return SharedTile(address, shared_layout_of(op.result))

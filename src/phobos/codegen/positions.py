@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from phobos.analysis.intervals import Interval
 from phobos.codegen import numbers
 from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Value
-from phobos.dtypes import I32, I64
+from phobos.ir.gpu import marks
 from phobos.ir.tile import ops
 from phobos.ir.tile.functions import FARTHEST
 
@@ -16,7 +15,7 @@ from phobos.ir.tile.functions import FARTHEST
 def distance(e: Emitter, op: ops.ElementwiseOp, a: Value, b: Value) -> Value:
     """The elementwise function of that name."""
     gap = a - b
-    if e.bounds.range(op.args[0]) - e.bounds.range(op.args[1]) not in Interval.of(I64):
+    if not marks.NO_WRAP.of(op):
         is_below = a < b
         has_wrapped = is_below ^ (gap < 0)
         gap = e.f.select(has_wrapped, e.f.select(is_below, e.f.of(-FARTHEST, "i64"), FARTHEST), gap)
@@ -30,7 +29,7 @@ def compare(e: Emitter, op: ops.ElementwiseOp, lefts: Sequence[Value], rights: S
     A register's base alone may have wrapped, so the shared value is the gap between two real elements.
     """
     fn, f = op.fn.data, e.f
-    is_near = e.bounds.range(op.args[1]) - e.bounds.range(op.args[0]) in Interval.of(I32)
+    is_near = marks.NO_WRAP.of(op)
     firsts: dict[tuple[str, str], tuple[Value, Value]] = {}
     results = []
     for a, b in zip(lefts, rights, strict=True):

@@ -11,9 +11,10 @@ from phobos.codegen import ptx
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import BITS, Guard, Number, Value, all_of
 from phobos.codegen.numbers import apply
-from phobos.ir.scheduled import JoinSumsOp, decided, layout_of
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.ops import JoinSumsOp
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of
+from phobos.ir.types import dtype_of, layout_of, shape_of
 from phobos.layout.registers import ROW, Layout, Mode, places
 
 State = Sequence[Value]  # a partial result: one value, or for `argmax` a value and its position
@@ -55,7 +56,7 @@ def _among_warps(
     place = next(place for other, place in places(layout.warp) if other == mode)
     warp, cell_bytes = e.thread // 32, max(4, dtype_of(op.operands[0]).bytes)
     own = e.buffer(op) + (warp * lanes + slot) * cell_bytes
-    step_bytes, value_bytes = place * lanes * cell_bytes, e.job.warps * lanes * cell_bytes
+    step_bytes, value_bytes = place * lanes * cell_bytes, e.entry.warps * lanes * cell_bytes
     for index, value in enumerate(values):
         ptx.store(own + index * value_bytes, [value], all_of(guards))
     e.barrier()
@@ -67,10 +68,10 @@ def _among_warps(
         yield [part for address in addresses for part in ptx.load(address, value.type, run)]
 
 
-@emits(ops.ReduceOp)
-def _reduce(e: Emitter, op: ops.ReduceOp) -> list[Value]:
+@emits(ops.ReduceOp, gpu.ThreadSumOp)
+def _reduce(e: Emitter, op: ops.ReduceOp | gpu.ThreadSumOp) -> list[Value]:
     layout, shape, dtype = layout_of(op.source), shape_of(op.source), dtype_of(op.source)
-    kind, axis, f = op.kind.data, op.axis.value.data, e.f
+    kind, axis, f = op.kind.data if isinstance(op, ops.ReduceOp) else "sum", op.axis.value.data, e.f
     neutral = ops.neutral_of(kind, dtype)
 
     def combine(a: State, b: State) -> State:
@@ -85,7 +86,9 @@ def _reduce(e: Emitter, op: ops.ReduceOp) -> list[Value]:
                 state.append(f.select(is_real, first + point[axis], NO_POSITION))
             groups[tuple(0 if i == axis % len(shape) else at for i, at in enumerate(point))].append(state)
     states = [_fold(combine, group) for group in groups.values()]
-    return [state[-1] for state in (states if decided(op, "unjoined") else _join(e, op, layout, axis, states, combine))]
+    if isinstance(op, ops.ReduceOp):
+        states = _join(e, op, layout, axis, states, combine)
+    return [state[-1] for state in states]
 
 
 def _join(
@@ -104,7 +107,7 @@ def _join(
 @emits(JoinSumsOp)
 def _join_sums(e: Emitter, op: JoinSumsOp) -> list[Value]:
     shares: list[State] = [[value] for value in e[op.source]]
-    sums = _join(e, op, decided(op, "summed"), decided(op, "axis"), shares, lambda a, b: [apply("add", a[0], b[0])])
+    sums = _join(e, op, op.summed.data, op.axis.value.data, shares, lambda a, b: [apply("add", a[0], b[0])])
     return [total for (total,) in sums]
 
 

@@ -11,13 +11,13 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Guard, Number, Value, all_of
 from phobos.codegen.memories import vectors
 from phobos.codegen.words import type_of
-from phobos.ir.scheduled import ConvertLayoutOp, LocalAllocOp, decided, layout_of, shared_layout_of
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of
+from phobos.ir.types import dtype_of, layout_of, shape_of, shared_layout_of
 from phobos.layout.blocked import blocked
 from phobos.layout.registers import Layout, Point
 from phobos.layout.shared import SharedLayout
-from phobos.lower.mma import atoms_reading
 
 
 @dataclass(frozen=True)
@@ -77,17 +77,16 @@ def read(
 
 
 @emits(LocalAllocOp)
-def _share(e: Emitter, op: LocalAllocOp) -> SharedTile:
+def _local_alloc(e: Emitter, op: LocalAllocOp) -> SharedTile:
     tile, shape = SharedTile(e.buffer(op), shared_layout_of(op.result)), shape_of(op.source)
     write(e, tile, layout_of(op.source), shape, e[op.source])
-    if axis := decided(op, "depth_axis"):
+    if op.padded_axis is not None:
+        axis = op.padded_axis.value.data
         padding = list(shape)
         padding[axis] = tile.layout.shape[axis] - shape[axis]
-        layout = blocked(padding, e.job.warps, tile.layout.axis)
+        layout = blocked(padding, e.entry.warps, tile.layout.axis)
         zeros = [e.f.constant(type_of(dtype_of(op.source)), 0)] * layout.registers
         write(e, tile, layout, padding, zeros, lambda point: moved(point, axis, shape[axis]))
-    if "wgmma" in atoms_reading(op.result):
-        ptx.fence_async_proxy(e.f)
     return tile
 
 
@@ -105,7 +104,7 @@ def _convert_layout(e: Emitter, op: ConvertLayoutOp) -> list[Value]:
     source, target, shape, values = layout_of(op.source), layout_of(op.result), shape_of(op.source), e[op.source]
     type = type_of(dtype_of(op.source))
     padding = e.f.constant(type, 0)
-    exchange = decided(op, "exchange")
+    exchange = marks.EXCHANGE.get(op)
     if not exchange:
         held = source.registers_at(len(shape))
         return [values[held[point]] if point in held else padding for point in target.offsets(len(shape))]

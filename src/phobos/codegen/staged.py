@@ -21,11 +21,12 @@ from phobos.codegen.lines import Quantized, operands_of
 from phobos.codegen.llvm import Guard, Number, Value, all_of
 from phobos.codegen.numbers import apply
 from phobos.codegen.shared import SharedTile
-from phobos.ir.scheduled import decided, layout_of
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.quantized import PART, QuantizedStage, Side
 from phobos.ir.tile.quantized import ScaledDotOp
+from phobos.ir.types import layout_of
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import CHUNK_BYTES
-from phobos.lower.quantized import PART, Side, Stage
 from phobos.quant.decoder import RUN
 
 BIAS, BIAS_BITS = 1.5 * 2**23, 0x4B400000
@@ -34,7 +35,7 @@ BIAS, BIAS_BITS = 1.5 * 2**23, 0x4B400000
 class _Staged:
     """The weights or the activations in one copy of the stage."""
 
-    def __init__(self, stage: Stage, address: Value, is_left: bool) -> None:
+    def __init__(self, stage: QuantizedStage, address: Value, is_left: bool) -> None:
         side = stage.sides[not is_left]
         first = address if is_left else address + stage.sides[0].bytes(stage.runs)
         quants, *self.tables = (first + start for start in accumulate([0, *side.sizes_bytes(stage.runs)[:-1]]))
@@ -80,7 +81,7 @@ def _biased_sums(e: Emitter, a: Sequence[Sequence[Value]], b: Sequence[Value]) -
         return run(e.f, name, [Out("i32") for _ in sums], a, list(b), sums)
 
     sums = [e.f.of(BIAS_BITS)] * 4
-    if e.job.target.mma_depth_bytes == RUN:
+    if e.target.mma_depth_bytes == RUN:
         sums = mma(16, [word for pair in zip(*a, strict=True) for word in pair], b, sums)
     else:
         for upper, lower, right in zip(*a, b, strict=True):
@@ -112,7 +113,7 @@ def _add_blocks(
 
 def _multiply_step(e: Emitter, op: ScaledDotOp, left: _Staged, right: _Staged, totals: Sequence[Value]) -> list[Value]:
     layout, lane = layout_of(op.result), e.lane
-    points, share = layout.offsets(2), decided(op, "stage").runs // layout.extent(PART) * RUN
+    points, share = layout.offsets(2), marks.QUANTIZED_STAGE.of(op).runs // layout.extent(PART) * RUN
     sums = dict(zip(points, totals, strict=True))
     rows, cols = (sorted({point[axis] for point in points if point[axis] % 16 == 0}) for axis in (ROW, COL))
     corner = e.coordinates(layout.warp, e.thread // 32, 3)
@@ -147,12 +148,12 @@ class _Carrier:
 
     def _lines(self, lanes: int) -> list[tuple[Value, Guard]]:
         """The thread's lines when so many lanes share one, each with whether the stage has it."""
-        pace, count = self.e.job.kernel.threads // lanes, self.side.lines
+        pace, count = self.e.entry.threads // lanes, self.side.lines
         lines = {first: self.e.thread // lanes + first for first in range(0, count, pace)}
         return [(line, first + pace <= count or line < count) for first, line in lines.items()]
 
     def _is_padded(self, lanes: int) -> bool:
-        return len(self._lines(lanes)) * self.e.job.kernel.threads // lanes > self.source.quants.op.count
+        return len(self._lines(lanes)) * self.e.entry.threads // lanes > self.source.quants.op.count
 
     def fetch(self, step: Value) -> list[Value]:
         places = [(line, step * self.units + self.unit) for line, _ in self.lines]
@@ -184,7 +185,7 @@ class _Carrier:
 
 
 def multiply_staged(e: Emitter, op: ScaledDotOp) -> list[Value]:
-    f, stage, registers, (a, w) = e.f, decided(op, "stage"), layout_of(op.result).registers, operands_of(e, op)
+    f, stage, registers, (a, w) = e.f, marks.QUANTIZED_STAGE.of(op), layout_of(op.result).registers, operands_of(e, op)
     carriers = [_Carrier(e, source, side, stage.runs) for source, side in zip((w, a), stage.sides, strict=True)]
     # Other ops count on this one's barriers, so it makes a turn even when K is 0.
     steps = apply("max", (a.units + stage.runs - 1) // stage.runs, f.of(1))

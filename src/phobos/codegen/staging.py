@@ -10,19 +10,21 @@ from collections.abc import Iterator
 
 from phobos.codegen import ptx
 from phobos.codegen.assembly import At, run
-from phobos.codegen.emitter import Emitter
+from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value, all_of
 from phobos.codegen.shared import SharedTile
 from phobos.codegen.tma import box_operand
 from phobos.codegen.words import pack
-from phobos.ir.scheduled import decided, layout_of
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.attributes import Staging
 from phobos.ir.tile import ops
-from phobos.ir.types import shape_of
+from phobos.ir.types import layout_of, shape_of
 from phobos.layout.registers import COL, ROW, Layout, Point
-from phobos.lower.scratch import Staging
+
+Store = ops.StoreOp | gpu.TmaStoreOp
 
 
-def _blocks(e: Emitter, op: ops.StoreOp, staging: Staging) -> Iterator[tuple[Point, SharedTile]]:
+def _blocks(e: Emitter, op: Store, staging: Staging) -> Iterator[tuple[Point, SharedTile]]:
     """The corner of each block of a warp, relative to its first, with the buffer that it goes through."""
     buffer = staging.buffer
     own = e.buffer(op) + e.warp * (staging.copies * buffer.bytes)
@@ -31,13 +33,13 @@ def _blocks(e: Emitter, op: ops.StoreOp, staging: Staging) -> Iterator[tuple[Poi
         yield corner, SharedTile(own + index % staging.copies * buffer.bytes, buffer)
 
 
-def _fill(e: Emitter, op: ops.StoreOp, corner: Point, tile: SharedTile) -> None:
+def _fill(e: Emitter, op: Store, corner: Point, tile: SharedTile) -> None:
     values, registers = e[op.value], layout_of(op.value).registers_at(2)
 
     def pair(row: int, col: int) -> list[Value]:
         return [values[registers[corner[ROW] + row, corner[COL] + col + i]] for i in range(2)]
 
-    if tile.layout.element_bytes == 2 and e.job.target.stmatrix:
+    if tile.layout.element_bytes == 2 and e.target.stmatrix:
         for col in range(0, tile.layout.panel, 16):
             words = [pack(pair(row, col + more))[0] for more in (0, 8) for row in (0, 8)]
             address = tile.at([e.lane % 16, e.lane // 16 * 8], (0, col))
@@ -48,13 +50,12 @@ def _fill(e: Emitter, op: ops.StoreOp, corner: Point, tile: SharedTile) -> None:
             ptx.store(tile.at([e.lane // 4, e.lane % 4 * 2], (row, col)), pair(row, col))
 
 
-def store_by_tma(e: Emitter, op: ops.StoreOp, staging: Staging) -> None:
+@emits(gpu.TmaStoreOp)
+def _tma_store(e: Emitter, op: gpu.TmaStoreOp) -> None:
+    staging = op.staging.data
     f, shape, is_leader = e.f, shape_of(op.value), ptx.elect(e.f)
     layout = layout_of(op.value)
     origin = e.coordinates(layout.warp, e.warp, 2)
-    if decided(op, "follows_itself"):  # the last turn's store, by any warp, may have been to the same place
-        run(f, "cp.async.bulk.wait_group", 0)
-        e.barrier()
     for index, (corner, tile) in enumerate(_blocks(e, op, staging)):
         if index == 0 or index >= staging.copies:
             run(f, "cp.async.bulk.wait_group.read", staging.copies - 1 if index else 0)
@@ -69,6 +70,11 @@ def store_by_tma(e: Emitter, op: ops.StoreOp, staging: Staging) -> None:
         name = f"cp.reduce.{way}.add.bulk_group" if op.atomic else f"cp.{way}.bulk_group"
         run(f, name, box, At(tile.address), guard=all_of([is_leader, is_real]))
         run(f, "cp.async.bulk.commit_group")
+
+
+@emits(gpu.TmaStoreWaitOp)
+def _tma_store_wait(e: Emitter, op: gpu.TmaStoreWaitOp) -> None:
+    run(e.f, "cp.async.bulk.wait_group.read" if op.until.data == "read" else "cp.async.bulk.wait_group", 0)
 
 
 def gather_rows(e: Emitter, op: ops.StoreOp, staging: Staging) -> tuple[Layout, list[Value]]:

@@ -9,17 +9,17 @@ from phobos.codegen.lines import operands_of
 from phobos.codegen.llvm import Value
 from phobos.codegen.numbers import apply
 from phobos.codegen.staged import multiply_staged
-from phobos.ir.scheduled import decided, layout_of
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.quantized import PART, STREAMED_COLS
 from phobos.ir.tile.quantized import ScaledDotOp
-from phobos.ir.types import shape_of
+from phobos.ir.types import layout_of, shape_of
 from phobos.layout.registers import COL
-from phobos.lower.quantized import PART, STREAMED_COLS
 from phobos.quant.decoder import RUN
 
 
 @emits(ScaledDotOp)
 def _scaled_dot(e: Emitter, op: ScaledDotOp) -> list[Value]:
-    return multiply_staged(e, op) if decided(op, "stage") else _multiply_streamed(e, op)
+    return multiply_staged(e, op) if marks.QUANTIZED_STAGE.get(op) else _multiply_streamed(e, op)
 
 
 def _add_unit(total: Value, runs: list[Decoded], stretches: list[Decoded]) -> Value:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from phobos.codegen import ptx
-from phobos.codegen.accesses import is_read_only
 from phobos.codegen.assembly import compute
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.codegen.words import pack, type_of, unpack
-from phobos.ir.scheduled import decided
+from phobos.ir.gpu import marks
 from phobos.ir.tile import threads
 from phobos.ir.types import dtype_of
 
@@ -40,7 +39,7 @@ def _bytes(e: Emitter, op: threads.BytesOp) -> Value:
 def _addresses(e: Emitter, op: threads.GetRunOp | threads.SetRunOp) -> list[Value]:
     """Of each access that the run takes."""
     memory, offsets, axis = e[op.memory], [e[offset] for offset in op.offsets], op.axis.value.data
-    starts = range(0, op.length, decided(op, "width"))
+    starts = range(0, op.length, (marks.RUN_WIDTH.get(op) or 1))
     if memory.flattened:
         return [memory.at([offsets[-1] + start]) for start in starts]
     first = memory.at(offsets)
@@ -49,13 +48,13 @@ def _addresses(e: Emitter, op: threads.GetRunOp | threads.SetRunOp) -> list[Valu
 
 @emits(threads.GetRunOp)
 def _get_run(e: Emitter, op: threads.GetRunOp) -> tuple[Value, ...]:
-    type, width, read_only = type_of(dtype_of(op.memory)), decided(op, "width"), is_read_only(e, op.memory)
+    type, width, read_only = type_of(dtype_of(op.memory)), (marks.RUN_WIDTH.get(op) or 1), marks.READ_ONLY.of(op)
     return tuple(value for address in _addresses(e, op) for value in ptx.load(address, type, width, True, read_only))
 
 
 @emits(threads.SetRunOp)
 def _set_run(e: Emitter, op: threads.SetRunOp) -> None:
-    values, width = [e[value] for value in op.values], decided(op, "width")
+    values, width = [e[value] for value in op.values], (marks.RUN_WIDTH.get(op) or 1)
     elements = unpack(values, "i8") if op.words else values
     guard = True if "per_thread" in op.attributes else e.thread.equals(0)
     for position, address in enumerate(_addresses(e, op)):

@@ -1,14 +1,15 @@
-"""Runs the kernel's body for each logical CTA that falls to this real one, in the order that was chosen."""
+"""The tile scheduler: finds the tiles of the logical grid that fall to this CTA, in the entry's order."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from phobos.analysis.job import TileOrder
-from phobos.codegen.emitter import Emitter
+from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.contract import Formula
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.attributes import TileOrder
 
 LOGICAL_GRID: list[Formula] = [["grid", axis] for axis in range(3)]
 
@@ -21,38 +22,35 @@ def launch_grid(order: TileOrder) -> list[Formula]:
         count = ["min", count, ["resident"]]
     elif order.persistent:  # the fewest CTAs that need no more rounds
         count = ["cdiv", count, ["max", ["cdiv", count, ["max", ["resident"], 1]], 1]]
-    return [["mul", ["cdiv", count, 2], 2] if order.paired else count, 1, 1]
+    return [["mul", ["cdiv", count, 2], 2] if order.clustered else count, 1, 1]
 
 
-def run_blocks(e: Emitter, grid: Sequence[Value]) -> None:
-    f, order = e.f, e.job.order
-    real = [f.special(f"ctaid.{axis}") for axis in "xyz"]
-
-    def run_block(place: Sequence[Value]) -> list[Value]:
-        e.context = {f"block.{axis}": at for axis, at in zip("xyz", place, strict=True)}
-        e.context |= {f"blocks.{axis}": size for axis, size in zip("xyz", grid, strict=True)}
-        replace(e).emit_block(e.job.kernel.body)
-        return []
-
+@emits(gpu.ForEachTileOp)
+def _for_each_tile(e: Emitter, op: gpu.ForEachTileOp) -> None:
+    f, order = e.f, e.entry.order
+    real, grid = [f.special(f"ctaid.{axis}") for axis in "xyz"], [e.context[f"blocks.{axis}"] for axis in "xyz"]
     count, position = grid[0] * grid[1] * grid[2], _positions(order, grid)
+
+    def run_tile(number: Value) -> None:
+        tile = {f"block.{axis}": at for axis, at in zip("xyz", position(number), strict=True)}
+        replace(e, context=e.context | tile).emit_block(op.body.block)
+
     if order.persistent:
         width = f.special("nctaid.x")
 
         def run_round(now: list[Value]) -> list[Value]:
             number, place = now
-            run_block(position(number))
-            # Back and forth, so that whoever had the longest CTA of one round has the shortest of the next.
+            run_tile(number)
+            # Back and forth, so that whoever had the longest tile of one round has the shortest of the next.
             following = width - 1 - place if order.uneven else place
             return [number - place + width + following, following]
 
         f.loop([real[0], real[0]], lambda now: (now[0].compare("ult", count), now), run_round)
-    elif order.paired:
+    elif order.clustered:
         with f.when(real[0] < count):
-            run_block(position(real[0]))
-    elif order != TileOrder():
-        run_block(position((real[2] * grid[1] + real[1]) * grid[0] + real[0]))
+            run_tile(real[0])
     else:
-        run_block(real)
+        run_tile((real[2] * grid[1] + real[1]) * grid[0] + real[0])
 
 
 class _Divisor:
@@ -74,7 +72,7 @@ def _positions(order: TileOrder, grid: Sequence[Value]) -> Callable[[Value], lis
     """Gives the position of the logical CTA that runs as the `number`th. The last band may be lower than the others."""
     rows, cols = grid[order.axes[0]], grid[order.axes[1]]
     f, planes = rows.f, _Divisor(rows * cols)
-    full = f.clamp(rows, 1, order.band) if order.band else rows
+    full = f.clamp(rows, 1, order.group) if order.group else rows
     bands, fulls = _Divisor(cols * full), _Divisor(full)
     lasts = _Divisor(fulls.divide(rows)[1])
 

@@ -5,8 +5,7 @@ All the instructions of one product stay in one piece of assembly, and form one 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from xdsl.ir import SSAValue
 
@@ -16,13 +15,12 @@ from phobos.codegen.llvm import Value
 from phobos.codegen.matrices import block_points
 from phobos.codegen.mma import left_fragments, type_names
 from phobos.codegen.words import pack, unpack, word_types
-from phobos.ir.editing import find, is_zero
-from phobos.ir.scheduled import MmaWaitOp, PingPongOp, decided, is_shared
-from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of
-from phobos.layout.mma import Tiling
+from phobos.ir.editing import is_zero
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.ops import MmaWaitOp, PingPongOp
+from phobos.ir.types import dtype_of, is_future, is_shared, shape_of
+from phobos.layout.mma import DEPTH_BYTES, Tiling
 from phobos.layout.registers import COL, ROW
-from phobos.lower.mma import DEPTH_BYTES
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
@@ -61,7 +59,7 @@ def _own_registers(e: Emitter, words: Callable[[int, int], list[Value]]) -> Call
     return lambda row, k: list(map(own, words(row, k)))
 
 
-def multiply_by_wgmma(e: Emitter, op: ops.DotOp, tiling: Tiling) -> list[Value]:
+def multiply_by_wgmma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     points, width, dtype = tiling.layout.offsets(2), tiling.instruction_cols, dtype_of(op.a)
     sums, starts_at_zero = dict(zip(points, e[op.acc], strict=True)), is_zero(op.acc)
     type, step = e[op.acc][0].type, DEPTH_BYTES // dtype.bytes
@@ -79,14 +77,14 @@ def multiply_by_wgmma(e: Emitter, op: ops.DotOp, tiling: Tiling) -> list[Value]:
     left = _descriptors(e, op.a, tiling, ROW) if is_shared(op.a) else _own_registers(e, left_fragments(e, op.a))
     right = _descriptors(e, op.b, tiling, COL)
     # The operands' signs. ptxas 13.0 drops a minus on a left operand of which some registers are constants.
-    options = [1, -1 if decided(op, "subtracts") else 1] if dtype.is_float else []
+    options = [1, -1 if op.negate else 1] if dtype.is_float else []
     if dtype.is_half:
         options += [int(e[x].layout.axis == axis) for x, axis in ((op.a, ROW), (op.b, COL)) if is_shared(x)]
     total, operands = type_names(op)
     name = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{total}.{operands}"
 
     instructions: list[Instruction] = [("wgmma.fence.sync.aligned",)]
-    if decided(op, "sums_apart"):  # a block at a time, while the other warpgroup has the tensor cores
+    if op.promote:  # a block at a time, while the other warpgroup has the tensor cores
         for (row, col), block in blocks.items():
             part, depths = [Out(type) for _ in block], range(0, shape_of(op.a)[COL], step)
             products = [(name, part, left(row, k), right(col, k), int(k > 0), *options) for k in depths]
@@ -98,7 +96,7 @@ def multiply_by_wgmma(e: Emitter, op: ops.DotOp, tiling: Tiling) -> list[Value]:
         adds = int(k > 0 or not starts_at_zero)
         instructions += [(name, outs[row, col], left(row, k), right(col, k), adds, *options) for row, col in blocks]
     instructions.append(("wgmma.commit_group.sync.aligned",))
-    if not decided(op, "running"):
+    if not is_future(op.result):
         instructions.append(("wgmma.wait_group.sync.aligned", 0))
     results = unpack(run_all(e.f, instructions), type)
     sums = dict(zip((point for block in blocks.values() for point in block), results, strict=True))
@@ -106,39 +104,21 @@ def multiply_by_wgmma(e: Emitter, op: ops.DotOp, tiling: Tiling) -> list[Value]:
 
 
 @emits(MmaWaitOp)
-def _await(e: Emitter, op: MmaWaitOp) -> tuple[list[Value], ...]:
+def _mma_wait(e: Emitter, op: MmaWaitOp) -> tuple[list[Value], ...]:
     """The values pass through the wait, so that LLVM cannot move a use of them above it."""
-    groups = [[Out.tied(word) for word in pack(e[value])] for value in op.values]
-    wait = "wgmma.wait_group.sync.aligned", decided(op, "pending")
+    groups = [[Out.tied(word) for word in pack(e[value])] for value in op.futures]
+    wait = "wgmma.wait_group.sync.aligned", op.pending.value.data
     words = iter(run_all(e.f, [wait], keep=[out for group in groups for out in group]))
     return tuple(
         unpack([next(words) for _ in group], e[value][0].type, len(e[value]))
-        for value, group in zip(op.values, groups, strict=True)
+        for value, group in zip(op.futures, groups, strict=True)
     )
 
 
-def _take_turn(e: Emitter) -> None:
-    """Each warpgroup has a named barrier, at which it meets the one before it."""
-    run(e.f, "bar.sync", e.warp // 4 + CONSUMER_BARRIER + 1, 256)
-
-
-def _pass_turn(e: Emitter) -> None:
-    run(e.f, "bar.arrive", (e.warp // 4 + 1) % (e.job.warps // 4) + CONSUMER_BARRIER + 1, 256)
-
-
 @emits(PingPongOp)
-def _turn(e: Emitter, op: PingPongOp) -> None:
-    (_take_turn if decided(op, "take") else _pass_turn)(e)
-
-
-@contextmanager
-def taking_turns(e: Emitter) -> Iterator[None]:
-    """If the kernel takes turns, gives the first to the first warpgroup, and has it take the one that is left over."""
-    takes_turns = bool(find(e.job.kernel.func, PingPongOp))
-    if takes_turns:
-        with e.f.when(e.warp >= e.job.warps - 4):
-            _pass_turn(e)
-    yield
-    if takes_turns:
-        with e.f.when(e.warp < 4):
-            _take_turn(e)
+def _ping_pong(e: Emitter, op: PingPongOp) -> None:
+    """Each warpgroup has a named barrier, at which it meets the one before it."""
+    if op.waits:
+        run(e.f, "bar.sync", e.warp // 4 + CONSUMER_BARRIER + 1, 256)
+    else:
+        run(e.f, "bar.arrive", (e.warp // 4 + 1) % (e.entry.warps // 4) + CONSUMER_BARRIER + 1, 256)

@@ -15,9 +15,8 @@ from phobos.diagnostics import Span
 from phobos.explain.listings import Code, Place
 from phobos.ir.editing import find
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import is_shared
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
+from phobos.ir.types import dtype_of, is_shared, is_tile, memory_of, shape_of
 from phobos.ir.walking import root_of
 from phobos.layout.shared import SharedLayout
 

@@ -14,7 +14,9 @@ from phobos.explain.listings import Place
 from phobos.explain.sectors import sector_facts
 from phobos.explain.tiles import conversion_fact, home_facts, product_fact, reduction_fact, scaled_product_facts
 from phobos.explain.transfers import ring_facts, run_facts, slice_facts
-from phobos.ir.scheduled import ConsumerWaitOp, ConvertLayoutOp, decided
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import ConvertLayoutOp
+from phobos.ir.gpu.pipelines import ConsumerWaitOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.tile.threads import BarrierOp, GetRunOp, SetRunOp
@@ -33,7 +35,7 @@ def gather_facts(kernel: Scheduled, remarks: Iterable[Remark]) -> list[Fact]:
 
 def _from_remarks(kernel: Scheduled, remarks: Iterable[Remark]) -> Iterator[Fact]:
     subjects = {span: memory_name(kernel.job, slices[-1].memory) for span, slices in kernel.slices.items()}
-    tilings = tuple(f"{decided(op, 'tiling')}, with the left" for op in kernel.ops if isinstance(op, ops.DotOp))
+    tilings = tuple(f"{marks.TILING.of(op)}, with the left" for op in kernel.ops if isinstance(op, ops.DotOp))
     for remark in remarks:
         if remark.level == "chose" and (remark.message.startswith(tilings) or _RESTATED.match(remark.message)):
             continue
@@ -56,7 +58,7 @@ def _of(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
         yield conversion_fact(kernel, op)
     elif isinstance(op, ops.ReduceOp | ops.CumsumOp):
         yield reduction_fact(kernel, op)
-    elif isinstance(op, ops.ReshapeOp) and decided(op, "buffer_bytes"):
+    elif isinstance(op, ops.ReshapeOp) and marks.BUFFER.get(op):
         yield kernel.fact(op, "conversion", f"{tile_name(op.source)} takes its new shape in shared memory")
         yield kernel.fact(op, "barrier", "a barrier, because threads read what others wrote of the reshaped tile")
     elif isinstance(op, ConsumerWaitOp):

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.ir import Operation
-from xdsl.printer import Printer
 
 from phobos.diagnostics import Span
 from phobos.ir.kernel import Kernel, span_of
+from phobos.ir.text import ModulePrinter
 
 _PTX_INSTRUCTION = re.compile(r"\s*(?:@(!?%?\w+)\s+)?([a-z][\w.:]*)(?:\s+([^;]*))?;")
 _SASS_INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+((?:@\S+\s+)?([A-Z][\w.]*).*?)\s*;")
@@ -39,13 +38,12 @@ class Code:
     guard: str = ""
 
 
-class _PlacingPrinter(Printer):
+class _PlacingPrinter(ModulePrinter):
     """Notes which op starts at each offset of the text."""
 
     def __init__(self) -> None:
-        self.text = io.StringIO()
         self.starts: list[tuple[int, Operation]] = []
-        super().__init__(self.text)
+        super().__init__()
 
     def print_op(self, op: Operation) -> None:
         self.starts.append((self.text.tell(), op))
@@ -55,7 +53,7 @@ class _PlacingPrinter(Printer):
 def mlir_listing(kernel: Kernel) -> list[Code]:
     printer = _PlacingPrinter()
     printer.print_op(kernel.func)
-    listing, start, starts = [], 0, printer.starts[::-1]
+    listing, start, starts = list(map(Code, printer.definitions)), 0, printer.starts[::-1]
     for text in printer.text.getvalue().split("\n"):
         start, op = start + len(text) + 1, None
         while starts and starts[-1][0] < start:

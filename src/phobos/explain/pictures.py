@@ -9,10 +9,10 @@ import numpy as np
 from phobos.analysis.job import Job
 from phobos.explain.facts import in_registers, tile_name
 from phobos.explain.listings import Place
+from phobos.ir.gpu.ops import MmaWaitOp
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import MmaWaitOp, layout_of
 from phobos.ir.tile import ops
-from phobos.ir.types import shape_of
+from phobos.ir.types import layout_of, shape_of
 from phobos.layout.registers import points
 
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from phobos.analysis.job import Job
 from phobos.explain.facts import count, listed, memory_name, tile_name
 from phobos.ir.editing import find
+from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
+from phobos.ir.gpu.pipelines import PipelinedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import ConvertLayoutOp, LocalAllocOp, PipelinedLoadOp, decided
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.types import memory_of
-from phobos.lower.allocation import Buffer, buffers_of
+from phobos.lower.allocation import LiveBuffer, buffers_of
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,12 @@ class Region:
     line: int
 
 
-def _purpose(job: Job, buffer: Buffer) -> str:
+def _purpose(job: Job, buffer: LiveBuffer) -> str:
     op = buffer.op
-    if buffer.ring:
-        fetches = [fetch for fetch in find(job.kernel.func, PipelinedLoadOp) if decided(fetch, "ring") is buffer.ring]
+    if buffer.pipeline:
+        fetches = [fetch for fetch in find(job.kernel.func, PipelinedLoadOp) if pipeline_of(fetch) is buffer.pipeline]
         tiles = dict.fromkeys(memory_name(job, fetch.memory) for fetch in fetches)
-        return f"{count(buffer.ring.depth, 'stage')} of {listed(list(tiles))}"
+        return f"{count(buffer.pipeline.spec.stages, 'stage')} of {listed(list(tiles))}"
     if isinstance(op, ops.StoreOp):
         return f"rows on their way to {memory_name(job, op.memory)}"
     if isinstance(op, ops.AllocOp):
@@ -51,9 +52,9 @@ def _purpose(job: Job, buffer: Buffer) -> str:
 def shared_map(job: Job) -> list[Region]:
     regions = []
     for buffer in buffers_of(job):
-        ring, line = buffer.ring, (span_of(buffer.op) or job.kernel.span).line
-        offset = ring.offset_bytes if ring else decided(buffer.op, "offset_bytes")
-        regions.append(Region(offset, buffer.bytes, _purpose(job, buffer), line))
-        if ring and ring.engine == "tma":
-            regions.append(Region(ring.barriers_offset_bytes, 16 * ring.depth, "the mbarriers of a ring", line))
+        line = (span_of(buffer.op) or job.kernel.span).line
+        regions.append(Region(buffer.offset_bytes, buffer.bytes, _purpose(job, buffer), line))
+        if buffer.pipeline and buffer.pipeline.by_tma:
+            spec = buffer.pipeline.spec
+            regions.append(Region(spec.barriers_offset_bytes, 16 * spec.stages, "the mbarriers of a ring", line))
     return sorted(dict.fromkeys(regions), key=lambda region: (region.offset_bytes, region.line))

@@ -12,18 +12,11 @@ from phobos.analysis.pressure import registers_of
 from phobos.explain.facts import Fact, Scheduled, count, in_registers, listed, memory_name, swizzle_name, tile_name
 from phobos.explain.listings import access_bytes
 from phobos.ir.editing import users
-from phobos.ir.scheduled import (
-    ConvertLayoutOp,
-    LocalAllocOp,
-    MmaWaitOp,
-    decided,
-    is_shared,
-    layout_of,
-    shared_layout_of,
-)
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp, MmaWaitOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ScaledDotOp
-from phobos.ir.types import memory_of, shape_of
+from phobos.ir.types import is_shared, layout_of, memory_of, shape_of, shared_layout_of
 from phobos.layout.registers import COL, ROW
 
 _PRODUCTS = ("wgmma.mma", "mma.", "fma.", "mad.", "dp4a.")
@@ -32,7 +25,7 @@ _PRODUCTS = ("wgmma.mma", "mma.", "fma.", "mad.", "dp4a.")
 def home_facts(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
     """Of the tiles that take shared memory, and of those in registers that outlive their line."""
     if isinstance(op, ops.AllocOp):
-        kind, size = memory_of(op.result), decided(op, "buffer_bytes")
+        kind, size = memory_of(op.result), marks.BUFFER.of(op).bytes
         message = f"{kind.dtype}{list(kind.shape)} lives in {size} bytes of shared memory, since it is indexed"
         yield kernel.fact(op, "tile", message, space="shared", bytes=size)
     elif isinstance(op, LocalAllocOp):
@@ -47,10 +40,10 @@ def home_facts(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
 
 
 def product_fact(kernel: Scheduled, op: ops.DotOp) -> Fact:
-    tiling, (rows, cols) = decided(op, "tiling"), shape_of(op.result)
+    tiling, (rows, cols) = marks.TILING.of(op), shape_of(op.result)
     emitted = Counter(code.opcode for code in kernel.emitted(op, *_PRODUCTS))
-    on_tensor_cores = tiling.unit != "fma"
-    names = [name for name, _ in emitted.most_common() if ("mma" in name) == on_tensor_cores] or [tiling.unit]
+    on_tensor_cores = tiling.atom != "fma"
+    names = [name for name, _ in emitted.most_common() if ("mma" in name) == on_tensor_cores] or [tiling.atom]
     padded = tiling.layout.extent(ROW), tiling.layout.extent(COL)
     each = padded[0] // tiling.warp_rows, padded[1] // tiling.warp_cols
     left = "shared memory" if is_shared(op.a) else "registers"
@@ -94,7 +87,7 @@ def reduction_fact(kernel: Scheduled, op: ops.ReduceOp | ops.CumsumOp) -> Fact:
 
 
 def conversion_fact(kernel: Scheduled, op: ConvertLayoutOp) -> Fact:
-    exchange = decided(op, "exchange")
+    exchange = marks.EXCHANGE.get(op)
     giver, taker = _anchor(kernel, op.source, [op.source.owner]), _anchor(kernel, op.result, users(op.result))
     how = "by renaming registers, which is free"
     if exchange:

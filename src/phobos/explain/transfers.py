@@ -17,11 +17,12 @@ from phobos.analysis.access import (
 )
 from phobos.explain.facts import Fact, Scheduled, count, in_registers, listed, memory_name, swizzle_name
 from phobos.explain.listings import access_bytes
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import ConsumerWaitOp, PipelinedLoadOp, decided, layout_of, shared_layout_of
 from phobos.ir.tile import ops
 from phobos.ir.tile.threads import GetRunOp, SetRunOp
-from phobos.ir.types import dtype_of, memory_of
+from phobos.ir.types import dtype_of, layout_of, memory_of, shared_layout_of
 from phobos.target import STATIC_SHARED_BYTES
 
 
@@ -30,8 +31,11 @@ def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:
     copies = [other for other in kernel.slices[span_of(op)] if (type(other), other.memory) == (type(op), op.memory)]
     masks = max((_masks(kernel, one) for one in copies), key=lambda found: len(listed(found)))
     name = memory_name(kernel.job, op.memory)
-    ring, staging = decided(op, "ring"), decided(op, "staging")
-    by_tma = bool((ring and ring.engine == "tma" and not decided(op, "gathered")) or (staging and staging.by_tma))
+    staging = marks.STAGING.get(op)
+    if isinstance(op, PipelinedLoadOp):
+        by_tma = pipeline_of(op).by_tma and not op.gathered
+    else:
+        by_tma = isinstance(op, StreamedLoadOp) or bool(staging and staging.by_tma)
     widths = [] if by_tma else _widths(kernel, op, op.memory)
     if widths and len(copies) < sum(type(other) is type(op) for other in kernel.slices[span_of(op)]):
         widths = _own_widths(kernel, op, widths)
@@ -64,15 +68,15 @@ def run_facts(kernel: Scheduled, op: GetRunOp | SetRunOp) -> Iterator[Fact]:
 
 
 def ring_facts(kernel: Scheduled, op: ConsumerWaitOp) -> Iterator[Fact]:
-    ring = decided(op, "ring")
-    fetches = [other for other in kernel.ops if isinstance(other, PipelinedLoadOp) and decided(other, "ring") is ring]
+    ring = pipeline_of(op).spec
+    fetches = [other for other in kernel.ops if isinstance(other, PipelinedLoadOp) and other.pipeline is op.pipeline]
     names = listed(list(dict.fromkeys(memory_name(kernel.job, fetch.memory) for fetch in fetches)))
-    message = f"{count(ring.depth, 'stage')} of {ring.stage_bytes} bytes, for {names}"
+    message = f"{count(ring.stages, 'stage')} of {ring.stage_bytes} bytes, for {names}"
     if ring.engine == "tma":
         message += ", filled by the producer and guarded by mbarriers"
     at = fetches[0] if fetches else op
-    yield kernel.fact(at, "ring", message, engine=ring.engine, depth=ring.depth, stage_bytes=ring.stage_bytes)
-    if ring.in_loop and ring.depth == 1 and not kernel.job.kernel.pipeline_depth:
+    yield kernel.fact(at, "ring", message, engine=ring.engine, depth=ring.stages, stage_bytes=ring.stage_bytes)
+    if ring.in_loop and ring.stages == 1 and not kernel.job.kernel.pipeline_depth:
         cure = "use smaller tiles" + ", or add `@dynshared`" * (kernel.job.shared_limit_bytes == STATIC_SHARED_BYTES)
         yield kernel.declined(at, "ring", "no copy runs ahead: only one stage fits", cure)
     if ring.engine != "tma":
@@ -109,7 +113,7 @@ def _own_widths(kernel: Scheduled, op: ops.SliceOp, widths: list[int]) -> list[i
     """Those of one slice, where several share a place, as they do in a function of the library."""
     width, element_bytes = width_of(kernel.job, kernel.bounds, op), dtype_of(op.tile).bytes
     most = width.aligned if isinstance(op, PipelinedLoadOp) else width.lines
-    if width.axis and in_registers(op.tile) and not decided(op, "staging"):
+    if width.axis and in_registers(op.tile) and not marks.STAGING.get(op):
         most = min(most, layout_of(op.tile).run(width.axis))
     least = most if isinstance(op, PipelinedLoadOp) else min(most, width.start, width.edges)
     return [size for size in widths if size in (most * element_bytes, least * element_bytes)]

@@ -15,6 +15,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, F32, I32, I64, DType
 from phobos.ir.kernel import location_of
+from phobos.ir.syntax import YieldOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.functions import FUNCTIONS
 from phobos.ir.types import Memory, MemoryType, dtype_of, memory_of, shape_of, tile_shape, value_type
@@ -227,6 +228,14 @@ class Builder:
     def branch(self, condition: SSAValue, results: Sequence[Attribute] = ()) -> scf.IfOp:
         """An `scf.if` with two empty blocks, for the caller to fill and end with `finish`."""
         return self.insert(scf.IfOp(condition, results, Region(Block()), Region(Block())))
+
+    @contextmanager
+    def region_op(self, kind: type[Operation], /, **attributes: Attribute) -> Iterator[None]:
+        """Inserts a `pgpu` op that has one region, and appends to that meanwhile."""
+        op = self.insert(kind.create(attributes=attributes, regions=[Region(Block())]))
+        with self.inside(op.regions[0].block):
+            yield
+            self.make(YieldOp)
 
     def finish(self, *values: SSAValue) -> None:
         self.insert(scf.YieldOp(*values))

@@ -10,8 +10,7 @@ from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 from xdsl.traits import Pure
 
 from phobos.ir.builder import Builder, constant_of
-from phobos.ir.scheduled import decide
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import is_tile
 from phobos.ir.walking import Structured, blocks_of, enclosing
 
@@ -127,7 +126,7 @@ def controls(op: Operation) -> Sequence[SSAValue]:
     return op.operands[: 3 if isinstance(op, scf.ForOp) else 1]
 
 
-def _definer(value: SSAValue) -> Operation:
+def definer_of(value: SSAValue) -> Operation:
     op = value.block.parent_op() if isinstance(value, BlockArgument) else value.owner
     assert isinstance(op, Operation)
     return op
@@ -135,13 +134,13 @@ def _definer(value: SSAValue) -> Operation:
 
 def feeds_of(value: SSAValue) -> list[SSAValue]:
     """The values that a loop or a branch passes on as this one."""
-    feeds = next((feeds for defined, feeds in flows(_definer(value)) if defined is value), [])
+    feeds = next((feeds for defined, feeds in flows(definer_of(value)) if defined is value), [])
     return [user.operands[index] for user, index in feeds]
 
 
 def inputs(value: SSAValue) -> list[SSAValue]:
     """The values that `value` is computed from, with those that control it if a loop or a branch defines it."""
-    op = _definer(value)
+    op = definer_of(value)
     return [*controls(op), *feeds_of(value)] if isinstance(op, Structured) else list(op.operands)
 
 
@@ -183,13 +182,6 @@ def clone_ops(builder: Builder, steps: Sequence[Operation], mapping: dict[SSAVal
         builder.insert(op.clone(mapping))
 
 
-def remaining_iterations(builder: Builder, loop: scf.ForOp, state: Sequence[SSAValue]) -> scf.ForOp:
-    """An empty loop for all the turns but the first, of a loop that makes at least one."""
-    rest = builder.loop(loop.lb, loop.ub, loop.step, state)
-    decide(rest, skips_first=True)
-    return rest
-
-
 def recarry(loop: scf.ForOp, keep: Sequence[int], extra: Sequence[tuple[SSAValue, SSAValue]] = ()) -> scf.ForOp:
     """Replaces the loop by one that carries only the values at `keep`, and then (first, next) pairs from `extra`.
 
@@ -226,3 +218,9 @@ def rebranch(branch: scf.IfOp, keep: Sequence[int], extra: Sequence[SSAValue] = 
     branch.detach()
     branch.erase(safe_erase=False)
     return new
+
+
+def contracted_factors(value: SSAValue) -> tuple[SSAValue, ...]:
+    """The two factors, if the value is a product that is to be contracted."""
+    is_contracted = isinstance(value.owner, Operation) and flags.CONTRACT.of(value.owner)
+    return tuple(operands_if(value, "mul")) if is_contracted else ()

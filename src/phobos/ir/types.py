@@ -6,7 +6,7 @@ A scalar has a built-in MLIR type. The language's index is `i32` or `i64`, as th
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from xdsl.dialects import builtin
@@ -16,8 +16,13 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from phobos.dtypes import DTYPES, DType
+from phobos.ir.records import attribute_of, record_attribute
+from phobos.layout.registers import Layout
+from phobos.layout.shared import SharedLayout
 
 Shape = tuple[int, ...]
+LayoutAttr = record_attribute("pgpu.layout", Layout)
+SharedLayoutAttr = record_attribute("pgpu.shared", SharedLayout)
 
 
 def tile_shape(sizes: Sequence[int]) -> Shape:
@@ -35,7 +40,8 @@ def tile_shape(sizes: Sequence[int]) -> Shape:
 class Tile:
     shape: Shape
     dtype: DType
-    layout: Any = None  # a register layout or a shared one, once the passes have chosen
+    layout: Layout | SharedLayout | None = None  # only in the gpu IR
+    is_future: bool = False  # an MMA is still computing it
 
 
 @dataclass(frozen=True)
@@ -50,8 +56,10 @@ def _parse_sizes(parser: AttrParser) -> tuple[DType, tuple[Any, ...]]:
         number = parser.parse_optional_integer()
         return parser.parse_str_literal() if number is None else number
 
-    dtype = DTYPES[parser.parse_identifier()]
-    return dtype, tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, size))
+    start, name = parser.pos, parser.parse_identifier()
+    if name not in DTYPES:
+        parser.raise_error(f"`{name}` is no element type", start)
+    return DTYPES[name], tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, size))
 
 
 def _sizes(dtype: DType, shape: Sequence[int | str]) -> str:
@@ -60,19 +68,32 @@ def _sizes(dtype: DType, shape: Sequence[int | str]) -> str:
 
 @irdl_attr_definition
 class TileType(Data[Tile], TypeAttribute):
-    """An immutable array that the CTA holds: `!tile.value<f32[128, 64]>`."""
+    """An immutable array that the CTA holds: `!tile.value<f32[128, 64]>`, or `!tile.value<f32[128, 64], #layout>`."""
 
     name = "tile.value"
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Tile:
         with parser.in_angle_brackets():
-            dtype, shape = _parse_sizes(parser)
-        return Tile(shape, dtype)
+            start, (dtype, shape) = parser.pos, _parse_sizes(parser)
+            if not all(isinstance(size, int) and size > 0 for size in shape) or shape != tile_shape(shape):
+                parser.raise_error("a tile has two or more constant sizes, and beyond two the first is not 1", start)
+            if not parser.parse_optional_punctuation(","):
+                return Tile(shape, dtype)
+            start, layout = parser.pos, parser.parse_attribute()
+            if not isinstance(layout, LayoutAttr | SharedLayoutAttr):
+                parser.raise_error("expected a `#pgpu.layout` or a `#pgpu.shared`", start)
+            is_future = bool(parser.parse_optional_punctuation(",") and parser.parse_keyword("future"))
+            return Tile(shape, dtype, layout.data, is_future)
 
     def print_parameter(self, printer: Printer) -> None:
-        layout = f', "{self.data.layout}"' if self.data.layout else ""
-        printer.print_string(f"<{_sizes(self.data.dtype, self.data.shape)}{layout}>")
+        with printer.in_angle_brackets():
+            printer.print_string(_sizes(self.data.dtype, self.data.shape))
+            if self.data.layout:
+                printer.print_string(", ")
+                printer.print_attribute(attribute_of(self.data.layout))
+            if self.data.is_future:
+                printer.print_string(", future")
 
 
 @irdl_attr_definition
@@ -127,3 +148,27 @@ def is_tile(value: SSAValue) -> bool:
 def memory_of(value: SSAValue) -> Memory:
     assert isinstance(value.type, MemoryType)
     return value.type.data
+
+
+def is_shared(value: SSAValue) -> bool:
+    return isinstance(value.type, TileType) and isinstance(value.type.data.layout, SharedLayout)
+
+
+def layout_of(value: SSAValue) -> Layout:
+    assert isinstance(value.type, TileType) and isinstance(value.type.data.layout, Layout)
+    return value.type.data.layout
+
+
+def shared_layout_of(value: SSAValue) -> SharedLayout:
+    assert isinstance(value.type, TileType) and isinstance(value.type.data.layout, SharedLayout)
+    return value.type.data.layout
+
+
+def is_future(value: SSAValue) -> bool:
+    return isinstance(value.type, TileType) and value.type.data.is_future
+
+
+def future_type(value: SSAValue) -> TileType:
+    """The type of this tile while an MMA is still computing it."""
+    assert isinstance(value.type, TileType)
+    return TileType(replace(value.type.data, is_future=True))

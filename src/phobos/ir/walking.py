@@ -9,6 +9,7 @@ from typing import TypeVar
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from phobos.ir.gpu.pipelines import CopyOp
 from phobos.ir.tile import ops
 from phobos.ir.types import MemoryType
 
@@ -62,6 +63,8 @@ def access_of(op: Operation) -> Access | None:
     """Every op that touches a memory has it as its first operand."""
     if not op.operands or not isinstance(op.operands[0].type, MemoryType) or isinstance(op, ops.ViewOp):
         return None
+    if isinstance(op, CopyOp):
+        return Access(op, root_of(op.memory), reads=True, writes=False)
     atomic = "atomic" in op.attributes
     return Access(op, root_of(op.operands[0]), reads=atomic or bool(op.results), writes=atomic or not op.results)
 

@@ -8,19 +8,20 @@ from typing import Literal
 from phobos.layout.blocked import cdiv, divisors, round_up
 from phobos.layout.registers import COL, ROW, Layout, Mode
 
+DEPTH_BYTES = 32  # what one tensor-core step takes along k
 FRAGMENT_LANES = (Mode(4, COL, 2), Mode(8, ROW, 1))
 
 
 @dataclass(frozen=True)
 class Tiling:
-    unit: Literal["fma", "mma", "wgmma"]
+    atom: Literal["fma", "mma", "wgmma"]  # the instruction
     layout: Layout  # of the accumulator
     warp_rows: int  # warps down the result
     warp_cols: int  # and across it
     instruction_cols: int = 8
 
     def __str__(self) -> str:
-        return f"{self.unit} on {self.warp_rows} x {self.warp_cols} warps"
+        return f"{self.atom} on {self.warp_rows} x {self.warp_cols} warps"
 
     @property
     def cols_per_warp(self) -> int:

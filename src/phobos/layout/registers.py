@@ -75,7 +75,8 @@ class Layout:
     def __post_init__(self) -> None:
         for level in ("register", "lane", "warp"):
             object.__setattr__(self, level, _merged(getattr(self, level)))
-        assert math.prod(mode.size for mode in self.lane) == 32
+        if (lanes := math.prod(mode.size for mode in self.lane)) != 32:
+            raise ValueError(f"the sizes of the lane's modes multiply to {lanes}, and not to 32")
 
     def __str__(self) -> str:
         levels = ("register", self.register), ("lane", self.lane), ("warp", self.warp)
@@ -105,6 +106,16 @@ class Layout:
     def extent(self, axis: int) -> int:
         """The size of an axis with its padding."""
         return math.prod(mode.size for mode in self.register + self.thread if mode.axis == axis)
+
+    def is_one_to_one(self) -> bool:
+        """Whether the modes on each axis are the digits of its coordinate, as they must be."""
+        modes = sorted((mode for mode in self.register + self.thread if mode.axis), key=lambda mode: mode.stride)
+        reached: dict[int | None, int] = {}
+        for mode in modes:
+            if mode.stride != reached.get(mode.axis, 1):
+                return False
+            reached[mode.axis] = mode.stride * mode.size
+        return True
 
     def thread_reach(self, axis: int) -> int:
         """The most that a thread's number adds on an axis."""

@@ -14,29 +14,21 @@ import itertools
 from dataclasses import dataclass, replace
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Bounds
-from phobos.analysis.job import Job, Ring
+from phobos.analysis.job import Job
 from phobos.ir.builder import Builder
-from phobos.ir.editing import Loop, closure, defined_in
+from phobos.ir.editing import Loop, closure, defined_in, in_loop
+from phobos.ir.gpu import marks
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp, PingPongOp
+from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp, PipelineOp, StreamedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import (
-    ConsumerWaitOp,
-    Decision,
-    LocalAllocOp,
-    LocalLoadOp,
-    PingPongOp,
-    PipelinedLoadOp,
-    StreamedLoadOp,
-    SyncOp,
-    decided,
-    is_shared,
-    layout_of,
-)
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.tile.quantized import DequantOp, LinesOp, ScaledDotOp
-from phobos.ir.types import dtype_of
+from phobos.ir.types import dtype_of, is_shared, layout_of
 from phobos.ir.walking import access_of, blocks_of, enclosing, root_of
 
 
@@ -61,21 +53,20 @@ def place_barriers(job: Job) -> None:
         placer.block(job.kernel.body, frozenset(touch for touch in left if isinstance(touch.where, range)))
 
 
-def _bytes_of(owner: Operation | Ring) -> range:
-    if isinstance(owner, Ring):
-        return range(owner.offset_bytes, owner.offset_bytes + owner.depth * owner.stage_bytes)
-    return range(decided(owner, "offset_bytes"), decided(owner, "offset_bytes") + decided(owner, "buffer_bytes"))
+def _bytes_of(owner: Operation) -> range:
+    buffer = owner.spec if isinstance(owner, PipelineOp) else marks.BUFFER.of(owner)
+    return range(buffer.offset_bytes, buffer.offset_bytes + buffer.bytes)
 
 
 def _touches(op: Operation) -> list[_Touch]:
     touches = []
     access = access_of(op)
-    if access and not (isinstance(op, PipelinedLoadOp | StreamedLoadOp) and decided(op, "ring").engine == "tma"):
+    if access and not (isinstance(op, PipelinedLoadOp | StreamedLoadOp) and pipeline_of(op).by_tma):
         buffer = access.root.owner
         where = _bytes_of(buffer) if isinstance(buffer, ops.AllocOp) else access.root
         touches.append(_Touch(op, where, access.writes, "per_thread" in op.attributes))
-    if decided(op, "buffer_bytes") and not isinstance(op, ops.AllocOp):
-        staging = decided(op, "staging")
+    if marks.BUFFER.get(op) and not isinstance(op, ops.AllocOp):
+        staging = marks.STAGING.get(op)
         if not (staging and staging.by_tma):
             touches.append(_Touch(op, _bytes_of(op), writes=True))
     if isinstance(op, ScaledDotOp):
@@ -86,13 +77,13 @@ def _touches(op: Operation) -> list[_Touch]:
                 operand = source.source
             if isinstance(source, LocalAllocOp):
                 touches.append(_Touch(op, _bytes_of(source), writes=False))
-            elif isinstance(source, PipelinedLoadOp) and decided(source, "ring").engine == "cp.async":
-                touches.append(_Touch(op, _bytes_of(decided(source, "ring")), writes=False))
+            elif isinstance(source, PipelinedLoadOp) and not pipeline_of(source).by_tma:
+                touches.append(_Touch(op, _bytes_of(pipeline_of(source)), writes=False))
     if isinstance(op, scf.ForOp):  # its rings are first filled before the loop
         for inner in op.body.block.ops:
-            if isinstance(inner, PipelinedLoadOp) and (ring := decided(inner, "ring")).engine == "cp.async":
+            if isinstance(inner, PipelinedLoadOp) and not pipeline_of(inner).by_tma:
                 touches += [
-                    _Touch(inner, _bytes_of(ring), writes=True),
+                    _Touch(inner, _bytes_of(pipeline_of(inner)), writes=True),
                     _Touch(inner, root_of(inner.memory), writes=False),
                 ]
     return touches
@@ -128,18 +119,24 @@ def _is_covered(new: _Touch, pending: Pending) -> bool:
 
 def _during_turns(op: Operation) -> list[_Touch]:
     """Taking a turn counts as all that is read until the last is passed on. A barrier in between would deadlock."""
-    if not isinstance(op, PingPongOp) or not decided(op, "take") or not op.parent:
+    if not isinstance(op, PingPongOp) or not op.waits or not op.parent:
         return []
     following = list(itertools.dropwhile(lambda other: other is not op, op.parent.ops))
     last = max(index for index, other in enumerate(following) if isinstance(other, PingPongOp))
     return [touch for other in following[:last] for inner in other.walk() for touch in _touches(inner)]
 
 
+def _waits_for_itself(op: Operation) -> bool:
+    """A store by TMA in a loop has a barrier of its own, after it has waited for that of the last iteration."""
+    staging = marks.STAGING.get(op)
+    return bool(staging and staging.by_tma) and in_loop(op) and not flags.ATOMIC.of(op)
+
+
 def _has_own_barrier(op: Operation) -> bool:
     if isinstance(op, ConsumerWaitOp):
-        return bool(decided(op, "ring").engine == "cp.async")
-    exchanges = decided(op, "buffer_bytes") and not isinstance(op, LocalAllocOp | ops.AllocOp | ops.StoreOp)
-    return bool(exchanges) or isinstance(op, SyncOp) or "barrier" in op.attributes
+        return not pipeline_of(op).by_tma
+    exchanges = marks.BUFFER.get(op) and not isinstance(op, LocalAllocOp | ops.AllocOp | ops.StoreOp)
+    return bool(exchanges) or isinstance(op, gpu.BarrierOp) or "barrier" in op.attributes
 
 
 def _only_reads(op: Operation) -> list[_Touch]:
@@ -202,18 +199,18 @@ class _Placer:
         span = span_of(old.op)
         place = "shared memory" if isinstance(new.where, range) else f"`{self.effects.name(new.where)}`"
         reason = f"line {span.line if span else '?'} {'wrote' if old.writes else 'read'} {place}"
-        Builder.before(op).make(SyncOp, reason=Decision(reason))
+        Builder.before(op).make(gpu.BarrierOp, reason=StringAttr(reason))
         self.job.remark(op, "barrier", f"a barrier, because {reason}")
 
     def _conflict(self, old: _Touch, new: _Touch) -> bool:
         if not (old.writes or new.writes) or (old.per_thread and new.per_thread):
             return False
-        if old.op is new.op and decided(old.op, "follows_itself"):  # it has a barrier of its own
+        if old.op is new.op and _waits_for_itself(old.op):
             return False
         if isinstance(old.where, range) and isinstance(new.where, range):
             if old.where.stop <= new.where.start or new.where.stop <= old.where.start:
                 return False
-            if old.op is new.op and decided(old.op, "staging"):  # each warp has a buffer of its own
+            if old.op is new.op and marks.STAGING.get(old.op):  # each warp has a buffer of its own
                 return False
             return not (self._same_buffer(old, new) and self._thread_private(old, new))
         if isinstance(old.where, range) or isinstance(new.where, range):
@@ -247,7 +244,7 @@ class _Placer:
         layout = layout_of(a.tile)
         is_alike = a.axes == b.axes and a.lengths == b.lengths and layout.renames(layout_of(b.tile))
         # A staged store moves elements between the lanes of a warp, and orders only what came before it.
-        is_direct = not decided(a, "staging")
+        is_direct = not marks.STAGING.get(a)
         return is_alike and is_direct and not layout.replicated and all(gap == (0, 0) for gap in gaps)
 
     def _gap(self, old: _Touch, axis: int, new: ops.SliceOp) -> tuple[int | None, int | None]:

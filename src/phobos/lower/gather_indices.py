@@ -11,14 +11,15 @@ from __future__ import annotations
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
-from phobos.analysis.access import copy_layout
+from phobos.analysis.access import copy_layout, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder
 from phobos.ir.editing import after_definition, find, is_repeatable
-from phobos.ir.scheduled import ConvertLayoutOp, PipelinedLoadOp, layout_of
+from phobos.ir.gpu.ops import ConvertLayoutOp
+from phobos.ir.gpu.pipelines import PipelinedLoadOp
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile, shape_of, value_type
+from phobos.ir.types import dtype_of, is_tile, layout_of, shape_of, value_type
 from phobos.ir.walking import post_order
 from phobos.layout.registers import Layout
 from phobos.lower.scratch import plan_staging
@@ -44,7 +45,7 @@ def lay_out_gather_indices(job: Job) -> None:
 
 def _accessed_in(job: Job, bounds: Bounds, op: ops.SliceOp) -> Layout:
     if isinstance(op, PipelinedLoadOp):
-        return copy_layout(job, bounds, op)
+        return copy_layout(job, op, width_of(job, bounds, op))
     staging = plan_staging(job, bounds, op) if isinstance(op, ops.StoreOp) else None
     return staging.rows(layout_of(op.tile)) if staging else layout_of(op.tile)
 

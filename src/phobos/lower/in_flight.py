@@ -8,10 +8,12 @@ from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from phobos.ir.builder import Builder
-from phobos.ir.editing import clone_ops, find, remaining_iterations, replace, terminator
-from phobos.ir.scheduled import ConsumerReleaseOp, ConsumerWaitOp, decide, decided, is_shared
-from phobos.ir.tile import ops
-from phobos.lower.waits import needs_no_barrier, wait_for_mmas
+from phobos.ir.editing import clone_ops, find, replace, terminator
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, pipeline_of
+from phobos.ir.tile import flags, ops
+from phobos.ir.types import is_shared
+from phobos.lower.waits import needs_no_barrier, remaining_iterations, wait_for_mmas
 
 
 def only_accumulates(loop: scf.ForOp) -> bool:
@@ -20,7 +22,7 @@ def only_accumulates(loop: scf.ForOp) -> bool:
     summed = {dot for index in range(len(end.operands)) for dot in _chain(loop, index)}
     for op in body:
         if isinstance(op, ops.DotOp):
-            is_plain = decided(op, "tiling").unit == "wgmma" and is_shared(op.a) and not decided(op, "sums_apart")
+            is_plain = marks.TILING.of(op).atom == "wgmma" and is_shared(op.a) and not marks.PROMOTE.of(op)
             if op not in summed or not is_plain:
                 return False
         elif op.regions or not needs_no_barrier(op):
@@ -47,10 +49,9 @@ def keep_mmas_in_flight(loop: scf.ForOp) -> None:
     summed = [index for index in range(count) if _chain(loop, index)]
     releases = [release for release in find(loop, ConsumerReleaseOp) if isinstance(release.stage.owner, ConsumerWaitOp)]
     for dot in dots:
-        decide(dot, running=True)
+        marks.IN_FLIGHT.set(dot)
     for release in releases:
-        ring = decided(release, "ring")
-        ring.least_depth = max(ring.least_depth, 2)
+        pipeline_of(release).needs_stages(2)
     *work, end = (op for op in body.ops if op not in releases)
     handed = [*end.operands, *(release.stage for release in releases)]
 
@@ -64,7 +65,7 @@ def keep_mmas_in_flight(loop: scf.ForOp) -> None:
 
     builder = Builder.before(loop)
     branch = builder.branch(builder.elementwise("lt", loop.lb, loop.ub), loop.result_types)
-    decide(branch, stays_a_branch=True)
+    flags.KEEP_BRANCH.set(branch)
     with builder.inside(branch.false_region.block):
         builder.finish(*loop.iter_args)
     with builder.inside(branch.true_region.block):

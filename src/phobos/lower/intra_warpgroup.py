@@ -22,15 +22,15 @@ from phobos.ir.editing import (
     clone_ops,
     closure,
     defined_in,
-    remaining_iterations,
     replace,
     terminator,
     users,
 )
-from phobos.ir.scheduled import ConsumerReleaseOp, PipelinedLoadOp, decide, is_shared
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.pipelines import ConsumerReleaseOp, PipelinedLoadOp
 from phobos.ir.tile import ops
-from phobos.ir.types import is_tile
-from phobos.lower.waits import held_registers, turn, wait_for_mmas
+from phobos.ir.types import is_shared, is_tile
+from phobos.lower.waits import held_registers, ping_pong, remaining_iterations, wait_for_mmas
 
 SPARE_REGISTERS = 28  # for addresses, counters and row statistics
 
@@ -107,10 +107,10 @@ class Rotation:
 
     def _pass_turn(self, builder: Builder, take: bool = False) -> None:
         if self.takes_turns:
-            turn(builder, take)
+            ping_pong(builder, "wait" if take else "pass")
 
     def _start(self, builder: Builder, dot: ops.DotOp, mapping: dict[SSAValue, SSAValue]) -> None:
-        decide(builder.insert(dot.clone(mapping)), running=True)
+        marks.IN_FLIGHT.set(builder.insert(dot.clone(mapping)))
 
     def _turn(self, builder: Builder, at: SSAValue, state: Sequence[SSAValue], with_tail: bool) -> list[SSAValue]:
         mapping: dict[SSAValue, SSAValue] = dict(zip(self.body.args, [at, *state], strict=False))

@@ -24,19 +24,11 @@ from phobos.analysis.job import Job
 from phobos.diagnostics import DoesNotFit
 from phobos.ir.builder import Builder
 from phobos.ir.editing import Loop, flows
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import ConvertLayoutOp, LocalLoadOp
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import (
-    ConvertLayoutOp,
-    ExtractSliceOp,
-    InsertSliceOp,
-    LocalLoadOp,
-    decided,
-    is_shared,
-    layout_of,
-    shared_layout_of,
-)
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of, value_type
+from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import blocks_of
 from phobos.layout.mma import FRAGMENT_LANES
 from phobos.layout.registers import COL, Layout
@@ -95,13 +87,14 @@ class _Assignment:
     def apply(self) -> None:
         for op in self.ops:
             self._link(op)
-        self._spread([(op.result, decided(op, "tiling").layout) for op in self.ops if isinstance(op, ops.DotOp)])
-        self._spread([(op.results[0], layout) for op in self.ops if (layout := decided(op, "layout"))])
+        self._spread([(op.result, marks.TILING.of(op).layout) for op in self.ops if isinstance(op, ops.DotOp)])
+        self._spread([(op.results[0], layout) for op in self.ops if (layout := marks.RESULT_LAYOUT.get(op))])
         lefts = [op for op in self.ops if isinstance(op, ops.DotOp) and _in_registers(op.a) and op.a not in self.cheap]
         self._spread([(op.a, self._wanted(op, 0)) for op in lefts])
         for op in self.ops:
-            if (cells := decided(op, "cells")) and op.results[0] not in self.layouts:
-                self._spread([(op.results[0], cells.layout_like(cells.default, shape_of(op.results[0])))])
+            if isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp) and op.result not in self.layouts:
+                cells = op.cells.data
+                self._spread([(op.result, cells.layout_like(cells.default, shape_of(op.result)))])
         for value, width in sorted(self._anchors(), key=self._priority, reverse=True):
             if value not in self.layouts and value not in self.cheap:
                 self._spread([(value, memory_layout(self.job, width, shape_of(value)))])
@@ -135,12 +128,10 @@ class _Assignment:
             self.projections.setdefault(op.source, []).append(
                 (op.result, partial(Layout.without, axes=[op.axis.value.data]))
             )
-        elif isinstance(op, ExtractSliceOp | InsertSliceOp):
+        elif isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp):
             for arg in [arg for arg in op.operands if arg not in self.cheap]:
                 for a, b in (arg, op.result), (op.result, arg):
-                    self.ties.setdefault(a, []).append(
-                        (b, partial(decided(op, "cells").layout_like, shape=shape_of(b)))
-                    )
+                    self.ties.setdefault(a, []).append((b, partial(op.cells.data.layout_like, shape=shape_of(b))))
         elif isinstance(op, ConvertLayoutOp):
             self.projections.setdefault(op.source, []).append((op.result, _same))
         elif isinstance(op, ops.TransposeOp):
@@ -154,7 +145,7 @@ class _Assignment:
         accessed = [(op.tile, width) for op, width in self.widths.items()]
         for op in self.ops:
             if isinstance(op, LocalLoadOp):
-                accessed.append((op.result, Width((shared := shared_layout_of(op.source)).axis, shared.run)))
+                accessed.append((op.result, Width((shared := shared_layout_of(op.sources[0])).axis, shared.run)))
         return accessed + [(value, Width()) for value in defined if _in_registers(value)]
 
     @staticmethod
@@ -212,10 +203,10 @@ class _Assignment:
             return layout_of(op.result).transposed()
         if isinstance(op, ops.CumsumOp | ops.GatherOp):
             return layout_of(op.result)
-        if isinstance(op, ExtractSliceOp | InsertSliceOp):
-            return decided(op, "cells").layout_like(layout_of(op.result), shape_of(operand))
+        if isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp):
+            return op.cells.data.layout_like(layout_of(op.result), shape_of(operand))
         if isinstance(op, ops.DotOp):
-            tiling = decided(op, "tiling")
+            tiling = marks.TILING.of(op)
             return tiling.layout if index == 2 else tiling.left_operand(shape_of(operand)[COL])
         if isinstance(op, ops.StoreOp):
             return self._for_access(op)
@@ -230,11 +221,11 @@ class _Assignment:
             if _in_registers(operand):
                 op.operands[index] = self._provide(Builder.before(op), operand, self._wanted(op, index), {})
         if isinstance(op, ops.DotOp):
-            self._produce(op.result, decided(op, "tiling").layout)
-        elif isinstance(op, ExtractSliceOp | InsertSliceOp):
-            self._produce(op.result, decided(op, "cells").layout_like(layout_of(op.result), shape_of(op.result)))
-        elif decided(op, "layout"):
-            self._produce(op.results[0], decided(op, "layout"))
+            self._produce(op.result, marks.TILING.of(op).layout)
+        elif isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp):
+            self._produce(op.result, op.cells.data.layout_like(layout_of(op.result), shape_of(op.result)))
+        elif layout := marks.RESULT_LAYOUT.get(op):
+            self._produce(op.results[0], layout)
         elif isinstance(op, ops.LoadOp):
             self._produce(op.result, self._for_access(op))
         elif isinstance(op, ops.ReduceOp):

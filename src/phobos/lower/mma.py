@@ -12,20 +12,20 @@ from phobos.analysis.access import VECTOR_BYTES, contiguous_axis
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.dtypes import F32
-from phobos.ir.builder import Builder
+from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import after_definition, find, flows, in_loop, is_zero, operands_if, users
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import LocalAllocOp
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import Decision, LocalAllocOp, decide, decided
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, shape_of, value_type
 from phobos.layout.blocked import round_up
-from phobos.layout.mma import Tiling, fma_tiling, mma_tiling, wgmma_tiling
+from phobos.layout.mma import DEPTH_BYTES, Tiling, fma_tiling, mma_tiling, wgmma_tiling
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.target import TARGETS
 from phobos.transforms.cleanup import clean_up
 
-DEPTH_BYTES = 32  # what one tensor-core step takes along k
 MOST_BOX_ELEMENTS = 256  # TMA's limit on each side of a box
 
 
@@ -47,16 +47,16 @@ def select_mma(job: Job) -> None:
         if dot.wants_tensor_cores and not dtype_of(dot.a).is_half:
             majors = [COL, ROW]  # only 16-bit operands can be transposed on the way in
         tiling = _choose_tiling(job, dot, majors, dot in by_rows)
-        decide(dot, tiling=tiling)
-        if _sums_apart(job, dot):
-            decide(dot, sums_apart=True)
+        marks.TILING.set(dot, tiling)
+        if _promotes(job, dot):
+            marks.PROMOTE.set(dot)
             reason = "the FMA units add it up, because fp8 tensor cores keep only 14 bits of a sum"
             job.remark(dot, "product", reason, "declined", "add `@tensorcore`, if that is enough")
         # With an operand in registers that outlives a loop's turn, ptxas 13.0 has overwritten it.
         is_fresh = isinstance(dot.a.owner, Operation) and dot.a.owner.parent is dot.parent
         # Sharing a computed operand would take a barrier in every turn, which holds the warpgroups in step.
         is_computed = isinstance(dot.a.owner, ops.ElementwiseOp) and in_loop(dot) and majors[0] == COL
-        wants_registers = dot in chained or (is_computed and tiling.unit == "wgmma")
+        wants_registers = dot in chained or (is_computed and tiling.atom == "wgmma")
         in_registers = wants_registers and is_fresh and dtype_of(dot.a).is_half and tiling.warp_cols == 1
         if not in_registers:
             dot.operands[0] = _share(dot, dot.a, _operand_layout(dot.a, tiling, ROW, majors[0]), COL)
@@ -67,7 +67,7 @@ def select_mma(job: Job) -> None:
     clean_up(job)
 
 
-def _sums_apart(job: Job, dot: ops.DotOp) -> bool:
+def _promotes(job: Job, dot: ops.DotOp) -> bool:
     """Whether the tensor cores start from zero, and the accumulator is added in true `f32` afterwards."""
     is_short = dtype_of(dot.a).is_fp8 and job.target.short_fp8_sums
     return is_short and not job.kernel.tensorcore and not is_zero(dot.acc)
@@ -80,7 +80,7 @@ def atoms_reading(tile: SSAValue) -> set[str]:
         if isinstance(user, ops.TransposeOp):
             found |= atoms_reading(user.result)
         else:
-            found.add(decided(user, "tiling").unit if isinstance(user, ops.DotOp) else "threads")
+            found.add(marks.TILING.of(user).atom if isinstance(user, ops.DotOp) else "threads")
     return found
 
 
@@ -122,7 +122,7 @@ def _choose_tiling(job: Job, dot: ops.DotOp, majors: list[int], by_rows: bool) -
         # ptxas refuses an instruction whose accumulator does not fit the registers that a thread starts with.
         spare = job.launch_registers(extra_threads=128) - 32
         widest = min(256, spare * 64 // dtype_of(dot.acc).bits // 64 * 64)
-        if _sums_apart(job, dot):  # one instruction's result must fit beside the accumulator
+        if _promotes(job, dot):  # one instruction's result must fit beside the accumulator
             widest = min(widest, 128)
         if job.warps % 4:
             reason = f"it needs whole warpgroups, and the kernel has {job.kernel.threads} threads"
@@ -142,19 +142,19 @@ def _choose_tiling(job: Job, dot: ops.DotOp, majors: list[int], by_rows: bool) -
 def _operand_layout(operand: SSAValue, tiling: Tiling, outer_axis: int, major: int) -> SharedLayout:
     """`outer_axis` is the one that the operand shares with the result."""
     depth_axis, element_bytes = ROW + COL - outer_axis, dtype_of(operand).bytes
-    step = (VECTOR_BYTES if tiling.unit == "fma" else DEPTH_BYTES) // element_bytes
+    step = (VECTOR_BYTES if tiling.atom == "fma" else DEPTH_BYTES) // element_bytes
     shape = [0, 0]
     shape[depth_axis] = round_up(shape_of(operand)[depth_axis], step)
     shape[outer_axis] = round_up(tiling.layout.extent(outer_axis), 8)
     if major == depth_axis:
         return SharedLayout.swizzled(shape, element_bytes, major)
-    if tiling.unit == "fma":  # lanes read along a line, so there is nothing to swizzle
+    if tiling.atom == "fma":  # lanes read along a line, so there is nothing to swizzle
         panel = (
             shape[major] if shape[major] <= MOST_BOX_ELEMENTS else min(shape[major] & -shape[major], MOST_BOX_ELEMENTS)
         )
         return SharedLayout(tuple(shape), element_bytes, major, panel)
     # Each wgmma starts at the edge of a panel.
-    unit = (64 if outer_axis == ROW else tiling.instruction_cols) if tiling.unit == "wgmma" else None
+    unit = (64 if outer_axis == ROW else tiling.instruction_cols) if tiling.atom == "wgmma" else None
     return SharedLayout.swizzled(shape, element_bytes, major, unit)
 
 
@@ -167,5 +167,7 @@ def _share(dot: ops.DotOp, value: SSAValue, layout: SharedLayout, depth_axis: in
     is_fill = any(not is_tile(arg) for arg in operands_if(value, "copy"))
     builder = Builder.before(dot) if is_fill else after_definition(value)
     builder.location = dot.location
-    is_padded = layout.shape[depth_axis] > shape_of(value)[depth_axis]
-    return builder.make(LocalAllocOp, [value], [kind], depth_axis=Decision(depth_axis if is_padded else None)).result
+    alloc = builder.make(LocalAllocOp, [value], [kind])
+    if layout.shape[depth_axis] > shape_of(value)[depth_axis]:
+        alloc.padded_axis = integer(depth_axis)
+    return alloc.result

@@ -8,13 +8,14 @@ it. The rings' depths are still open.
 from __future__ import annotations
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.analysis.access import VECTOR_BYTES, class_of, width_of
 from phobos.analysis.bounds import Bounds
-from phobos.analysis.job import Engine, Job, Obstacle, Ring
+from phobos.analysis.job import Job, Obstacle
 from phobos.dtypes import I32
-from phobos.ir.builder import Builder
+from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import (
     Loop,
     ancestor_in,
@@ -29,19 +30,12 @@ from phobos.ir.editing import (
     replace,
     users,
 )
-from phobos.ir.scheduled import (
-    ConsumerReleaseOp,
-    ConsumerWaitOp,
-    Decision,
-    LocalAllocOp,
-    LocalLoadOp,
-    PipelinedLoadOp,
-    decide,
-    decided,
-    shared_layout_of,
-)
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.attributes import Engine, Stages
+from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp
+from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelinedLoadOp, PipelineOp, pipeline_of
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of, value_type
+from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import enclosing
 from phobos.layout.blocked import round_up
 from phobos.layout.boxes import boxes_of
@@ -65,7 +59,8 @@ def pipeline(job: Job) -> None:
     ]
     _note_computed_operands(job)
     pairs = [pair for pair in pairs if _accepts(job, pair, "asynchronous copy", _why_not_copied(job, bounds, *pair))]
-    by_tma = [pair for pair in pairs if job.target.tma and _accepts(job, pair, "TMA", _why_not_tma(job, bounds, *pair))]
+    has_tma = job.target.tma and job.target.warp_specialization
+    by_tma = [pair for pair in pairs if has_tma and _accepts(job, pair, "TMA", _why_not_tma(job, bounds, *pair))]
     if any(in_loop(load) for load, _ in pairs) and not any(in_loop(load) for load, _ in by_tma):
         for pair in by_tma:
             _accepts(job, pair, "TMA", Obstacle("a producer would have no loop to feed", "see the loop's loads"))
@@ -78,9 +73,9 @@ def pipeline(job: Job) -> None:
     for group in sorted(groups.values(), key=lambda group: not in_loop(group[0][0])):
         first, last = _read_back_all(job, group)
         by_threads = any(atoms_reading(share.result) != {"wgmma"} for _, share in group)
-        acquire = _build_ring(job, "tma", group, first)
-        release = Builder.after(last).make(ConsumerReleaseOp, [acquire.stage])
-        decide(release, ring=decided(acquire, "ring"), by_threads=by_threads)
+        wait = _build_pipeline(job, "tma", group, first)
+        release = Builder.after(last).make(ConsumerReleaseOp, [wait.pipeline, wait.stage])
+        marks.READ_BY_THREADS.set(release, by_threads)
     if by_tma:
         job.producer_threads = _producer_threads(job)
 
@@ -93,7 +88,7 @@ def pipeline(job: Job) -> None:
     for loop, group in loops.items():
         # Groups of copies complete in order, so of two nested loops only the inner one gets a ring.
         if not any(other is not loop and loop.is_ancestor(other) for other in loops):
-            _build_ring(job, "cp.async", group, _read_back_all(job, group)[0])
+            _build_pipeline(job, "cp.async", group, _read_back_all(job, group)[0])
         else:
             for pair in group:
                 _accepts(job, pair, "cp.async", Obstacle("an inner loop has the ring", "load it in the inner loop"))
@@ -134,7 +129,7 @@ def _why_not_copied(job: Job, bounds: Bounds, load: ops.LoadOp, share: LocalAllo
             "the slice's rows are not aligned to 4 bytes",
             "pad the rows to a multiple of 16 bytes, and slice at such multiples",
         )
-    if decided(share, "depth_axis"):
+    if share.padded_axis is not None:
         return Obstacle(
             "the tile's depth has to be padded with zeros", "make the product's depth a multiple of 32 bytes"
         )
@@ -222,7 +217,7 @@ def _producer_knows(job: Job, value: SSAValue) -> bool:
 def _producer_threads(job: Job) -> int:
     """A whole warpgroup if it has registers to hand to the others, and else one warp."""
     kernel = job.kernel
-    if any(ring.gathers for ring in job.rings):
+    if job.has_async_producer:
         return 128
     is_short = job.launch_registers(128) < 232 and not kernel.max_registers
     return 128 if kernel.threads % 128 == 0 and kernel.threads + 128 <= MAX_THREADS and is_short else 32
@@ -262,55 +257,53 @@ def _read_back(job: Job, load: ops.LoadOp, share: LocalAllocOp) -> None:
         load.result.replace_uses_with_if(copy, lambda use: not isinstance(use.operation, LocalAllocOp))
 
 
-def _ring_for(job: Job, engine: Engine, group: list[Pair]) -> Ring:
-    """Loops that never run together use the same TMA rings, which can then be deeper. So does a product beside them."""
-    load, free = group[0][0], list[Ring]()
+def _pipeline_for(job: Job, engine: Engine, group: list[Pair]) -> PipelineOp:
+    """Loops that never run together use the same TMA pipelines, which can then be deeper. So does a dot beside them."""
+    load, free = group[0][0], list[PipelineOp]()
     stage_bytes = sum(round_up(shared_layout_of(share.result).bytes, 1024) for _, share in group)
     if engine == "tma" and all(isinstance(load.memory, BlockArgument) for load, _ in group):
-        free = [ring for ring in job.rings if ring.in_loop and not ring.gathers]
+        free = [other for other in job.pipelines if other.spec.in_loop and not other.spec.async_copies]
     if free and in_loop(load):
         own = _innermost_loop(load)
-        acquires = [op for op in find(job.kernel.func, ConsumerWaitOp) if in_loop(op)]
-        busy = {decided(op, "ring") for op in acquires if own.is_ancestor(op) or _innermost_loop(op).is_ancestor(own)}
-        free = [ring for ring in free if ring not in busy]
+        waits = [op for op in find(job.kernel.func, ConsumerWaitOp) if in_loop(op)]
+        busy = {pipeline_of(op) for op in waits if own.is_ancestor(op) or _innermost_loop(op).is_ancestor(own)}
+        free = [other for other in free if other not in busy]
     elif free:
         (reader, *others) = {op for _, share in group for op in _uses_span(share)}
-        free = [ring for ring in free if ring.stage_bytes >= stage_bytes and not others and not reader.regions]
+        free = [other for other in free if other.spec.stage_bytes >= stage_bytes and not others and not reader.regions]
     if not free:
-        job.rings.append(Ring(len(job.rings), engine, stage_bytes, in_loop(load)))
-        return job.rings[-1]
-    ring = min(free, key=lambda ring: abs(ring.stage_bytes - stage_bytes))
-    ring.stage_bytes = max(ring.stage_bytes, stage_bytes)
-    return ring
+        return job.add_pipeline(Stages(engine, stage_bytes, in_loop=in_loop(load)))
+    nearest = min(free, key=lambda other: abs(other.spec.stage_bytes - stage_bytes))
+    nearest.update(stage_bytes=max(nearest.spec.stage_bytes, stage_bytes))
+    return nearest
 
 
 def _innermost_loop(op: Operation) -> Operation:
     return next(outer for outer in enclosing(op) if isinstance(outer, Loop))
 
 
-def _build_ring(job: Job, engine: Engine, group: list[Pair], first_reader: Operation) -> ConsumerWaitOp:
-    ring, offset_bytes, copied_bytes = _ring_for(job, engine, group), 0, 0
+def _build_pipeline(job: Job, engine: Engine, group: list[Pair], first_reader: Operation) -> ConsumerWaitOp:
+    chosen, offset_bytes = _pipeline_for(job, engine, group), 0
     assert first_reader.parent
     order = positions(first_reader.parent)
-    acquire = Builder.before(first_reader).make(ConsumerWaitOp, (), [value_type(I32)], ring=Decision(ring))
+    wait = Builder.before(first_reader).make(ConsumerWaitOp, [chosen.result], [value_type(I32)])
     for load, share in group:
         layout, reader = shared_layout_of(share.result), _uses_span(share)[0]
         builder = Builder.before(reader)
         builder.location = load.location
-        fetch = builder.make(PipelinedLoadOp, [*load.operands, acquire.stage], [share.result.type], axes=load.axes_attr)
-        decide(fetch, ring=ring, offset_bytes=offset_bytes)
+        operands = [*load.operands, chosen.result, wait.stage]
+        fetch = builder.make(
+            PipelinedLoadOp, operands, [share.result.type], axes=load.axes_attr, offset_bytes=integer(offset_bytes)
+        )
         offset_bytes += round_up(layout.bytes, 1024)
         how: str = "TMA" if engine == "tma" else engine
         if engine == "tma" and not isinstance(load.memory, BlockArgument):
             how = "the producer's cp.async"
-            decide(fetch, gathered=True)
-            ring.gathers += 1
-        elif boxes := boxes_of(shape_of(load.result), layout):
-            copied_bytes += boxes.bytes
+            fetch.gathered = UnitAttr()
+            chosen.update(async_copies=chosen.spec.async_copies + 1)
         for user in users(share.result):
             if isinstance(user, ops.TransposeOp) and order.get(user, len(order)) < order[reader]:
                 move_before(user, reader)
         replace(share, fetch.result)
         job.remark(load, "pipeline", f"copied ahead by {how} into {layout}")
-    decide(acquire, copied_bytes=copied_bytes)
-    return acquire
+    return wait

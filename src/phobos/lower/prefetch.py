@@ -29,8 +29,8 @@ from phobos.ir.editing import (
     recarry,
     users,
 )
+from phobos.ir.gpu.pipelines import PipelinedLoadOp
 from phobos.ir.kernel import span_of
-from phobos.ir.scheduled import PipelinedLoadOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
 from phobos.transforms.cleanup import remove_dead
@@ -73,7 +73,7 @@ def prefetch(job: Job) -> None:
     if kernel.pipeline == "off":
         return
     reasons = []
-    prefetches = any(ring.in_loop for ring in job.rings)
+    prefetches = any(ring.spec.in_loop for ring in job.pipelines)
     for loop in [op for op in kernel.func.walk() if isinstance(op, Loop)]:
         chosen, reason = _choose(job, loop)
         if chosen and isinstance(loop, scf.ForOp):

@@ -11,7 +11,7 @@ ring can bring its bytes.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xdsl.ir import BlockArgument, SSAValue
 
@@ -22,71 +22,24 @@ from phobos.dtypes import F32, I8
 from phobos.ir import editing
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find
-from phobos.ir.scheduled import Decision, LocalAllocOp, decide, decided
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.attributes import Buffer
+from phobos.ir.gpu.ops import LocalAllocOp
+from phobos.ir.gpu.quantized import PART, STREAMED_COLS, LineAccess, QuantizedStage, Side
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ACTIVATIONS, DequantOp, LinesOp, ScaledDotOp
 from phobos.ir.types import dtype_of, memory_of, shape_of, value_type
-from phobos.layout.blocked import blocked, cdiv, divisors, round_up
+from phobos.layout.blocked import blocked, cdiv, divisors
 from phobos.layout.mma import fragments
 from phobos.layout.registers import COL, ROW, Layout, Mode
 from phobos.layout.shared import SharedLayout
 from phobos.quant.decoder import RUN, Decoder
 from phobos.target import KB
 
-PART = -3  # the axis of partial sums
 MOST_STREAMED_ROWS = 4
-STREAMED_COLS = 4  # rows of weights that a thread loads at once, and multiplies by the same activations
 MOST_HELD_WORDS = 28  # that a thread loads a step ahead
 MOST_RUNS = 16  # in a step
 SM_THREADS = 512  # enough to hide one CTA's barriers behind another's work, and it leaves each 128 registers
-
-
-@dataclass(frozen=True)
-class Side:
-    """The weights or the activations of a staged product. In a stage come its quants, its scales and any offsets."""
-
-    lines: int  # with padding
-    decoder: Decoder
-    copied: bool  # its quants are plain bytes, which `cp.async` brings
-
-    def quants(self, runs: int) -> SharedLayout:
-        return SharedLayout.swizzled((self.lines, runs * RUN), 1, COL)
-
-    @property
-    def factors_pitch_bytes(self) -> int:
-        """Each stretch has a line of factors, padded so that neighbouring stretches start on different banks."""
-        return 4 * self.lines + 16
-
-    def sizes_bytes(self, runs: int) -> list[int]:
-        table = runs * RUN // self.decoder.stretch_weights * self.factors_pitch_bytes
-        return [self.quants(runs).bytes, *[table] * (1 + self.decoder.has_offsets)]
-
-    def bytes(self, runs: int) -> int:
-        return round_up(sum(self.sizes_bytes(runs)), 128)
-
-    def held_words(self, runs: int, threads: int) -> int:
-        quants = 0 if self.copied else sum(cdiv(field.bytes, 4) for field in self.decoder.fields)
-        return cdiv(self.lines * runs * RUN // self.decoder.unit_weights, threads) * (1 + quants)
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One step of a staged product in shared memory."""
-
-    sides: tuple[Side, ...]  # the weights, and the activations
-    runs: int
-    copies: int = 1
-
-    def __str__(self) -> str:
-        return f"{self.copies} x {self.bytes} bytes for {self.runs * RUN} of k"
-
-    @property
-    def bytes(self) -> int:
-        return sum(side.bytes(self.runs) for side in self.sides)
-
-    @property
-    def uses_cp_async(self) -> bool:
-        return any(side.copied for side in self.sides)
 
 
 def plan_quantized(job: Job) -> None:
@@ -104,13 +57,13 @@ def plan_quantized(job: Job) -> None:
 def _plan_dequant(job: Job, op: DequantOp) -> None:
     shape, unit = shape_of(op.source), op.decoder.unit_weights
     kind = value_type(dtype_of(op.source), shape, SharedLayout.plain(shape, 1))
-    op.operands[0] = Builder.before(op).make(LocalAllocOp, [op.source], [kind], depth_axis=Decision(None)).result
+    op.operands[0] = Builder.before(op).make(LocalAllocOp, [op.source], [kind]).result
     units = blocked((shape[ROW], shape_of(op.result)[COL] // unit), job.warps)
     register, lane, warp = (
         tuple(replace(mode, stride=mode.stride * unit) if mode.axis == COL else mode for mode in modes)
         for modes in (units.register, units.lane, units.warp)
     )
-    decide(op, layout=Layout((Mode(unit, COL, 1), *register), lane, warp))
+    marks.RESULT_LAYOUT.set(op, Layout((Mode(unit, COL, 1), *register), lane, warp))
     job.remark(op, "quantized", f"each thread decodes {unit} weights at a time, from shared memory")
 
 
@@ -142,7 +95,7 @@ def _plan_lines(job: Job, bounds: Bounds, op: LinesOp) -> None:
     if (along, 1) in edges and not op.grouped:  # grouped rows end with a whole block
         width = math.gcd(width, bounds.divisor(Affine.of(kind.shape[along])))
     width = width if facts.unit_axis == along else 1
-    decide(op, edges=tuple(edges), unsigned_axes=tuple(unsigned), vector_bytes=width)
+    marks.LINE_ACCESS.set(op, LineAccess(tuple(edges), width, tuple(unsigned)))
     if kind.dtype == I8 and width < (best := math.gcd(op.block.value.data, VECTOR_BYTES)):
         message = f"quants are loaded {width} byte{'s' * (width > 1)} at a time, and not {best}"
         cure = f"start contiguous rows, and slices of them, at multiples of {best} bytes"
@@ -164,9 +117,10 @@ def _plan_product(job: Job, op: ScaledDotOp) -> None:
         job.remark(op, "product", f"mma on quants that are staged in shared memory, {stage}")
     parts = layout.extent(PART)
     planned = builder.make(ScaledDotOp, op.operands, [value_type(F32, (parts, rows, cols))], format=op.format)
-    decide(planned, layout=layout)
+    marks.RESULT_LAYOUT.set(planned, layout)
     if stage:
-        decide(planned, stage=stage, buffer_bytes=stage.copies * stage.bytes)
+        marks.QUANTIZED_STAGE.set(planned, stage)
+        marks.BUFFER.set(planned, Buffer(stage.copies * stage.bytes))
     editing.replace(op, builder.reduce("sum", planned.result, PART) if parts > 1 else planned.result)
 
 
@@ -209,9 +163,10 @@ def _staged_layout(rows: int, cols: int, warps: int, runs: int) -> Layout:
 
 def _side(job: Job, quants: SSAValue, lines: int, decoder: Decoder) -> Side:
     assert isinstance(quants.owner, LinesOp)
-    is_plain = decoder is ACTIVATIONS and decided(quants.owner, "vector_bytes") == VECTOR_BYTES
+    is_plain = decoder is ACTIVATIONS and marks.LINE_ACCESS.of(quants.owner).vector_bytes == VECTOR_BYTES
     can_copy = job.target.cp_async and memory_of(quants.owner.memory).space == "global" and job.kernel.pipeline != "off"
-    return Side(lines, decoder, is_plain and can_copy and not job.lean)
+    is_scale_apart = decoder.block_bytes < decoder.format.block_bytes
+    return Side(lines, decoder.format.name, is_scale_apart, is_plain and can_copy and not job.lean)
 
 
 def _room_bytes(job: Job) -> int:
@@ -222,12 +177,12 @@ def _room_bytes(job: Job) -> int:
     return min(job.target.shared_bytes // ctas - KB, job.shared_limit_bytes - taken)
 
 
-def _choose_stage(job: Job, op: ScaledDotOp, layout: Layout, runs: int) -> Stage:
+def _choose_stage(job: Job, op: ScaledDotOp, layout: Layout, runs: int) -> QuantizedStage:
     """The longest step that registers and shared memory allow, in two copies if they fit. A third gains nothing."""
     room = 0 if job.lean else _room_bytes(job)
     weights = _side(job, op.lines[2], layout.extent(COL), op.decoder)
     sides = weights, _side(job, op.lines[0], layout.extent(ROW), ACTIVATIONS)
-    stage = Stage(sides, max(layout.extent(PART), op.decoder.unit_weights // RUN))
+    stage = QuantizedStage(sides, max(layout.extent(PART), op.decoder.unit_weights // RUN))
     least = 2 if stage.uses_cp_async else 1
     while stage.runs < min(runs, MOST_RUNS):
         longer = replace(stage, runs=2 * stage.runs)

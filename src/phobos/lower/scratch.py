@@ -1,13 +1,12 @@
 """Decides how tiles move between threads, and how much shared memory each op needs meanwhile.
 
 Needs: every tile has a layout.
-Ensures: an op that needs a buffer has `buffer_bytes`, and says how it uses it.
+Ensures: an op that needs a buffer has a `pgpu.buffer`, and says how it uses it.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation
@@ -16,79 +15,46 @@ from phobos.analysis.access import VECTOR_BYTES, are_apart, class_of, may_stradd
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
 from phobos.ir.editing import in_loop
-from phobos.ir.scheduled import ConvertLayoutOp, JoinSumsOp, LocalAllocOp, decide, decided, layout_of, shared_layout_of
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.attributes import Buffer, Exchange, Staging
+from phobos.ir.gpu.ops import ConvertLayoutOp, JoinSumsOp, LocalAllocOp
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, memory_of, shape_of
+from phobos.ir.types import dtype_of, layout_of, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import accesses_in, enclosing, root_of
 from phobos.layout.mma import is_fragments
-from phobos.layout.registers import COL, ROW, Layout, Mode
+from phobos.layout.registers import COL, ROW, Layout
 from phobos.layout.shared import SharedLayout, exchange_layout
 
 ROUND_BYTES = 32 * 1024  # a larger tile changes its layout in several rounds
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """A change of layout through a buffer that holds `length` positions of `axis` at a time."""
-
-    buffer: SharedLayout
-    axis: int
-    length: int
-
-    def __str__(self) -> str:
-        return str(self.buffer)
-
-
-@dataclass(frozen=True)
-class Staging:
-    """A store of accumulator fragments that each warp first gathers into whole rows, in `copies` buffers of its own."""
-
-    buffer: SharedLayout
-    copies: int
-    by_tma: bool
-
-    def __str__(self) -> str:
-        return f"{'TMA' if self.by_tma else 'vectors'} from {self.buffer}"
-
-    def rows(self, fragments: Layout) -> Layout:
-        """The layout that gives each warp the same elements, and each lane 16 bytes of a row."""
-        buffer = self.buffer
-        lanes = buffer.panel // buffer.run
-        rows = 32 // lanes
-        blocks = [
-            Mode(mode.size * mode.stride // max(mode.stride, block), mode.axis, max(mode.stride, block))
-            for mode in fragments.register
-            if mode.size * mode.stride > (block := buffer.panel if mode.axis == COL else 16)
-        ]
-        return Layout(
-            (Mode(buffer.run, COL, 1), Mode(16 // rows, ROW, rows), *blocks),
-            (Mode(lanes, COL, buffer.run), Mode(rows, ROW, 1)),
-            fragments.warp,
-        )
 
 
 def plan_scratch(job: Job) -> None:
     bounds = Bounds(job.kernel, job.options)
     for op in job.kernel.func.walk():
         if isinstance(op, LocalAllocOp):
-            decide(op, buffer_bytes=shared_layout_of(op.result).bytes)
+            marks.BUFFER.set(op, Buffer(shared_layout_of(op.result).bytes))
         elif isinstance(op, ops.AllocOp):
             kind = memory_of(op.result)
-            decide(op, buffer_bytes=math.prod(map(int, kind.shape)) * kind.dtype.bytes)
+            marks.BUFFER.set(op, Buffer(math.prod(map(int, kind.shape)) * kind.dtype.bytes))
         elif isinstance(op, ops.ReshapeOp):
-            decide(op, buffer_bytes=math.prod(shape_of(op.source)) * dtype_of(op.source).bytes)
+            marks.BUFFER.set(op, Buffer(math.prod(shape_of(op.source)) * dtype_of(op.source).bytes))
         elif isinstance(op, ConvertLayoutOp) and not layout_of(op.source).renames(layout_of(op.result)):
             exchange = _plan_exchange(job, op)
-            decide(op, exchange=exchange, buffer_bytes=exchange.buffer.bytes)
+            marks.EXCHANGE.set(op, exchange)
+            marks.BUFFER.set(op, Buffer(exchange.buffer.bytes))
             job.remark(
                 op, "layout", f"a tile changes its layout through {exchange.buffer.bytes} bytes of shared memory"
             )
-        elif isinstance(op, ops.ReduceOp | ops.CumsumOp | JoinSumsOp) and not decided(op, "unjoined"):
+        elif isinstance(op, ops.ReduceOp | ops.CumsumOp | JoinSumsOp) and not marks.UNJOINED.of(op):
             _plan_partials(job, op)
         elif isinstance(op, ops.StoreOp) and (staging := plan_staging(job, bounds, op)):
-            decide(op, staging=staging, buffer_bytes=job.warps * staging.copies * staging.buffer.bytes)
-            decide(op, follows_itself=staging.by_tma and in_loop(op) and not op.atomic)
+            set_staging(job, op, staging)
             job.remark(op, "store", f"leaves as {staging}")
+
+
+def set_staging(job: Job, store: ops.StoreOp, staging: Staging) -> None:
+    marks.STAGING.set(store, staging)
+    marks.BUFFER.set(store, Buffer(job.warps * staging.copies * staging.buffer.bytes))
 
 
 def _plan_exchange(job: Job, op: ConvertLayoutOp) -> Exchange:
@@ -114,15 +80,15 @@ def partials_shape(layout: Layout, axis: int) -> tuple[int, int]:
 
 
 def _plan_partials(job: Job, op: ops.ReduceOp | ops.CumsumOp | JoinSumsOp) -> None:
-    layout = decided(op, "summed") or layout_of(op.source)
-    axis = op.axis.value.data if isinstance(op, ops.ReduceOp) else decided(op, "axis", ROW)
+    layout = op.summed.data if isinstance(op, JoinSumsOp) else layout_of(op.source)
+    axis = ROW if isinstance(op, ops.CumsumOp) else op.axis.value.data
     if any(mode.axis == axis for mode in layout.warp):
         registers, lanes = partials_shape(layout, axis)
         element_bytes = max(4, dtype_of(op.source).bytes)
         if not isinstance(op, ops.CumsumOp):
             is_pairs = isinstance(op, ops.ReduceOp) and op.kind.data == "argmax"
             registers = layout.without([axis]).registers * (2 if is_pairs else 1)
-        decide(op, buffer_bytes=registers * lanes * job.warps * element_bytes)
+        marks.BUFFER.set(op, Buffer(registers * lanes * job.warps * element_bytes))
 
 
 def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation
 
 from phobos.analysis.access import width_of
 from phobos.analysis.bounds import Bounds
-from phobos.analysis.job import Job, Ring
+from phobos.analysis.job import Job
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder
 from phobos.ir.editing import (
@@ -25,30 +24,20 @@ from phobos.ir.editing import (
     terminator,
     users,
 )
-from phobos.ir.scheduled import ConsumerReleaseOp, ConsumerWaitOp, Decision, StreamedLoadOp, decide, decided, layout_of
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.attributes import Pieces, PiecesAttr, Stages
+from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelineOp, StreamedLoadOp, pipeline_of
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of, value_type
+from phobos.ir.types import dtype_of, layout_of, shape_of, value_type
 from phobos.ir.walking import accesses_in
-from phobos.layout.blocked import cdiv, round_up
-from phobos.layout.boxes import MOST_ELEMENTS, Boxes, boxes_of
+from phobos.layout.blocked import round_up
+from phobos.layout.boxes import MOST_ELEMENTS, boxes_of
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.lower.pipeline import picked_ids, why_not_boxed
 
 MOST_PIECES = 4
 OTHER_BYTES = 33 * 1024  # about what else the epilogue needs
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """Each has `length` positions of `axis`, but perhaps the last."""
-
-    axis: int
-    length: int
-    boxes: tuple[Boxes, ...]
-
-    def __str__(self) -> str:
-        return f"{len(self.boxes)} of {self.boxes[0].layout}"
 
 
 def _room_bytes(job: Job) -> int:
@@ -58,8 +47,8 @@ def _room_bytes(job: Job) -> int:
 def stream_loads(job: Job) -> None:
     """In a loop that has a TMA ring, gives each other load a ring of its own, as long as two stages of all fit."""
     bounds = Bounds(job.kernel, job.options)
-    blocks = [op.parent for op in find(job.kernel.func, ConsumerWaitOp) if decided(op, "ring").engine == "tma"]
-    if job.lean or any(ring.gathers for ring in job.rings):
+    blocks = [op.parent for op in find(job.kernel.func, ConsumerWaitOp) if pipeline_of(op).by_tma]
+    if job.lean or job.has_async_producer:
         return
     for load in find(job.kernel.func, ops.LoadOp):
         if load.parent not in blocks or not in_loop(load) or not isinstance(load.memory, BlockArgument):
@@ -68,16 +57,16 @@ def stream_loads(job: Job) -> None:
             continue
         buffer = _buffer_for(load)
         boxes = boxes_of(shape_of(load.result), buffer)
-        ring = Ring(len(job.rings), "tma", round_up(buffer.bytes, buffer.alignment_bytes), in_loop=True)
+        stages = Stages("tma", round_up(buffer.bytes, buffer.alignment_bytes))
         depth = job.kernel.pipeline_depth or 2
-        fits = sum(r.stage_bytes * (depth if r.in_loop else 1) for r in [*job.rings, ring]) <= _room_bytes(job)
+        together = [*(pipeline.spec for pipeline in job.pipelines), stages]
+        fits = sum(one.stage_bytes * (depth if one.in_loop else 1) for one in together) <= _room_bytes(job)
         if boxes and fits and job.takes("streams"):
             assert load.parent
-            job.rings.append(ring)
             readers = [ancestor_in(load.parent, user) for user in users(load.result)]
             move_before(load, min(readers, key=positions(load.parent).__getitem__))
             job.remark(load, "pipeline", f"copied ahead by TMA into {buffer}")
-            _receive(load, ring, Pieces(COL, buffer.shape[COL], (boxes,)), terminator(load.parent))
+            _stream(load, job.add_pipeline(stages), Pieces(COL, buffer), terminator(load.parent))
 
 
 def stream_epilogue_loads(job: Job) -> None:
@@ -85,28 +74,27 @@ def stream_epilogue_loads(job: Job) -> None:
 
     A tile that is larger than a stage is cut into pieces, which take one stage each. That needs its layout.
     """
-    rings = [ring for ring in job.rings if ring.engine == "tma" and ring.in_loop and not ring.gathers]
+    rings = [ring for ring in job.pipelines if ring.by_tma and ring.spec.in_loop and not ring.spec.async_copies]
     if job.lean or not rings:
         return
     bounds = Bounds(job.kernel, job.options)
-    held_bytes = sum(ring.stage_bytes for ring in job.rings if not ring.in_loop)
-    fitting = (_room_bytes(job) - held_bytes) // sum(ring.stage_bytes for ring in rings)
+    held_bytes = sum(ring.spec.stage_bytes for ring in job.pipelines if not ring.spec.in_loop)
+    fitting = (_room_bytes(job) - held_bytes) // sum(ring.spec.stage_bytes for ring in rings)
     for acquire in find(job.kernel.func, ConsumerWaitOp):
-        ring, loop = decided(acquire, "ring"), acquire.parent_op()
+        ring, loop = pipeline_of(acquire), acquire.parent_op()
         if ring not in rings or not isinstance(loop, scf.ForOp):
             continue
         most = min(MOST_PIECES, job.kernel.pipeline_depth or fitting)
         for beside in _beside(loop, "prev_op")[::-1], _beside(loop, "next_op"):
-            used = sum(
-                len(op.stages) for op in beside if isinstance(op, StreamedLoadOp) and decided(op, "ring") is ring
-            )
+            used = sum(len(op.stages) for op in beside if isinstance(op, StreamedLoadOp) and pipeline_of(op) is ring)
             for load in [op for op in beside if isinstance(op, ops.LoadOp)]:
                 pieces = _cut(load, ring) if _can_travel(job, bounds, load) else None
-                if pieces and used + len(pieces.boxes) <= most and job.takes("tails"):
-                    used += len(pieces.boxes)
-                    ring.least_depth = max(ring.least_depth, used)
-                    job.remark(load, "pipeline", f"copied ahead by TMA, in {len(pieces.boxes)} of the loop's stages")
-                    _receive(load, ring, pieces, _after_arithmetic(load))
+                count = len(pieces.shapes(shape_of(load.result))) if pieces else 0
+                if pieces and used + count <= most and job.takes("tails"):
+                    used += count
+                    ring.needs_stages(used)
+                    job.remark(load, "pipeline", f"copied ahead by TMA, in {count} of the loop's stages")
+                    _stream(load, ring, pieces, _after_arithmetic(load))
 
 
 def _beside(loop: Operation, direction: str) -> list[Operation]:
@@ -153,27 +141,24 @@ def _buffer_for(load: ops.LoadOp) -> SharedLayout:
     return SharedLayout.swizzled((round_up(rows, 8), cols), element_bytes, COL)
 
 
-def _cut(load: ops.LoadOp, ring: Ring) -> Pieces | None:
+def _cut(load: ops.LoadOp, ring: PipelineOp) -> Pieces | None:
     shape, layout = shape_of(load.result), layout_of(load.result)
     whole = _buffer_for(load)
     padded = whole.shape
     found = []
     for axis, unit in (COL, whole.panel), (ROW, 8):
         step = math.lcm(unit, layout.thread_period(axis), layout.run(axis))
-        length = min(padded[axis], ring.stage_bytes * padded[axis] // whole.bytes // step * step)
-        if whole.bytes <= ring.stage_bytes:
+        length = min(padded[axis], ring.spec.stage_bytes * padded[axis] // whole.bytes // step * step)
+        if whole.bytes <= ring.spec.stage_bytes:
             length = padded[axis]
         if not length:
             continue
-        sizes, room = list(shape), list(padded)
+        room = list(padded)
         room[axis] = length
-        buffer, boxes = dataclasses.replace(whole, shape=tuple(room)), []
-        for index in range(cdiv(shape[axis], length)):
-            sizes[axis] = min(length, shape[axis] - index * length)
-            boxes.append(boxes_of(tuple(sizes), buffer))
-        if all(boxes):
-            found.append(Pieces(axis, length, tuple(filter(None, boxes))))
-    return min(found, key=lambda pieces: len(pieces.boxes), default=None)
+        pieces = Pieces(axis, dataclasses.replace(whole, shape=tuple(room)))
+        if pieces.are_boxes(shape):
+            found.append(pieces)
+    return min(found, key=lambda pieces: len(pieces.shapes(shape)), default=None)
 
 
 def _after_arithmetic(load: Operation) -> Operation:
@@ -185,10 +170,10 @@ def _after_arithmetic(load: Operation) -> Operation:
     return end
 
 
-def _receive(load: ops.LoadOp, ring: Ring, pieces: Pieces, release_before: Operation) -> None:
-    results = [load.result.type, *[value_type(I32)] * len(pieces.boxes)]
-    receive = Builder.before(load).make(StreamedLoadOp, load.operands, results, axes=load.axes_attr)
-    decide(receive, ring=ring, pieces=pieces)
-    for stage in receive.stages:
-        Builder.before(release_before).make(ConsumerReleaseOp, [stage], ring=Decision(ring), by_threads=Decision(True))
-    replace(load, receive.result)
+def _stream(load: ops.LoadOp, pipeline: PipelineOp, pieces: Pieces, release_before: Operation) -> None:
+    results = [load.result.type, *(value_type(I32) for _ in pieces.shapes(shape_of(load.result)))]
+    operands = [*load.operands, pipeline.result]
+    new = Builder.before(load).make(StreamedLoadOp, operands, results, axes=load.axes_attr, pieces=PiecesAttr(pieces))
+    for stage in new.stages:
+        marks.READ_BY_THREADS.set(Builder.before(release_before).make(ConsumerReleaseOp, [pipeline.result, stage]))
+    replace(load, new.result)

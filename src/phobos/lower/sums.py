@@ -12,16 +12,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
 from phobos.analysis.job import Job
 from phobos.analysis.magnitudes import is_at_most_one, is_never_negative
 from phobos.analysis.precision import kind_of
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, is_zero, operands_if, terminator
-from phobos.ir.scheduled import ConvertLayoutOp, JoinSumsOp, decide, layout_of
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import ConvertLayoutOp, JoinSumsOp
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile
+from phobos.ir.types import LayoutAttr, dtype_of, is_tile, layout_of
 from phobos.ir.walking import blocks_of, post_order
 
 Use = tuple[Operation, int]  # an op, and the position of one of its operands
@@ -38,15 +39,14 @@ def defer_sums(job: Job) -> None:
     for result, sums in list(_running_sums(job)):
         if len({(layout_of(op.source).thread, op.axis) for op in sums}) == 1:
             for op in sums:
-                decide(op, unjoined=True)
+                marks.UNJOINED.set(op)
                 job.remark(op, "reduction", "each thread keeps its own share of this sum until the loop ends")
-            decide(_after(result, JoinSumsOp), summed=layout_of(sums[0].source), axis=sums[0].axis.value.data)
+            _after(result, JoinSumsOp, summed=LayoutAttr(layout_of(sums[0].source)), axis=sums[0].axis)
 
 
-def _after(result: OpResult, kind: type[ConvertLayoutOp | JoinSumsOp]) -> Operation:
-    op = Builder.after(result.op).make(kind, [result], [result.type])
+def _after(result: OpResult, kind: type[ConvertLayoutOp | JoinSumsOp], **attributes: Attribute) -> None:
+    op = Builder.after(result.op).make(kind, [result], [result.type], **attributes)
     result.replace_uses_with_if(op.result, lambda use: use.operation is not op)
-    return op
 
 
 def _running_sums(job: Job) -> Iterator[tuple[OpResult, list[ops.ReduceOp]]]:

@@ -8,7 +8,8 @@ from phobos.analysis.access import VECTOR_BYTES, run_width, runs_in
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.ir import editing
-from phobos.ir.scheduled import decide
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.attributes import Buffer
 from phobos.ir.tile import threads
 from phobos.ir.types import dtype_of
 
@@ -17,7 +18,8 @@ def plan_threads(job: Job) -> None:
     """Ensures: a run has its `width`, and a CTA-wide atomic has a buffer to hand its result to all threads."""
     bounds = Bounds(job.kernel, job.options)
     for op in runs_in(job):
-        decide(op, width=(width := run_width(job, bounds, op)))
+        width = run_width(job, bounds, op)
+        marks.RUN_WIDTH.set(op, width)
         element_bytes = dtype_of(op.memory).bytes
         if width < math.gcd(op.length, VECTOR_BYTES // element_bytes):
             message = f"this run moves {width * element_bytes} bytes at a time: it is not provably aligned to more"
@@ -25,4 +27,4 @@ def plan_threads(job: Job) -> None:
             job.remark(op, "access", message, "declined", cure)
     for atomic in editing.find(job.kernel.func, threads.AtomicOp):
         if atomic.old and "per_thread" not in atomic.attributes:
-            decide(atomic, buffer_bytes=4)
+            marks.BUFFER.set(atomic, Buffer(4))

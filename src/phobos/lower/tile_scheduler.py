@@ -8,17 +8,23 @@ copy. With two such axes, as in a matrix product, the CTAs that run together for
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
 from phobos.analysis.bounds import Bounds, loop_of
-from phobos.analysis.job import Job, TileOrder
+from phobos.analysis.job import Job
+from phobos.ir.builder import Builder
 from phobos.ir.editing import Loop, block_axes, closure, controls, find, in_loop, inputs, operands_if
-from phobos.ir.scheduled import ConsumerWaitOp, PipelinedLoadOp, decide, decided, shared_layout_of
+from phobos.ir.gpu import marks
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.attributes import TileOrder
+from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp, pipeline_of
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, memory_of, shape_of
+from phobos.ir.types import dtype_of, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import enclosing, post_order
 from phobos.layout.boxes import boxes_of
 from phobos.lower.pipeline import producer_inputs
@@ -31,9 +37,10 @@ def choose_tile_order(job: Job) -> None:
     func, dots = job.kernel.func, find(job.kernel.func, ops.DotOp)
     if not dots or any("synchronizes" in op.attributes for op in func.walk()):
         return
-    fetches = [op for op in find(func, PipelinedLoadOp) if decided(op, "ring").engine == "tma"]
+    fetches = [op for op in find(func, PipelinedLoadOp) if pipeline_of(op).by_tma]
     # On FMA units the copies' head start is worth less than the registers that the outer loop takes.
-    persistent = bool(fetches) and any(dot.wants_tensor_cores for dot in dots) and job.takes("persistent")
+    gains = bool(fetches) and any(dot.wants_tensor_cores for dot in dots)
+    persistent = gains and job.target.persistent_grid and job.takes("persistent")
     if persistent:
         job.remark(None, "order", "CTAs are persistent, so one tile's copies overlap the epilogue of the last")
 
@@ -48,7 +55,7 @@ def choose_tile_order(job: Job) -> None:
             # The longest go first, of as many neighbours as L2 can serve together.
             first, third = sorted((axis for axis in range(3) if axis != along), key=lambda axis: axis not in used)
             width, backwards = max(2, BAND_STEP_BYTES // reused_bytes[along]), along if growth > 0 else None
-            job.order = TileOrder((first, along, third), width, False, persistent, True, backwards)
+            job.order = TileOrder((first, along, third), width, persistent=persistent, uneven=True, backwards=backwards)
             job.remark(None, "order", f"CTAs differ in length along {'xyz'[along]}, so the longest start first")
             return
         reused = []  # the author's order stands
@@ -106,19 +113,38 @@ def _growth(job: Job, loops: list[Loop], axis: int) -> int:
 
 def _pair(job: Job, fetches: list[PipelinedLoadOp], axis: int) -> bool:
     acquires = find(job.kernel.func, ConsumerWaitOp)
-    out_of_step = {decided(op, "ring") for op in acquires if axis in block_axes(producer_inputs(op))}
+    out_of_step = {pipeline_of(op) for op in acquires if axis in block_axes(producer_inputs(op))}
     shared = {
-        op: halves
+        op: None
         for op in fetches
-        if (ring := decided(op, "ring")).in_loop and ring not in out_of_step and not decided(op, "gathered")
+        if pipeline_of(op).spec.in_loop and pipeline_of(op) not in out_of_step and not op.gathered
         if axis not in block_axes(producer_inputs(op))
-        if (boxes := boxes_of(shape_of(op.result), shared_layout_of(op.result))) and (halves := boxes.halved())
+        if (boxes := boxes_of(shape_of(op.result), shared_layout_of(op.result))) and boxes.halved()
     }
-    on_wgmma = all(decided(dot, "tiling").unit == "wgmma" for dot in find(job.kernel.func, ops.DotOp))
-    if not shared or not on_wgmma or not job.takes("pairs"):
+    on_wgmma = all(marks.TILING.of(dot).atom == "wgmma" for dot in find(job.kernel.func, ops.DotOp))
+    if not shared or not on_wgmma or not job.target.clusters or not job.takes("pairs"):
         return False
-    for op, halves in shared.items():
-        decide(op, multicast=halves)
-        decided(op, "ring").multicast = True
+    for op in shared:
+        op.multicast = UnitAttr()
+        pipeline_of(op).update(multicast=True)
         job.remark(op, "order", f"neighbours along {'xyz'[axis]} each copy half of this tile for both")
     return True
+
+
+@contextmanager
+def for_each_tile(job: Job, builder: Builder) -> Iterator[None]:
+    """Puts what is built meanwhile under the tile scheduler. In the grid's own order there is none."""
+    if job.order == TileOrder():
+        yield
+    else:
+        with builder.region_op(gpu.ForEachTileOp):
+            yield
+
+
+def reload_thread_id(job: Job) -> None:
+    """In a persistent CTA, has what follows each outermost loop read its thread's number anew."""
+    if not job.order.persistent:
+        return
+    for op in list(job.kernel.func.walk()):
+        if isinstance(op, scf.ForOp | scf.IfOp) and not in_loop(op) and find(op, scf.ForOp):
+            Builder.after(op).make(gpu.ReloadThreadIdOp)

@@ -1,10 +1,11 @@
-"""`phobos emit`: the checked program as verified MLIR."""
+"""`phobos emit`: a program as verified MLIR, at the `tile` or the `gpu` stage."""
 
 from __future__ import annotations
 
 import argparse
 import sys
 
+from phobos import environment
 from phobos.tools.common import add_source_options
 
 MATMUL = """\
@@ -23,13 +24,20 @@ kernel matmul(A: tensor<f32>[M, K], B: tensor<f32>[K, N], C: tensor<f32>[M, N]) 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", nargs="?", help="a .ph or .py file (default: a built-in matmul)")
+    stages = "`tile` says what is computed, and `gpu` how (default: gpu if a chip is named, and else tile)"
+    parser.add_argument("--stage", choices=("tile", "gpu"), help=stages)
+    layouts = "at the gpu stage, assume nothing about the tensors' strides, alignment or overlap"
+    parser.add_argument("--any-layout", action="store_true", help=layouts)
     generic = "print the form that `mlir-opt --allow-unregistered-dialect` reads"
     parser.add_argument("--generic", action="store_true", help=generic)
     add_source_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    from phobos.ir.dialect import mlir_text
+    from phobos.compiler import lower_kernels
+    from phobos.ir.gpu.verify import verify_module
+    from phobos.ir.text import module_text, tile_text
+    from phobos.runtime.compile.assumed import ahead_of_time
     from phobos.runtime.kernel import load, parse
     from phobos.tools.checking import check_all, report_remarks, target_of
 
@@ -38,5 +46,12 @@ def run(options: argparse.Namespace) -> int:
     kernels = check_all(module, options.file or "the built-in matmul", options)
     if kernels is None or not report_remarks([remark for kernel in kernels for remark in kernel.remarks], options):
         return 1
-    sys.stdout.write(mlir_text(kernels, target.name, options.generic))
+    is_named = options.chip or environment.names_chip()
+    if (options.stage or ("gpu" if is_named else "tile")) == "tile":
+        sys.stdout.write(tile_text(kernels, target.name, options.generic))
+        return 0
+    jobs = [(kernel, ahead_of_time(kernel.parameters, target, options.any_layout)) for kernel in kernels]
+    gpu_module, _ = lower_kernels(jobs, target)
+    verify_module(gpu_module)
+    sys.stdout.write(module_text(gpu_module, options.generic, places=True))
     return 0

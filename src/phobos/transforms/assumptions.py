@@ -1,4 +1,4 @@
-"""What PTX compiled ahead of time takes for granted, and what that costs."""
+"""What PTX compiled ahead of time takes for granted."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from phobos.ir.tile.quantized import LinesOp
 from phobos.ir.types import dtype_of
 from phobos.ir.walking import root_of
 from phobos.options import TensorClass
-from phobos.target import KB, STATIC_SHARED_BYTES
 
 
 def trim_assumptions(job: Job) -> None:
@@ -44,24 +43,3 @@ def trim_assumptions(job: Job) -> None:
             row_bytes = math.gcd(job.kernel.aligned.get(extent, 1) * element_bytes, 16)
             tensors[parameter.name] = replace(facts, stride_multiple=max(facts.stride_multiple, row_bytes))
     job.options = replace(job.options, tensors=tensors)
-
-
-def note_costs(job: Job) -> None:
-    kernel = job.kernel
-    if not job.options.ahead_of_time:
-        return
-    if job.is_dynamic and not kernel.dynamic_shared:
-        message = f"`{kernel.name}` does not fit in 48 KB, so its shared memory is dynamic"
-        job.remark(None, "memory", message, "note", f"launch it with {job.shared_bytes} bytes, as the contract says")
-    is_shallow = any(ring.in_loop and ring.depth < 3 for ring in job.rings) and not kernel.pipeline_depth
-    if job.shared_limit_bytes == STATIC_SHARED_BYTES and (job.lean or is_shallow):
-        cure = f"`@dynshared` lets it use the {job.target.shared_bytes // KB} KB of {job.target.name}"
-        job.remark(None, "memory", f"48 KB of shared memory leaves `{kernel.name}` little to prefetch", "note", cure)
-    for parameter in kernel.parameters:
-        facts = job.options.tensors.get(parameter.name)
-        if facts and parameter.shape and facts.stride_multiple < facts.address_multiple == 16:
-            extent, whole = parameter.shape[-1], 16 // parameter.dtype.bytes
-            if isinstance(extent, str):
-                message = f"`{parameter.name}` moves {facts.stride_multiple} bytes at a time, and not 16"
-                cure = f"`@aligned({extent} = {whole})` promises rows that are whole multiples of 16 bytes"
-                job.remark(None, "access", message, "note", cure)

@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from phobos.analysis.job import Job
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import closure, controls, is_pure, rebranch, recarry, replace, terminator
-from phobos.ir.scheduled import LocalAllocOp
+from phobos.ir.gpu.ops import LocalAllocOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import LinesOp, ScaledDotOp
 from phobos.ir.tile.threads import GetRunOp

@@ -5,7 +5,7 @@ compares the exact product with the rounded one. Here a product is contracted on
 nothing downstream relies on exact cancellation.
 
 Needs: no pass has yet made two copies of a value, so that all copies will inherit one decision.
-Ensures: each float multiplication that is added to something says whether it is `contracted`.
+Ensures: each float multiplication that is added to something is `tile.contract` or `tile.exact`.
 """
 
 from __future__ import annotations
@@ -14,29 +14,22 @@ from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.job import Job
 from phobos.analysis.precision import Precision, kind_of
-from phobos.ir.editing import find, operands_if, users
-from phobos.ir.scheduled import decide, decided
-from phobos.ir.tile import ops
+from phobos.ir.editing import contracted_factors, find, users
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, shape_of
 
 
 def contract_multiplies(job: Job) -> None:
     precision = Precision(job.kernel)
     for op in find(job.kernel.func, ops.ElementwiseOp):
-        # An earlier launch holds copies of the kernel's multiplications, which keep what was decided there.
-        if op.fn.data != "mul" or not dtype_of(op.result).is_float or decided(op, "contracted") is not None:
+        # A prepass holds copies of the kernel's multiplications, which keep what was decided there.
+        if op.fn.data != "mul" or not dtype_of(op.result).is_float or flags.is_settled(op):
             continue
         sums = [user for user in users(op.result) if kind_of(user) in ("add", "sub", "sum")]
         if sums:
             is_only_user = op.result.has_one_use() and sums[0].parent is op.parent
             is_hidden = is_only_user and sums[0].results[0] not in precision.cancelling
-            decide(op, contracted=is_hidden and _has_room(sums[0], op.result))
-
-
-def contracted_factors(value: SSAValue) -> tuple[SSAValue, ...]:
-    """The two factors, if the value is a product that is to be contracted."""
-    is_contracted = isinstance(value.owner, Operation) and decided(value.owner, "contracted")
-    return tuple(operands_if(value, "mul")) if is_contracted else ()
+            (flags.CONTRACT if is_hidden and _has_room(sums[0], op.result) else flags.EXACT).set(op)
 
 
 def _has_room(total: Operation, product: SSAValue) -> bool:

@@ -8,7 +8,7 @@ Quotients that a maximum may cancel must all be computed alike. They are approxi
 that maximum itself and lets nothing but exponentials of them out.
 
 Needs: no pass has yet made two copies of a value.
-Ensures: each division says whether it is `rough`, and what is known of the divisor.
+Ensures: each division is `tile.approximate` or `tile.exact`, and says what is known of the divisor.
 """
 
 from __future__ import annotations
@@ -19,20 +19,20 @@ from phobos.analysis.job import Job
 from phobos.analysis.precision import APPROXIMATE, CHOOSING, CONTINUOUS, SCALING, Precision
 from phobos.dtypes import F32
 from phobos.ir.editing import find, operands_if, splat_of
-from phobos.ir.scheduled import decide, decided
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of
 
 
 def approximate_divisions(job: Job) -> None:
     divisions = [op for op in find(job.kernel.func, ops.ElementwiseOp) if op.fn.data == "div"]
-    # An earlier launch holds copies of the kernel's divisions, which keep what was decided there.
-    divisions = [op for op in divisions if dtype_of(op.result) == F32 and decided(op, "rough") is None]
+    # A prepass holds copies of the kernel's divisions, which keep what was decided there.
+    divisions = [op for op in divisions if dtype_of(op.result) == F32 and not flags.is_settled(op)]
     if not divisions:
         return
-    rough = _hidden_quotients(Precision(job.kernel), {op.result for op in divisions})
+    hidden = _hidden_quotients(Precision(job.kernel), {op.result for op in divisions})
     for op in divisions:
-        decide(op, rough=op.result in rough, by_one_or_more=_least(op.args[1]) >= 1)
+        (flags.APPROXIMATE if op.result in hidden else flags.EXACT).set(op)
+        flags.DIVISOR_AT_LEAST_ONE.set(op, op.result in hidden and _least(op.args[1]) >= 1)
 
 
 def _hidden_quotients(precision: Precision, quotients: set[SSAValue]) -> set[SSAValue]:

@@ -2,7 +2,7 @@
 
 acc = first                            sum = 0
 for k: acc -= alpha * dot(..)    to    for k: sum = dot(.., sum)         x - dot(a, b)  to  dot(a, b, x), which
-                                       acc = first - alpha * sum                            `subtracts`
+                                       acc = first - alpha * sum                            has `negate`
 
 This must not overflow where the loop did not. The bare sum cannot if the operands are `f16` or fp8, and need not be
 feared if the factors are constants that only enlarge it. With wider operands, any other factor stays in the loop.
@@ -13,6 +13,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.job import Job
@@ -31,8 +32,7 @@ from phobos.ir.editing import (
     terminator,
     users,
 )
-from phobos.ir.scheduled import decide, decided
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, shape_of
 from phobos.transforms.loops import is_invariant
 
@@ -62,7 +62,7 @@ def _subtracted(place: Operation, first: SSAValue, product: SSAValue) -> SSAValu
     acc = builder.broadcast(first, shape_of(product)) if is_zero(dot.acc) else _subtracted(place, first, dot.acc)
     new = builder.insert(dot.clone())
     new.operands[2] = acc
-    decide(new, subtracts=not decided(dot, "subtracts"))
+    new.negate = None if dot.negate else UnitAttr()
     return new.result
 
 
@@ -121,7 +121,7 @@ def _scaled_sum(builder: Builder, loop: scf.ForOp, term: SSAValue, dot: ops.DotO
     for factor in factors:
         total = builder.elementwise("mul", total, factor)
     assert isinstance(total.owner, Operation)
-    decide(total.owner, contracted=True)  # or it could overflow before it meets the first value
+    flags.CONTRACT.set(total.owner)  # or it could overflow before it meets the first value
     return total
 
 

@@ -8,8 +8,7 @@ from phobos.analysis.job import Job
 from phobos.dtypes import BF16, F16, F32, I32
 from phobos.ir.builder import Builder
 from phobos.ir.editing import after_definition, find
-from phobos.ir.scheduled import decided
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of
 
 
@@ -30,7 +29,7 @@ def legalize_dots(job: Job) -> None:
 
 
 def _rounded(dot: ops.DotOp, value: SSAValue) -> SSAValue:
-    if isinstance(value.owner, ops.LoadOp) and decided(value.owner, "is_tf32"):
+    if isinstance(value.owner, ops.LoadOp) and flags.ALREADY_TF32.of(value.owner):
         return value
     builder = after_definition(value)
     builder.location = dot.location

@@ -17,8 +17,7 @@ from phobos.analysis.intervals import Interval
 from phobos.dtypes import I32, I64
 from phobos.ir.builder import Builder
 from phobos.ir.editing import closure, operands_if
-from phobos.ir.scheduled import decide
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, is_tile, shape_of
 
 STEPS = ("copy", "convert", "add", "sub", "mul", "min", "max")
@@ -81,7 +80,7 @@ class _Tester:
         conditions = dict.fromkeys(low.conditions + high.conditions)
         is_short = all(len(_tiles_under(arg)) <= FEW_STEPS for arg in op.args)
         if not conditions and is_short and dtype_of(op.args[0]) == I32:
-            decide(op, on_positions=True)
+            flags.ON_POSITIONS.set(op)
         test = builder.elementwise("lt" if (fn[1] == "t") == truth else "le", low.most, high.least)
         return reduce(partial(builder.elementwise, "and"), conditions, test)
 

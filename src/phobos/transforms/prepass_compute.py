@@ -26,7 +26,7 @@ from phobos.transforms.prepasses import prepass, serves_many_rows
 
 
 def compute_in_prepass(job: Job) -> None:
-    if not job.target.tma or job.options.ahead_of_time:
+    if not job.target.prepasses or job.options.ahead_of_time:
         return
     for number, dot in enumerate(find(job.kernel.func, ops.DotOp)):
         loop = dot.parent_op()

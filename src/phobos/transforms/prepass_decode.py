@@ -31,7 +31,7 @@ DECODED_ROWS, DECODED_UNITS = 8, 32  # by one CTA of the first launch
 
 
 def decode_in_prepass(job: Job) -> None:
-    if not job.target.tma or not find(job.kernel.func, DequantOp):
+    if not job.target.prepasses or not find(job.kernel.func, DequantOp):
         return
     copies: dict[str, SSAValue] = {}
     operands = [(dot, position) for dot in find(job.kernel.func, ops.DotOp) for position in (0, 1)]

@@ -20,8 +20,7 @@ from phobos.dtypes import DType
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, operands_if
 from phobos.ir.kernel import Parameter
-from phobos.ir.scheduled import decide
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, memory_of
 from phobos.layout.registers import COL, ROW
 from phobos.options import TensorClass
@@ -42,7 +41,7 @@ class _Copy:
 
 
 def pack_in_prepass(job: Job) -> None:
-    if not job.target.tma:
+    if not job.target.prepasses:
         return
     copies: dict[_Copy, SSAValue] = {}
     for dot in find(job.kernel.func, ops.DotOp):
@@ -53,7 +52,7 @@ def pack_in_prepass(job: Job) -> None:
                     copies[copy] = _add_copy(job, copy)
                 new = Builder.before(load).insert(load.clone({load.memory: copies[copy]}))
                 dot.operands[position] = Rewriter.replace_value_with_new_type(new.result, dot.operands[position].type)
-                decide(new, is_tf32=copy.tf32)
+                flags.ALREADY_TF32.set(new, copy.tf32)
                 change = "transposes" if _transposes(job, copy) else "rounds" if _narrows(copy) else "converts"
                 job.remark(load, "restage", f"a launch before the kernel {change} this tensor to {copy} once")
     clean_up(job)

@@ -11,13 +11,12 @@ from __future__ import annotations
 import math
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 
 from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.job import Job
-from phobos.ir.builder import Builder, constant_of, slice_axes
+from phobos.ir.builder import Builder, constant_of, integers, slice_axes
 from phobos.ir.editing import find, rebranch, recarry, replace, terminator, users
-from phobos.ir.scheduled import Decision, ExtractSliceOp, InsertSliceOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, memory_of, value_type
 from phobos.ir.walking import blocks_of, enclosing
@@ -95,18 +94,18 @@ class _Promotion:
 
     def _access(self, op: ops.SliceOp, value: SSAValue) -> SSAValue:
         builder, is_transposed = Builder.before(op), op.axes != slice_axes(op.lengths)
-        place = {"starts": Decision(_starts(op)), "cells": Decision(self.cells)}
+        place: dict[str, Attribute] = {"starts": integers(_starts(op)), "cells": ops.CellsAttr(self.cells)}
         is_whole = op.lengths == self.cells.whole
         if isinstance(op, ops.StoreOp):
             piece = builder.transpose(op.value) if is_transposed else op.value
-            value = piece if is_whole else builder.make(InsertSliceOp, [value, piece], [value.type], **place).result
+            value = piece if is_whole else builder.make(ops.InsertSliceOp, [value, piece], [value.type], **place).result
             replace(op)
             return value
         kind = value_type(dtype_of(value), op.lengths)
         part = (
             value
             if is_whole
-            else _smaller_load(value, op) or builder.make(ExtractSliceOp, [value], [kind], **place).result
+            else _smaller_load(value, op) or builder.make(ops.ExtractSliceOp, [value], [kind], **place).result
         )
         replace(op, builder.transpose(part) if is_transposed else part)
         return value

@@ -46,8 +46,8 @@ from phobos.ir.editing import (
     positions,
     splat_of,
 )
-from phobos.ir.scheduled import decide
-from phobos.ir.tile import ops
+from phobos.ir.marks import Flag
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.transforms.cleanup import clean_up
 from phobos.transforms.masks import always
@@ -79,7 +79,7 @@ def _skip_rescaling(job: Job, dot: ops.DotOp) -> None:
         is_exponential = any(operands_if(value, "exp") for value in [factor, *inputs(factor)])
         if is_exponential and shape_of(factor)[-1:] == (1,) and job.takes("skips"):
             assert isinstance(dot.acc.owner, Operation)
-            decide(dot.acc.owner, skips_ones=True)
+            flags.USUALLY_BY_ONE.set(dot.acc.owner)
             job.remark(dot, "scores", "a warp leaves its sums alone when all of its rows are scaled by 1")
 
 
@@ -138,9 +138,9 @@ def _scaled(builder: Builder, value: SSAValue, factors: Sequence[_Factor]) -> SS
     return value
 
 
-def _marked(value: SSAValue, **decisions: bool) -> SSAValue:
+def _marked(value: SSAValue, flag: Flag) -> SSAValue:
     assert isinstance(value.owner, Operation)
-    decide(value.owner, **decisions)
+    flag.set(value.owner)
     return value
 
 
@@ -157,7 +157,7 @@ def _are_moderate(builder: Builder, numbers: Sequence[SSAValue]) -> SSAValue:
 def _unless(builder: Builder, condition: SSAValue, form: _Form, compute: Callable[[], SSAValue]) -> _Form:
     """The same form while the condition holds. Else `compute` gives the whole tile, and the factors become 1."""
     branch, one = builder.branch(condition, [form.scores.type]), builder.constant(1.0, F32)
-    decide(branch, stays_a_branch=True)
+    flags.KEEP_BRANCH.set(branch)
     with builder.inside(branch.true_region.block):
         builder.finish(form.scores)
     with builder.inside(branch.false_region.block):
@@ -297,7 +297,9 @@ class _Rewriter:
         # One comparison for each row also tests the factors. A NaN fails it.
         bound = builder.elementwise("div", constant(MOST_OFFSET), builder.elementwise("abs", outer))
         bound = builder.elementwise("select", are_fine, bound, constant(-1.0))
-        is_small = _marked(builder.elementwise("le", builder.elementwise("abs", form.offset), bound), is_likely=True)
+        is_small = _marked(
+            builder.elementwise("le", builder.elementwise("abs", form.offset), bound), flags.USUALLY_TRUE
+        )
 
         builder = Builder.before(op)
         slope = builder.elementwise("mul", form.slope, outer) if form.slope else _scaled(builder, outer, form.inner)
@@ -308,7 +310,7 @@ class _Rewriter:
         exponent = builder.elementwise(
             "select", is_small, builder.elementwise("fma", *short), builder.elementwise("fma", *either)
         )
-        return builder.elementwise("exp2", _marked(exponent, is_shortcut=True))
+        return builder.elementwise("exp2", _marked(exponent, flags.SHORTCUT))
 
     def _earliest_place(self, op: Operation, form: _Form) -> Builder:
         """Where to test the offset: while the product still runs, if the offset does not depend on it."""

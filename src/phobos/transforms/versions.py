@@ -32,8 +32,7 @@ from phobos.ir.editing import (
     operands_if,
     terminator,
 )
-from phobos.ir.scheduled import decide
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, is_tile
 from phobos.transforms.cleanup import clean_up
 
@@ -107,7 +106,7 @@ def _split(job: Job, loop: scf.ForOp, wishes: Wishes) -> None:
     tests = [builder.elementwise("eq", *pair) for pair in rounded.items()]
     branch = builder.branch(reduce(partial(builder.elementwise, "and"), tests), end.operand_types)
     is_alike = block is job.kernel.body and not block_axes(closure(list(wishes)))
-    decide(branch, is_alike_in_all_ctas=is_alike)
+    flags.SAME_IN_ALL_CTAS.set(branch, is_alike)
     with builder.inside(branch.true_region.block):
         for op in itertools.takewhile(lambda op: op is not rest[0], job.kernel.func.walk()):
             is_visible = op.parent is not None and op.parent.is_ancestor(branch)

@@ -1,16 +1,15 @@
-"""The ops that `check` builds. Control flow is `scf`, and scalar constants are `arith.constant`."""
+"""The ops on whole tiles. Control flow is `scf`, and scalar constants are `arith.constant`."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from xdsl.dialects.builtin import DenseArrayBase, IntegerAttr, StringAttr, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
-    IRDLOperation,
     attr_def,
     irdl_op_definition,
     operand_def,
@@ -23,8 +22,13 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from phobos.dtypes import BOOL, DType
+from phobos.ir.records import record_attribute
+from phobos.ir.syntax import Op
 from phobos.ir.tile.functions import FUNCTIONS
 from phobos.ir.types import MemoryType, TileType, dtype_of, memory_of, shape_of
+from phobos.layout.cells import Cells
+
+CellsAttr = record_attribute("tile.cells", Cells)
 
 
 def require(condition: bool, message: str) -> None:
@@ -40,30 +44,33 @@ def broadcasts(source: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 
 @irdl_op_definition
-class ContextOp(IRDLOperation):
+class ContextOp(Op):
     """A field of `ctx`: `block.x` to `blocks.z`, `thread`, `warp` or `lane`."""
 
     name = "tile.context"
+    LEADING: ClassVar = "field"
     field = attr_def(StringAttr)
     result = result_def()
     traits = traits_def(Pure())
 
 
 @irdl_op_definition
-class ExtentOp(IRDLOperation):
+class ExtentOp(Op):
     """The size that the tensors' types call `extent`."""
 
     name = "tile.extent"
+    LEADING: ClassVar = "extent"
     extent = attr_def(StringAttr)
     result = result_def()
     traits = traits_def(Pure())
 
 
 @irdl_op_definition
-class ElementwiseOp(IRDLOperation):
+class ElementwiseOp(Op):
     """A function of `FUNCTIONS`, on scalars or on operands that broadcast to the result's shape."""
 
     name = "tile.elementwise"
+    LEADING: ClassVar = "fn"
     fn = attr_def(StringAttr)
     args = var_operand_def()
     result = result_def()
@@ -71,6 +78,7 @@ class ElementwiseOp(IRDLOperation):
 
     def verify_(self) -> None:
         fn, dtypes = self.fn.data, [dtype_of(arg) for arg in self.args]
+        require(fn in FUNCTIONS, f"there is no function `{fn}`")
         row = FUNCTIONS[fn]
         require(len(dtypes) == row.arity, f"`{fn}` takes {row.arity} operands")
         if fn == "select":
@@ -84,7 +92,7 @@ class ElementwiseOp(IRDLOperation):
 
 
 @irdl_op_definition
-class IotaOp(IRDLOperation):
+class IotaOp(Op):
     """Each element's `i32` position along `axis`, which counts from the last axis as -1."""
 
     name = "tile.iota"
@@ -101,10 +109,11 @@ def neutral_of(kind: str, dtype: DType) -> int | float:
 
 
 @irdl_op_definition
-class ReduceOp(IRDLOperation):
+class ReduceOp(Op):
     """The `sum`, `max`, `min` or `argmax` along `axis` (from the last, as -1), which keeps size 1."""
 
     name = "tile.reduce"
+    LEADING: ClassVar = "kind"
     kind = attr_def(StringAttr)
     axis = attr_def(IntegerAttr)
     source = operand_def(TileType)
@@ -116,7 +125,7 @@ class ReduceOp(IRDLOperation):
 
 
 @irdl_op_definition
-class CumsumOp(IRDLOperation):
+class CumsumOp(Op):
     """result[i, j] is the sum of source[: i + 1, j]."""
 
     name = "tile.cumsum"
@@ -129,7 +138,7 @@ class CumsumOp(IRDLOperation):
 
 
 @irdl_op_definition
-class TransposeOp(IRDLOperation):
+class TransposeOp(Op):
     """result[j, i] is source[i, j]."""
 
     name = "tile.transpose"
@@ -142,7 +151,7 @@ class TransposeOp(IRDLOperation):
 
 
 @irdl_op_definition
-class ReshapeOp(IRDLOperation):
+class ReshapeOp(Op):
     """The same elements in row-major order."""
 
     name = "tile.reshape"
@@ -155,8 +164,8 @@ class ReshapeOp(IRDLOperation):
 
 
 @irdl_op_definition
-class DotOp(IRDLOperation):
-    """acc + a x b, for [M, K] and [K, N] operands of one type, or of the two fp8 types.
+class DotOp(Op):
+    """acc + a x b, or under `negate` acc - a x b, for [M, K] and [K, N] operands of one type, or of the two fp8 types.
 
     `f16`, `bf16`, fp8 and `i8` operands are meant for tensor cores, and so are `f32` ones under `tf32`,
     which rounds them to ten bits of fraction, ties away from zero. The others are for the FMA units.
@@ -168,6 +177,7 @@ class DotOp(IRDLOperation):
     b = operand_def(TileType)
     acc = operand_def(TileType)
     tf32 = opt_attr_def(UnitAttr)
+    negate = opt_attr_def(UnitAttr)
     result = result_def(TileType)
     traits = traits_def(Pure())
 
@@ -176,14 +186,43 @@ class DotOp(IRDLOperation):
         return dtype_of(self.a).bits < 32 or self.tf32 is not None
 
     def verify_(self) -> None:
-        (rows, depth), (b_depth, cols) = shape_of(self.a), shape_of(self.b)
-        require(depth == b_depth and shape_of(self.acc) == shape_of(self.result) == (rows, cols), "shapes disagree")
-        a, b = dtype_of(self.a), dtype_of(self.b)
-        require((a == b or (a.is_fp8 and b.is_fp8)) and dtype_of(self.acc) == dtype_of(self.result), "types disagree")
+        verify_product(self.a, self.b, self.acc, self.result)
+
+
+def verify_product(a: SSAValue, b: SSAValue, acc: SSAValue, result: SSAValue) -> None:
+    (rows, depth), (b_depth, cols) = shape_of(a), shape_of(b)
+    require(depth == b_depth and shape_of(acc) == shape_of(result) == (rows, cols), "the shapes disagree")
+    are_alike = dtype_of(a) == dtype_of(b) or (dtype_of(a).is_fp8 and dtype_of(b).is_fp8)
+    require(are_alike and dtype_of(acc) == dtype_of(result), "the element types disagree")
 
 
 @irdl_op_definition
-class AllocOp(IRDLOperation):
+class ExtractSliceOp(Op):
+    """The slice of a tile that begins at `starts`, and is made of whole `cells`."""
+
+    name = "tile.extract_slice"
+    starts = attr_def(DenseArrayBase)
+    cells = attr_def(CellsAttr)
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class InsertSliceOp(Op):
+    """The tile with `part` in place of such a slice."""
+
+    name = "tile.insert_slice"
+    starts = attr_def(DenseArrayBase)
+    cells = attr_def(CellsAttr)
+    source = operand_def(TileType)
+    part = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class AllocOp(Op):
     """A buffer of the CTA with undefined contents, for a tile variable that the program indexes."""
 
     name = "tile.alloc"
@@ -191,7 +230,7 @@ class AllocOp(IRDLOperation):
 
 
 @irdl_op_definition
-class FlatOp(IRDLOperation):
+class FlatOp(Op):
     """A memory of constant shape, seen as [1, n] in row-major order."""
 
     name = "tile.flat"
@@ -201,7 +240,7 @@ class FlatOp(IRDLOperation):
 
 
 @irdl_op_definition
-class WindowOp(IRDLOperation):
+class WindowOp(Op):
     """A tensor whose slices are also masked outside `lows[d] <= position < highs[d]`. Positions do not shift."""
 
     name = "tile.window"
@@ -214,7 +253,7 @@ class WindowOp(IRDLOperation):
 
 
 @irdl_op_definition
-class PickOp(IRDLOperation):
+class PickOp(Op):
     """A memory whose position i on `axis` is `ids[0, i]`, masked at its edges. Its slices take all the ids.
 
     i is the slice's own position on the axis `leader`. That is `axis` itself, unless a pass has joined the two.
@@ -232,7 +271,7 @@ class PickOp(IRDLOperation):
 ViewOp = FlatOp | WindowOp | PickOp
 
 
-class SliceOp(IRDLOperation):
+class SliceOp(Op):
     """An access to a slice of `memory` that starts at `offsets`.
 
     Axis d of the tile walks axis `axes[d]` of the memory, or none if that is -1. The slice has
@@ -292,7 +331,7 @@ class StoreOp(SliceOp):
 
 
 @irdl_op_definition
-class GetOp(IRDLOperation):
+class GetOp(Op):
     """One element, not masked."""
 
     name = "tile.get"
@@ -302,7 +341,7 @@ class GetOp(IRDLOperation):
 
 
 @irdl_op_definition
-class SetOp(IRDLOperation):
+class SetOp(Op):
     """Writes one element, not masked: once for the CTA, or under `per_thread` in each thread that gets here."""
 
     name = "tile.set"
@@ -313,7 +352,7 @@ class SetOp(IRDLOperation):
 
 
 @irdl_op_definition
-class GatherOp(IRDLOperation):
+class GatherOp(Op):
     """memory[positions[..]], not masked, of an [n] or [1, n] memory. `positions` is `i32` or `i64`."""
 
     name = "tile.gather"
@@ -323,7 +362,7 @@ class GatherOp(IRDLOperation):
 
 
 @irdl_op_definition
-class WithinOp(IRDLOperation):
+class WithinOp(Op):
     """The author's promise that `0 <= start` and `start + length <= limit`. Only `cpu` tests it."""
 
     name = "tile.within"

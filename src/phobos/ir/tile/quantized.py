@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from xdsl.dialects.builtin import DenseArrayBase, IntegerAttr, StringAttr, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
-    IRDLOperation,
     attr_def,
     irdl_op_definition,
     operand_def,
@@ -18,6 +19,7 @@ from xdsl.traits import Pure
 
 from phobos.dtypes import F32
 from phobos.ir.builder import Builder, flag, integer, integers
+from phobos.ir.syntax import Op
 from phobos.ir.tile.ops import require
 from phobos.ir.types import Memory, MemoryType, TileType, memory_of, shape_of, value_type
 from phobos.quant.decoder import Decoder, decoder_of
@@ -27,10 +29,11 @@ ACTIVATIONS = decoder_of(FORMATS["Q8_0"], scale_apart=True)
 
 
 @irdl_op_definition
-class DequantOp(IRDLOperation):
+class DequantOp(Op):
     """The `f32` weights of rows of whole blocks, as a file stores them."""
 
     name = "tile.dequant"
+    LEADING: ClassVar = "format"
     format = attr_def(StringAttr)
     source = operand_def(TileType)
     result = result_def(TileType)
@@ -47,7 +50,7 @@ class DequantOp(IRDLOperation):
 
 
 @irdl_op_definition
-class LinesOp(IRDLOperation):
+class LinesOp(Op):
     """An operand of the product that follows: a slice, masked like a load, with a `length` that need be no constant.
 
     Lines are counted on the memory's axis `axes[0]`, and run along `axes[1]`, with `block` elements for
@@ -74,7 +77,7 @@ class LinesOp(IRDLOperation):
 
 
 @irdl_op_definition
-class ScaledDotOp(IRDLOperation):
+class ScaledDotOp(Op):
     """Quantized activations times transposed quantized weights, over the first `blocks` blocks of the weights.
 
     The operands are `tile.lines`: the activations, their scales, the weights, and their scales if those are
@@ -82,6 +85,7 @@ class ScaledDotOp(IRDLOperation):
     """
 
     name = "tile.scaled_dot"
+    LEADING: ClassVar = "format"
     format = attr_def(StringAttr)
     blocks = operand_def()
     lines = var_operand_def(MemoryType)

@@ -12,10 +12,11 @@ An `scf` op whose control differs among threads has the attribute `varying`.
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, UnitAttr
 from xdsl.irdl import (
     AttrSizedOperandSegments,
-    IRDLOperation,
     attr_def,
     irdl_op_definition,
     operand_def,
@@ -27,14 +28,16 @@ from xdsl.irdl import (
 )
 from xdsl.traits import Pure
 
+from phobos.ir.syntax import Op
 from phobos.ir.types import MemoryType
 
 
 @irdl_op_definition
-class ShuffleOp(IRDLOperation):
+class ShuffleOp(Op):
     """`value` of another lane among the `width` of this one's run, by `mode`: `from`, `xor`, `up` or `down`."""
 
     name = "tile.shuffle"
+    LEADING: ClassVar = "mode"
     mode = attr_def(StringAttr)
     width = attr_def(IntegerAttr)
     value = operand_def()
@@ -43,20 +46,22 @@ class ShuffleOp(IRDLOperation):
 
 
 @irdl_op_definition
-class VoteOp(IRDLOperation):
+class VoteOp(Op):
     """Whether `condition` holds in `any` or in `all` lanes of the warp."""
 
     name = "tile.vote"
+    LEADING: ClassVar = "mode"
     mode = attr_def(StringAttr)
     condition = operand_def()
     result = result_def()
 
 
 @irdl_op_definition
-class BytesOp(IRDLOperation):
+class BytesOp(Op):
     """An `i32` word: the `pack` of four bytes, or the `dp4a` or `byteperm` of three words."""
 
     name = "tile.bytes"
+    LEADING: ClassVar = "fn"
     fn = attr_def(StringAttr)
     args = var_operand_def()
     result = result_def()
@@ -64,7 +69,7 @@ class BytesOp(IRDLOperation):
 
 
 @irdl_op_definition
-class GetRunOp(IRDLOperation):
+class GetRunOp(Op):
     """Neighbouring elements along `axis`, not masked."""
 
     name = "tile.get_run"
@@ -79,7 +84,7 @@ class GetRunOp(IRDLOperation):
 
 
 @irdl_op_definition
-class SetRunOp(IRDLOperation):
+class SetRunOp(Op):
     """Writes neighbouring elements along `axis`, not masked. Under `words`, each value is four bytes."""
 
     name = "tile.set_run"
@@ -96,17 +101,18 @@ class SetRunOp(IRDLOperation):
 
 
 @irdl_op_definition
-class BarrierOp(IRDLOperation):
+class BarrierOp(Op):
     """A barrier that the program asks for."""
 
     name = "tile.barrier"
 
 
 @irdl_op_definition
-class AtomicOp(IRDLOperation):
+class AtomicOp(Op):
     """The `add`, `max`, `cas`, `load` or `store` of one element. All but `store` may give the old value."""
 
     name = "tile.atomic"
+    LEADING: ClassVar = "kind"
     kind = attr_def(StringAttr)
     memory = operand_def(MemoryType)
     offsets = var_operand_def()
@@ -116,7 +122,7 @@ class AtomicOp(IRDLOperation):
 
 
 @irdl_op_definition
-class GridBarrierOp(IRDLOperation):
+class GridBarrierOp(Op):
     """All CTAs meet. The element at `arrivals` counts them, and the one at `rounds` counts their meetings."""
 
     name = "tile.grid_barrier"
@@ -127,16 +133,17 @@ class GridBarrierOp(IRDLOperation):
 
 
 @irdl_op_definition
-class ScratchOp(IRDLOperation):
+class ScratchOp(Op):
     """The tensor of `Kernel.scratch` that has this name."""
 
     name = "tile.scratch"
+    LEADING: ClassVar = "tensor"
     tensor = attr_def(StringAttr)
     result = result_def(MemoryType)
 
 
 @irdl_op_definition
-class PrintOp(IRDLOperation):
+class PrintOp(Op):
     """Prints one line: each scalar stands between two of the `texts`."""
 
     name = "tile.print"
@@ -145,7 +152,7 @@ class PrintOp(IRDLOperation):
 
 
 @irdl_op_definition
-class AssertOp(IRDLOperation):
+class AssertOp(Op):
     """Stops the kernel unless the scalar `condition` holds."""
 
     name = "tile.assert"

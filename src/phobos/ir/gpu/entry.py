@@ -1,0 +1,58 @@
+"""What a function of the gpu IR says about itself: all that its PTX entry and its launch contract need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from phobos.contract import Formula, Requirement, Scratch
+from phobos.dtypes import DType, index_dtype
+from phobos.ir.gpu.attributes import TileOrder
+from phobos.ir.records import record_attribute
+from phobos.options import TensorClass
+
+
+@dataclass(frozen=True)
+class Entry:
+    names: tuple[str, ...]  # of the function's arguments. The last are its workspaces.
+    threads: int  # those that layouts count. Further roles come on top.
+    index_bits: Literal[32, 64]
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+
+    # What it assumes about its arguments
+    tensors: Mapping[str, TensorClass] = field(default_factory=dict)
+    overlaps: frozenset[tuple[str, str]] = frozenset()
+    aligned: Mapping[str, int] = field(default_factory=dict)
+    requirements: tuple[Requirement, ...] = ()
+    traps_on_entry: bool = True  # if an assumption fails. A launcher that tests them itself can do without.
+
+    # What it takes of an SM
+    shared_bytes: int = 0
+    dynamic_shared: bool = False
+    min_blocks: int | None = None
+    max_registers: int | None = None
+
+    # How it is launched
+    grid: tuple[Formula, ...] | None = None  # the logical one, if it follows from the arguments
+    order: TileOrder = field(default_factory=TileOrder)
+    co_resident: bool = False
+    workspaces: tuple[Scratch, ...] = ()
+    prepasses: tuple[str, ...] = ()  # functions of the module to launch first
+
+    # How it was made
+    constants: Mapping[str, int] = field(default_factory=dict)
+    optional: tuple[str, ...] = ()
+
+    @property
+    def index(self) -> DType:
+        return index_dtype(self.index_bits)
+
+    @property
+    def warps(self) -> int:
+        return self.threads // 32
+
+
+EntryAttr = record_attribute("pgpu.entry", Entry)
+TensorClassAttr = record_attribute("pgpu.tensor_class", TensorClass)

@@ -1,0 +1,42 @@
+"""What the lowering records on ops that have no attribute of their own for it."""
+
+from __future__ import annotations
+
+from xdsl.dialects import func, scf
+
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu import pipelines
+from phobos.ir.gpu.attributes import Buffer, Exchange, SliceAccess, Staging
+from phobos.ir.gpu.entry import Entry
+from phobos.ir.gpu.quantized import LineAccess, QuantizedStage
+from phobos.ir.marks import Flag, Mark
+from phobos.ir.syntax import Op
+from phobos.ir.tile import ops, quantized, threads
+from phobos.layout.mma import Tiling
+from phobos.layout.registers import Layout
+
+ENTRY = Mark("pgpu.entry", Entry, on=func.FuncOp)
+
+# Shared memory, and how an op uses its own.
+BUFFER = Mark("pgpu.buffer", Buffer, on=Op)
+EXCHANGE = Mark("pgpu.exchange", Exchange, on=gpu.ConvertLayoutOp)
+STAGING = Mark("pgpu.staging", Staging, on=ops.StoreOp)
+QUANTIZED_STAGE = Mark("pgpu.stage", QuantizedStage, on=quantized.ScaledDotOp)
+
+# What has been proved. Code is right without these, but slower.
+ACCESS = Mark("pgpu.access", SliceAccess, on=ops.SliceOp)
+LINE_ACCESS = Mark("pgpu.line_access", LineAccess, on=quantized.LinesOp)
+RUN_WIDTH = Mark("pgpu.run_width", int, on=threads.GetRunOp | threads.SetRunOp)  # elements in one access
+READ_ONLY = Flag("pgpu.read_only", on=ops.LoadOp | ops.GetOp | ops.GatherOp | threads.GetRunOp)  # nothing writes it
+NO_WRAP = Flag("pgpu.no_wrap", on=scf.ForOp | ops.ElementwiseOp)  # stepping this counter, or subtracting these
+UNROLLED_NO_WRAP = Flag("pgpu.unrolled_no_wrap", on=scf.ForOp)  # stepping it by all the unrolled copies at once
+
+# Plans. Each is an op, a type or an attribute of its own in the end, and the finished gpu IR has none of them.
+TILING = Mark("pgpu.tiling", Tiling, on=ops.DotOp)
+PROMOTE = Flag("pgpu.promote", on=ops.DotOp)
+IN_FLIGHT = Flag("pgpu.in_flight", on=ops.DotOp)  # a `pgpu.mma_wait` stands before the first use of its result
+RESULT_LAYOUT = Mark("pgpu.result_layout", Layout, on=quantized.DequantOp | quantized.ScaledDotOp)
+UNJOINED = Flag("pgpu.unjoined", on=ops.ReduceOp)  # it becomes a `pgpu.thread_sum`
+PEELED = Flag("pgpu.peeled", on=scf.ForOp)  # its first iteration stands before it, so it starts at the second
+READ_BY_THREADS = Flag("pgpu.read_by_threads", on=pipelines.ConsumerReleaseOp)  # and not by `wgmma` alone
+PLANS = TILING, PROMOTE, IN_FLIGHT, RESULT_LAYOUT, UNJOINED, PEELED, READ_BY_THREADS

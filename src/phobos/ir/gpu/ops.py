@@ -1,0 +1,312 @@
+"""The ops of the `pgpu` dialect, apart from those of pipelines.
+
+Elementwise work, reductions, loads and stores stay ops of the `tile` dialect, on tiles that have layouts. A tile with a
+shared layout lies in shared memory, and is as immutable as any other.
+"""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr, i1
+from xdsl.irdl import (
+    attr_def,
+    irdl_op_definition,
+    operand_def,
+    opt_attr_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import Pure
+
+from phobos.ir.gpu.attributes import StagingAttr, TilingAttr
+from phobos.ir.syntax import Op, YieldOp
+from phobos.ir.tile.ops import SliceOp, require, verify_product
+from phobos.ir.types import LayoutAttr, MemoryType, TileType, dtype_of, is_future, is_shared, shape_of
+
+
+def _require_one_of(attribute: StringAttr, *choices: str) -> None:
+    require(attribute.data in choices, f"`{attribute.data}` is none of {', '.join(choices)}")
+
+
+# Who runs what
+
+
+@irdl_op_definition
+class WarpSpecializeOp(Op):
+    """Deals the CTA's warps out to the `pgpu.role`s in it, in order. The first has the threads that layouts count."""
+
+    name = "pgpu.warp_specialize"
+    body = region_def("single_block")
+
+    @property
+    def roles(self) -> list[RoleOp]:
+        return [op for op in self.body.ops if isinstance(op, RoleOp)]
+
+    def verify_(self) -> None:
+        require(all(isinstance(op, RoleOp | YieldOp) for op in self.body.ops), "it holds nothing but roles")
+        require(len(self.roles) > 1, "it has at least two roles")
+
+
+@irdl_op_definition
+class RoleOp(Op):
+    """What `warps` warps run, while the other roles run beside them."""
+
+    name = "pgpu.role"
+    warps = attr_def(IntegerAttr)
+    body = region_def("single_block")
+
+    def verify_(self) -> None:
+        require(isinstance(self.parent_op(), WarpSpecializeOp), "a role stands in a `pgpu.warp_specialize`")
+        require(self.warps.value.data > 0, "a role has at least one warp")
+
+
+@irdl_op_definition
+class ElectOp(Op):
+    """What one thread of the role runs."""
+
+    name = "pgpu.elect"
+    body = region_def("single_block")
+
+
+@irdl_op_definition
+class SetRegistersOp(Op):
+    """`setmaxnreg`: a warpgroup gives up (`dec`) or takes (`inc`) registers, until each thread has `count`."""
+
+    name = "pgpu.set_registers"
+    LEADING: ClassVar = "direction"
+    direction = attr_def(StringAttr)
+    count = attr_def(IntegerAttr)
+
+    def verify_(self) -> None:
+        _require_one_of(self.direction, "inc", "dec")
+        require(self.count.value.data in range(24, 257, 8), "the count is a multiple of 8, from 24 to 256")
+
+
+@irdl_op_definition
+class ForEachTileOp(Op):
+    """Runs its body for each tile that the entry's `order` gives this CTA. There `ctx.block` is that tile."""
+
+    name = "pgpu.for_each_tile"
+    body = region_def("single_block")
+
+
+# Moving tiles between threads
+
+
+@irdl_op_definition
+class ConvertLayoutOp(Op):
+    """The same tile in another register layout."""
+
+    name = "pgpu.convert_layout"
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(shape_of(self.source) == shape_of(self.result), "the shape stays the same")
+        require(dtype_of(self.source) == dtype_of(self.result), "the element type stays the same")
+
+
+@irdl_op_definition
+class LocalAllocOp(Op):
+    """The same tile in shared memory, with zeros in the padding along `padded_axis`."""
+
+    name = "pgpu.local_alloc"
+    padded_axis = opt_attr_def(IntegerAttr)
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(is_shared(self.result) and not is_shared(self.source), "it takes registers to shared memory")
+
+
+@irdl_op_definition
+class LocalLoadOp(Op):
+    """A shared tile in registers. Several are its pieces, in order along `axis`."""
+
+    name = "pgpu.local_load"
+    axis = opt_attr_def(IntegerAttr)
+    sources = var_operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(all(map(is_shared, self.sources)) and not is_shared(self.result), "it takes shared memory to registers")
+        require(len(self.sources) == 1 or (bool(self.sources) and self.axis is not None), "pieces need an `axis`")
+
+
+@irdl_op_definition
+class ThreadSumOp(Op):
+    """Each thread's own share of the sum along `axis`. Its replicas differ, until `pgpu.join_sums` adds them up."""
+
+    name = "pgpu.thread_sum"
+    axis = attr_def(IntegerAttr)
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class JoinSumsOp(Op):
+    """Adds up the shares that `pgpu.thread_sum`s of tiles in the layout `summed` have left in the threads."""
+
+    name = "pgpu.join_sums"
+    axis = attr_def(IntegerAttr)
+    summed = attr_def(LayoutAttr)
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class TmaStoreOp(SliceOp):
+    """Each warp passes its part of `value` through `staging`, and starts TMA on it. Under `atomic` TMA adds it."""
+
+    name = "pgpu.tma_store"
+    staging = attr_def(StagingAttr)
+    atomic = opt_attr_def(UnitAttr)
+    memory = operand_def(MemoryType)
+    offsets = var_operand_def()
+    value = operand_def(TileType)
+
+
+@irdl_op_definition
+class TmaStoreWaitOp(Op):
+    """Waits until this thread's stores by TMA have `read` their buffers, or have `written` their tensors."""
+
+    name = "pgpu.tma_store_wait"
+    LEADING: ClassVar = "until"
+    until = attr_def(StringAttr)
+
+    def verify_(self) -> None:
+        _require_one_of(self.until, "read", "written")
+
+
+# Matrix multiplication
+
+
+@irdl_op_definition
+class MmaOp(Op):
+    """acc + a x b, or under `negate` acc - a x b, by the MMA atom and on the warps that `tiling` names.
+
+    A result whose type is a future is still being computed by `wgmma`. Only `pgpu.mma_wait`, and the accumulator of
+    another MMA, may take it. Under `promote` the tensor cores start from zero, and the FMA units add to `acc`.
+    """
+
+    name = "pgpu.mma"
+    LEADING: ClassVar = "tiling"
+    tiling = attr_def(TilingAttr)
+    tf32 = opt_attr_def(UnitAttr)
+    negate = opt_attr_def(UnitAttr)
+    promote = opt_attr_def(UnitAttr)
+    a = operand_def(TileType)
+    b = operand_def(TileType)
+    acc = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        verify_product(self.a, self.b, self.acc, self.result)
+        require(is_shared(self.b), "the right operand lies in shared memory")
+        require(self.tiling.data.atom == "wgmma" or not is_future(self.result), "only `wgmma` gives a future")
+        require(not self.negate or dtype_of(self.a).is_half, "only half-precision operands can be negated")
+
+
+@irdl_op_definition
+class MmaWaitOp(Op):
+    """Waits until at most `pending` MMAs are in flight, and gives the finished values of `futures`."""
+
+    name = "pgpu.mma_wait"
+    pending = attr_def(IntegerAttr)
+    futures = var_operand_def(TileType)
+    finished = var_result_def(TileType)
+
+    def verify_(self) -> None:
+        require(len(self.futures) == len(self.finished), "there is one result for each operand")
+        require(not any(map(is_future, self.finished)), "what it gives is no future")
+
+
+@irdl_op_definition
+class PingPongOp(Op):
+    """`wait` waits until it is this warpgroup's go at the tensor cores, and `pass` hands them to the next."""
+
+    name = "pgpu.ping_pong"
+    LEADING: ClassVar = "action"
+    action = attr_def(StringAttr)
+
+    @property
+    def waits(self) -> bool:
+        return self.action.data == "wait"
+
+    def verify_(self) -> None:
+        _require_one_of(self.action, "wait", "pass")
+
+
+# Ordering
+
+
+@irdl_op_definition
+class BarrierOp(Op):
+    """All threads that layouts count meet. The compiler placed it, for a `reason`."""
+
+    name = "pgpu.barrier"
+    reason = opt_attr_def(StringAttr)
+
+
+@irdl_op_definition
+class WarpBarrierOp(Op):
+    """The lanes of each warp meet."""
+
+    name = "pgpu.warp_barrier"
+
+
+@irdl_op_definition
+class ProxyFenceOp(Op):
+    """Orders this thread's own accesses to shared memory with those of TMA and `wgmma`, the *async proxy*."""
+
+    name = "pgpu.proxy_fence"
+
+
+# Loops
+
+
+@irdl_op_definition
+class NextCounterOp(Op):
+    """`counter + step`, where `counter < end`. Under `may_wrap` it stops at `end`."""
+
+    name = "pgpu.next_counter"
+    may_wrap = opt_attr_def(UnitAttr)
+    counter = operand_def()
+    step = operand_def()
+    end = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class HasIterationOp(Op):
+    """Whether `counter + ahead * step < end`. Under `may_wrap` it is worked out without that sum."""
+
+    name = "pgpu.has_iteration"
+    ahead = attr_def(IntegerAttr)
+    may_wrap = opt_attr_def(UnitAttr)
+    counter = operand_def()
+    step = operand_def()
+    end = operand_def()
+    result = result_def(i1)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class ReloadThreadIdOp(Op):
+    """The rest of the block takes its thread's number from a read that LLVM cannot see through.
+
+    Or LLVM would work out an epilogue's addresses once for all of a CTA's tiles, and hold them through the main loop.
+    """
+
+    name = "pgpu.reload_thread_id"

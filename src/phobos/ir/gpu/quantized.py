@@ -1,0 +1,81 @@
+"""The plans of a scaled product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from phobos.ir.records import record_attribute
+from phobos.layout.blocked import cdiv, round_up
+from phobos.layout.registers import COL
+from phobos.layout.shared import SharedLayout
+from phobos.quant.decoder import RUN, Decoder, decoder_of
+from phobos.quant.formats import FORMATS
+
+PART = -3  # the axis of partial sums
+STREAMED_COLS = 4  # rows of weights that a thread loads at once, and multiplies by the same activations
+
+
+@dataclass(frozen=True)
+class LineAccess:
+    """What has been proved about a `tile.lines`."""
+
+    edges: tuple[tuple[int, int], ...]  # those that need a mask: an axis of the memory, and 0 or 1 for its start or end
+    vector_bytes: int  # the most that one load may take
+    unsigned_axes: tuple[int, ...] = ()  # on these a negative start is read as unsigned, and so as past the end
+
+
+@dataclass(frozen=True)
+class Side:
+    """The weights or the activations of a staged product. In a stage come its quants, its scales and any offsets."""
+
+    lines: int  # with padding
+    format: str
+    scale_apart: bool
+    copied: bool  # its quants are plain bytes, which `cp.async` brings
+
+    @property
+    def decoder(self) -> Decoder:
+        return decoder_of(FORMATS[self.format], scale_apart=self.scale_apart)
+
+    def quants(self, runs: int) -> SharedLayout:
+        return SharedLayout.swizzled((self.lines, runs * RUN), 1, COL)
+
+    @property
+    def factors_pitch_bytes(self) -> int:
+        """Each stretch has a line of factors, padded so that neighbouring stretches start on different banks."""
+        return 4 * self.lines + 16
+
+    def sizes_bytes(self, runs: int) -> list[int]:
+        table = runs * RUN // self.decoder.stretch_weights * self.factors_pitch_bytes
+        return [self.quants(runs).bytes, *[table] * (1 + self.decoder.has_offsets)]
+
+    def bytes(self, runs: int) -> int:
+        return round_up(sum(self.sizes_bytes(runs)), 128)
+
+    def held_words(self, runs: int, threads: int) -> int:
+        quants = 0 if self.copied else sum(cdiv(field.bytes, 4) for field in self.decoder.fields)
+        return cdiv(self.lines * runs * RUN // self.decoder.unit_weights, threads) * (1 + quants)
+
+
+@dataclass(frozen=True)
+class QuantizedStage:
+    """One step of a staged product in shared memory."""
+
+    sides: tuple[Side, ...]  # the weights, and the activations
+    runs: int
+    copies: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.copies} x {self.bytes} bytes for {self.runs * RUN} of k"
+
+    @property
+    def bytes(self) -> int:
+        return sum(side.bytes(self.runs) for side in self.sides)
+
+    @property
+    def uses_cp_async(self) -> bool:
+        return any(side.copied for side in self.sides)
+
+
+LineAccessAttr = record_attribute("pgpu.line_access", LineAccess)
+QuantizedStageAttr = record_attribute("pgpu.quantized_stage", QuantizedStage)

@@ -1,0 +1,260 @@
+"""Checks what one op of the gpu IR cannot check by itself: layouts, futures, roles, buffers and the entry.
+
+Code generation trusts all of this, so IR that was written by hand goes through here first. It proves no protocol: a
+missing barrier or release is for the simulator to find.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from xdsl.dialects import arith, func, scf
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr
+from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.utils.exceptions import VerifyException
+
+from phobos.diagnostics import CompileError, Span
+from phobos.ir.editing import definer_of, users
+from phobos.ir.gpu import marks, pipelines
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.attributes import TileOrder
+from phobos.ir.gpu.modules import FORMAT_VERSION, functions_of, target_of
+from phobos.ir.kernel import span_of
+from phobos.ir.marks import verify_marks
+from phobos.ir.syntax import Op
+from phobos.ir.tile import flags, ops, quantized, threads
+from phobos.ir.tile.ops import require
+from phobos.ir.types import (
+    MemoryType,
+    TileType,
+    dtype_of,
+    is_future,
+    is_shared,
+    is_tile,
+    layout_of,
+    shape_of,
+    shared_layout_of,
+)
+from phobos.ir.walking import access_of, blocks_of
+from phobos.layout.mma import DEPTH_BYTES
+from phobos.layout.registers import COL, ROW, Layout
+from phobos.target import MAX_THREADS, STATIC_SHARED_BYTES, TARGETS, Target
+
+Locate = Callable[[Operation], Span | None]
+
+_BORROWED = scf.ForOp | scf.WhileOp | scf.IfOp | scf.YieldOp | scf.ConditionOp | arith.ConstantOp | func.ReturnOp
+_UNFINISHED = ops.DotOp | threads.ScratchOp | pipelines.PipelinedLoadOp | pipelines.StreamedLoadOp
+_READS_SHARED = gpu.MmaOp | gpu.LocalLoadOp | ops.TransposeOp | quantized.DequantOp | pipelines.CopyOp
+_NEEDS_BUFFER = ops.AllocOp | gpu.LocalAllocOp | gpu.TmaStoreOp | ops.ReshapeOp
+_NEEDS_TMA = pipelines.InitPipelinesOp | pipelines.TmaLoadOp | gpu.TmaStoreOp | gpu.SetRegistersOp | gpu.ElectOp
+# What takes all the threads that layouts count, and so cannot stand in another role or in one elected thread.
+_COLLECTIVE = gpu.MmaOp | gpu.BarrierOp | gpu.PingPongOp | pipelines.ConsumerReleaseOp | ops.ReduceOp | ops.StoreOp
+
+
+def verify_ops(root: Operation, locate: Locate = span_of) -> None:
+    """Each op by its own declaration, with its marks. This holds after every pass."""
+    for op in root.walk():
+        _check(op, locate, _verify_op)
+
+
+def verify_module(module: ModuleOp, locate: Locate = span_of) -> None:
+    """Raises a CompileError at the first op that is wrong."""
+    _check(module, locate, _verify_header)
+    for function in functions_of(module).values():
+        verify_ops(function, locate)
+        checker = _Function(module, function)
+        _check(function, locate, checker.verify_entry)
+        for op in function.body.walk():
+            _check(op, locate, checker.verify)
+
+
+def _check(op: Operation, locate: Locate, verify: Callable[[Operation], None]) -> None:
+    try:
+        verify(op)
+    except VerifyException as error:
+        reason = str(error).strip().splitlines()[-1].strip("|- ")
+        raise CompileError(locate(op), f"`{op.name}` is not valid: {reason}") from None
+
+
+def _verify_op(op: Operation) -> None:
+    require(isinstance(op, Op | _BORROWED | func.FuncOp), "Phobos does not use this op")
+    op.verify_()
+    op.verify(verify_nested_ops=False)
+    verify_marks(op)
+
+
+def _verify_header(module: Operation) -> None:
+    assert isinstance(module, ModuleOp)
+    require("pgpu.chip" in module.attributes, "it names no `pgpu.chip`, so it is not of the `gpu` stage")
+    chip, version = module.attributes["pgpu.chip"], module.attributes.get("pgpu.version")
+    require(isinstance(chip, StringAttr) and chip.data in TARGETS, f"the chips are {', '.join(TARGETS)}")
+    is_known = isinstance(version, IntegerAttr) and version.value.data == FORMAT_VERSION
+    require(is_known, f"this Phobos reads `pgpu.version = {FORMAT_VERSION}`")
+    require(
+        len(functions_of(module)) == len(list(module.ops)) > 0, "it holds functions with distinct names, and no more"
+    )
+
+
+def _around(op: Operation) -> list[Operation]:
+    parent = op.parent_op()
+    return [parent, *_around(parent)] if parent else []
+
+
+class _Function:
+    def __init__(self, module: ModuleOp, function: func.FuncOp) -> None:
+        self.module, self.function = module, function
+        self.target: Target = target_of(module)
+
+    def verify_entry(self, function: Operation) -> None:
+        require(marks.ENTRY.get(function) is not None, "it has no `pgpu.entry`")
+        self.entry = entry = marks.ENTRY.of(function)
+        arguments = self.function.args
+        require(len(set(entry.names)) == len(arguments), f"the entry must name {len(arguments)} distinct arguments")
+        tensors = {
+            name for name, value in zip(entry.names, arguments, strict=True) if isinstance(value.type, MemoryType)
+        }
+        for name in (*entry.reads, *entry.writes, *entry.tensors):
+            require(name in tensors, f"the entry speaks of `{name}`, which is no tensor of the function")
+        require(
+            entry.threads % 32 == 0 and 0 < entry.threads <= MAX_THREADS, "`threads` is a multiple of 32, up to 1024"
+        )
+        most = self.target.shared_bytes if entry.dynamic_shared else STATIC_SHARED_BYTES
+        kind = "dynamic" if entry.dynamic_shared else "static"
+        require(entry.shared_bytes <= most, f"{self.target.name} has {most} bytes of {kind} shared memory")
+        require(sorted(entry.order.axes) == [0, 1, 2], "the order's `axes` are 0, 1 and 2, in any order")
+        later = list(functions_of(self.module))
+        later = later[later.index(self.function.sym_name.data) + 1 :]
+        require(set(entry.prepasses) <= set(later), "its prepasses are functions that follow it in the module")
+        self.extents = {
+            size for value in arguments if isinstance(value.type, MemoryType) for size in value.type.data.shape
+        }
+
+    def verify(self, op: Operation) -> None:
+        require(not isinstance(op, _UNFINISHED), "the lowering replaces it, and the gpu IR has none")
+        for plan in marks.PLANS:
+            require(plan.name not in op.attributes, f"`{plan.name}` is a plan of the lowering, and the gpu IR has none")
+        for value in (*op.results, *(argument for block in blocks_of(op) for argument in block.args)):
+            self._verify_layout(value)
+        for value in op.operands:
+            self._verify_use(op, value)
+        self._verify_place(op)
+        self._verify_memory(op)
+        self._verify_layouts_agree(op)
+        if isinstance(op, gpu.MmaOp):
+            self._verify_mma(op)
+        if isinstance(op, ops.ExtentOp):
+            require(op.extent.data in self.extents, f"no tensor has an extent `{op.extent.data}`")
+
+    def _verify_layout(self, value: SSAValue) -> None:
+        if not isinstance(value.type, TileType):
+            return
+        layout, shape = value.type.data.layout, shape_of(value)
+        require(layout is not None, "every tile has a layout")
+        if isinstance(layout, Layout):
+            room = [layout.extent(axis) for axis in range(-len(shape), 0)]
+            warps = math.prod(mode.size for mode in layout.warp)
+            role = next((outer for outer in _around(definer_of(value)) if isinstance(outer, gpu.RoleOp)), None)
+            wanted = role.warps.value.data if role else self.entry.warps
+            require(warps == wanted, f"a layout counts {warps} warps, and there are {wanted}")
+            require(layout.is_one_to_one(), "the modes of a layout leave gaps on an axis, or overlap")
+        else:
+            room = list(shared_layout_of(value).shape)
+            element_bytes = shared_layout_of(value).element_bytes
+            require(element_bytes == dtype_of(value).bytes, f"a shared layout is for elements of {element_bytes} bytes")
+        fits = len(room) == len(shape) and all(size <= most for size, most in zip(shape, room, strict=True))
+        require(fits, f"a tile is {list(shape)}, and its layout covers {room}")
+
+    def _verify_use(self, op: Operation, value: SSAValue) -> None:
+        definer = definer_of(value)
+        scope = value.block if isinstance(value, BlockArgument) else definer.parent
+        inner = next((outer for outer in (op, *_around(op)) if outer.parent is scope), None)
+        is_defined = inner is not None and (isinstance(value, BlockArgument) or definer.is_before_in_block(inner))
+        require(is_defined, "an operand is not defined before it, or is defined in another region")
+        if is_future(value):
+            is_accumulator = isinstance(op, gpu.MmaOp) and value is op.acc
+            takes_futures = is_accumulator or isinstance(op, gpu.MmaWaitOp | scf.ForOp | scf.YieldOp)
+            require(takes_futures, "an operand is still being computed; `pgpu.mma_wait` gives its value")
+        if is_shared(value):
+            require(isinstance(op, _READS_SHARED), "an operand is in shared memory; `pgpu.local_load` reads it")
+
+    def _verify_place(self, op: Operation) -> None:
+        around = _around(op)
+        role = next((outer for outer in around if isinstance(outer, gpu.RoleOp)), None)
+        is_few = any(isinstance(outer, gpu.ElectOp) for outer in around) or bool(role and role.prev_op)
+        if isinstance(op, _COLLECTIVE) or flags.KEEP_BRANCH.of(op):
+            require(not is_few, "it takes all threads of the first role")
+        if isinstance(op, _NEEDS_TMA):
+            require(self.target.tma, f"{self.target.name} does not have it")
+        if isinstance(op, pipelines.PipelineOp | pipelines.InitPipelinesOp | gpu.WarpSpecializeOp):
+            require(around[0] is self.function, "it stands directly in the function")
+        if isinstance(op, gpu.WarpSpecializeOp):
+            first = op.roles[0].warps.value.data
+            require(first == self.entry.warps, f"the first role has {first} warps, and the entry {self.entry.warps}")
+            require(32 * sum(role.warps.value.data for role in op.roles) <= MAX_THREADS, "a CTA has at most 32 warps")
+        if isinstance(op, pipelines.PipelineOp) and op.by_tma:
+            is_ready = any(isinstance(user, pipelines.InitPipelinesOp) for user in users(op.result))
+            require(is_ready, "no `pgpu.init_pipelines` names it")
+            require(self.entry.order.clustered or not op.spec.multicast, "multicast needs an order that is `clustered`")
+        if isinstance(op, ops.ContextOp) and op.field.data.startswith("block.") and self.entry.order != TileOrder():
+            is_scheduled = any(isinstance(outer, gpu.ForEachTileOp) for outer in around)
+            require(is_scheduled, "the entry has an `order`, so `block` is known only in a `pgpu.for_each_tile`")
+
+    def _verify_memory(self, op: Operation) -> None:
+        if (access := access_of(op)) and isinstance(access.root, BlockArgument):
+            name, is_passed = self.entry.names[access.root.index], len(self.entry.names) - len(self.entry.workspaces)
+            if access.root.index < is_passed:
+                require(not access.writes or name in self.entry.writes, f"the entry's `writes` lack `{name}`")
+                require(access.writes or name in self.entry.reads, f"the entry's `reads` lack `{name}`")
+            if isinstance(op, pipelines.TmaLoadOp | gpu.TmaStoreOp):
+                is_mappable = name in self.entry.tensors and self.entry.tensors[name].mappable
+                require(
+                    is_mappable and op.memory is access.root, f"TMA takes `{name}` only whole, and if it is `mappable`"
+                )
+        if isinstance(op, ops.SliceOp) and (proved := marks.ACCESS.get(op)):
+            require(len(proved.masks) == len(op.offsets), "`pgpu.access` has one mask for each axis")
+        if isinstance(op, _NEEDS_BUFFER) or marks.EXCHANGE.get(op) or marks.STAGING.get(op):
+            require(marks.BUFFER.get(op) is not None, "it needs a `pgpu.buffer`")
+        ends = [buffer.offset_bytes + buffer.bytes] if (buffer := marks.BUFFER.get(op)) else []
+        if isinstance(op, pipelines.PipelineOp):
+            ends = [
+                op.spec.offset_bytes + op.spec.bytes,
+                op.spec.barriers_offset_bytes + 16 * op.spec.stages * op.by_tma,
+            ]
+        for end in ends:
+            require(
+                end <= self.entry.shared_bytes, f"it reaches byte {end} of {self.entry.shared_bytes} `shared_bytes`"
+            )
+        if isinstance(op, pipelines.ProducerAcquireOp):
+            loads = [user for user in users(op.stage) if isinstance(user, pipelines.TmaLoadOp)]
+            brought, told = sum(load.boxes.bytes for load in loads if load.boxes), op.bytes.value.data
+            require(told == brought, f"it announces {told} bytes, and its loads bring {brought}")
+
+    def _verify_layouts_agree(self, op: Operation) -> None:
+        wanted: list[tuple[SSAValue, Layout]] = []
+        if isinstance(op, ops.ElementwiseOp) and is_tile(op.result):
+            own, shape = layout_of(op.result), shape_of(op.result)
+            wanted = [(arg, own.for_operand(shape, shape_of(arg))) for arg in op.args if is_tile(arg)]
+        elif isinstance(op, ops.ReduceOp | gpu.ThreadSumOp):
+            wanted = [(op.result, layout_of(op.source).without([op.axis.value.data]))]
+        elif isinstance(op, ops.TransposeOp) and not is_shared(op.source):
+            wanted = [(op.result, layout_of(op.source).transposed())]
+        elif isinstance(op, gpu.MmaOp):
+            wanted = [(op.acc, op.tiling.data.layout), (op.result, op.tiling.data.layout)]
+        elif isinstance(op, gpu.ConvertLayoutOp) and not marks.EXCHANGE.get(op):
+            require(layout_of(op.source).renames(layout_of(op.result)), "elements change threads, so it needs a plan")
+        for value, layout in wanted:
+            require(not is_shared(value) and layout_of(value) == layout, f"a tile must have the layout {layout}")
+
+    def _verify_mma(self, op: gpu.MmaOp) -> None:
+        tiling = op.tiling.data
+        require(tiling.atom != "wgmma" or self.target.wgmma, f"{self.target.name} has no `wgmma`")
+        if not is_shared(op.a):
+            wanted = tiling.left_operand(shape_of(op.a)[COL]) if tiling.warp_cols == 1 else None
+            require(layout_of(op.a) == wanted, "a left operand in registers lies as an accumulator of whole rows does")
+        for operand, depth_axis in (op.a, COL), (op.b, ROW):
+            if is_shared(operand) and tiling.atom != "fma":
+                layout = shared_layout_of(operand)
+                depth_bytes = layout.shape[depth_axis] * layout.element_bytes
+                require(depth_bytes % DEPTH_BYTES == 0, f"an operand's depth is a multiple of {DEPTH_BYTES} bytes")
+                require(tiling.atom != "wgmma" or layout.swizzle_bytes > 0, "`wgmma` reads swizzled operands")

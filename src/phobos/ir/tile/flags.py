@@ -1,0 +1,43 @@
+"""What the transforms record on ops of the tile IR. None changes what an op computes, beyond its rounding."""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation
+
+from phobos.ir.marks import Flag, Mark
+from phobos.ir.syntax import Op
+from phobos.ir.tile import ops
+
+# Fast math. A multiplication or a division that has been looked at has one of the first three.
+CONTRACT = Flag("tile.contract", on=ops.ElementwiseOp)  # this `mul` and its `add` round once, as an `fma`
+APPROXIMATE = Flag("tile.approximate", on=ops.ElementwiseOp)  # this `div` may be two ulps off
+EXACT = Flag("tile.exact", on=ops.ElementwiseOp)  # it is correctly rounded, and so is every copy of it
+
+# Facts that let the op be computed more cheaply.
+DIVISOR_AT_LEAST_ONE = Flag("tile.divisor_at_least_one", on=ops.ElementwiseOp)
+ON_POSITIONS = Flag(
+    "tile.on_positions", on=ops.ElementwiseOp
+)  # it compares sums of `iota` and scalars that do not wrap
+ALREADY_TF32 = Flag("tile.already_tf32", on=ops.LoadOp)  # a prepass has rounded what it loads
+SAME_IN_ALL_CTAS = Flag("tile.same_in_all_ctas", on=scf.IfOp)  # a launch takes one side in every CTA
+
+# What is usually so. Each makes a branch on a warp's vote worth its cost.
+USUALLY_BY_ONE = Flag("tile.usually_by_one", on=ops.ElementwiseOp)  # this `mul` is a conditional rescale
+USUALLY_TRUE = Flag("tile.usually_true", on=ops.ElementwiseOp)  # of a comparison `sizes <= scalar`
+SHORTCUT = Flag("tile.shortcut", on=ops.ElementwiseOp)  # this `select`'s last operand is right everywhere, but dearer
+
+# What the checker has found out about per-thread code and about synchronization.
+VARYING = Flag("varying", on=scf.IfOp | scf.ForOp | scf.WhileOp)  # threads may take different ways through it
+PER_THREAD = Flag("per_thread", on=Op)  # each thread does it, and not one for the CTA
+ATOMIC = Flag("atomic", on=Op)  # it both reads and writes its memory
+BARRIER = Flag("barrier", on=Op)  # the CTA's threads meet in it
+SYNCHRONIZES = Flag("synchronizes", on=Op)  # it makes the writes of other CTAs visible, or this one's to them
+
+KEEP_BRANCH = Flag("tile.keep_branch", on=scf.IfOp)  # LLVM must not turn it into selects
+UNROLL = Mark("unroll", int, on=scf.ForOp)  # the author's count of copies
+
+
+def is_settled(op: Operation) -> bool:
+    """Whether it has been decided how this multiplication or division rounds."""
+    return CONTRACT.of(op) or APPROXIMATE.of(op) or EXACT.of(op)

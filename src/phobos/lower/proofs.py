@@ -1,0 +1,35 @@
+"""Writes what the analyses have proved onto the ops, so that code generation asks no analysis.
+
+Ensures: a slice has its `pgpu.access`, a read of memory that nothing writes is `pgpu.read_only`, and arithmetic that
+code generation does by itself is `pgpu.no_wrap` where it cannot wrap.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+
+from phobos.analysis.access import access_to
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.intervals import Interval
+from phobos.analysis.job import Job
+from phobos.dtypes import I32, I64
+from phobos.ir.gpu import marks
+from phobos.ir.tile import flags, ops
+from phobos.ir.walking import root_of
+
+
+def record_proofs(job: Job) -> None:
+    bounds, read_only = Bounds(job.kernel, job.options), job.effects.read_only_tensors()
+    for op in job.kernel.func.walk():
+        if isinstance(op, ops.SliceOp):
+            marks.ACCESS.set(op, access_to(job, bounds, op))
+        if isinstance(op, marks.READ_ONLY.on):
+            marks.READ_ONLY.set(op, root_of(op.operands[0]) in read_only)
+        if isinstance(op, scf.ForOp):
+            marks.NO_WRAP.set(op, bounds.cannot_overstep(op))
+            copies = flags.UNROLL.get(op) or 1
+            marks.UNROLLED_NO_WRAP.set(op, copies > 1 and bounds.cannot_overstep(op, copies))
+        if isinstance(op, ops.ElementwiseOp) and op.fn.data == "distance":
+            marks.NO_WRAP.set(op, bounds.range(op.args[0]) - bounds.range(op.args[1]) in Interval.of(I64))
+        if flags.ON_POSITIONS.of(op):
+            marks.NO_WRAP.set(op, bounds.range(op.operands[1]) - bounds.range(op.operands[0]) in Interval.of(I32))

@@ -1,0 +1,269 @@
+"""Splits a kernel that has TMA pipelines into two roles: a producer, which issues the copies, and the consumers.
+
+                                            warp_specialize
+    for k:                                    role (the kernel's warps)          role (one warp, or a warpgroup)
+        s = consumer_wait                       for k:                             elect: for k:
+        a = pipelined_load A[k], s                  s = consumer_wait                  s = producer_acquire
+        acc = mma(a, acc)                           acc = mma(stage_tile s, acc)       tma_load A[k] to stage_tile s
+        consumer_release s                          consumer_release s
+    store acc                                   store acc
+
+The producer runs the kernel's own loops and branches, cut down to what decides where and when it copies. So both
+roles pass through each pipeline in the same order. `phobos.ir.gpu.pipelines` has the protocol between them.
+
+Needs: the pipelines have their stages, and the producer can compute all that it needs by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from phobos.analysis.job import Job
+from phobos.dtypes import BOOL, I32
+from phobos.ir.builder import Builder, flag, integer, integers
+from phobos.ir.editing import find, replace, users
+from phobos.ir.gpu import marks
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.pipelines import (
+    AsyncWaitOp,
+    ConsumerReleaseOp,
+    ConsumerWaitOp,
+    InitPipelinesOp,
+    PipelinedLoadOp,
+    PipelineOp,
+    ProducerAcquireOp,
+    ProducerCommitOp,
+    ProducerTailOp,
+    StageTileOp,
+    StreamedLoadOp,
+    TmaLoadOp,
+    pipeline_of,
+)
+from phobos.ir.tile import flags
+from phobos.ir.types import Shape, dtype_of, shape_of, shared_layout_of, value_type
+from phobos.ir.walking import blocks_of, enclosing
+from phobos.layout.boxes import boxes_of
+from phobos.layout.shared import SharedLayout
+from phobos.lower.async_copies import async_copy, stage_tile
+from phobos.lower.pipeline import producer_inputs
+from phobos.lower.tile_scheduler import for_each_tile, reload_thread_id
+
+
+def specialize_warps(job: Job) -> None:
+    """Also puts what each role runs under the tile scheduler, as it does with the body of any other kernel."""
+    body = job.kernel.body
+    *work, end = (op for op in body.ops if not isinstance(op, PipelineOp))
+    pipelines = [pipeline for pipeline in job.pipelines if pipeline.by_tma]
+    builder = Builder.before(end).at(job.kernel.span)
+    if not pipelines:
+        with for_each_tile(job, builder):
+            _move(builder, work)
+        return
+
+    producer = Block()
+    _Producer(job, pipelines).build(Builder(producer).at(job.kernel.span), work)
+    _expand_consumer(job)
+    reload_thread_id(job)
+    *work, end = (op for op in body.ops if not isinstance(op, PipelineOp))
+    builder.make(InitPipelinesOp, [pipeline.result for pipeline in pipelines])
+    with builder.region_op(gpu.WarpSpecializeOp):
+        with builder.region_op(gpu.RoleOp, warps=integer(job.warps)):
+            _build_consumer(job, builder, work)
+        with builder.region_op(gpu.RoleOp, warps=integer(job.producer_threads // 32)):
+            _move(builder, list(producer.ops))
+
+
+def _move(builder: Builder, ops: Sequence[Operation]) -> None:
+    for op in ops:
+        op.detach()
+        builder.insert(op)
+
+
+def _register_trade(job: Job) -> tuple[int, int] | None:
+    """What each consumer and each producer thread is to have. `setmaxnreg` only deals out what the launch gave."""
+    threads, more = job.kernel.threads, job.consumer_registers
+    if more <= job.launch_registers(job.producer_threads):
+        return None
+    pool = job.launch_registers(128) * (threads + 128)
+    return more, (pool - more * threads) // 128 // 8 * 8
+
+
+def _build_consumer(job: Job, builder: Builder, work: Sequence[Operation]) -> None:
+    has_ping_pong = bool(find(job.kernel.func, gpu.PingPongOp))
+    has_tma_store = bool(find(job.kernel.func, gpu.TmaStoreOp))
+    if trade := _register_trade(job):
+        builder.make(gpu.SetRegistersOp, direction=StringAttr("inc"), count=integer(trade[0]))
+    if has_ping_pong:  # the last warpgroup passes to the first, which starts the game
+        with _in_warps(builder, "ge", job.warps - 4):
+            builder.make(gpu.PingPongOp, action=StringAttr("pass"))
+    with for_each_tile(job, builder):
+        _move(builder, work)
+    if has_ping_pong:  # and the first takes the pass that is left over
+        with _in_warps(builder, "lt", 4):
+            builder.make(gpu.PingPongOp, action=StringAttr("wait"))
+    if has_tma_store:  # shared memory must outlive the reads of TMA
+        builder.make(gpu.TmaStoreWaitOp, until=StringAttr("read"))
+
+
+@contextmanager
+def _in_warps(builder: Builder, comparison: str, number: int) -> Iterator[None]:
+    branch = builder.branch(
+        builder.elementwise(comparison, builder.context("warp", I32), builder.constant(number, I32))
+    )
+    with builder.inside(branch.false_region.block):
+        builder.finish()
+    with builder.inside(branch.true_region.block):
+        yield
+        builder.finish()
+
+
+def _piece_tile(builder: Builder, load: StreamedLoadOp, shape: tuple[int, ...], stage: SSAValue) -> SSAValue:
+    kind = value_type(dtype_of(load.result), shape, load.pieces.data.buffer)
+    return builder.make(StageTileOp, [load.pipeline, stage], [kind], offset_bytes=integer(0)).result
+
+
+def _expand_consumer(job: Job) -> None:
+    """Turns the loads that go through pipelines into reads of their stages."""
+    for op in list(job.kernel.func.walk()):
+        if isinstance(op, ConsumerWaitOp) and pipeline_of(op).spec.async_copies:
+            Builder.after(op).make(gpu.ProxyFenceOp)
+        elif isinstance(op, PipelinedLoadOp):
+            replace(op, stage_tile(Builder.before(op), op, op.pipeline, op.stage))
+        elif isinstance(op, StreamedLoadOp):
+            builder, stages, tiles = Builder.before(op), list[SSAValue](), list[SSAValue]()
+            for shape in op.pieces.data.shapes(shape_of(op.result)):
+                stages.append(builder.make(ConsumerWaitOp, [op.pipeline], [value_type(I32)]).stage)
+                tiles.append(_piece_tile(builder, op, shape, stages[-1]))
+            load = builder.make(gpu.LocalLoadOp, tiles, [op.result.type], axis=integer(op.pieces.data.axis))
+            replace(op, load.result, *stages)
+    # Without the fence, TMA has overwritten a stage while loads from it were still on their way.
+    read_by_threads = [op for op in find(job.kernel.func, ConsumerReleaseOp) if marks.READ_BY_THREADS.of(op)]
+    for release in [release for release in read_by_threads if release.prev_op not in read_by_threads]:
+        builder = Builder.before(release)
+        builder.make(gpu.ProxyFenceOp)
+        builder.make(gpu.WarpBarrierOp)
+    for release in read_by_threads:
+        marks.READ_BY_THREADS.set(release, False)
+
+
+class _Producer:
+    def __init__(self, job: Job, pipelines: Sequence[PipelineOp]) -> None:
+        self.job, self.pipelines = job, pipelines
+        self.mapping: dict[SSAValue, SSAValue] = {}
+        self.ops: set[Operation] = set()
+        self.values: set[SSAValue] = set()
+        for op in job.kernel.func.walk():
+            if isinstance(op, ConsumerWaitOp | PipelinedLoadOp | StreamedLoadOp):
+                self.values.update(producer_inputs(op))
+                self.ops.update([op, *enclosing(op)])
+        self.ops.update(value.owner for value in self.values if isinstance(value.owner, Operation))
+
+    def build(self, builder: Builder, work: Sequence[Operation]) -> None:
+        if trade := _register_trade(self.job):
+            builder.make(gpu.SetRegistersOp, direction=StringAttr("dec"), count=integer(trade[1]))
+        if self.job.has_async_producer:  # then all its threads copy
+            self._run_tiles(builder, work)
+            builder.make(AsyncWaitOp)
+        else:
+            with builder.region_op(gpu.ElectOp):
+                self._run_tiles(builder, work)
+
+    def _run_tiles(self, builder: Builder, work: Sequence[Operation]) -> None:
+        with for_each_tile(self.job, builder):
+            self._clone(builder, work)
+        for pipeline in self.pipelines:
+            if pipeline.spec.multicast:
+                builder.make(ProducerTailOp, [pipeline.result])
+
+    def _now(self, values: Sequence[SSAValue]) -> list[SSAValue]:
+        return [self.mapping.get(value, value) for value in values]
+
+    def _clone(self, builder: Builder, work: Sequence[Operation]) -> None:
+        outer = builder.location
+        for op in [op for op in work if op in self.ops]:
+            builder.location = op.location
+            if isinstance(op, ConsumerWaitOp):
+                self._acquire(builder, op)
+            elif isinstance(op, PipelinedLoadOp):
+                self._copy(builder, op)
+            elif isinstance(op, StreamedLoadOp):
+                self._copy_pieces(builder, op)
+            elif op.regions:
+                self._clone_structure(builder, op)
+            else:
+                builder.insert(op.clone(self.mapping))
+        builder.location = outer
+
+    def _kept(self, *groups: Sequence[SSAValue]) -> list[int]:
+        """The places at which any of the groups has a value that the producer needs."""
+        return [place for place, values in enumerate(zip(*groups, strict=True)) if self.values.intersection(values)]
+
+    def _clone_structure(self, builder: Builder, op: Operation) -> None:
+        """A loop or a branch that passes on only what the producer needs."""
+        blocks = blocks_of(op)
+        # For the op's operands and results, and for each block's arguments and what it yields, the places to keep.
+        if isinstance(op, scf.ForOp):
+            results = self._kept(blocks[0].args[1:], op.results)
+            operands = [0, 1, 2, *(3 + place for place in results)]
+            sides = [([0, *(1 + place for place in results)], results)]
+        elif isinstance(op, scf.WhileOp):
+            operands, results = self._kept(blocks[0].args), self._kept(blocks[1].args, op.results)
+            sides = [(operands, [0, *(1 + place for place in results)]), (results, operands)]
+        else:
+            operands, results = [0], self._kept(op.results)
+            sides = [([], results)] * len(blocks)
+
+        regions = [Region() for _ in op.regions]
+        for region, block, (arguments, yielded) in zip(regions, blocks, sides, strict=False):
+            kept = [block.args[place] for place in arguments]
+            region.add_block(Block(arg_types=[argument.type for argument in kept]))
+            self.mapping.update(zip(kept, region.block.args, strict=True))
+            *work, end = block.ops
+            with builder.inside(region.block):
+                self._clone(builder, work)
+                builder.make(type(end), self._now([end.operands[place] for place in yielded]))
+        new = type(op).create(
+            operands=self._now([op.operands[place] for place in operands]),
+            result_types=[op.results[place].type for place in results],
+            attributes=dict(op.attributes),
+            regions=regions,
+        )
+        flags.KEEP_BRANCH.set(new, False)  # it takes a whole warp
+        builder.insert(new)
+        self.mapping.update(zip([op.results[place] for place in results], new.results, strict=True))
+
+    def _acquire(self, builder: Builder, wait: ConsumerWaitOp) -> None:
+        loads = [user for user in users(wait.stage) if isinstance(user, PipelinedLoadOp) and not user.gathered]
+        tiles = [(shape_of(load.result), shared_layout_of(load.result)) for load in loads]
+        self.mapping[wait.stage] = self._acquired(builder, wait.pipeline, tiles)
+
+    def _acquired(self, builder: Builder, pipeline: SSAValue, tiles: Sequence[tuple[Shape, SharedLayout]]) -> SSAValue:
+        size = sum(boxes.bytes for shape, layout in tiles if (boxes := boxes_of(shape, layout)))
+        return builder.make(ProducerAcquireOp, [pipeline], [value_type(I32)], bytes=integer(size)).stage
+
+    def _copy(self, builder: Builder, load: PipelinedLoadOp) -> None:
+        stage = self.mapping[load.stage]
+        tile = stage_tile(builder, load, load.pipeline, stage)
+        if load.gathered:
+            copy = async_copy(self.job, builder, load, tile, builder.constant(1, BOOL))
+            copy.operands = self._now(copy.operands)
+            builder.make(ProducerCommitOp, [load.pipeline, stage])
+        else:
+            operands = [*self._now([load.memory, *load.offsets]), tile, load.pipeline, stage]
+            builder.make(TmaLoadOp, operands, axes=load.axes_attr, **flag("multicast", bool(load.multicast)))
+
+    def _copy_pieces(self, builder: Builder, load: StreamedLoadOp) -> None:
+        pieces = load.pieces.data
+        for index, shape in enumerate(pieces.shapes(shape_of(load.result))):
+            stage = self._acquired(builder, load.pipeline, [(shape, pieces.buffer)])
+            operands = [*self._now([load.memory, *load.offsets]), _piece_tile(builder, load, shape, stage)]
+            copy = builder.make(TmaLoadOp, [*operands, load.pipeline, stage], axes=load.axes_attr)
+            if index:
+                corner = [0, 0]
+                corner[pieces.axis] = index * pieces.length
+                copy.corner = integers(corner)
