@@ -256,3 +256,37 @@ def test_a_factor_on_a_running_sum_does_not_overflow_terms_that_cancel(device, u
     out = blank((1, 1))
     launch(source, device, guarded([np.tile(np.repeat([3, -3], 16), 2)], "f32"), guarded([[2e38]], "f32"), out)
     assert_same(out, 0)
+
+
+@pytest.mark.parametrize("scaled", ["X[:, :] * s", "X[:, :] * s + X[:, :]", "X[:, :] / sqrt(s)"])
+def test_a_maximum_from_another_kernel_cancels_with_no_exponential_in_sight(device, data, scaled):
+    signature = "kernel test(X: tensor<f32>[8, 32], M: tensor<f32>[8, 1], Y: tensor<f32>[8, 32], s: f32)"
+    x, top, y = guarded(data.normal((8, 32)) * 1e30, "f32"), blank((8, 1)), blank((8, 32))
+    launch(f"{signature} {{ M[:, :] = rowmax({scaled}) }}", device, x, top, y, 0.7)
+    launch(f"{signature} {{ Y[:, :] = {scaled} - M[:, :] }}", device, x, top, y, 0.7)
+    assert_same(y.max(1), 0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "Y[:] = floor(log2(4.0 * X[:] / X[:])) - 2.0",
+        "Y[:] = sqrt(1.0 - X[:] / X[:]) + sqrt(X[:] / X[:] + -1.0)",
+        "Y[:] = where(log(X[:] / X[:]) < 0.0, 1.0, 0.0)",
+        "let e = exp(X[:] / 100.0); Y[:] = e / max(e, 0.0); Y[:] = floor(Y[:]) - 1.0",
+    ],
+)
+def test_an_exact_quotient_stays_exact_through_functions_and_memory(device, body):
+    y = blank(256)
+    launch(
+        f"kernel test(X: tensor<f32>[256], Y: tensor<f32>[256]) {{ {body} }}",
+        device,
+        guarded(np.arange(1, 257), "f32"),
+        y,
+    )
+    assert_same(y, 0)
+
+
+def test_a_products_quotient_less_1_is_0_however_it_is_scaled(device):
+    p, _ = after_product(device, "P[:, c :+ 64] = (raw / s - 1.0) * 1.0e13", 41, 0, 41.0, "f16")
+    assert_same(p, 0)

@@ -24,7 +24,8 @@ from phobos.ir.editing import closure, flows, operands_if, splat_of
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
 from phobos.ir.tile.threads import ShuffleOp
-from phobos.ir.types import dtype_of, is_tile
+from phobos.ir.types import dtype_of, is_tile, shape_of
+from phobos.ir.walking import root_of
 
 APPROXIMATE = frozenset({"exp", "exp2", "log", "log2", "tanh", "sin", "cos", "pow", "sqrt", "rsqrt"})
 SCALING = frozenset({"mul", "div", "neg", "abs", "copy"})
@@ -32,8 +33,11 @@ SUMMING = frozenset({"add", "sub", "fma", "sum", "dot"})
 CHOOSING = frozenset({"select", "min", "max", "flow"})
 CONTINUOUS = SCALING | SUMMING | CHOOSING
 
+_FOR_POSITIVES = frozenset({"sqrt", "rsqrt", "log", "log2", "pow"})
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
-_SIGNED = (SCALING - {"abs"}) | CHOOSING | {"convert"}  # what lies between a score and its maximum, apart from sums
+_SIGNED = (
+    (SCALING - {"abs"}) | CHOOSING | {"convert", "load"}
+)  # what lies between a score and its maximum, apart from sums
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,17 @@ class Precision:
                 self._add(value, "flow", feeds)
             if kind := kind_of(op):
                 self._add(op.results[0], kind, [(op, index) for index in range(len(op.operands))])
+        self._link_through_memory()
+
+    def _link_through_memory(self) -> None:
+        """What is loaded may be anything that the kernel stores there. A store still counts as a use that is seen."""
+        stored: dict[SSAValue, list[SSAValue]] = {}
+        for op in self._ops:
+            if isinstance(op, ops.StoreOp | ops.SetOp):
+                stored.setdefault(root_of(op.memory), []).append(op.value)
+        for op in self._ops:
+            if isinstance(op, ops.LoadOp | ops.GetOp | ops.GatherOp) and dtype_of(op.result).is_float:
+                self.steps[op.result] = Step("load", stored.get(root_of(op.memory), ()))
 
     def _add(self, value: SSAValue, kind: str, uses: Sequence[tuple[Operation, int]]) -> None:
         if dtype_of(value).is_float:
@@ -132,7 +147,7 @@ class Precision:
 
     @cached_property
     def cancelling(self) -> set[SSAValue]:
-        """The values that lead up to an extreme, to a sum with one, or to a sum inside an exponential."""
+        """The values that lead up to an extreme, to a sum with what may be one, or to a sum inside an exponential."""
 
         def scaled_or_moved(value: SSAValue) -> list[SSAValue]:
             return [later for later in self._made_with(value) if later and self.steps[later].kind in _SIGNED]
@@ -146,16 +161,37 @@ class Precision:
             if step.kind in ("add", "sub")
             and (value in exponents_and_parts or any(source in from_extremes for source in step.sources))
         ]
+        sums += [value for value, step in self.steps.items() if step.kind == "sub" and self._may_take_extreme(value)]
         return self.leading_to([*self.extremes, *sums], _SIGNED | {"add", "sub"})
+
+    def _may_take_extreme(self, difference: SSAValue) -> bool:
+        """One that another kernel has found comes from memory, and among tiles it is smaller than its source."""
+        sides = [side for side in self.steps[difference].sources if splat_of(side) is None]
+        if is_tile(difference):
+            return any(shape_of(side) != shape_of(difference) for side in sides)
+        return any(side not in self.steps or self.steps[side].kind == "load" for side in sides[1:])
 
     @cached_property
     def stepping(self) -> set[SSAValue]:
         """The values that lead up to a function which jumps at numbers that a quotient can be exactly."""
-        return self.leading_to((arg for op in self._ops if _jumps(op) for arg in op.operands), CONTINUOUS)
+        ends = [arg for op in self._ops if _jumps(op) for arg in op.operands]
+        # A root or a logarithm jumps to NaN below 0, where an ulp can take a difference.
+        roots = [source for step in self.steps.values() if step.kind in _FOR_POSITIVES for source in step.sources]
+        ends += self.differences(self.leading_to(roots, CONTINUOUS))
+        return self.leading_to(ends, CONTINUOUS | APPROXIMATE | {"load"})
+
+    def differences(self, values: Iterable[SSAValue]) -> list[SSAValue]:
+        """Those of the values that are made by subtracting, or by adding a negative constant."""
+
+        def is_difference(step: Step) -> bool:
+            return step.kind == "sub" or (step.kind == "add" and any((splat_of(x) or 0) < 0 for x in step.sources))
+
+        return [value for value in values if value in self.steps and is_difference(self.steps[value])]
 
 
 def _jumps(op: Operation) -> bool:
     kind = kind_of(op)
-    if kind in _COMPARISONS:  # an error in the last bits changes no sign
-        return not any(splat_of(arg) in (0, math.inf, -math.inf) for arg in op.operands)
+    if kind in _COMPARISONS:  # an error in the last bits changes no sign, but that of a logarithm or a difference
+        is_sign = any(splat_of(arg) in (0, math.inf, -math.inf) for arg in op.operands)
+        return not is_sign or any(operands_if(arg, "log", "log2", "sub") for arg in op.operands)
     return kind in ("floor", "ceil", "rem", "bitcast") or (kind == "convert" and not dtype_of(op.results[0]).is_float)

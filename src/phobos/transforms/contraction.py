@@ -28,7 +28,8 @@ def contract_multiplies(job: Job) -> None:
         sums = [user for user in users(op.result) if kind_of(user) in ("add", "sub", "sum")]
         if sums:
             is_only_user = op.result.has_one_use() and sums[0].parent is op.parent
-            is_hidden = is_only_user and sums[0].results[0] not in precision.cancelling
+            cancels = not isinstance(sums[0], ops.ReduceOp) and sums[0].results[0] in precision.cancelling
+            is_hidden = is_only_user and not cancels
             (flags.CONTRACT if is_hidden and _has_room(sums[0], op.result) else flags.EXACT).set(op)
 
 

@@ -2,7 +2,8 @@
 
 That is so if an operand already comes from one of the hardware's approximations, if the quotient ends up only
 in such values, or if it is only scaled and then rounded to a narrow float. A product's order of summing is open,
-so a quotient of one may also be added to on its way there. It is never so before a step such as `floor`.
+so a quotient of one may also be added to on its way there, but not subtracted from.
+ It is never so before a step such as `floor`.
 
 Quotients that a maximum may cancel must all be computed alike. They are approximated only together, if the kernel takes
 that maximum itself and lets nothing but exponentials of them out.
@@ -43,7 +44,9 @@ def _hidden_quotients(precision: Precision, quotients: set[SSAValue]) -> set[SSA
         return value in drowned or precision.is_narrowed(value)
 
     hidden = drowned | precision.ending_only_in(is_coarse, SCALING | CHOOSING)
-    hidden |= precision.carrying_errors_of({"dot"}) & precision.ending_only_in(is_coarse, CONTINUOUS)
+    subtracted_from = precision.leading_to(precision.differences(precision.steps), CONTINUOUS)
+    of_products = precision.carrying_errors_of({"dot"}) - subtracted_from
+    hidden |= of_products & precision.ending_only_in(is_coarse, CONTINUOUS)
     hidden -= precision.stepping
 
     cancelling = quotients & precision.cancelling
