@@ -4,7 +4,7 @@ python examples/python/linear.py
 phobos run examples/python/linear.py --device sim:sm_90a --check
 """
 
-from __future__ import annotations
+from typing import Annotated
 
 import numpy as np
 
@@ -13,19 +13,24 @@ import phobos.lang as ph
 
 
 @ph.kernel
-@ph.autotune(BM=[128, 64], BN=[128, 256, 64], BK=[64])
 def linear(
-    X: ph.tensor[ph.f16][M, K], W: ph.tensor[ph.f16][N, K], bias: ph.tensor[ph.f32][1, N], Y: ph.tensor[ph.f16][M, N]
-):
-    m = ph.ctx.block.x * BM
-    n = ph.ctx.block.y * BN
-    total: ph.tile[ph.f32][BM, BN] = 0.0
-    for k in range(0, K, BK):
-        total += ph.dot_t(X[m:+BM, k:+BK], W[n:+BN, k:+BK])
-    Y[m:+BM, n:+BN] = ph.relu(total + bias[:, n:+BN])
+    X: Annotated[ph.Tensor, ph.f16, "M K"],
+    W: Annotated[ph.Tensor, ph.f16, "N K"],
+    bias: Annotated[ph.Tensor, ph.f32, "1 N"],
+    Y: Annotated[ph.Tensor, ph.f16, "M N"],
+    *,
+    BM: int = ph.tuned(128, 64),
+    BN: int = ph.tuned(128, 256, 64),
+    BK: int = 64,
+) -> None:
+    m, n = ph.ctx.block.x * BM, ph.ctx.block.y * BN
+    acc = ph.zeros((BM, BN), ph.f32)
+    for k in range(0, X.shape[1], BK):
+        acc += X[m : m + BM, k : k + BK] @ W[n : n + BN, k : k + BK].T
+    Y[m : m + BM, n : n + BN] = ph.relu(acc + bias[:, n : n + BN])
 
 
-def main():
+def main() -> None:
     random = np.random.default_rng(0)
     x, w = (random.standard_normal(shape).astype(np.float16) for shape in [(300, 200), (500, 200)])
     bias, y = random.standard_normal((1, 500), np.float32), np.empty((300, 500), np.float16)

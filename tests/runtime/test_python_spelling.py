@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import linecache
 import math
 import pickle
 import re
 import sys
 import textwrap
-import types
 
 import numpy as np
 import pytest
 from runtime.sources import ROOT
+from support.python import PRELUDE, define
 
 import phobos
 import phobos.lang as ph
@@ -22,17 +21,7 @@ from phobos import CompileError
 from phobos.syntax import tree
 from phobos.syntax.python_values import Word
 
-PRELUDE = "from __future__ import annotations\nimport math\nimport phobos.lang as ph\n"
 SIGNATURE = "def k(X: ph.tensor[ph.f32][M, N], n: ph.i32):"
-
-
-def define(text, name="<cell>"):
-    """Runs the text as a notebook runs a cell."""
-    text = PRELUDE + textwrap.dedent(text)
-    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-    module = types.ModuleType("cell")
-    exec(compile(text, name, "exec"), vars(module))
-    return module
 
 
 def with_body(body):
@@ -43,7 +32,8 @@ def outline(item):
     """The tree without its spans. Python's two divisions are the language's one."""
     if isinstance(item, tree.Node):
         fields = [getattr(item, field.name) for field in dataclasses.fields(item) if field.name != "span"]
-        return (type(item).__name__, *map(outline, fields))
+        kind = "FunctionDef" if isinstance(item, tree.FunctionDef) else type(item).__name__
+        return (kind, *map(outline, fields))
     return (
         tuple(map(outline, item)) if isinstance(item, tuple) else "/" if item in ("//", "/.") else repr(item).strip("'")
     )
@@ -166,7 +156,7 @@ def test_functions_build_the_same_tree():
 
 def test_both_spellings_give_the_same_ptx():
     twin = """
-    @autotune(BM in [128, 64], BN in [128, 256, 64], BK in [64])
+    @autotune(BM in [128, 64], BN in [128, 256, 64]) @const(BK = 64)
     kernel linear(X: tensor<f16>[M, K], W: tensor<f16>[N, K], bias: tensor<f32>[1, N], Y: tensor<f16>[M, N]) {
       let m = ctx.block.x * BM
       let n = ctx.block.y * BN
@@ -305,18 +295,12 @@ REFUSED = [
     ("a = n / 2", "/", "`/` on two integers"),
     ("n /= 2", None, "`/` on two integers"),
     ("a = X[0, 0] // 2", "//", "`//` takes integers"),
-    ("a = n**2", "n**2", "`**` has no counterpart"),
-    ("a = 1 if n else 2", "1 if n else 2", "ph.where"),
     ("a = [i for i in range(3)]", "[i for i in range(3)]", "a comprehension"),
-    ("a, b = 1, 2", None, "container"),
+    ("a = [1, 2]", None, "container"),
     ("a = b = 1", "a = b = 1", "`a = b = c`"),
-    ("a = lambda: 1", "lambda: 1", "`lambda`"),
     ("a = n is None", "None", "`is`"),
-    ("a = X.shape", "X.shape", "ph.extent"),
     ("a = X[0, ::2]", "2", "no step"),
-    ("a = X[None, 0]", "None", "every axis"),
     ("a = math.exp(n)", "math.exp", "is Python's"),
-    ("a = len(X)", "len", "ph.extent"),
     ("a = math", "math", "of type module"),
     ("a = math.nan", "math.nan", "NaN"),
     ("a = tl.exp(n)", "tl", "unknown name `tl`"),
@@ -330,7 +314,7 @@ REFUSED = [
     ("a: ph.let = 1\na = 2", None, "`a`"),
     ("a: ph.let", "a: ph.let", "needs a value"),
     ("a: ph.tile[4] = 0", "ph.tile[4]", "element type and then its sizes"),
-    ("a: float = 0", "float", "ph.f32"),
+    ("a: str = 0", "str", "ph.f32"),
     ("a = 0 < ph.atomic_add(X, 0, 1.0) < 2", "ph.atomic_add(X, 0, 1.0)", "would happen twice"),
     ("for i in [1, 2]: pass", "[1, 2]", "only a `range`"),
     ("while n: pass\nelse: n = 1", "n = 1", "`else` after a loop"),

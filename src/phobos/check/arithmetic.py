@@ -247,6 +247,8 @@ def integer_scalar(cx: Context, operand: Operand, what: str) -> Value:
         help = "convert it with `i32(x)`" if operand.value.dtype.is_float else None
         if isinstance(operand.value, Tile):
             help = "one element of a tile is `t[i, j]`, and the subscript `pick(t)` selects by all of them"
+            if operand.value.dtype == BOOL:
+                help = "a mask chooses values, as in `where(mask, a, b)`"
         raise cx.error(f"{what} must be an integer scalar, but {operand.described}", help, operand.span)
     return convert(cx, operand.value, cx.index)
 

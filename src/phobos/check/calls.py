@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 
 from phobos.check import tiles
 from phobos.check.arithmetic import Operand, constant_integer, integer_scalar
 from phobos.check.context import Context
-from phobos.check.values import Computed, Entity, Tile, Value, shape_text
+from phobos.check.values import Computed, Entity, Tile, Tuple, Value, describe, shape_text
 from phobos.dtypes import DType
 from phobos.syntax import tree
 
@@ -24,6 +24,7 @@ class Call:
     read: Callable[[Entity, tree.Expr], Operand]
     evaluate: Callable[[tree.Expr], Operand]  # for options
     is_statement: bool  # its value is not used
+    names: tuple[str, ...] = ()  # of a method's arguments: the parameter that each is for
 
     def __str__(self) -> str:
         return f"`{self.node.callee.name}`"
@@ -34,6 +35,32 @@ class Call:
     def __getitem__(self, position: int) -> Operand:
         """An argument as a value. An element of memory is read each time."""
         return self.read(self.entities[position], self.node.args[position])
+
+    def position(self, *names: str) -> int | None:
+        """Of the argument for a method's parameter, which may have several names."""
+        found = [position for position, name in enumerate(self.names) if name in names]
+        if len(found) > 1:
+            raise self.cx.error(
+                f"{self} is given both `{self.names[found[0]]}` and `{self.names[found[1]]}`", "keep one"
+            )
+        return found[0] if found else None
+
+    def integers(self, positions: Iterable[int], what: str) -> list[int]:
+        """Constant arguments, which may also stand in a tuple."""
+        operands = []
+        for position in positions:
+            entity, node = self.entities[position], self.node.args[position]
+            items = entity.items if isinstance(entity, Tuple) else [entity]
+            nodes = node.items if isinstance(node, tree.Tuple) else [node] * len(items)
+            operands += [self.read(item, place) for item, place in zip(items, nodes, strict=True)]
+        return [constant_integer(self.cx, operand, what) for operand in operands]
+
+    def dtype(self, position: int) -> DType:
+        found = self.entities[position]
+        if not isinstance(found, DType):
+            help = "a type is like `ph.f32` or `x.dtype`, and a shape stands in brackets of its own"
+            raise self.cx.error(f"{self} takes a type, but {self.text(position)} is {describe(found)}", help)
+        return found
 
     def text(self, position: int) -> str:
         return self.cx.text(self.node.args[position])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Region, SSAValue
@@ -40,12 +41,13 @@ def _flag(cx: Context, flag: Flag) -> SSAValue:
 
 def _in_reach(cx: Context, *code: tree.Node | tree.Block) -> list[Variable]:
     """The variables that this code may use. To follow all the others too would make a long kernel slow to check."""
-    entities, pending = set[Entity](), list(code)
+    entities, pending = set[Entity](), [(list(code), cx.scope)]
     while pending:
-        bindings = filter(None, map(cx.scope.get, functions.names_reached(pending, [cx.program])))
+        roots, scope = pending.pop()
+        bindings = filter(None, map(scope.get, functions.names_reached(roots, [cx.program])))
         new = {binding.entity for binding in bindings if isinstance(binding.entity, Variable | Function)} - entities
         entities |= new
-        pending = [entity.definition.body for entity in new if isinstance(entity, Function)]
+        pending += [([found.definition.body], found.scope or scope) for found in new if isinstance(found, Function)]
     return [variable for variable in cx.variables if variable in entities]
 
 
@@ -64,7 +66,13 @@ def branch(cx: Context, arms: Sequence[tree.Arm], otherwise: tree.Block) -> None
         if not isinstance(test, Constant):
             rest = arms[position + 1 :]
             variables = _in_reach(cx, arm.body, *rest, otherwise)
-            return _fork(cx, cx.ssa(test), variables, arm.body, lambda: branch(cx, rest, otherwise))  # noqa: B023
+            return _fork(
+                cx,
+                cx.ssa(test),
+                variables,
+                partial(statements.run_scoped, cx, arm.body),
+                partial(branch, cx, rest, otherwise),
+            )
         if test.number:
             return statements.run_scoped(cx, arm.body)
     return statements.run_scoped(cx, otherwise)
@@ -78,13 +86,13 @@ def unless_left(cx: Context, rest: tree.Block) -> None:
     def stay_left() -> None:
         cx.flow = Flow(False, *(False if flag is flow.iteration else flag for flag in (flow.loop, flow.kernel)))
 
-    _fork(cx, flow.iteration, _in_reach(cx, rest), rest, stay_left)
+    _fork(cx, flow.iteration, _in_reach(cx, rest), partial(statements.run_rest, cx, rest), stay_left)
     if isinstance(guard := cx.builder.block.last_op, scf.IfOp):
         cx.guards.add(guard)
 
 
 def _fork(
-    cx: Context, test: SSAValue, variables: list[Variable], body: tree.Block, otherwise: Callable[[], None]
+    cx: Context, test: SSAValue, variables: list[Variable], then: Callable[[], None], otherwise: Callable[[], None]
 ) -> None:
     site = cx.site
     cx.branches += 1
@@ -93,7 +101,7 @@ def _fork(
         raise cx.error(f"branches are nested more than {MAX_BRANCHES} deep", help)
     before, blocks = [variable.ssa for variable in variables], (Block(), Block())
     outcomes: list[list[Flag]] = []
-    for block, side in zip(blocks, (lambda: statements.run_scoped(cx, body), otherwise), strict=True):
+    for block, side in zip(blocks, (then, otherwise), strict=True):
         _set(variables, before)
         cx.flow = Flow()
         with cx.builder.inside(block):

@@ -54,6 +54,8 @@ def dot(call: Call, transposed: bool) -> Value:
         help = None
         if k == cols:
             help = "`dot` takes its right side as it is" if transposed else "`dot_t` transposes its right side"
+            if len(right.shape) == 1:
+                help += ", and a vector is one row; for a vector as the result, sum `a * b` along its rows"
         has, other = counted(k, "column"), counted(b_k, "column" if transposed else "row")
         raise cx.error(f"{a} has {has} but {b} has {other}", help)
     views.check_tile_size(cx, (rows, cols))

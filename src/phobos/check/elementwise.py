@@ -5,15 +5,39 @@ from __future__ import annotations
 from dataclasses import replace
 
 from phobos.check import arithmetic
-from phobos.check.arithmetic import apply, assignable, check_shapes, convert, operate, readable, settle
+from phobos.check.arithmetic import Operand, apply, assignable, check_shapes, convert, operate, readable, settle
 from phobos.check.calls import Call
+from phobos.check.context import Context
 from phobos.check.values import Constant, Iota, Mapped, Tile, Value, describe
 from phobos.check.widths import as_word
-from phobos.dtypes import BOOL, F16, I8, I32, I64, U16, DType
+from phobos.dtypes import BOOL, F16, F32, I8, I32, I64, U16, DType
 
 
 def function(fn: str, call: Call) -> Value:
     return operate(call.cx, fn, [call[position] for position in range(len(call))], str(call))
+
+
+def power(cx: Context, base: Operand, exponent: Operand) -> Value:
+    """Python's `**`. A whole constant exponent multiplies, so it is exact on integers and takes a negative base."""
+    given = exponent.value
+    if not isinstance(given, Constant) or given.dtype == BOOL or not float(given.number).is_integer():
+        return operate(cx, "pow", [base, exponent], "`**`")
+    arithmetic.check_number(cx, base, "`**`")
+    count, factor = int(given.number), base.value
+    if not factor.dtype.is_float and (given.dtype.is_float or count < 0):
+        factor = convert(cx, factor, F32)
+    if count == 0:
+        return arithmetic.select(
+            cx, Constant(BOOL, BOOL, 1), Operand(cx.integer(1), base.span), Operand(factor, base.span), "`**`"
+        )
+    if count < 0:  # divide first, since the power of a large base would overflow where its reciprocal is subnormal
+        factor = arithmetic.calculate(cx, "div", 1, factor)
+    result = factor
+    for digit in f"{abs(count):b}"[1:]:
+        result = arithmetic.calculate(cx, "mul", result, result)
+        if digit == "1":
+            result = arithmetic.calculate(cx, "mul", result, factor)
+    return result
 
 
 def where(call: Call) -> Value:

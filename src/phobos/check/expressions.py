@@ -5,12 +5,24 @@ from __future__ import annotations
 import math
 from functools import cache, partial
 
-from phobos.check import arithmetic, builtins, elementwise, functions, picks, places, views
+from phobos.check import (
+    arithmetic,
+    builtins,
+    conditionals,
+    elementwise,
+    functions,
+    methods,
+    picks,
+    places,
+    shapes,
+    tuples,
+    views,
+)
 from phobos.check.arithmetic import Operand, integer_scalar, operate
 from phobos.check.calls import Builtin, Call
 from phobos.check.constants import literal
 from phobos.check.context import Context
-from phobos.check.values import Entity, Function, Value, View, describe, is_place
+from phobos.check.values import Entity, Function, Tuple, Value, View, describe, is_place
 from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, DTYPES, F32, I32, DType
 from phobos.quant.formats import FILE_FORMATS
@@ -60,6 +72,12 @@ def resolve(cx: Context, expr: tree.Expr) -> Entity:
             return _chain(cx, expr)
         case tree.Subscript():
             return _subscript(cx, expr)
+        case tree.Tuple():
+            return tuples.evaluate(cx, expr)
+        case tree.Conditional():
+            return conditionals.choose(cx, expr)
+        case tree.Lambda():
+            return Function(expr.definition, in_library=False, scope=cx.scope)
     assert isinstance(expr, tree.Call)
     result = call(cx, expr)
     if result is None:
@@ -99,7 +117,12 @@ def _unary(cx: Context, expr: tree.Unary) -> Value:
 
 
 def _chain(cx: Context, expr: tree.Binary) -> Value:
-    left, start = evaluate(cx, expr.first), expr.span
+    first = resolve(cx, expr.first)
+    if isinstance(first, DType) and [step.op for step in expr.steps] in (["=="], ["!="]):  # `x.dtype == ph.f16`
+        (step,) = expr.steps
+        if isinstance(other := resolve(cx, step.operand), DType):
+            return literal(cx, (first == other) == (step.op == "=="))
+    left, start = _read(cx, first, expr.first), expr.span
     for step in expr.steps:
         right = evaluate(cx, step.operand)
         cx.at(step.span)
@@ -115,6 +138,8 @@ def binary(cx: Context, op: str, left: Operand, right: Operand) -> Value:
         arithmetic.check_shapes(cx, [left, right])
         sides = [arithmetic.condition(cx, side, what) for side in (left, right)]
         return arithmetic.apply(cx, "and" if op == "&&" else "or", sides, BOOL)
+    if op == "**":
+        return elementwise.power(cx, left, right)
     floats = [side for side in (left, right) if side.value.dtype.is_float]
     if op == "//" and floats:  # this and `/.` are the two divisions of a kernel spelled in Python
         raise cx.error(f"`//` takes integers, but {floats[0].described}", "write `/`, or `ph.floor(a / b)`")
@@ -124,24 +149,29 @@ def binary(cx: Context, op: str, left: Operand, right: Operand) -> Value:
 
 
 def _subscript(cx: Context, expr: tree.Subscript) -> Entity:
+    base = resolve(cx, expr.base)
+    if isinstance(base, Tuple):
+        return tuples.subscript(cx, base, expr)
+    if isinstance(expr.base, tree.Name) and (binding := cx.scope.get(expr.base.name)) and binding.by_value:
+        raise functions.needs_reference(cx, expr.base, binding, "indexes")
+    subscripts, new_axes = shapes.plain_subscripts(cx, base, expr)
+    cuts = [_cut(cx, item) for item in subscripts]
+    cx.at(expr.span)
+    part = places.subscript(cx, base, cuts, cx.text(expr.base)) if cuts else base
+    return shapes.with_axes(cx, part, new_axes, cx.text(expr)) if new_axes else part
+
+
+def _cut(cx: Context, item: tree.Expr | tree.Range) -> views.Cut:
     def index(bound: tree.Expr | None, what: str) -> Value | None:
         return integer_scalar(cx, evaluate(cx, bound), what) if bound else None
 
-    base, cuts = resolve(cx, expr.base), []
-    if isinstance(expr.base, tree.Name) and (binding := cx.scope.get(expr.base.name)) and binding.by_value:
-        raise functions.needs_reference(cx, expr.base, binding, "indexes")
-    for item in expr.subscripts:
-        if isinstance(item, tree.Range):
-            start = index(item.start, "a slice's start") or cx.integer(0)
-            end, length = index(item.end, "a slice's end"), index(item.length, "a slice's length")
-            cuts.append(views.Cut(item.span, start, end, length))
-        elif isinstance(item, tree.Call) and _callee(cx, item) is builtins.BUILTINS["pick"]:
-            _check_count(cx, item, 1, 1)
-            cuts.append(picks.cut_of(cx, evaluate(cx, item.args[0]), item.span))
-        else:
-            cuts.append(views.Cut(item.span, integer_scalar(cx, evaluate(cx, item), "a subscript"), is_point=True))
-    cx.at(expr.span)
-    return places.subscript(cx, base, cuts, cx.text(expr.base))
+    if isinstance(item, tree.Range):
+        start = index(item.start, "a slice's start") or cx.integer(0)
+        return views.Cut(item.span, start, index(item.end, "a slice's end"), index(item.length, "a slice's length"))
+    if isinstance(item, tree.Call) and item.callee.name[0] != "." and _callee(cx, item) is builtins.BUILTINS["pick"]:
+        _check_count(cx, item, 1, 1)
+        return picks.cut_of(cx, evaluate(cx, item.args[0]), item.span)
+    return views.Cut(item.span, integer_scalar(cx, evaluate(cx, item), "a subscript"), is_point=True)
 
 
 def _callee(cx: Context, node: tree.Call) -> Function | Builtin:
@@ -184,16 +214,21 @@ def _check_count(cx: Context, node: tree.Call, least: int, most: int, help: str 
 
 
 def call(cx: Context, node: tree.Call, is_statement: bool = False) -> Entity | None:
-    callee = _callee(cx, node)
+    names: tuple[str, ...] = ()
+    if node.callee.name.startswith("."):
+        callee, node, names = methods.match(cx, node)
+    else:
+        callee = _callee(cx, node)
     if isinstance(callee, Function):
         name, parameters = callee.definition.name, callee.definition.parameters
         _check_count(cx, node, len(parameters), len(parameters), f"it is `{name}({', '.join(parameters)})`")
-        return functions.call(cx, callee, node)
-    _check_count(cx, node, callee.least, callee.most, None if node.options else habits.fold_help(node.callee.name))
+        return functions.call(cx, callee, node, is_statement)
+    if not names:
+        _check_count(cx, node, callee.least, callee.most, None if node.options else habits.fold_help(node.callee.name))
     outer, cx.in_sum = cx.in_sum, cx.in_sum or callee is builtins.BUILTINS["sum"]
     entities = tuple(resolve(cx, arg) for arg in node.args)
     cx.at(node.span)
-    result = callee.handler(Call(cx, node, entities, partial(_read, cx), partial(_option, cx), is_statement))
+    result = callee.handler(Call(cx, node, entities, partial(_read, cx), partial(_option, cx), is_statement, names))
     cx.in_sum = outer
     return result
 

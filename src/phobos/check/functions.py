@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from phobos.check import expressions, places, statements
 from phobos.check.context import Context, Inlining
-from phobos.check.values import Binding, Entity, Function, Tile, Value, Variable, View
+from phobos.check.values import Binding, Entity, Function, Tile, Tuple, Value, Variable, View, is_place
 from phobos.diagnostics import CompileError, Span
 from phobos.limits import MAX_EXPANSION, MAX_NESTING
 from phobos.syntax import Program, tree
@@ -69,11 +70,27 @@ def _recursion(span: Span, cycle: Sequence[str], notes: tuple[tuple[Span, str], 
     return CompileError(span, f"`{cycle[0]}` calls itself{through}", help, notes)
 
 
-def call(cx: Context, function: Function, node: tree.Call) -> Entity | None:
+def call(cx: Context, function: Function, node: tree.Call, is_statement: bool = False) -> Entity | None:
     definition = function.definition
     is_block = isinstance(definition.body, tuple)
     arguments = [_argument(cx, arg, name, is_block) for arg, name in zip(node.args, definition.parameters, strict=True)]
-    return inline(cx, function, arguments, node.span)
+    gives_value = isinstance(definition, tree.ValueFunction) and not is_statement
+    if not gives_value and function.scope is None:
+        return inline(cx, function, arguments, node.span)
+    copied = _copied_parameters(definition, arguments)
+    arguments = [replace(argument, by_value=False) for argument in arguments]
+    return inline(cx, function, arguments, node.span, gives_value, copied)
+
+
+def _copied_parameters(definition: tree.FunctionDef, arguments: Sequence[Binding]) -> list[tree.Name]:
+    """Those whose assignment the caller does not see, by Python's rules: only `+=` and the like change a tile."""
+    given, copied = dict(zip(definition.parameters, arguments, strict=True)), {}
+    for node in tree.walk(definition.body):
+        if isinstance(node, tree.Assign) and isinstance(node.target, tree.Name) and node.target.name in given:
+            argument = given[node.target.name]
+            if node.op is None or argument.by_value or not is_place(argument.entity):
+                copied[node.target.name] = node.target
+    return list(copied.values())
 
 
 def _argument(cx: Context, arg: tree.Expr, parameter: str, is_block: bool) -> Binding:
@@ -101,9 +118,14 @@ def needs_reference(cx: Context, name: tree.Name, binding: Binding, verb: str) -
 
 
 def inline(
-    cx: Context, function: Function, arguments: Sequence[Binding], span: Span, gives_value: bool = False
+    cx: Context,
+    function: Function,
+    arguments: Sequence[Binding],
+    span: Span,
+    gives_value: bool = False,
+    copied: Sequence[tree.Name] = (),
 ) -> Entity | None:
-    """`gives_value` takes the value of the expression that ends a block."""
+    """`gives_value` takes the value of the expression that ends a block. `copied` parameters become variables."""
     definition = function.definition
     cx.at(span)
     if (count := _expansion(cx, function)) > MAX_EXPANSION:
@@ -118,10 +140,16 @@ def inline(
 
     outer_scope, loops, result = cx.scope, cx.loops, None
     with cx.scoped():
-        cx.scope = ChainMap() if function.in_library else cx.scope
+        if function.in_library:
+            cx.scope = ChainMap()
+        elif function.scope is not None:
+            cx.scope = function.scope.new_child()
         cx.scope.update(zip(definition.parameters, arguments, strict=True))
         cx.calls.append(Inlining(function, span))
         cx.loops = 0
+        for name in copied:
+            value = places.read(cx, cx.scope[name.name].entity, cx.text(name))
+            cx.scope[name.name] = Binding(places.copy_of(cx, name.name, id(name), value), name.span)
         body = definition.body
         if isinstance(body, tree.Expr):
             # A call that is all of the body may be a statement.
@@ -130,7 +158,9 @@ def inline(
             statements.run(cx, body)
         elif body and isinstance(last := body[-1], tree.Evaluate):
             statements.run(cx, body[:-1])
-            result = expressions.evaluate(cx, last.value).value
+            result = expressions.resolve(cx, last.value)
+            if not isinstance(result, Tuple):
+                result = places.read(cx, result, cx.text(last.value))
         cx.calls.pop()
     cx.scope, cx.loops = outer_scope, loops
     cx.at(span)

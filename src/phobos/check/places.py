@@ -11,7 +11,7 @@ from phobos.check import picks, tiles, views, widths
 from phobos.check.arithmetic import Operand, assignable, readable
 from phobos.check.context import Context
 from phobos.check.dots import accumulated
-from phobos.check.values import Computed, Constant, Entity, Tile, Value, Variable, View, describe
+from phobos.check.values import Computed, Constant, Entity, Tile, Tuple, Value, Variable, View, describe
 from phobos.dtypes import I32, DType
 from phobos.ir.types import dtype_of
 
@@ -20,9 +20,13 @@ def read(cx: Context, entity: Entity, text: str) -> Value:
     if isinstance(entity, Variable):
         if entity.shape:
             return Computed(entity.dtype, entity.dtype, entity.shape, entity.ssa)
+        if entity.known:
+            return readable(cx, entity.known)
         return readable(cx, widths.as_word(cx.scalar(entity.ssa), entity.is_word))
     if not isinstance(entity, Value):
         help = None if isinstance(entity, str) else f"call it, as in `{text[1:-1]}(x)`"
+        if isinstance(entity, Tuple):
+            help = "unpack it, as in `a, b = ..`, or subscript it"
         raise cx.error(f"{text} is {describe(entity)}, not a value", help)
     if not isinstance(entity, View):
         return entity
@@ -38,6 +42,17 @@ def variable(
     ssa = ssa or (cx.builder.fill(0, dtype, shape) if shape else cx.builder.constant(0, dtype))
     cx.variables.append(Variable(name, dtype, shape, ssa, key))
     return cx.variables[-1]
+
+
+def copy_of(cx: Context, name: str, key: Hashable, value: Value, is_typed: bool = False) -> Variable | View:
+    """A new `var` that starts with this value."""
+    value = tiles.settled(cx, value)
+    if isinstance(value, Computed):
+        return variable(cx, name, key, value.dtype, tiles.own_shape(cx, value), value.ssa)
+    new = variable(cx, name, key, value.dtype, (), cx.ssa(value))
+    assert isinstance(new, Variable)
+    new.is_word = not is_typed and holds_words(cx, key, value)
+    return new
 
 
 def holds_words(cx: Context, key: Hashable, first: Value) -> bool:
@@ -110,6 +125,9 @@ def write(cx: Context, target: Entity, source: Operand, text: str) -> None:
         dot = accumulated(cx, target, source.value) if target.typed else None
         target.ssa = dot.ssa if dot else tiles.filled(cx, source, target.dtype, target.shape, text)
     else:
+        if target.known:  # a function assigns it, so this attempt has taken too much for granted
+            cx.buffered.add(("is assigned", target.key))
+            target.known = None
         target.ssa = cx.ssa(scalar_for(cx, source, target.dtype, text))
         if widths.is_word(source.value) and cx.index == I32:
             cx.buffered.add(("takes a word", target.key))

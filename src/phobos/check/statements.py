@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from xdsl.ir import Operation
 
-from phobos.check import control, expressions, functions, places, tiles, views, workspaces
+from phobos.check import control, expressions, functions, methods, places, tiles, views, workspaces
 from phobos.check.arithmetic import Operand, constant_integer, readable
 from phobos.check.context import Context
-from phobos.check.values import Binding, Computed, Constant, Entity, Variable, View, is_place
+from phobos.check.values import Binding, Computed, Constant, Entity, Function, Tuple, Variable, View, is_place
 from phobos.diagnostics import CompileError
 from phobos.dtypes import DType
 from phobos.ir.tile.threads import AtomicOp
@@ -30,6 +30,13 @@ def run(cx: Context, statements: tree.Block) -> None:
 def run_scoped(cx: Context, statements: tree.Block) -> None:
     with cx.scoped():
         run(cx, statements)
+
+
+def run_rest(cx: Context, statements: tree.Block) -> None:
+    """The end of the current block, in a region of its own. An inner function from before it still sees its names."""
+    count = len(cx.variables)
+    run(cx, statements)
+    del cx.variables[count:]
 
 
 def _statement(cx: Context, statement: tree.Statement) -> None:
@@ -105,6 +112,8 @@ def _declared(cx: Context, statement: tree.Declare) -> Entity:
     cx.declaring = (statement.value, *declared) if declared else None
     entity = expressions.resolve(cx, statement.value)
     cx.at(statement.span)
+    if isinstance(statement, tree.Bind) and isinstance(entity, Function | Tuple | DType):
+        return entity
     if not statement.mutable and is_place(entity) and declared in (None, (entity.dtype, entity.shape)):
         return entity
     if isinstance(entity, View) and entity.masked and entity.window and entity.window.fill:
@@ -119,13 +128,10 @@ def _declared(cx: Context, statement: tree.Declare) -> Entity:
         value = replace(value, digits=None) if isinstance(value, Constant) else value
     if not statement.mutable:
         return places.frozen(cx, name, key, readable(cx, value))
-    value = tiles.settled(cx, value)
-    if not isinstance(value, Computed):
-        new = places.variable(cx, name, key, value.dtype, (), cx.ssa(value))
-        assert isinstance(new, Variable)
-        new.is_word = not declared and places.holds_words(cx, key, value)
-    else:
-        new = places.variable(cx, name, key, value.dtype, tiles.own_shape(cx, value), value.ssa)
+    new = places.copy_of(cx, name, key, value, is_typed=bool(declared))
+    is_unchanged = isinstance(statement, tree.Bind) and ("is assigned", key) not in cx.buffered
+    if is_unchanged and isinstance(new, Variable) and not new.shape and not new.dtype.is_float:
+        new.known = tiles.settled(cx, value)
     return _typed(new) if declared else new
 
 
@@ -161,7 +167,18 @@ def _assign(cx: Context, statement: tree.Assign) -> None:
         source = Operand(expressions.binary(cx, statement.op, old, source), source.span)
     if isinstance(target, Variable) and source.value.dtype.is_float:
         _warn_if_truncated(cx, statement, target)
+    if isinstance(target, Variable) and not statement.op:
+        _warn_if_converted_back(cx, statement, target, source)
     places.write(cx, target, source, text)
+
+
+def _warn_if_converted_back(cx: Context, statement: tree.Assign, target: Variable, source: Operand) -> None:
+    """In PyTorch, `x = x.float()` changes the type of `x`."""
+    value = statement.value
+    converts = isinstance(value, tree.Call) and value.callee.name in methods.CONVERSIONS
+    if converts and source.value.dtype.bits > target.dtype.bits and not target.typed:
+        message = f"`{target.name}` is declared outside this block, so it stays `{target.dtype}`"
+        cx.warn(cx.site, "conversion", message, "convert it where it is first assigned, or use a new name")
 
 
 def _warn_if_truncated(cx: Context, statement: tree.Assign, target: Variable) -> None:

@@ -6,6 +6,7 @@ once the shape around it is known: that is what `iota`, slices of run-time lengt
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeGuard
@@ -119,16 +120,25 @@ class Variable:
     mutable: bool = True
     typed: bool = False  # its declaration gives the type
     is_word: bool = False  # a scalar that is only ever given words
+    known: Value | None = None  # of a scalar that nothing assigns: its value, which may be a constant
     buffer: View | None = None  # a copy of a tile that never changes, for subscripts to read
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function:
     definition: tree.FunctionDef
     in_library: bool
+    scope: ChainMap[str, Binding] | None = None  # where an inner function was defined. Others see their caller's names.
 
 
-Entity = Value | Variable | Function | DType | str
+@dataclass(frozen=True)
+class Tuple:
+    """It exists only while compiling, and its items are already computed."""
+
+    items: tuple[Entity, ...]
+
+
+Entity = Value | Variable | Function | Tuple | DType | str
 
 
 @dataclass(frozen=True)
@@ -172,6 +182,8 @@ def counted(count: int, noun: str) -> str:
 
 def describe(entity: Entity) -> str:
     """As in "`x` is ..."."""
+    if isinstance(entity, Tuple):
+        return f"a tuple of {counted(len(entity.items), 'value')}"
     if isinstance(entity, Function | DType | str):
         return "a function" if isinstance(entity, Function) else "a type" if isinstance(entity, DType) else "a string"
     article = "a" if entity.dtype.name[0] in "bu" else "an"

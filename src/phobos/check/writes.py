@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from phobos.check.builtins import BUILTINS
@@ -29,14 +30,21 @@ class _Function(NamedTuple):
     in_library: bool
 
 
+@dataclass(eq=False)
+class _Closure:
+    definition: tree.FunctionDef
+    scope: _Scope
+
+
 # What an expression stands for: memory of a tensor parameter, a function, a known integer, or None for all else.
-_Meaning = _Tensor | _Function | int | None
+_Meaning = _Tensor | _Function | _Closure | int | None
 _Scope = dict[str, _Meaning]
 
 
 def possibly_written(program: Program, name: str, fixed: Mapping[str, int], library: Library = "default") -> set[str]:
     """The names of those parameters. `fixed` are the constants that have one value in every variant."""
-    kernel, walk = program.kernels[name], _Walk(program, library_of(library))
+    kernel = program.kernels[name]
+    walk = _Walk(program, library_of(library), {p.name for p in kernel.parameters if p.type.kind == "tensor"})
     scope: _Scope = dict(fixed)
     scope |= {p.name: _Tensor(p.name) if p.type.kind == "tensor" else None for p in kernel.parameters}
     walk.block(kernel.body, scope, in_library=False)
@@ -44,8 +52,9 @@ def possibly_written(program: Program, name: str, fixed: Mapping[str, int], libr
 
 
 class _Walk:
-    def __init__(self, program: Program, library: Program | None) -> None:
+    def __init__(self, program: Program, library: Program | None, tensors: set[str]) -> None:
         self.functions = {False: program.functions, True: library.functions if library else {}}
+        self.tensors = tensors
         self.written: set[str] = set()
         self.results: dict[object, _Meaning] = {}  # of calls, so that each is walked once and recursion ends
 
@@ -60,7 +69,7 @@ class _Walk:
                 case tree.Declare(name=name, value=value):
                     meaning = self.meaning(value, scope, in_library) if value else None
                     is_copy = statement.mutable or (statement.type and isinstance(meaning, int))
-                    scope[name.name] = None if is_copy else meaning
+                    scope[name.name] = None if is_copy and not isinstance(meaning, _Function | _Closure) else meaning
                 case tree.Assign(target=target, value=value):
                     self.meaning(value, scope, in_library)
                     self.write(self.meaning(target, scope, in_library))
@@ -94,6 +103,8 @@ class _Walk:
             return _Function(node.name, homes[0]) if homes else None
         if isinstance(node, tree.Constant):
             return node.value if isinstance(node.value, int) else None
+        if isinstance(node, tree.Lambda):
+            return _Closure(node.definition, scope)
         if isinstance(node, tree.Call):
             return self.call(node, scope, in_library)
         fields = [field if isinstance(field, tuple) else (field,) for field in vars(node).values()]
@@ -101,6 +112,10 @@ class _Walk:
         match node, parts:
             case tree.Subscript(), [_Tensor() as tensor, *_]:
                 return tensor
+            case tree.Tuple() | tree.Conditional(), _:
+                for part in parts:
+                    if isinstance(part, _Function | _Closure):  # whichever is called later may write what it is given
+                        self.written |= self.tensors
             case tree.Step(), [int(number)]:
                 return number
             case tree.Unary(op="!"), [int(number)]:
@@ -114,23 +129,26 @@ class _Walk:
         for option in node.options:
             self.meaning(option, scope, in_library)
         callee = self.meaning(node.callee, scope, in_library)
-        if isinstance(callee, _Function) and not node.options:
+        if isinstance(callee, _Function | _Closure) and not node.options:
             return self.inline(callee, arguments, scope)
         for argument in arguments:
-            if isinstance(argument, _Function):  # `generate` and `reduce` call it
+            if isinstance(argument, _Function | _Closure):  # `generate` and `reduce` call it
                 self.inline(argument, (), scope)
         if arguments and node.callee.name in _WRITING:
             self.write(arguments[0])
         return arguments[0] if arguments and node.callee.name in _VIEWING else None
 
-    def inline(self, function: _Function, arguments: Sequence[_Meaning], outer: _Scope) -> _Meaning:
-        definition = self.functions[function.in_library][function.name]
-        scope = {} if function.in_library else dict(outer)  # a program's functions see their caller's names
+    def inline(self, function: _Function | _Closure, arguments: Sequence[_Meaning], outer: _Scope) -> _Meaning:
+        if isinstance(function, _Closure):
+            definition, scope, in_library = function.definition, dict(function.scope), False
+        else:
+            definition, in_library = self.functions[function.in_library][function.name], function.in_library
+            scope = {} if in_library else dict(outer)  # a program's functions see their caller's names
         scope |= dict.fromkeys(definition.parameters) | dict(zip(definition.parameters, arguments, strict=False))
         if (key := (function, frozenset(scope.items()))) not in self.results:
             self.results[key] = None
             if isinstance(definition.body, tuple):
-                self.block(definition.body, scope, function.in_library)
+                self.block(definition.body, scope, in_library)
             else:
-                self.results[key] = self.meaning(definition.body, scope, function.in_library)
+                self.results[key] = self.meaning(definition.body, scope, in_library)
         return self.results[key]

@@ -1,12 +1,12 @@
 """Kernels spelled in Python.
 
-from __future__ import annotations
+from typing import Annotated
 import phobos.lang as ph
 
 @ph.kernel
-@ph.autotune(TILE=[256, 4096])
-def double(X: ph.tensor[ph.f32][N]):
-    X[ph.ctx.block.x * TILE :+ TILE] *= 2.0
+def double(X: Annotated[ph.Tensor, ph.f32, "N"], *, TILE: int = ph.tuned(256, 4096)) -> None:
+    at = ph.ctx.block.x * TILE
+    X[at : at + TILE] *= 2.0
 """
 
 from phobos.lang.builtins import *  # noqa: F403

@@ -9,14 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, overload
 
-from phobos.lang.tiles import Tile, Value
-from phobos.lang.values import DType, Scalar, declared
+from phobos.lang.tiles import Axes, Tile, Value
+from phobos.lang.values import DType, Scalar, declared, python_only
 
 __all__ = [
     "abs",
     "all",
+    "amax",
+    "amin",
     "any",
+    "arange",
     "argmax",
+    "argmin",
     "argsel",
     "atomic_add",
     "atomic_cas",
@@ -38,6 +42,8 @@ __all__ = [
     "fetch_max",
     "flat",
     "floor",
+    "full",
+    "full_like",
     "gather",
     "generate",
     "grid_barrier",
@@ -66,7 +72,10 @@ __all__ = [
     "load_acquire",
     "log",
     "max",
+    "mean",
     "min",
+    "ones",
+    "ones_like",
     "pick",
     "popcount",
     "pow",
@@ -104,6 +113,8 @@ __all__ = [
     "where",
     "window",
     "word",
+    "zeros",
+    "zeros_like",
 ]
 
 @overload
@@ -218,11 +229,17 @@ def min(a: float, b: float) -> float: ...
 def min(a: Value, b: Value) -> Tile: ...
 @overload
 def min(a: Scalar, *, over: int, width: int = ...) -> Scalar: ...
+@overload
+def min(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def min(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
 @declared
 def min(*args: Any, **named: Any) -> Any:
     """The smaller of two values, ignoring a NaN.
 
     The smallest `a` among the threads of `over`.
+
+    The smallest, ignoring NaN, along `axis`, or of all elements.
     """
 
 @overload
@@ -233,11 +250,17 @@ def max(a: float, b: float) -> float: ...
 def max(a: Value, b: Value) -> Tile: ...
 @overload
 def max(a: Scalar, *, over: int, width: int = ...) -> Scalar: ...
+@overload
+def max(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def max(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
 @declared
 def max(*args: Any, **named: Any) -> Any:
     """The larger of two values, ignoring a NaN.
 
     The largest `a` among the threads of `over`.
+
+    The largest, ignoring NaN, along `axis`, or of all elements.
     """
 
 @overload
@@ -310,9 +333,16 @@ def rowmax(t: Tile) -> Tile:
 def rowargmax(t: Tile) -> Tile:
     """The column of each row's first largest element, as `[R, 1]` of `i32`."""
 
+@overload
+def cumsum(t: Tile) -> Tile: ...
+@overload
+def cumsum(x: Tile, axis: int = ..., *, dim: int = ...) -> Tile: ...
 @declared
-def cumsum(t: Tile) -> Tile:
-    """The inclusive running sum along axis 0."""
+def cumsum(*args: Any, **named: Any) -> Any:
+    """The inclusive running sum along axis 0.
+
+    The inclusive running sum along `axis`.
+    """
 
 @declared
 def tril(t: Tile) -> Tile:
@@ -506,11 +536,17 @@ def ptq1_qdot_i8_t(a: Tile, a_scales: Tile, w: Tile, w_scales: Tile) -> Tile:
 def sum(x: Tile) -> Any: ...
 @overload
 def sum(x: Scalar, *, over: int, width: int = ...) -> Scalar: ...
+@overload
+def sum(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def sum(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
 @declared
 def sum(*args: Any, **named: Any) -> Any:
     """The sum of an expression over a thread's runs.
 
     The sum of `x` among the threads of `over`: `ctx.lane` or `ctx.thread`.
+
+    The sum, in at least 32 bits, along `axis`, or of all elements.
     """
 
 @declared
@@ -569,17 +605,44 @@ def fetch_max(t: Tile, i: int, v: float) -> Any:
 def print(*values: Value | str) -> None:
     """Shows labels, scalars and tiles, with the CTA's position."""
 
+@overload
+def any(c: int, *, over: int, width: int = ...) -> bool: ...
+@overload
+def any(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def any(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
 @declared
-def any(c: int, *, over: int, width: int = ...) -> bool:
-    """Whether `c` holds in any thread of `over`, which is `ctx.lane` or `ctx.thread`."""
+def any(*args: Any, **named: Any) -> Any:
+    """Whether `c` holds in any thread of `over`, which is `ctx.lane` or `ctx.thread`.
 
-@declared
-def all(c: int, *, over: int, width: int = ...) -> bool:
-    """Whether `c` holds in every thread of `over`, which is `ctx.lane` or `ctx.thread`."""
+    Whether any holds along `axis`, or of all elements.
+    """
 
+@overload
+def all(c: int, *, over: int, width: int = ...) -> bool: ...
+@overload
+def all(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def all(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
 @declared
-def argmax(x: float, *, over: int, width: int = ...) -> int:
-    """The first lane or thread that has the largest `x`."""
+def all(*args: Any, **named: Any) -> Any:
+    """Whether `c` holds in every thread of `over`, which is `ctx.lane` or `ctx.thread`.
+
+    Whether all hold along `axis`, or of all elements.
+    """
+
+@overload
+def argmax(x: float, *, over: int, width: int = ...) -> int: ...
+@overload
+def argmax(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def argmax(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
+@declared
+def argmax(*args: Any, **named: Any) -> Any:
+    """The first lane or thread that has the largest `x`.
+
+    The `i32` position of the first largest along `axis`, or of all elements.
+    """
 
 @declared
 def reduce(x: Scalar, f: Callable[[Scalar, Scalar], Scalar], *, over: int, width: int = ...) -> Scalar:
@@ -588,3 +651,63 @@ def reduce(x: Scalar, f: Callable[[Scalar, Scalar], Scalar], *, over: int, width
 @declared
 def shfl(v: Scalar, *, from_: int = ..., xor: int = ..., up: int = ..., down: int = ..., width: int = ...) -> Scalar:
     """`v` of another lane: `from_`, `lane ^ xor`, `lane - up` or `lane + down`."""
+
+@overload
+def mean(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def mean(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
+@python_only
+def mean(*args: Any, **named: Any) -> Any:
+    """The mean, in at least `f32`, along `axis`, or of all elements."""
+
+@overload
+def amax(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def amax(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
+@python_only
+def amax(*args: Any, **named: Any) -> Any:
+    """The largest, ignoring NaN, along `axis`, or of all elements."""
+
+@overload
+def amin(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def amin(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
+@python_only
+def amin(*args: Any, **named: Any) -> Any:
+    """The smallest, ignoring NaN, along `axis`, or of all elements."""
+
+@overload
+def argmin(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def argmin(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
+@python_only
+def argmin(*args: Any, **named: Any) -> Any:
+    """The `i32` position of the first smallest along `axis`, or of all elements."""
+
+@python_only
+def zeros(shape: Axes, dtype: DType[Any] = ...) -> Tile:
+    """A tile of zeros, `f32` by default."""
+
+@python_only
+def ones(shape: Axes, dtype: DType[Any] = ...) -> Tile:
+    """A tile of ones, `f32` by default."""
+
+@python_only
+def full(shape: Axes, fill_value: float, dtype: DType[Any] = ...) -> Tile:
+    """A tile of one value."""
+
+@python_only
+def zeros_like(x: Tile, dtype: DType[Any] = ...) -> Tile:
+    """Zeros, in the shape and type of `x`."""
+
+@python_only
+def ones_like(x: Tile, dtype: DType[Any] = ...) -> Tile:
+    """Ones, in the shape and type of `x`."""
+
+@python_only
+def full_like(x: Tile, fill_value: float, dtype: DType[Any] = ...) -> Tile:
+    """One value, in the shape and type of `x`."""
+
+@python_only
+def arange(start: int, end: int = ...) -> Tile:
+    """The `i32` numbers of `range(start, end)`, or of `range(start)`."""

@@ -4,20 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
-from typing import Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, cast, overload
 
 from phobos.diagnostics import CompileError
+from phobos.lang.values import DType
 from phobos.runtime.compile.build import Unit
 from phobos.runtime.kernel import Kernel
 from phobos.syntax.python import translate
-from phobos.syntax.python_values import Captured, Decorated, Decoration, Definition, Helper
+from phobos.syntax.python_values import Captured, Decorated, Decoration, Definition, Helper, Tuned
 
 __all__ = ["aligned", "autotune", "cluster", "const", "dynshared", "fn", "global_", "grid_barriers", "index_bits"]
 __all__ += ["kernel", "launch", "padstage", "persistent", "pipeline", "registers", "shared", "swizzle", "tensorcore"]
-__all__ += ["types"]
+__all__ += ["tuned", "types"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 Setting = int | str  # a number, or the name of a constant
+
+
+class Decorator(Protocol):
+    """An attribute. To type checkers, it leaves the function as it is."""
+
+    def __call__(self, function: F, /) -> F: ...
+
+
+class _BracketsOptional(Protocol):
+    @overload
+    def __call__(self, *settings: Setting | DType[Any]) -> Decorator: ...
+    @overload
+    def __call__(self, function: F, /) -> F: ...
+
+
+def _brackets_optional(attribute: Callable[..., Any]) -> _BracketsOptional:
+    """Tells type checkers that `@ph.persistent` and `@ph.persistent(4)` both serve."""
+    return attribute
 
 
 class PythonKernel(Kernel):
@@ -80,87 +99,98 @@ def _switched(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(("off", "on")[value] if isinstance(value, bool) else value for value in values)
 
 
-def autotune(**choices: Iterable[int]) -> Any:
+def autotune(**choices: Iterable[int]) -> Decorator:
     """Constants to search. Two rising values are a range walked by doubling; any other list is literal."""
     return _attribute("autotune", (), choices)
 
 
-def const(**defaults: Setting) -> Any:
+def tuned(first: int, /, *others: int) -> int:
+    """As the default of a keyword-only parameter, the values to search. Untuned, it takes the first."""
+    return cast(int, Tuned((first, *others)))
+
+
+def const(**defaults: Setting) -> Decorator:
     """Constants that `pins` may change, and that are never searched."""
     return _attribute("const", (), defaults)
 
 
-def types(**choices: Iterable[Any]) -> Any:
+def types(**choices: Iterable[Any]) -> Decorator:
     """Names for element types, which the arguments bind: `@ph.types(T=[ph.f16, ph.bf16])`."""
     return _attribute("types", (), choices)
 
 
-def launch(threads: Setting, min_blocks: Setting | None = None, max_regs: Setting | None = None) -> Any:
+def launch(threads: Setting, min_blocks: Setting | None = None, max_regs: Setting | None = None) -> Decorator:
     """The CTA's size, how many CTAs should fit on an SM, and a cap on a thread's registers."""
     rest = (min_blocks or 0, max_regs) if max_regs is not None else () if min_blocks is None else (min_blocks,)
     return _attribute("launch", (threads, *rest))
 
 
-def aligned(**multiples: Setting) -> Any:
+def aligned(**multiples: Setting) -> Decorator:
     """Promises that extents are multiples: `@ph.aligned(M="BM")`."""
     return _attribute("aligned", (), multiples)
 
 
+@_brackets_optional
 def tensorcore(*rounding: Any) -> Any:
     """Lets `f32` operands be rounded for tensor cores: to `f16`, or to `"bf16"` or `"tf32"`."""
     return _attribute("tensorcore", rounding)
 
 
+@_brackets_optional
 def pipeline(*setting: Any) -> Any:
-    """Insists that a loop prefetches. `"off"` forbids it, and a number sets the depth."""
+    """Insists that a loop prefetches. `"off"` forbids it, and a number sets the stages."""
     return _attribute("pipeline", _switched(setting))
 
 
+@_brackets_optional
 def persistent(*count: Any) -> Any:
     """All CTAs are resident at once. The launcher sizes the grid, unless a count is given."""
     return _attribute("persistent", count)
 
 
-def index_bits(bits: int) -> Any:
+def index_bits(bits: int) -> Decorator:
     """32 or 64, in place of the compiler's choice."""
     return _attribute("index_bits", (bits,))
 
 
+@_brackets_optional
 def dynshared(*function: Any) -> Any:
     """Shared memory is dynamic, up to the chip's limit."""
     return _attribute("dynshared", function)
 
 
-def shared(*names: str) -> Any:
-    """Insists that this scratch of a persistent kernel is held in shared memory."""
+def shared(*names: str) -> Decorator:
+    """Insists that these workspaces of a persistent kernel are held in shared memory."""
     return _attribute("shared", names)
 
 
-def global_(*names: str) -> Any:
-    """Keeps this scratch of a persistent kernel in device memory."""
+def global_(*names: str) -> Decorator:
+    """Keeps these workspaces of a persistent kernel in device memory."""
     return _attribute("global", names)
 
 
-def grid_barriers(count: Setting) -> Any:
+def grid_barriers(count: Setting) -> Decorator:
     """Insists on the count of grid barriers."""
     return _attribute("grid_barriers", (count,))
 
 
-def registers(*names: str) -> Any:
+def registers(*names: str) -> Decorator:
     """A hint that never changes a result."""
     return _attribute("registers", names)
 
 
+@_brackets_optional
 def padstage(*function: Any) -> Any:
     """A hint that never changes a result."""
     return _attribute("padstage", function)
 
 
+@_brackets_optional
 def swizzle(*setting: Any) -> Any:
     """A hint that never changes a result."""
     return _attribute("swizzle", _switched(setting))
 
 
-def cluster(**choices: Iterable[int]) -> Any:
+def cluster(**choices: Iterable[int]) -> Decorator:
     """A hint that never changes a result."""
     return _attribute("cluster", (), choices)

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, overload
 
-from phobos.lang.tiles import Tile, Value
-from phobos.lang.values import DType, Scalar, declared
+from phobos.lang.tiles import Axes, Tile, Value
+from phobos.lang.values import DType, Scalar, declared, python_only
 
 __all__ = [
     "attention",
@@ -411,13 +411,27 @@ def rope_pairs(x0: Value, x1: Value, cos: Value, sin: Value) -> None:
 def rope(x: Tile, cos: Value, sin: Value) -> None:
     """Rotates the left half of each row of `x` with its right half."""
 
+@overload
+def softmax(t: Tile) -> None: ...
+@overload
+def softmax(x: Tile, axis: int = ..., *, dim: int = ...) -> Tile: ...
 @declared
-def softmax(t: Tile) -> None:
-    """Replaces each row of `t` with its softmax."""
+def softmax(*args: Any, **named: Any) -> Any:
+    """Replaces each row of `t` with its softmax.
 
+    The softmax, in `f32`, along `axis`.
+    """
+
+@overload
+def log_softmax(t: Tile) -> None: ...
+@overload
+def log_softmax(x: Tile, axis: int = ..., *, dim: int = ...) -> Tile: ...
 @declared
-def log_softmax(t: Tile) -> None:
-    """Replaces each row of `t` with the logarithm of its softmax."""
+def log_softmax(*args: Any, **named: Any) -> Any:
+    """Replaces each row of `t` with the logarithm of its softmax.
+
+    The logarithm of the softmax, in `f32`, along `axis`.
+    """
 
 @declared
 def logsumexp(out: Value, t: Tile) -> None:

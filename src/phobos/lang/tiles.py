@@ -11,8 +11,10 @@ from typing import Any, overload
 
 import builtins
 from types import EllipsisType
+from typing import ClassVar, Literal
 
 from phobos.lang.values import DType
+from phobos.syntax.python_values import TypeName
 
 __all__ = [
     "Tensor",
@@ -20,9 +22,12 @@ __all__ = [
     "Value",
 ]
 
-class Tile:
+class Tile(TypeName):
     """An array that the CTA holds, or a slice. One element of it is a scalar, of a type that only Phobos knows."""
 
+    kind: ClassVar[Literal["tile", "tensor"]] = "tile"
+
+    def __len__(self) -> builtins.int: ...
     @overload
     def __getitem__(self, at: builtins.int | tuple[builtins.int, ...]) -> Any: ...
     @overload
@@ -66,10 +71,289 @@ class Tile:
     def __abs__(self) -> Tile: ...
     def __round__(self) -> Tile: ...
 
+    @property
+    def T(self) -> Tile:
+        """`[R, C]` as `[C, R]`."""
+
+    @property
+    def mT(self) -> Tile:
+        """Another name for `T`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis. A point keeps its axis."""
+
+    @property
+    def ndim(self) -> int:
+        """The count of axes."""
+
+    @property
+    def dtype(self) -> DType[Any]:
+        """The type of the elements."""
+
+    @overload
+    def sum(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def sum(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def sum(self, *args: Any, **named: Any) -> Any:
+        """The sum, in at least 32 bits, along `axis`, or of all elements."""
+
+    @overload
+    def mean(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def mean(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def mean(self, *args: Any, **named: Any) -> Any:
+        """The mean, in at least `f32`, along `axis`, or of all elements."""
+
+    @overload
+    def max(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def max(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def max(self, *args: Any, **named: Any) -> Any:
+        """The largest, ignoring NaN, along `axis`, or of all elements."""
+
+    @overload
+    def amax(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def amax(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def amax(self, *args: Any, **named: Any) -> Any:
+        """The largest, ignoring NaN, along `axis`, or of all elements."""
+
+    @overload
+    def min(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def min(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def min(self, *args: Any, **named: Any) -> Any:
+        """The smallest, ignoring NaN, along `axis`, or of all elements."""
+
+    @overload
+    def amin(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def amin(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def amin(self, *args: Any, **named: Any) -> Any:
+        """The smallest, ignoring NaN, along `axis`, or of all elements."""
+
+    @overload
+    def argmax(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def argmax(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def argmax(self, *args: Any, **named: Any) -> Any:
+        """The `i32` position of the first largest along `axis`, or of all elements."""
+
+    @overload
+    def argmin(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def argmin(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def argmin(self, *args: Any, **named: Any) -> Any:
+        """The `i32` position of the first smallest along `axis`, or of all elements."""
+
+    @overload
+    def any(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def any(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def any(self, *args: Any, **named: Any) -> Any:
+        """Whether any holds along `axis`, or of all elements."""
+
+    @overload
+    def all(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def all(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def all(self, *args: Any, **named: Any) -> Any:
+        """Whether all hold along `axis`, or of all elements."""
+
+    def cumsum(self, axis: builtins.int = ..., *, dim: builtins.int = ...) -> Tile:
+        """The inclusive running sum along `axis`."""
+
+    def softmax(self, axis: builtins.int = ..., *, dim: builtins.int = ...) -> Tile:
+        """The softmax, in `f32`, along `axis`."""
+
+    def log_softmax(self, axis: builtins.int = ..., *, dim: builtins.int = ...) -> Tile:
+        """The logarithm of the softmax, in `f32`, along `axis`."""
+
+    def to(self, dtype: DType[Any]) -> Tile:
+        """Converts the elements. A `bool` gives 0 or 1."""
+
+    def float(self) -> Tile:
+        """`to(ph.f32)`."""
+
+    def half(self) -> Tile:
+        """`to(ph.f16)`."""
+
+    def bfloat16(self) -> Tile:
+        """`to(ph.bf16)`."""
+
+    def double(self) -> Tile:
+        """`to(ph.f64)`."""
+
+    def int(self) -> Tile:
+        """`to(ph.i32)`."""
+
+    def long(self) -> Tile:
+        """`to(ph.i64)`."""
+
+    def bool(self) -> Tile:
+        """`to(ph.bool)`."""
+
+    def pow(self, exponent: Value) -> Tile:
+        """`x ** exponent`."""
+
+    def clamp(self, min: Value = ..., max: Value = ...) -> Tile:
+        """Held within the bounds."""
+
+    def masked_fill(self, mask: Value, value: Value) -> Tile:
+        """`value` where `mask` holds."""
+
+    def tril(self) -> Tile:
+        """With zeros above the diagonal."""
+
+    def clone(self) -> Tile:
+        """The same values."""
+
+    def contiguous(self) -> Tile:
+        """The same values."""
+
+    def size(self, dim: builtins.int = ...) -> Any:
+        """The size of one axis, or `shape`."""
+
+    def numel(self) -> builtins.int:
+        """The count of elements."""
+
+    def t(self) -> Tile:
+        """Another name for `T`."""
+
+    def transpose(self, dim0: builtins.int, dim1: builtins.int) -> Tile:
+        """Swaps two axes."""
+
+    def reshape(self, *shape: Axes) -> Tile:
+        """In another shape; one size may be -1."""
+
+    def view(self, *shape: Axes) -> Tile:
+        """In another shape; one size may be -1."""
+
+    def flatten(self) -> Tile:
+        """The elements along one axis."""
+
+    def unsqueeze(self, dim: builtins.int) -> Tile:
+        """With a new axis of size 1."""
+
+    def squeeze(self, dim: builtins.int = ...) -> Tile:
+        """Without this axis of size 1, or all such."""
+
+    def exp(self) -> Tile:
+        """e to the `x`, by the hardware's fast approximation."""
+
+    def log(self) -> Tile:
+        """The natural logarithm, by the hardware's fast approximation."""
+
+    def tanh(self) -> Tile:
+        """The hyperbolic tangent, by the hardware's fast approximation."""
+
+    def sin(self) -> Tile:
+        """The sine, by the hardware's fast approximation."""
+
+    def cos(self) -> Tile:
+        """The cosine, by the hardware's fast approximation."""
+
+    def sqrt(self) -> Tile:
+        """The square root, which is approximate on `f32`."""
+
+    def rsqrt(self) -> Tile:
+        """`1 / sqrt(x)`, which is approximate on `f32`."""
+
+    def round(self) -> Tile:
+        """The nearest whole number, ties to even."""
+
+    def floor(self) -> Tile:
+        """The whole number at or below `x`."""
+
+    def ceil(self) -> Tile:
+        """The whole number at or above `x`."""
+
+    def abs(self) -> Tile:
+        """The magnitude of a builtins.float or an integer."""
+
+    def f16bits(self) -> Tile:
+        """The `f16` with the low 16 bits of `x`."""
+
+    def popcount(self) -> Tile:
+        """The count of ones in the low 32 bits of `x`."""
+
+    def relu(self) -> Tile:
+        """`max(x, 0)`."""
+
+    def squared_relu(self) -> Tile:
+        """`max(x, 0)`, squared."""
+
+    def relu6(self) -> Tile:
+        """`x` held to [0, 6]."""
+
+    def hardtanh(self) -> Tile:
+        """`x` held to [-1, 1]."""
+
+    def selu(self) -> Tile:
+        """The self-normalizing multiple of `elu`."""
+
+    def sigmoid(self) -> Tile:
+        """`1 / (1 + exp(-x))`."""
+
+    def softplus(self) -> Tile:
+        """`log(1 + exp(x))`, without overflow."""
+
+    def log_sigmoid(self) -> Tile:
+        """`log(sigmoid(x))`, without overflow."""
+
+    def hardsigmoid(self) -> Tile:
+        """`x / 6 + 0.5` held to [0, 1]."""
+
+    def hardswish(self) -> Tile:
+        """`x * hardsigmoid(x)`."""
+
+    def silu(self) -> Tile:
+        """`x * sigmoid(x)`."""
+
+    def quick_gelu(self) -> Tile:
+        """`x * sigmoid(1.702 * x)`."""
+
+    def gelu(self) -> Tile:
+        """`x` times the normal distribution's cumulative function at `x`."""
+
+    def gelu_tanh(self) -> Tile:
+        """`gelu` by its approximation with `tanh`."""
+
+    def mish(self) -> Tile:
+        """`x * tanh(softplus(x))`."""
+
+    def softsign(self) -> Tile:
+        """`x / (1 + abs(x))`."""
+
+    def square(self) -> Tile:
+        """`x * x`."""
+
+    def rcp(self) -> Tile:
+        """`1 / x`."""
+
+    def exp2(self) -> Tile:
+        """2 to the `x`."""
+
+    def log2(self) -> Tile:
+        """The logarithm to base 2."""
+
+    def sign(self) -> Tile:
+        """-1, 0 or 1, as a builtins.float."""
+
+    def erf(self) -> Tile:
+        """The error function."""
+
+    def hash32(self) -> Tile:
+        """A well-mixed `i32` hash of an `i32`."""
+
 
 class Tensor(Tile):
     """Device memory. A parameter is typed as in `Annotated[ph.Tensor, ph.f16, "M N"]`."""
 
+    kind = "tensor"
+
 
 Value = Tile | float
+Axes = int | tuple[int, ...] | list[int]
 Subscript = int | slice | EllipsisType | None

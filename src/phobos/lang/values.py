@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
-from phobos.syntax.python_values import ArrayType, Field, Word
+from phobos.syntax.python_values import ArrayType, Field, Method, Word
 
 if TYPE_CHECKING:
     from phobos.lang.tiles import Tile
@@ -23,6 +23,11 @@ Element = TypeVar("Element", int, float, builtins.bool)
 def declared(function: F) -> F:
     """The word of the language with this name, signature and description."""
     return cast(F, functools.update_wrapper(Word(function.__name__), function))
+
+
+def python_only(function: F) -> F:
+    """The same for a function that `.ph` files lack."""
+    return cast(F, functools.update_wrapper(Method(function.__name__), function))
 
 
 @declared

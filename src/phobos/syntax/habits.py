@@ -59,6 +59,35 @@ NAMES = {
     "printf": 'write `print("label", x)`',
 }
 
+# In Python: what follows `x.` without brackets, and the built-ins that are also methods when they are given an axis.
+ATTRIBUTES = ("T", "mT", "shape", "dtype", "ndim")
+ALONG_AXIS = ("sum", "max", "min", "argmax", "any", "all", "cumsum", "softmax", "log_softmax")
+
+# PyTorch's methods and attributes that tiles lack.
+_VARIANCE = "`((x - x.mean(axis=-1, keepdims=True)) ** 2).mean(axis=-1)`"
+METHODS = {
+    **dict.fromkeys(("values", "indices"), "`max` gives the values themselves, and `argmax` their positions"),
+    **dict.fromkeys(("var", "std"), f"the variance, with the count as its divisor, is {_VARIANCE}"),
+    **dict.fromkeys(("chunk", "split", "unbind"), "take slices, as in `x[:, :half]` and `x[:, half:]`"),
+    **dict.fromkeys(("expand", "expand_as", "repeat"), "an axis of size 1 broadcasts by itself, and `None` adds one"),
+    **dict.fromkeys(("sort", "argsort", "topk"), "`ph.topk(values, indices, t)` writes each row's largest in order"),
+    **dict.fromkeys(("copy_", "fill_", "zero_"), "assign a slice, as in `Y[at : at + TILE] = y`"),
+    **dict.fromkeys(
+        ("gather", "index_select"), "select positions with `X[ph.pick(ids), :]` or `ph.gather(table, ids)`"
+    ),
+    **dict.fromkeys(("scatter_add_", "index_add_"), "write `ph.atomic_add(Y[ph.pick(ids), :], x)`"),
+    **dict.fromkeys(("matmul", "mm", "dot"), "write `a @ b`"),
+    **dict.fromkeys(("prod", "cumprod"), "multiply in a loop or, for positive numbers, add logarithms"),
+    **dict.fromkeys(("device", "cuda", "cpu", "stride", "data_ptr"), "the launcher deals with devices and strides"),
+    **dict.fromkeys(("astype", "type_as"), "write `x.to(y.dtype)`"),
+    "norm": "write `(x**2).sum(axis=-1).sqrt()`",
+    "logsumexp": "with `top = x.max(axis=-1, keepdims=True)`, it is `top + (x - top).exp().sum(-1, True).log()`",
+    "permute": "`.T` swaps two axes; for more, take slices with 2 axes",
+    "where": "write `ph.where(condition, a, b)`",
+    "triu": "write `ph.where(ph.iota(-1) >= ph.iota(-2), x, 0)`",
+    "item": "one element, such as `x[0, 0]` or `x.sum()`, is already a scalar",
+}
+
 _CUDA = {"blockIdx": "ctx.block.x", "gridDim": "ctx.blocks.x", "threadIdx": "ctx.thread", "blockDim": "ctx.threads"}
 _MODULES = ("tl", "triton", "torch", "np", "math", "ph")
 
@@ -81,4 +110,5 @@ def fold_help(name: str) -> str | None:
     """The folds over threads have the names that other languages give to the reductions of a tile."""
     if name not in ("sum", "max", "min", "argmax"):
         return None
-    return f"`row{name}(t)` reduces each row of a tile, and `{name}<over ctx.lane>(x)` folds across lanes"
+    in_python = f"in Python, `t.{name}()` reduces a whole tile"
+    return f"`row{name}(t)` reduces each row of a tile, and `{name}<over ctx.lane>(x)` folds across lanes; {in_python}"

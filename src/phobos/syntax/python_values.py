@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 from phobos.diagnostics import CompileError, Error, Span
 from phobos.syntax.source import make_source
@@ -31,6 +31,16 @@ class Word:
 
     def __repr__(self) -> str:
         return f"ph.{self.name}"
+
+
+class Method(Word):
+    """A function that only Python has, such as `ph.zeros`. The checker knows it among the methods."""
+
+
+class TypeName:
+    """The base of `ph.Tile` and `ph.Tensor`, which stand first in an `Annotated` type."""
+
+    kind: ClassVar[Literal["tile", "tensor"]]
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,13 @@ class ArrayType:
         if self.element is None:
             return replace(self, element=item)
         return replace(self, sizes=item if isinstance(item, tuple) else (item,))
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What `ph.tuned` gives."""
+
+    values: tuple[Any, ...]
 
 
 @dataclass(frozen=True)

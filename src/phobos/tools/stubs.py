@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from phobos.check import standard_library
+from phobos.check import methods, standard_library
 from phobos.check.builtins import BUILTINS, COLLECTIVES
+from phobos.check.calls import Builtin
 from phobos.check.functions import names_reached
 from phobos.dtypes import DTYPES
 from phobos.syntax import tree
@@ -37,8 +38,16 @@ from typing import Any, overload
 __all__ = [
 {names}]
 '''
-_IMPORTS = "from phobos.lang.tiles import Tile, Value\nfrom phobos.lang.values import DType, Scalar, declared"
-_TILE_IMPORTS = "import builtins\nfrom types import EllipsisType\n\nfrom phobos.lang.values import DType"
+_IMPORTS = """\
+from phobos.lang.tiles import Axes, Tile, Value
+from phobos.lang.values import DType, Scalar, declared, python_only"""
+_TILE_IMPORTS = """\
+import builtins
+from types import EllipsisType
+from typing import ClassVar, Literal
+
+from phobos.lang.values import DType
+from phobos.syntax.python_values import TypeName"""
 
 # For each kind of result that depends on the arguments: what its `Value`s are in each overload, and what it gives.
 _OVERLOADS = {
@@ -59,11 +68,14 @@ class Stub(NamedTuple):
 
     def overloads(self) -> list[str]:
         head, result = self.signature.replace("DType", "DType[Any]").split(" -> ")
+        if result == "Folded":
+            without_axis = re.sub(r", axis: .*", ", *, keepdims: bool = ..., keepdim: bool = ...)", head)
+            return [f"{without_axis} -> Any", f"{head} -> Tile"]
         forms = _OVERLOADS.get(result, [("Value", result)])
         return [f"{head.replace('Value', value)} -> {gives}" for value, gives in forms]
 
 
-def _definitions(stubs: Iterable[Stub], decorator: str) -> Iterator[str]:
+def _definitions(stubs: Iterable[Stub], decorator: Callable[[str], str]) -> Iterator[str]:
     """Stubs of one name become its overloads."""
     groups: dict[str, list[Stub]] = {}
     for stub in stubs:
@@ -76,7 +88,7 @@ def _definitions(stubs: Iterable[Stub], decorator: str) -> Iterator[str]:
         if len(signatures) > 1:
             text = "".join(f"@overload\ndef {signature}: ...\n" for signature in signatures)
             signatures = [f"{name}(*args: Any, **named: Any) -> Any"]
-        yield f'{text}{decorator}def {signatures[0]}:\n    """{doc}"""\n'
+        yield f'{text}{decorator(name)}def {signatures[0]}:\n    """{doc}"""\n'
 
 
 def _head(doc: str, imports: str, names: Iterable[str]) -> str:
@@ -84,16 +96,24 @@ def _head(doc: str, imports: str, names: Iterable[str]) -> str:
 
 
 def _functions(doc: str, stubs: list[Stub]) -> str:
-    return "\n".join([_head(doc, _IMPORTS, (stub.name for stub in stubs)), *_definitions(stubs, "@declared\n")])
+    def decorator(name: str) -> str:
+        return "@declared\n" if name in in_both_spellings else "@python_only\n"
+
+    in_both_spellings = {*BUILTINS, *COLLECTIVES, *standard_library().functions}
+    return "\n".join([_head(doc, _IMPORTS, (stub.name for stub in stubs)), *_definitions(stubs, decorator)])
 
 
 def _is_public(name: str) -> bool:
     return not name.startswith("_") and not keyword.iskeyword(name)
 
 
-def _builtins() -> list[Stub]:
-    declared = [*BUILTINS.values(), *COLLECTIVES.values()]
+def _stubs(declared: Iterable[Builtin]) -> list[Stub]:
     return [Stub(builtin.signature, builtin.doc) for builtin in declared if _is_public(builtin.name)]
+
+
+def _builtins() -> list[Stub]:
+    folds = [fold for name, fold in methods.FOLDS.items() if name not in standard_library().functions]
+    return _stubs([*BUILTINS.values(), *COLLECTIVES.values(), *folds, *methods.FUNCTIONS.values()])
 
 
 def _parameter_types(name: str) -> list[str]:
@@ -142,6 +162,21 @@ def _library() -> Iterator[Stub]:
             pairs = zip(function.parameters, _parameter_types(name), strict=True)
             parameters = ", ".join(f"{parameter}: {kind}" for parameter, kind in pairs)
             yield Stub(f"{name}({parameters}) -> {_result_type(function)}", above.removeprefix("/// "))
+            if name in methods.FOLDS:
+                yield from _stubs([methods.FOLDS[name]])
+
+
+def _methods() -> Iterator[str]:
+    def on_self(stubs: Iterable[Stub]) -> list[Stub]:
+        return [Stub(re.sub(r"\(x: \w+", "(self", stub.signature), stub.doc) for stub in stubs]
+
+    yield from _definitions(on_self(_stubs(methods.ATTRIBUTES.values())), lambda name: "@property\n")
+    of_x = [stub for stub in (*_builtins(), *_library()) if "(x: Value)" in stub.signature]
+    stubs = _stubs([*methods.FOLDS.values(), *methods.METHODS.values()])
+    stubs += [Stub(f"{stub.name}(x: Tile) -> Tile", stub.doc) for stub in of_x]
+    for text in _definitions(on_self(stubs), lambda name: ""):
+        # In the class, `int`, `float` and `bool` are methods.
+        yield re.sub(r"(?<=[ \[])(int|float|bool)\b(?![(`])", r"builtins.\1", text.replace("(*args", "(self, *args"))
 
 
 def _operators() -> Iterator[str]:
@@ -153,9 +188,12 @@ def _operators() -> Iterator[str]:
 
 
 _TILE = '''
-class Tile:
+class Tile(TypeName):
     """An array that the CTA holds, or a slice. One element of it is a scalar, of a type that only Phobos knows."""
 
+    kind: ClassVar[Literal["tile", "tensor"]] = "tile"
+
+    def __len__(self) -> builtins.int: ...
     @overload
     def __getitem__(self, at: builtins.int | tuple[builtins.int, ...]) -> Any: ...
     @overload
@@ -168,14 +206,17 @@ class Tile:
 class Tensor(Tile):
     """Device memory. A parameter is typed as in `Annotated[ph.Tensor, ph.f16, "M N"]`."""
 
+    kind = "tensor"
+
 
 Value = Tile | float
+Axes = int | tuple[int, ...] | list[int]
 Subscript = int | slice | EllipsisType | None
 '''
 
 
 def _tiles() -> str:
-    members = "".join(_operators())
+    members = "\n".join(["".join(_operators()), *_methods()])
     head = _head("The types of tiles and tensors.", _TILE_IMPORTS, ["Tensor", "Tile", "Value"])
     return head + _TILE.format(members=re.sub(r"(?m)^(?=.)", "    ", members))
 
