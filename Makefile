@@ -12,10 +12,16 @@ demo: $(VENV)/.phobos
 test: dev
 	$(BIN)/python -m pytest -q -n auto $(ARGS)
 
+# Kernels in the typed style must pass the checkers as a user runs them. One example needs PyTorch for that.
+TYPED = $(filter-out $(shell $(BIN)/python -c 'import torch' 2> /dev/null || echo examples/python/swiglu.py), \
+	$(wildcard examples/python/*.py) tests/lang/drafts.py)
+
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --config-file= --strict --follow-imports=silent --cache-dir=.mypy_cache/strict $(TYPED)
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python $(TYPED)
 
 # Write the stubs in src/phobos/lang again, from the built-ins' declarations and the library's source.
 stubs: dev
