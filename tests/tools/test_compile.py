@@ -198,3 +198,55 @@ def test_the_real_mlir_opt_reads_the_generic_form(command, name):
     text = command("emit --generic", *[str(EXAMPLES / name)] if name else []).out
     read = subprocess.run(["mlir-opt-22", "--allow-unregistered-dialect"], input=text, capture_output=True, text=True)
     assert (read.returncode, read.stderr) == (0, "") and "func.func @" in read.stdout
+
+
+def test_emit_prints_the_gpu_stage_once_a_chip_is_named(command):
+    matmul = str(EXAMPLES / "matmul.ph")
+    assert "pgpu." not in command("emit", matmul).out + command("emit --chip sm_80 --stage tile", matmul).out
+    old, new = command("emit --stage gpu", matmul).out, command("emit --chip sm_80", matmul).out
+    assert "pgpu.mma" in old and "pgpu.async_copy" not in old and "pgpu.async_copy" in new
+
+
+@pytest.mark.parametrize("options", ["--chip sm_90a", "--chip sm_80 --any-layout --index-bits 64"])
+def test_the_gpu_stage_compiles_to_the_files_that_its_source_does(command, options):
+    source = str(EXAMPLES / "gemm_fp16tc_fp32acc.ph")
+    assert command(f"emit {options} -o k.mlir", source).out == ""
+    assert (
+        command(f"compile {options} -o direct.ptx", source).status == command("compile k.mlir -o again.ptx").status == 0
+    )
+    for suffix in ".ptx", ".json":
+        assert Path(f"again{suffix}").read_bytes() == Path(f"direct{suffix}").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("tile.mlir", 1, "tile.mlir:1:1: error: `builtin.module` is not valid: it names no `pgpu.chip`"),
+        ("empty.mlir", 1, "empty.mlir:1:1: error:"),
+        ("missing.mlir", 1, "cannot read missing.mlir"),
+        ("gpu.mlir --chip sm_86", 2, "gpu.mlir is for sm_80, and not for sm_86"),
+        ("gpu.mlir --set TILE=64", 2, "--set is for source files"),
+    ],
+)
+def test_compile_says_what_is_wrong_with_an_mlir_file(command, line, status, words):
+    Path("empty.mlir").touch()
+    for stage in "tile", "gpu":
+        Path(f"{stage}.mlir").write_text(command(f"emit scale.ph --chip sm_80 --stage {stage}").out)
+    finished = command(f"compile {line}")
+    assert finished.status == status and words in finished.err
+
+
+@pytest.mark.skipif(not shutil.which("mlir-opt-22"), reason="needs mlir-opt-22")
+@pytest.mark.parametrize("chip", ["sm_80", "sm_90a"])
+def test_the_gpu_stage_goes_through_the_real_mlir_opt_and_back(command, chip):
+    text = command(f"emit --generic --chip {chip}", str(EXAMPLES / "flash_attention_causal.ph")).out
+    words = ["mlir-opt-22", "--allow-unregistered-dialect", "--mlir-print-op-generic", "-o", "k.mlir"]
+    read = subprocess.run(words, input=text, capture_output=True, text=True)
+    assert (read.returncode, read.stderr) == (0, "")
+    assert ".entry causal_attention" in command("compile k.mlir").out
+
+
+def test_emit_does_not_write_over_its_source(command):
+    before = Path("scale.ph").read_text()
+    assert command("emit scale.ph -o scale.ph").status == 2 and Path("scale.ph").read_text() == before
+    assert command("emit -o built_in.mlir").status == 0 and "@matmul" in Path("built_in.mlir").read_text()

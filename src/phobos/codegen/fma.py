@@ -1,4 +1,4 @@
-"""Products on the FMA units: each thread adds outer products of a column of A and a row of B to its block."""
+"""Dots on the FMA units: each thread adds outer products of a column of A and a row of B to its block."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from phobos.ir.types import dtype_of, shape_of
 from phobos.layout.mma import Tiling
 from phobos.layout.registers import COL, ROW, Layout
 
-TURN_FMAS = 2048  # in one turn of the loop over k. More would overflow the instruction cache.
+ITERATION_FMAS = 2048  # in one iteration of the loop over k. More would overflow the instruction cache.
 
 
 class _Operand:
@@ -49,9 +49,9 @@ def multiply_by_fma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     layout, depth = tiling.layout, shape_of(op.a)[COL]
     registers = layout.registers_at(2)
 
-    def steps(first: Number, count: int, sums: Sequence[Value]) -> list[Value]:
+    def steps(first: Number, count: int, accumulators: Sequence[Value]) -> list[Value]:
         a, b = _Operand(e, op.a, layout, ROW, first), _Operand(e, op.b, layout, COL, first)
-        totals = list(sums)
+        totals = list(accumulators)
         for k in range(count):
             column, row = a.at_depth(k), b.at_depth(k)
             if k + 1 < count:
@@ -66,9 +66,11 @@ def multiply_by_fma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
                     totals[registers[i, j]] = apply("fma", left, right, total) if is_float else left * right + total
         return totals
 
-    turn = max(4, min(32, 1 << (TURN_FMAS // layout.registers or 1).bit_length() - 1))
-    looped = depth // turn * turn if depth >= 2 * turn else 0
-    sums = e[op.acc]
+    unrolled = max(4, min(32, 1 << (ITERATION_FMAS // layout.registers or 1).bit_length() - 1))
+    looped = depth // unrolled * unrolled if depth >= 2 * unrolled else 0
+    accumulators = e[op.acc]
     if looped:
-        sums = e.f.count(e.f.of(0), looped // turn, 1, sums, lambda index, now: steps(index * turn, turn, now))
-    return steps(looped, depth - looped, sums)
+        accumulators = e.f.count(
+            e.f.of(0), looped // unrolled, 1, accumulators, lambda index, now: steps(index * unrolled, unrolled, now)
+        )
+    return steps(looped, depth - looped, accumulators)

@@ -281,10 +281,10 @@ class Function:
         self,
         firsts: Sequence[Value],
         test: Callable[[list[Value]], tuple[Value, Sequence[Value]]],
-        turn: Callable[[list[Value]], Sequence[Value]],
+        body: Callable[[list[Value]], Sequence[Value]],
         rolled: bool = True,
     ) -> list[Value]:
-        """`test` says whether to go on, and what to hand to `turn` or else to return. `turn` gives the next values."""
+        """`test` says whether to go on, and what to hand to `body` or else to return. `body` gives the next values."""
         n = next(self._numbers)
         entering = [f"{value.type} [{value}, %{self._label}]" for value in firsts]
         self.do(f"br label %head{n}")
@@ -293,9 +293,9 @@ class Function:
             self._lines += [""] * len(firsts)
             now = [Value(self, value.type, f"%c{n}.{i}") for i, value in enumerate(firsts)]
             going, passed = test(now)
-            self.do(f"br {going.typed}, label %turn{n}, label %end{n}")
-            self._start(f"turn{n}")
-            for i, following in enumerate(turn(list(passed))):
+            self.do(f"br {going.typed}, label %body{n}, label %end{n}")
+            self._start(f"body{n}")
+            for i, following in enumerate(body(list(passed))):
                 self._lines[phis + i] = f"  {now[i].name} = phi {entering[i]}, [{following}, %{self._label}]"
             self.do(f"br label %head{n}" + (f", !llvm.loop {ROLLED}" if rolled else ""))
         self._start(f"end{n}")
@@ -312,12 +312,12 @@ class Function:
         high: Number,
         step: Number,
         firsts: Sequence[Value],
-        turn: Callable[[Value, list[Value]], Sequence[Value]],
+        body: Callable[[Value, list[Value]], Sequence[Value]],
         rolled: bool = True,
         may_wrap: bool = False,
     ) -> list[Value]:
         def advance(now: list[Value]) -> list[Value]:
-            following = turn(now[0], now[1:])
+            following = body(now[0], now[1:])
             return [self.step_towards(now[0], step, high, may_wrap), *following]
 
         return self.loop([low, *firsts], lambda now: (now[0] < high, now), advance, rolled)[1:]

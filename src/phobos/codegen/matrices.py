@@ -51,7 +51,7 @@ def read_stage(
     type: str,
     shift: Callable[[Point], Point | None] = tuple,
 ) -> dict[int, Value]:
-    """As `shared.read`, for a tile that a ring has brought."""
+    """As `shared.read`, for a tile that a pipeline has brought."""
     is_whole = all(layout.extent(axis) == shape[axis] for axis in (ROW, COL))
     if type == "i16" and tile.layout.swizzle_bytes and is_whole:
         for order in (1, -1):  # as the tile is, and transposed

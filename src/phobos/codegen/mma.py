@@ -1,4 +1,4 @@
-"""Products by `mma.sync`, with operands brought by `ldmatrix`.
+"""MMAs by `mma.sync`, with operands brought by `ldmatrix`.
 
 A step takes 32 bytes along k. One `ldmatrix` brings four matrices of 8 lines by 16 bytes, which are
 16 rows of A or 16 columns of B for one step.
@@ -22,7 +22,7 @@ from phobos.layout.registers import COL, ROW
 
 
 def type_names(op: gpu.MmaOp) -> tuple[str, str]:
-    """PTX's names for the sum's type and for the two operands'."""
+    """PTX's names for the accumulator's type and for the two operands'."""
     total, a, b = (dtype_of(value).name.replace("i", "s").removeprefix("f8") for value in (op.acc, op.a, op.b))
     return total, "tf32.tf32" if op.tf32 else f"{a}.{b}"
 
@@ -39,7 +39,7 @@ def left_fragments(e: Emitter, a: SSAValue) -> Callable[[int, int], list[Value]]
     return words
 
 
-def _mma(e: Emitter, op: gpu.MmaOp, a: Sequence[Value], b: Sequence[Value], sums: list[Value]) -> list[Value]:
+def _mma(e: Emitter, op: gpu.MmaOp, a: Sequence[Value], b: Sequence[Value], accumulators: list[Value]) -> list[Value]:
     """One step of a 16x8 block, in as many instructions as the chip needs."""
     total, operands = type_names(op)
     depth_bytes = e.target.mma_depth_bytes
@@ -49,24 +49,24 @@ def _mma(e: Emitter, op: gpu.MmaOp, a: Sequence[Value], b: Sequence[Value], sums
         outs = [Out(word.type) for word in words]
         return run(e.f, f"{name}.{total}.{operands}.{total}", outs, list(a), list(b), list(words))
 
-    words = pack(sums)
+    words = pack(accumulators)
     if op.promote:
-        parts = one(16, a, b, [e.f.constant("float", 0)] * len(sums))
-        return [total.binary("fadd", part) for total, part in zip(sums, parts, strict=True)]
+        parts = one(16, a, b, [e.f.constant("float", 0)] * len(accumulators))
+        return [total.binary("fadd", part) for total, part in zip(accumulators, parts, strict=True)]
     if depth_bytes == DEPTH_BYTES:
-        return unpack(one(16, a, b, words), sums[0].type)
+        return unpack(one(16, a, b, words), accumulators[0].type)
     for half in range(2):
         left, right = a[2 * half : 2 * half + 2], b[half : half + 1]
         if operands == "s8.s8":
             words = one(8, left[:1], right, words[:2]) + one(8, left[1:], right, words[2:])
         else:
             words = one(16, left, right, words)
-    return unpack(words, sums[0].type)
+    return unpack(words, accumulators[0].type)
 
 
 def multiply_by_mma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     points = tiling.layout.offsets(2)
-    sums = dict(zip(points, e[op.acc], strict=True))
+    accumulators = dict(zip(points, e[op.acc], strict=True))
     rows, cols = (sorted({point[axis] for point in points if point[axis] % 16 == 0}) for axis in (ROW, COL))
     left = block_loader(e, e[op.a], tiling.layout, ROW) if is_shared(op.a) else left_fragments(e, op.a)
     right = block_loader(e, e[op.b], tiling.layout, COL)
@@ -80,6 +80,6 @@ def multiply_by_mma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
             for half in range(2):
                 for row, a in zip(rows, lefts, strict=True):
                     block = block_points(row, col + 8 * half)
-                    totals = _mma(e, op, a, b[2 * half : 2 * half + 2], [sums[point] for point in block])
-                    sums.update(zip(block, totals, strict=True))
-    return [sums[point] for point in points]
+                    totals = _mma(e, op, a, b[2 * half : 2 * half + 2], [accumulators[point] for point in block])
+                    accumulators.update(zip(block, totals, strict=True))
+    return [accumulators[point] for point in points]

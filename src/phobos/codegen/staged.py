@@ -1,4 +1,4 @@
-"""A scaled product on tensor cores. Each turn puts a step of k in shared memory, and starts loading the next.
+"""A scaled product on tensor cores. Each iteration puts a step of k in shared memory, and starts loading the next.
 
 The weights are the instruction's left operand: they have more factors, and a row's factor is cheaper
 to load than a column's, because four lanes share it.
@@ -187,7 +187,7 @@ class _Carrier:
 def multiply_staged(e: Emitter, op: ScaledDotOp) -> list[Value]:
     f, stage, registers, (a, w) = e.f, marks.QUANTIZED_STAGE.of(op), layout_of(op.result).registers, operands_of(e, op)
     carriers = [_Carrier(e, source, side, stage.runs) for source, side in zip((w, a), stage.sides, strict=True)]
-    # Other ops count on this one's barriers, so it makes a turn even when K is 0.
+    # Other ops count on this one's barriers, so it makes an iteration even when K is 0.
     steps = apply("max", (a.units + stage.runs - 1) // stage.runs, f.of(1))
 
     def sides_of(step: Value) -> list[_Staged]:
@@ -205,7 +205,7 @@ def multiply_staged(e: Emitter, op: ScaledDotOp) -> list[Value]:
     firsts = [carrier.fetch(f.of(0)) for carrier in carriers]
     split = registers + len(firsts[0])
 
-    def turn(step: Value, now: list[Value]) -> list[Value]:
+    def iteration(step: Value, now: list[Value]) -> list[Value]:
         left, right = sides_of(step)
         if stage.copies == 1:
             e.barrier()
@@ -220,4 +220,4 @@ def multiply_staged(e: Emitter, op: ScaledDotOp) -> list[Value]:
         return [*_multiply_step(e, op, left, right, now[:registers]), *following]
 
     zeros = [f.constant("float", 0)] * registers
-    return f.count(f.of(0), steps, 1, [*zeros, *firsts[0], *firsts[1]], turn)[:registers]
+    return f.count(f.of(0), steps, 1, [*zeros, *firsts[0], *firsts[1]], iteration)[:registers]

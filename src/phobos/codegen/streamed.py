@@ -43,7 +43,7 @@ def _multiply_streamed(e: Emitter, op: ScaledDotOp) -> list[Value]:
     (a, w), origin, registers = operands_of(e, op), e.origin(layout, 3), layout.registers_at(3)
     runs, each = w.decoder.unit_weights // RUN, layout.registers // rows
 
-    def turn(index: Value, sums: list[Value]) -> list[Value]:
+    def iteration(index: Value, sums: list[Value]) -> list[Value]:
         unit, totals, left = index * parts + origin[PART], list(sums), list[list[Value]]()
         for first in range(0, each, STREAMED_COLS):
             mine = range(first, min(each, first + STREAMED_COLS))
@@ -60,4 +60,4 @@ def _multiply_streamed(e: Emitter, op: ScaledDotOp) -> list[Value]:
                     totals[at] = _add_unit(totals[at], decoded[row * runs : (row + 1) * runs], stretches)
         return totals
 
-    return f.count(f.of(0), (w.units + parts - 1) // parts, 1, [f.constant("float", 0)] * layout.registers, turn)
+    return f.count(f.of(0), (w.units + parts - 1) // parts, 1, [f.constant("float", 0)] * layout.registers, iteration)

@@ -54,7 +54,7 @@ def _for_each_tile(e: Emitter, op: gpu.ForEachTileOp) -> None:
 
 
 class _Divisor:
-    """Divides numbers below 2^31 with one product. The tensor cores are idle while a CTA finds its next tile."""
+    """Divides numbers below 2^31 with one multiplication. The tensor cores are idle while a CTA finds its next tile."""
 
     def __init__(self, value: Value, inverse: Value | None = None) -> None:
         self.value = value
@@ -69,20 +69,20 @@ class _Divisor:
 
 
 def _positions(order: TileOrder, grid: Sequence[Value]) -> Callable[[Value], list[Value]]:
-    """Gives the position of the logical CTA that runs as the `number`th. The last band may be lower than the others."""
+    """Gives the position of the tile that runs as the `number`th. The last group may be lower than the others."""
     rows, cols = grid[order.axes[0]], grid[order.axes[1]]
     f, planes = rows.f, _Divisor(rows * cols)
     full = f.clamp(rows, 1, order.group) if order.group else rows
-    bands, fulls = _Divisor(cols * full), _Divisor(full)
+    groups, fulls = _Divisor(cols * full), _Divisor(full)
     lasts = _Divisor(fulls.divide(rows)[1])
 
     def position(number: Value) -> list[Value]:
         plane, number = planes.divide(number)
-        band, number = bands.divide(number)
-        is_full = band * full + full <= rows
+        group, number = groups.divide(number)
+        is_full = group * full + full <= rows
         height = _Divisor(f.select(is_full, full, lasts.value), f.select(is_full, fulls.inverse, lasts.inverse))
         col, row = height.divide(number)
-        found = dict(zip(order.axes, (band * full + row, col, plane), strict=True))
+        found = dict(zip(order.axes, (group * full + row, col, plane), strict=True))
         return [grid[axis] - 1 - found[axis] if axis == order.backwards else found[axis] for axis in range(3)]
 
     return position

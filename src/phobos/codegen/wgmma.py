@@ -1,6 +1,6 @@
-"""Products by `wgmma`: a warpgroup multiplies 64 rows at a time, straight from shared memory.
+"""MMAs by `wgmma`: a warpgroup multiplies 64 rows at a time, straight from shared memory.
 
-All the instructions of one product stay in one piece of assembly, and form one group.
+All the instructions of one `pgpu.mma` stay in one piece of assembly, and form one group.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def _descriptors(e: Emitter, value: SSAValue, tiling: Tiling, outer_axis: int) -
 
 
 def _own_registers(e: Emitter, words: Callable[[int, int], list[Value]]) -> Callable[[int, int], list[Value]]:
-    """An operand is read while the product runs, so its zeros of padding must not be those that other code copies."""
+    """An operand is read while the MMA runs, so its zeros of padding must not be those that other code copies."""
 
     def own(word: Value) -> Value:
         return word if word.number is None else run(e.f, "mov.b32", Out("i32"), int(word.number))[0]
@@ -61,7 +61,7 @@ def _own_registers(e: Emitter, words: Callable[[int, int], list[Value]]) -> Call
 
 def multiply_by_wgmma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     points, width, dtype = tiling.layout.offsets(2), tiling.instruction_cols, dtype_of(op.a)
-    sums, starts_at_zero = dict(zip(points, e[op.acc], strict=True)), is_zero(op.acc)
+    accumulators, starts_at_zero = dict(zip(points, e[op.acc], strict=True)), is_zero(op.acc)
     type, step = e[op.acc][0].type, DEPTH_BYTES // dtype.bytes
     blocks = {
         (row, col): [point for more in range(0, width, 8) for point in block_points(row, col + more)]
@@ -71,7 +71,7 @@ def multiply_by_wgmma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     outs = {
         corner: [Out(word) for word in word_types(type, len(block))]
         if starts_at_zero
-        else [Out.tied(word) for word in pack([sums[point] for point in block])]
+        else [Out.tied(word) for word in pack([accumulators[point] for point in block])]
         for corner, block in blocks.items()
     }
     left = _descriptors(e, op.a, tiling, ROW) if is_shared(op.a) else _own_registers(e, left_fragments(e, op.a))
@@ -87,11 +87,13 @@ def multiply_by_wgmma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     if op.promote:  # a block at a time, while the other warpgroup has the tensor cores
         for (row, col), block in blocks.items():
             part, depths = [Out(type) for _ in block], range(0, shape_of(op.a)[COL], step)
-            products = [(name, part, left(row, k), right(col, k), int(k > 0), *options) for k in depths]
+            steps = [(name, part, left(row, k), right(col, k), int(k > 0), *options) for k in depths]
             ending = ("wgmma.commit_group.sync.aligned",), ("wgmma.wait_group.sync.aligned", 0)
-            for point, value in zip(block, run_all(e.f, [*instructions, *products, *ending]), strict=True):
-                (sums[point],) = run(e.f, "add.rn.f32", Out(type), sums[point], value)  # LLVM would sink a plain one
-        return [sums[point] for point in points]
+            for point, value in zip(block, run_all(e.f, [*instructions, *steps, *ending]), strict=True):
+                (accumulators[point],) = run(
+                    e.f, "add.rn.f32", Out(type), accumulators[point], value
+                )  # LLVM would sink a plain one
+        return [accumulators[point] for point in points]
     for k in range(0, shape_of(op.a)[COL], step):
         adds = int(k > 0 or not starts_at_zero)
         instructions += [(name, outs[row, col], left(row, k), right(col, k), adds, *options) for row, col in blocks]
@@ -99,8 +101,8 @@ def multiply_by_wgmma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     if not is_future(op.result):
         instructions.append(("wgmma.wait_group.sync.aligned", 0))
     results = unpack(run_all(e.f, instructions), type)
-    sums = dict(zip((point for block in blocks.values() for point in block), results, strict=True))
-    return [sums[point] for point in points]
+    accumulators = dict(zip((point for block in blocks.values() for point in block), results, strict=True))
+    return [accumulators[point] for point in points]
 
 
 @emits(MmaWaitOp)

@@ -56,7 +56,7 @@ class Kernel:
 
     @property
     def co_resident(self) -> bool:
-        """Whether a launch must have all its CTAs on the card at once."""
+        """Whether a launch must have all its CTAs on the GPU at once."""
         return self.persistent or any(isinstance(op, GridBarrierOp) for op in self.func.walk())
 
     def copy(self) -> Kernel:

@@ -48,7 +48,7 @@ def post_order(roots: Iterable[Node], sources: Callable[[Node], Iterable[Node]])
 @dataclass(frozen=True)
 class Access:
     op: Operation
-    root: SSAValue  # a tensor, scratch or a buffer
+    root: SSAValue  # a tensor, a workspace or a buffer
     reads: bool
     writes: bool
 

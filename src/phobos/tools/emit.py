@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import sys
+from pathlib import Path
 
 from phobos import environment
-from phobos.tools.common import add_source_options
+from phobos.tools.common import add_source_options, spare_sources, write_whole
 
 MATMUL = """\
 @autotune(TILE_M in [64], TILE_N in [64], TILE_K in [16])
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stage", choices=("tile", "gpu"), help=stages)
     layouts = "at the gpu stage, assume nothing about the tensors' strides, alignment or overlap"
     parser.add_argument("--any-layout", action="store_true", help=layouts)
+    parser.add_argument("-o", "--output", metavar="OUT.mlir", help="write it here (default: to standard output)")
     generic = "print the form that `mlir-opt --allow-unregistered-dialect` reads"
     parser.add_argument("--generic", action="store_true", help=generic)
     add_source_options(parser)
@@ -48,10 +50,15 @@ def run(options: argparse.Namespace) -> int:
         return 1
     is_named = options.chip or environment.names_chip()
     if (options.stage or ("gpu" if is_named else "tile")) == "tile":
-        sys.stdout.write(tile_text(kernels, target.name, options.generic))
-        return 0
-    jobs = [(kernel, ahead_of_time(kernel.parameters, target, options.any_layout)) for kernel in kernels]
-    gpu_module, _ = lower_kernels(jobs, target)
-    verify_module(gpu_module)
-    sys.stdout.write(module_text(gpu_module, options.generic, places=True))
+        text = tile_text(kernels, target.name, options.generic)
+    else:
+        jobs = [(kernel, ahead_of_time(kernel.parameters, target, options.any_layout)) for kernel in kernels]
+        gpu_module, _ = lower_kernels(jobs, target)
+        verify_module(gpu_module)
+        text = module_text(gpu_module, options.generic, places=True)
+    if options.output in (None, "-"):
+        sys.stdout.write(text)
+    else:
+        spare_sources(Path(options.output), options)
+        write_whole({Path(options.output): text.encode()})
     return 0
