@@ -21,6 +21,7 @@ LAYERS = [
     {"lower"},
     {"transforms"},
     {"analysis"},
+    {"schedule"},
     {"check"},
     {"ir"},
     {"syntax", "toolkit"},

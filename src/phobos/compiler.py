@@ -11,18 +11,20 @@ from xdsl.dialects.func import FuncOp
 from phobos.analysis.grid import infer_grid
 from phobos.analysis.job import Job
 from phobos.analysis.pressure import note_pressure
+from phobos.analysis.resources import pipelines_may_fit
 from phobos.codegen import translate
 from phobos.codegen.emitter import Untranslatable
 from phobos.codegen.translation import Translation
 from phobos.contract import Contract, Formula
-from phobos.diagnostics import CompileError, DoesNotFit, Remark, Source
+from phobos.diagnostics import CompileError, Remark, Source
 from phobos.ir.gpu.modules import gpu_module
 from phobos.ir.gpu.verify import verify_module
 from phobos.ir.kernel import Kernel
 from phobos.ir.text import parse_module, tile_text
-from phobos.lower.allocation import allocate, leave_tight_budget
+from phobos.lower.allocation import allocate, fits_shared_memory
 from phobos.lower.async_copies import expand_async_copies
 from phobos.lower.barriers import place_barriers
+from phobos.lower.chosen import taken_schedule
 from phobos.lower.costs import note_costs
 from phobos.lower.finish import gpu_function
 from phobos.lower.gather_indices import lay_out_gather_indices
@@ -41,7 +43,8 @@ from phobos.lower.threads import plan_threads
 from phobos.lower.tile_scheduler import choose_tile_order
 from phobos.lower.warp_specialization import specialize_warps
 from phobos.options import Options
-from phobos.target import STATIC_SHARED_BYTES, Target
+from phobos.schedule.heuristics import propose
+from phobos.target import Target
 from phobos.transforms.assumptions import trim_assumptions
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.cleanup import remove_dead
@@ -95,11 +98,13 @@ TRANSFORMS: tuple[Pass, ...] = (
     fold_scales,
     canonicalize,
 )
-LOWERING: tuple[Pass, ...] = (
+# The lowering has three parts. After each of the first two, a schedule that does not fit gives way to the next.
+PIPELINING: tuple[Pass, ...] = (
     plan_quantized,
     select_mma,
     pipeline,
-    leave_tight_budget,
+)
+PLANNING: tuple[Pass, ...] = (
     stream_loads,
     prefetch,
     choose_tile_order,
@@ -111,6 +116,8 @@ LOWERING: tuple[Pass, ...] = (
     plan_scratch,
     plan_threads,
     overlap,
+)
+ALLOCATION: tuple[Pass, ...] = (
     allocate,
     place_barriers,
     note_pressure,
@@ -167,7 +174,7 @@ def lower_kernels(
         job = schedule(kernel, options, target, watch)
         scheduled.append(job)
         expanded = _run(EXPANSION, replace(job, kernel=job.kernel.copy()), watch)
-        functions.append(gpu_function(expanded, kernel, grid))
+        functions.append(gpu_function(expanded, kernel, grid, taken_schedule(job).steps))
         for prepass in job.prepare:
             lower(prepass.kernel, prepass.options, prepass.grid)
 
@@ -177,20 +184,17 @@ def lower_kernels(
 
 
 def schedule(kernel: Kernel, options: Options, target: Target, watch: Watch | None = None) -> Job:
-    """Runs the passes on a copy, in the first budget of shared memory that it fits."""
-    stays_static = options.ahead_of_time and not kernel.dynamic_shared
-    limits = [STATIC_SHARED_BYTES, target.shared_bytes] if stays_static else [target.shared_bytes]
-    job = Job(kernel.copy(), options, target, target.shared_bytes)
+    """Runs the passes on a copy, under the first of the proposed schedules that fits in shared memory."""
+    *preferred, last = propose(kernel, options, target)
+    transformed = Job(kernel.copy(), options, target, preferred[0])
     if watch:
-        watch("check", job)
-    transformed = _run(TRANSFORMS, job, watch)
-    for limit in limits:
-        for lean in (False, True):
-            try:
-                return _run(LOWERING, transformed.with_budget(limit, lean), watch)
-            except DoesNotFit as error:
-                refusal = error
-    raise refusal
+        watch("check", transformed)
+    _run(TRANSFORMS, transformed, watch)
+    for proposal in preferred:
+        job = _run(PIPELINING, transformed.with_schedule(proposal), watch)
+        if pipelines_may_fit(job) and fits_shared_memory(_run(PLANNING, job, watch)):
+            return _run(ALLOCATION, job, watch)
+    return _run((*PIPELINING, *PLANNING, *ALLOCATION), transformed.with_schedule(last), watch)
 
 
 def _run(passes: Sequence[Pass], job: Job, watch: Watch | None) -> Job:

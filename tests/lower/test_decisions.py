@@ -10,6 +10,7 @@ from phobos.ir.editing import find
 from phobos.ir.gpu import marks
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.tile import flags, ops
+from phobos.lower.chosen import taken_schedule
 from phobos.options import Options, TensorClass
 from phobos.syntax import make_source, parse_program
 from phobos.target import find_target
@@ -24,20 +25,24 @@ def scheduled(text, chip="sm_90a", overlaps=(), **constants):
     return schedule(kernel, Options(tensors, frozenset(overlaps)), target)
 
 
+def steps(job):
+    return taken_schedule(job).steps
+
+
 def example(stem, chip="sm_90a", **constants):
     return scheduled((EXAMPLES / f"{stem}.ph").read_text(), chip, **constants)
 
 
 def test_a_product_gets_every_step():
     job = example("gemm_fp16", TILE_N=256, TILE_K=64)
-    assert sorted(job.optional) == ["lookahead", "pairs", "persistent", "tails"]
+    assert sorted(steps(job)) == ["lookahead", "pairs", "persistent", "tails"]
     assert [(ring.spec.engine, ring.spec.stages) for ring in job.pipelines] == [("tma", 4)]
     assert (job.order.group, job.producer_threads, find(job.kernel.func, gpu.BarrierOp)) == (16, 128, [])
 
 
 def test_attention_gets_every_step():
     job = example("flash_attention_fp16", BR=128, BC=128)
-    assert sorted(job.optional) == ["pairs", "persistent", "rotation", "skips", "turns"]
+    assert sorted(steps(job)) == ["pairs", "persistent", "rotation", "skips", "turns"]
     assert {"scores", "reduction"} <= {remark.topic for remark in job.kernel.remarks}
     assert find(job.kernel.func, gpu.BarrierOp) == []
 
@@ -142,16 +147,16 @@ def product(loop, ending="C[m :+ 128, n :+ 128] = acc", chip="sm_90a"):
 )
 def test_other_spellings_of_the_loop_get_its_one_deep_ring(loop):
     job = product(loop)
-    assert "lookahead" in job.optional
+    assert "lookahead" in steps(job)
     assert [(ring.spec.engine, ring.spec.stages) for ring in job.pipelines] == [("tma", 6)]
     assert find(job.kernel.func, gpu.BarrierOp) == []
 
 
 def test_offsets_that_are_known_only_at_run_time_get_an_aligned_version():
     loop = "for k in range(at, K, 64) { STEP }"
-    assert {"versions", "lookahead"} <= set(product(loop).optional)
-    assert "versions" not in product(loop.replace("at,", "8 * at,")).optional
-    assert "versions" not in product(loop.replace("at,", "ctx.block.z,")).optional
+    assert {"versions", "lookahead"} <= set(steps(product(loop)))
+    assert "versions" not in steps(product(loop.replace("at,", "8 * at,")))
+    assert "versions" not in steps(product(loop.replace("at,", "ctx.block.z,")))
 
 
 def test_a_loop_that_data_ends_keeps_its_alignment():

@@ -18,11 +18,8 @@ from phobos.ir.tile import flags
 from phobos.ir.types import Memory, MemoryType
 from phobos.ir.walking import enclosing
 from phobos.options import Options, TensorClass
-from phobos.target import REGISTERS_PER_SM, STATIC_SHARED_BYTES, Target
-
-MOST_CONSUMER_REGISTERS = 232
-LEAST_PRODUCER_REGISTERS = 32
-GATHERING_REGISTERS = 64  # a producer that copies by `cp.async` holds an address for each of its rows
+from phobos.schedule import Schedule
+from phobos.target import STATIC_SHARED_BYTES, Target
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,7 @@ class Prepass:
     kernel: Kernel
     options: Options
     grid: list[Formula]
+    step: str  # the optional step that made it
 
 
 @dataclass
@@ -50,22 +48,19 @@ class Job:
     kernel: Kernel
     options: Options
     target: Target
-    shared_limit_bytes: int
-    lean: bool = False  # shared memory is short: leave out whatever trades it for speed
+    schedule: Schedule
 
     producer_threads: int = 0
     order: TileOrder = field(default_factory=TileOrder)
     shared_bytes: int = 0
     scratch: list[Scratch] = field(default_factory=list)  # the kernel's last parameters
     prepare: list[Prepass] = field(default_factory=list)
-    optional: list[str] = field(default_factory=list)
     _remarked: set[Remark] = field(default_factory=set)
 
-    def with_budget(self, shared_limit_bytes: int, lean: bool) -> Job:
+    def with_schedule(self, schedule: Schedule) -> Job:
         """A copy of a job that has not been lowered."""
-        copy = Job(self.kernel.copy(), self.options, self.target, shared_limit_bytes, lean)
-        copy.scratch, copy.prepare, copy.optional = list(self.scratch), list(self.prepare), list(self.optional)
-        return copy
+        workspaces, prepasses = list(self.scratch), list(self.prepare)
+        return Job(self.kernel.copy(), self.options, self.target, schedule, scratch=workspaces, prepare=prepasses)
 
     @property
     def pipelines(self) -> list[PipelineOp]:
@@ -93,22 +88,6 @@ class Job:
     def effects(self) -> Effects:
         return Effects(self.kernel, self.options)
 
-    def launch_registers(self, extra_threads: int = 0) -> int:
-        """The most registers that each thread can start with."""
-        # Each quarter of an SM has its own register file, so warps count in fours.
-        threads = -(-(self.kernel.threads + extra_threads) // 128) * 128 * (self.kernel.min_blocks or 1)
-        return min(255, self.kernel.max_registers or 255, REGISTERS_PER_SM // threads // 8 * 8)
-
-    @property
-    def consumer_registers(self) -> int:
-        """The most that each of the kernel's own threads can have, once a producer warpgroup has given up its own."""
-        first, threads = self.launch_registers(self.producer_threads), self.kernel.threads
-        if self.producer_threads < 128:
-            return first
-        kept = GATHERING_REGISTERS if self.has_async_producer else LEAST_PRODUCER_REGISTERS
-        pool = first * (threads + 128) - 128 * kept
-        return max(first, min(MOST_CONSUMER_REGISTERS, pool // threads // 8 * 8))
-
     def add_tensor(self, parameter: Parameter, facts: TensorClass) -> SSAValue:
         assert parameter.shape
         kernel = self.kernel
@@ -119,14 +98,6 @@ class Job:
         kernel.parameters += (parameter,)
         self.options = replace(self.options, tensors={**self.options.tensors, parameter.name: facts})
         return tensor
-
-    def takes(self, step: str) -> bool:
-        """Whether to take an optional step, which the contract then lists."""
-        if step in self.options.declined:
-            return False
-        if step not in self.optional:
-            self.optional.append(step)
-        return True
 
     def remark(
         self,

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from xdsl.ir import Block, Operation, SSAValue
 
 from phobos.analysis.job import Job
+from phobos.analysis.resources import registers
 from phobos.diagnostics import Remark, Span
 from phobos.ir.editing import Loop
 from phobos.ir.gpu import ops as gpu
@@ -54,7 +55,7 @@ def _crowds(block: Block, after: frozenset[SSAValue]) -> list[tuple[int, Operati
 
 def note_pressure(job: Job) -> None:
     held, op = max(_crowds(job.kernel.body, frozenset()), key=lambda pair: pair[0], default=(0, None))
-    limit = job.consumer_registers
+    limit = registers(job).consumer
     if held > limit:
         message = f"`{job.kernel.name}` spills registers: its tiles take {held} of a thread's {limit} here"
         job.remark(op, "registers", message, "warning", SPILL_CURE)

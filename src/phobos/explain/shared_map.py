@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from phobos.analysis.buffers import LiveBuffer, buffers_of
 from phobos.analysis.job import Job
 from phobos.explain.facts import count, listed, memory_name, tile_name
 from phobos.ir.editing import find
@@ -13,7 +14,6 @@ from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.types import memory_of
-from phobos.lower.allocation import LiveBuffer, buffers_of
 
 
 @dataclass(frozen=True)

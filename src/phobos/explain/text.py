@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from phobos.analysis.resources import registers
 from phobos.explain.facts import Fact, count, listed
 from phobos.explain.listings import Code
 from phobos.explain.pictures import Picture
@@ -45,8 +46,8 @@ def summary(report: Report) -> list[tuple[str, str]]:
     rows = [("compiled", assumed), ("threads", threads)]
     if used and fit:
         spills = f"spills {used.spill_store_bytes} bytes" if used.spill_store_bytes else "no spills"
-        traded = job.consumer_registers > job.launch_registers(job.producer_threads)
-        more = f", and up to {job.consumer_registers} once the producer gives up its own" * traded
+        budget = registers(job)
+        more = f", and up to {budget.consumer} once the producer gives up its own" if budget.are_traded else ""
         rows.append(("registers", f"{used.registers} in each thread{more}; {spills}"))
         warps = f"{fit.warps} of {fit.most_warps} warps"
         rows.append(("occupancy", f"{count(fit.ctas, 'CTA')} on an SM, {warps}, limited by {listed(fit.limited_by)}"))

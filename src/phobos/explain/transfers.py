@@ -77,7 +77,9 @@ def ring_facts(kernel: Scheduled, op: ConsumerWaitOp) -> Iterator[Fact]:
     at = fetches[0] if fetches else op
     yield kernel.fact(at, "ring", message, engine=ring.engine, depth=ring.stages, stage_bytes=ring.stage_bytes)
     if ring.in_loop and ring.stages == 1 and not kernel.job.kernel.pipeline_depth:
-        cure = "use smaller tiles" + ", or add `@dynshared`" * (kernel.job.shared_limit_bytes == STATIC_SHARED_BYTES)
+        cure = "use smaller tiles" + ", or add `@dynshared`" * (
+            kernel.job.schedule.shared_limit_bytes == STATIC_SHARED_BYTES
+        )
         yield kernel.declined(at, "ring", "no copy runs ahead: only one stage fits", cure)
     if ring.engine != "tma":
         yield kernel.fact(at, "barrier", "a barrier in each turn, because one stage must be full and the last free")

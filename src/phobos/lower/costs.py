@@ -14,7 +14,7 @@ def note_costs(job: Job) -> None:
         message = f"`{kernel.name}` does not fit in 48 KB, so its shared memory is dynamic"
         job.remark(None, "memory", message, "note", f"launch it with {job.shared_bytes} bytes, as the contract says")
     is_shallow = any(one.spec.in_loop and one.spec.stages < 3 for one in job.pipelines) and not kernel.pipeline_depth
-    if job.shared_limit_bytes == STATIC_SHARED_BYTES and (job.lean or is_shallow):
+    if job.schedule.shared_limit_bytes == STATIC_SHARED_BYTES and (job.schedule.least_stages == 1 or is_shallow):
         cure = f"`@dynshared` lets it use the {job.target.shared_bytes // KB} KB of {job.target.name}"
         job.remark(None, "memory", f"48 KB of shared memory leaves `{kernel.name}` little to prefetch", "note", cure)
     for parameter in kernel.parameters:

@@ -15,7 +15,7 @@ from phobos.ir.gpu.entry import Entry
 from phobos.ir.kernel import Kernel, location_of, span_of
 
 
-def gpu_function(job: Job, written: Kernel, grid: Sequence[Formula] | None) -> FuncOp:
+def gpu_function(job: Job, written: Kernel, grid: Sequence[Formula] | None, optional: tuple[str, ...]) -> FuncOp:
     """The job's function, with its `pgpu.entry`. `written` and `grid` are of the kernel as its author wrote it."""
     kernel, options = job.kernel, job.options
     names = tuple(parameter.name for parameter in kernel.parameters)
@@ -41,7 +41,7 @@ def gpu_function(job: Job, written: Kernel, grid: Sequence[Formula] | None) -> F
         workspaces=tuple(job.scratch),
         prepasses=tuple(prepass.kernel.name for prepass in job.prepare),
         constants=kernel.constants,
-        optional=tuple(job.optional),
+        optional=optional,
     )
     marks.ENTRY.set(kernel.func, entry)
     # An op with no place of its own has that of the op before it, as it does when the IR is parsed.

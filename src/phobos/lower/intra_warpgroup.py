@@ -16,6 +16,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.job import Job
+from phobos.analysis.resources import registers
 from phobos.ir.builder import Builder
 from phobos.ir.editing import (
     ancestor_in,
@@ -31,8 +32,6 @@ from phobos.ir.gpu.pipelines import ConsumerReleaseOp, PipelinedLoadOp
 from phobos.ir.tile import ops
 from phobos.ir.types import is_shared, is_tile
 from phobos.lower.waits import held_registers, ping_pong, remaining_iterations, wait_for_mmas
-
-SPARE_REGISTERS = 28  # for addresses, counters and row statistics
 
 
 def tail_of(job: Job, loop: scf.ForOp, dots: list[ops.DotOp]) -> list[Operation] | None:
@@ -66,7 +65,7 @@ def tail_of(job: Job, loop: scf.ForOp, dots: list[ops.DotOp]) -> list[Operation]
     lefts = closure([dot.a for dot in dots[:-1]])
     if any(defined_in(loop, value) for value in lefts if is_tile(value) and not is_shared(value)):
         return None
-    if sum(map(held_registers, (dots[0].result, last.a, last.result))) + SPARE_REGISTERS > job.consumer_registers:
+    if sum(map(held_registers, (dots[0].result, last.a, last.result))) > registers(job).for_loop_tiles:
         message = "the loop is not rotated: there are too few registers"
         job.remark(last, "overlap", message, "declined", "take fewer columns in each turn")
         return None

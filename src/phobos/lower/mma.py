@@ -11,6 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from phobos.analysis.access import VECTOR_BYTES, contiguous_axis
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
+from phobos.analysis.resources import registers
 from phobos.dtypes import F32
 from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import after_definition, find, flows, in_loop, is_zero, operands_if, users
@@ -119,8 +120,7 @@ def _choose_tiling(job: Job, dot: ops.DotOp, majors: list[int], by_rows: bool) -
             rows, cols, job.warps, run if majors[0] == ROW else 1, run if majors[1] == COL else 1, by_rows
         )
     if job.target.wgmma:
-        # ptxas refuses an instruction whose accumulator does not fit the registers that a thread starts with.
-        spare = job.launch_registers(extra_threads=128) - 32
+        spare = registers(job, producer_threads=128).for_one_mma
         widest = min(256, spare * 64 // dtype_of(dot.acc).bits // 64 * 64)
         if _promotes(job, dot):  # one instruction's result must fit beside the accumulator
             widest = min(widest, 128)

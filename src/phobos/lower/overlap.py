@@ -33,9 +33,9 @@ def overlap(job: Job) -> None:
 
 
 def _overlap_in(job: Job, loop: scf.ForOp, dots: list[ops.DotOp]) -> None:
-    has_two_stages = not job.lean and job.kernel.pipeline_depth != 1
+    has_two_stages = job.kernel.pipeline_depth != 1
     if only_accumulates(loop):
-        if has_two_stages and job.takes("lookahead"):
+        if has_two_stages and job.schedule.mmas_in_flight:
             job.remark(dots[0], "overlap", "each turn's product starts before the last one has finished")
             keep_mmas_in_flight(loop)
         return
@@ -50,14 +50,14 @@ def _overlap_in(job: Job, loop: scf.ForOp, dots: list[ops.DotOp]) -> None:
     can_take_turns = (
         job.warps >= 8 and has_two_stages and (is_chain or (not waits_itself and find(loop, ConsumerWaitOp)))
     )
-    takes_turns = bool(can_take_turns) and job.takes("turns")
+    takes_turns = bool(can_take_turns) and job.schedule.ping_pong
     if takes_turns:
         # Whoever has the turn waits for the next stage, while the others may still hold the last.
         for release in find(loop, ConsumerReleaseOp):
             pipeline_of(release).needs_stages(2)
         job.remark(loop, "overlap", "warpgroups take turns at the tensor cores")
     tail = tail_of(job, loop, dots) if is_chain else None
-    if tail and job.takes("rotation"):
+    if tail and job.schedule.intra_warpgroup_overlap:
         job.remark(dots[-1], "overlap", "this product runs under the arithmetic of the next turn")
         Rotation(loop, dots, tail, takes_turns).apply()
     elif takes_turns and is_chain:

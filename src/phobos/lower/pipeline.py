@@ -14,6 +14,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from phobos.analysis.access import VECTOR_BYTES, class_of, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
+from phobos.analysis.resources import LEAST_SPECIALIZED_REGISTERS, MOST_CONSUMER_REGISTERS, registers
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import (
@@ -171,7 +172,8 @@ def _why_not_tma(job: Job, bounds: Bounds, load: ops.LoadOp, share: LocalAllocOp
             "the kernel may write to the tensor, or waits for other CTAs",
             "write to another tensor, and wait in another kernel",
         )
-    if job.kernel.threads + 32 > MAX_THREADS or job.launch_registers(32) < 40:
+    has_registers = registers(job, producer_threads=32).at_launch >= LEAST_SPECIALIZED_REGISTERS
+    if job.kernel.threads + 32 > MAX_THREADS or not has_registers:
         return Obstacle("there is no room for a producer warp", "launch fewer threads, or allow them more registers")
     return None
 
@@ -191,7 +193,7 @@ def _why_not_gathered(job: Job, load: ops.LoadOp, share: LocalAllocOp) -> Obstac
                 "its positions depend on what the kernel computes", "read the ids from a tensor that is only read"
             )
     declined = Obstacle("the tuner left its copies to the kernel's own threads", "take `gathering` out of `declined`")
-    return None if job.takes("gathering") else declined
+    return None if job.schedule.producer_gathers else declined
 
 
 def picked_ids(job: Job) -> dict[SSAValue, None]:
@@ -219,7 +221,7 @@ def _producer_threads(job: Job) -> int:
     kernel = job.kernel
     if job.has_async_producer:
         return 128
-    is_short = job.launch_registers(128) < 232 and not kernel.max_registers
+    is_short = registers(job, producer_threads=128).at_launch < MOST_CONSUMER_REGISTERS and not kernel.max_registers
     return 128 if kernel.threads % 128 == 0 and kernel.threads + 128 <= MAX_THREADS and is_short else 32
 
 

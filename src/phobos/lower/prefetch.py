@@ -14,6 +14,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
+from phobos.analysis.resources import registers
 from phobos.diagnostics import CompileError
 from phobos.ir.builder import Builder
 from phobos.ir.editing import (
@@ -96,7 +97,7 @@ def _choose(job: Job, loop: Loop) -> tuple[list[ops.LoadOp], str]:
         return [], "this loop's turns cannot be counted in advance"
     chosen: list[ops.LoadOp] = []
     reason = "this loop loads no slice of a tensor in every turn"
-    spare_bytes = job.launch_registers(job.producer_threads) // 3 * 4 * job.kernel.threads
+    spare_bytes = registers(job).for_prefetching * 4 * job.kernel.threads
     for_ids = backward_slice(loop, [pick.ids for pick in find(loop, ops.PickOp)])  # these run ahead with what they pick
     is_written, has_product = cache(partial(job.effects.written_in, loop)), bool(find(loop, ops.DotOp))
     for load in loop.body.block.ops:

@@ -18,6 +18,7 @@ from xdsl.ir import BlockArgument, SSAValue
 from phobos.analysis.access import VECTOR_BYTES, class_of
 from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
+from phobos.analysis.resources import shared_bytes_for_staging
 from phobos.dtypes import F32, I8
 from phobos.ir import editing
 from phobos.ir.builder import Builder, constant_of
@@ -34,7 +35,6 @@ from phobos.layout.mma import fragments
 from phobos.layout.registers import COL, ROW, Layout, Mode
 from phobos.layout.shared import SharedLayout
 from phobos.quant.decoder import RUN, Decoder
-from phobos.target import KB
 
 MOST_STREAMED_ROWS = 4
 MOST_HELD_WORDS = 28  # that a thread loads a step ahead
@@ -111,7 +111,7 @@ def _plan_product(job: Job, op: ScaledDotOp) -> None:
     else:
         blocks = constant_of(op.blocks)
         runs = 32 if blocks is None else max(1, int(blocks)) * op.decoder.format.block_weights // RUN
-        layout = _staged_layout(rows, cols, job.warps, 1 if job.lean else runs)
+        layout = _staged_layout(rows, cols, job.warps, runs if job.schedule.deep_quantized_stages else 1)
         _share_the_sm(job, op, layout)
         stage = _choose_stage(job, op, layout, runs)
         job.remark(op, "product", f"mma on quants that are staged in shared memory, {stage}")
@@ -166,20 +166,15 @@ def _side(job: Job, quants: SSAValue, lines: int, decoder: Decoder) -> Side:
     is_plain = decoder is ACTIVATIONS and marks.LINE_ACCESS.of(quants.owner).vector_bytes == VECTOR_BYTES
     can_copy = job.target.cp_async and memory_of(quants.owner.memory).space == "global" and job.kernel.pipeline != "off"
     is_scale_apart = decoder.block_bytes < decoder.format.block_bytes
-    return Side(lines, decoder.format.name, is_scale_apart, is_plain and can_copy and not job.lean)
-
-
-def _room_bytes(job: Job) -> int:
-    """This CTA's share of an SM's shared memory, less the program's own buffers."""
-    ctas = job.kernel.min_blocks or max(1, SM_THREADS // 2 // job.kernel.threads)
-    buffers = [memory_of(op.result) for op in find(job.kernel.func, ops.AllocOp)]
-    taken = sum(math.prod(map(int, buffer.shape)) * buffer.dtype.bytes for buffer in buffers)
-    return min(job.target.shared_bytes // ctas - KB, job.shared_limit_bytes - taken)
+    return Side(
+        lines, decoder.format.name, is_scale_apart, is_plain and can_copy and job.schedule.deep_quantized_stages
+    )
 
 
 def _choose_stage(job: Job, op: ScaledDotOp, layout: Layout, runs: int) -> QuantizedStage:
     """The longest step that registers and shared memory allow, in two copies if they fit. A third gains nothing."""
-    room = 0 if job.lean else _room_bytes(job)
+    ctas = job.kernel.min_blocks or max(1, SM_THREADS // 2 // job.kernel.threads)
+    room = shared_bytes_for_staging(job, ctas) if job.schedule.deep_quantized_stages else 0
     weights = _side(job, op.lines[2], layout.extent(COL), op.decoder)
     sides = weights, _side(job, op.lines[0], layout.extent(ROW), ACTIVATIONS)
     stage = QuantizedStage(sides, max(layout.extent(PART), op.decoder.unit_weights // RUN))

@@ -60,7 +60,7 @@ def set_staging(job: Job, store: ops.StoreOp, staging: Staging) -> None:
 def _plan_exchange(job: Job, op: ConvertLayoutOp) -> Exchange:
     source, target = layout_of(op.source), layout_of(op.result)
     shape, element_bytes = list(shape_of(op.source)), dtype_of(op.source).bytes
-    total, most = math.prod(shape) * element_bytes, 0 if job.lean else ROUND_BYTES
+    total, most = math.prod(shape) * element_bytes, ROUND_BYTES if job.schedule.wide_conversions else 0
 
     def length(axis: int) -> int:
         periods = (max(one.thread_period(axis), one.run(axis)) for one in (source, target))
@@ -94,7 +94,7 @@ def _plan_partials(job: Job, op: ops.ReduceOp | ops.CumsumOp | JoinSumsOp) -> No
 def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None:
     layout, width, shape = layout_of(store.value), width_of(job, bounds, store), shape_of(store.value)
     element_bytes = dtype_of(store.value).bytes
-    if job.lean or len(shape) > 2 or not is_fragments(layout):
+    if not job.schedule.staged_stores or len(shape) > 2 or not is_fragments(layout):
         return None
     if width.axis != COL or memory_of(store.memory).space != "global":
         return None

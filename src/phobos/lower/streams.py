@@ -11,6 +11,7 @@ from xdsl.ir import BlockArgument, Operation
 from phobos.analysis.access import width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
+from phobos.analysis.resources import least_pipeline_bytes, shared_bytes_for_pipelines
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder
 from phobos.ir.editing import (
@@ -37,18 +38,13 @@ from phobos.layout.shared import SharedLayout
 from phobos.lower.pipeline import picked_ids, why_not_boxed
 
 MOST_PIECES = 4
-OTHER_BYTES = 33 * 1024  # about what else the epilogue needs
-
-
-def _room_bytes(job: Job) -> int:
-    return job.shared_limit_bytes // (job.kernel.min_blocks or 1) - OTHER_BYTES
 
 
 def stream_loads(job: Job) -> None:
     """In a loop that has a TMA ring, gives each other load a ring of its own, as long as two stages of all fit."""
     bounds = Bounds(job.kernel, job.options)
     blocks = [op.parent for op in find(job.kernel.func, ConsumerWaitOp) if pipeline_of(op).by_tma]
-    if job.lean or job.has_async_producer:
+    if not job.schedule.stream_loop_loads or job.has_async_producer:
         return
     for load in find(job.kernel.func, ops.LoadOp):
         if load.parent not in blocks or not in_loop(load) or not isinstance(load.memory, BlockArgument):
@@ -58,10 +54,8 @@ def stream_loads(job: Job) -> None:
         buffer = _buffer_for(load)
         boxes = boxes_of(shape_of(load.result), buffer)
         stages = Stages("tma", round_up(buffer.bytes, buffer.alignment_bytes))
-        depth = job.kernel.pipeline_depth or 2
-        together = [*(pipeline.spec for pipeline in job.pipelines), stages]
-        fits = sum(one.stage_bytes * (depth if one.in_loop else 1) for one in together) <= _room_bytes(job)
-        if boxes and fits and job.takes("streams"):
+        fits = least_pipeline_bytes(job, [stages]) <= shared_bytes_for_pipelines(job)
+        if boxes and fits:
             assert load.parent
             readers = [ancestor_in(load.parent, user) for user in users(load.result)]
             move_before(load, min(readers, key=positions(load.parent).__getitem__))
@@ -75,11 +69,11 @@ def stream_epilogue_loads(job: Job) -> None:
     A tile that is larger than a stage is cut into pieces, which take one stage each. That needs its layout.
     """
     rings = [ring for ring in job.pipelines if ring.by_tma and ring.spec.in_loop and not ring.spec.async_copies]
-    if job.lean or not rings:
+    if not job.schedule.stream_epilogue_loads or not rings:
         return
     bounds = Bounds(job.kernel, job.options)
     held_bytes = sum(ring.spec.stage_bytes for ring in job.pipelines if not ring.spec.in_loop)
-    fitting = (_room_bytes(job) - held_bytes) // sum(ring.spec.stage_bytes for ring in rings)
+    fitting = (shared_bytes_for_pipelines(job) - held_bytes) // sum(ring.spec.stage_bytes for ring in rings)
     for acquire in find(job.kernel.func, ConsumerWaitOp):
         ring, loop = pipeline_of(acquire), acquire.parent_op()
         if ring not in rings or not isinstance(loop, scf.ForOp):
@@ -90,7 +84,7 @@ def stream_epilogue_loads(job: Job) -> None:
             for load in [op for op in beside if isinstance(op, ops.LoadOp)]:
                 pieces = _cut(load, ring) if _can_travel(job, bounds, load) else None
                 count = len(pieces.shapes(shape_of(load.result))) if pieces else 0
-                if pieces and used + count <= most and job.takes("tails"):
+                if pieces and used + count <= most:
                     used += count
                     ring.needs_stages(used)
                     job.remark(load, "pipeline", f"copied ahead by TMA, in {count} of the loop's stages")

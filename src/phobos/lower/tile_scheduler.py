@@ -40,7 +40,7 @@ def choose_tile_order(job: Job) -> None:
     fetches = [op for op in find(func, PipelinedLoadOp) if pipeline_of(op).by_tma]
     # On FMA units the copies' head start is worth less than the registers that the outer loop takes.
     gains = bool(fetches) and any(dot.wants_tensor_cores for dot in dots)
-    persistent = gains and job.target.persistent_grid and job.takes("persistent")
+    persistent = gains and job.target.persistent_grid and job.schedule.persistent
     if persistent:
         job.remark(None, "order", "CTAs are persistent, so one tile's copies overlap the epilogue of the last")
 
@@ -51,11 +51,18 @@ def choose_tile_order(job: Job) -> None:
     reused = sorted((axis for axis in used if reused_bytes[axis]), key=lambda axis: (-reused_bytes[axis], axis))
     if reused and reused[0] in steering:
         along, growth = reused[0], _growth(job, loops, reused[0])
-        if growth and job.takes("sorting"):
+        if growth and job.schedule.longest_first:
             # The longest go first, of as many neighbours as L2 can serve together.
             first, third = sorted((axis for axis in range(3) if axis != along), key=lambda axis: axis not in used)
             width, backwards = max(2, BAND_STEP_BYTES // reused_bytes[along]), along if growth > 0 else None
-            job.order = TileOrder((first, along, third), width, persistent=persistent, uneven=True, backwards=backwards)
+            job.order = TileOrder(
+                (first, along, third),
+                width,
+                persistent=persistent,
+                uneven=True,
+                backwards=backwards,
+                longest_first=True,
+            )
             job.remark(None, "order", f"CTAs differ in length along {'xyz'[along]}, so the longest start first")
             return
         reused = []  # the author's order stands
@@ -122,7 +129,7 @@ def _pair(job: Job, fetches: list[PipelinedLoadOp], axis: int) -> bool:
         if (boxes := boxes_of(shape_of(op.result), shared_layout_of(op.result))) and boxes.halved()
     }
     on_wgmma = all(marks.TILING.of(dot).atom == "wgmma" for dot in find(job.kernel.func, ops.DotOp))
-    if not shared or not on_wgmma or not job.target.clusters or not job.takes("pairs"):
+    if not shared or not on_wgmma or not job.target.clusters or not job.schedule.cluster_multicast:
         return False
     for op in shared:
         op.multicast = UnitAttr()

@@ -24,6 +24,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from phobos.analysis.job import Job
+from phobos.analysis.resources import registers
 from phobos.dtypes import BOOL, I32
 from phobos.ir.builder import Builder, flag, integer, integers
 from phobos.ir.editing import find, replace, users
@@ -84,20 +85,11 @@ def _move(builder: Builder, ops: Sequence[Operation]) -> None:
         builder.insert(op)
 
 
-def _register_trade(job: Job) -> tuple[int, int] | None:
-    """What each consumer and each producer thread is to have. `setmaxnreg` only deals out what the launch gave."""
-    threads, more = job.kernel.threads, job.consumer_registers
-    if more <= job.launch_registers(job.producer_threads):
-        return None
-    pool = job.launch_registers(128) * (threads + 128)
-    return more, (pool - more * threads) // 128 // 8 * 8
-
-
 def _build_consumer(job: Job, builder: Builder, work: Sequence[Operation]) -> None:
     has_ping_pong = bool(find(job.kernel.func, gpu.PingPongOp))
     has_tma_store = bool(find(job.kernel.func, gpu.TmaStoreOp))
-    if trade := _register_trade(job):
-        builder.make(gpu.SetRegistersOp, direction=StringAttr("inc"), count=integer(trade[0]))
+    if (budget := registers(job)).are_traded:
+        builder.make(gpu.SetRegistersOp, direction=StringAttr("inc"), count=integer(budget.consumer))
     if has_ping_pong:  # the last warpgroup passes to the first, which starts the game
         with _in_warps(builder, "ge", job.warps - 4):
             builder.make(gpu.PingPongOp, action=StringAttr("pass"))
@@ -164,8 +156,8 @@ class _Producer:
         self.ops.update(value.owner for value in self.values if isinstance(value.owner, Operation))
 
     def build(self, builder: Builder, work: Sequence[Operation]) -> None:
-        if trade := _register_trade(self.job):
-            builder.make(gpu.SetRegistersOp, direction=StringAttr("dec"), count=integer(trade[1]))
+        if (budget := registers(self.job)).are_traded:
+            builder.make(gpu.SetRegistersOp, direction=StringAttr("dec"), count=integer(budget.producer))
         if self.job.has_async_producer:  # then all its threads copy
             self._run_tiles(builder, work)
             builder.make(AsyncWaitOp)

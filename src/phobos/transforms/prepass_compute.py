@@ -26,7 +26,7 @@ from phobos.transforms.prepasses import prepass, serves_many_rows
 
 
 def compute_in_prepass(job: Job) -> None:
-    if not job.target.prepasses or job.options.ahead_of_time:
+    if not job.target.prepasses or not job.schedule.precompute_operands or job.options.ahead_of_time:
         return
     for number, dot in enumerate(find(job.kernel.func, ops.DotOp)):
         loop = dot.parent_op()
@@ -34,7 +34,7 @@ def compute_in_prepass(job: Job) -> None:
             continue
         field, turns = _only_block_field(job, loop, dot.b), _turns(job, loop)
         is_whole_lines = all(size % 8 == 0 for size in shape_of(dot.b))
-        if field and turns and is_whole_lines and serves_many_rows(dot, 1) and job.takes("precomputing"):
+        if field and turns and is_whole_lines and serves_many_rows(dot, 1):
             job.remark(dot, "restage", "a launch before the kernel computes the right operand once")
             _redirect(job, f"operand.{number}", loop, dot, field, turns)
             clean_up(job)
@@ -92,7 +92,7 @@ def _redirect(job: Job, name: str, loop: scf.ForOp, dot: ops.DotOp, field: str, 
     def offsets(builder: Builder, turn: SSAValue, block: SSAValue) -> list[SSAValue]:
         return [times(builder, turn, depth), times(builder, block, width)][::order]
 
-    with prepass(job, name, kernel.parameters, [["mul", turns, blocks], 1, 1]) as (first, args):
+    with prepass(job, "precomputing", name, kernel.parameters, [["mul", turns, blocks], 1, 1]) as (first, args):
         count = first.elementwise("div", first.extent(f"{name}.depth", index), first.constant(depth, index))
         block, turn = (first.elementwise(fn, first.context("block.x", index), count) for fn in ("div", "rem"))
         steps = backward_slice(kernel.func, [dot.b])

@@ -31,7 +31,7 @@ DECODED_ROWS, DECODED_UNITS = 8, 32  # by one CTA of the first launch
 
 
 def decode_in_prepass(job: Job) -> None:
-    if not job.target.prepasses or not find(job.kernel.func, DequantOp):
+    if not job.target.prepasses or not job.schedule.predecode_operands or not find(job.kernel.func, DequantOp):
         return
     copies: dict[str, SSAValue] = {}
     operands = [(dot, position) for dot in find(job.kernel.func, ops.DotOp) for position in (0, 1)]
@@ -58,7 +58,7 @@ def _redirect(job: Job, dot: ops.DotOp, position: int, copies: dict[str, SSAValu
     )
     if not (is_reread(job, load) and is_on_blocks and len(load.offsets) == 2 and job.effects.read_only(load.memory)):
         return False
-    if not serves_many_rows(dot, position) or not job.takes("decoding"):
+    if not serves_many_rows(dot, position):
         return False
     name = f"{job.kernel.parameters[load.memory.index].name}.{format.name}.{dtype}"
     if name not in copies:
@@ -80,7 +80,7 @@ def _add_copy(job: Job, tensor: BlockArgument, name: str, decoder: Decoder, dtyp
     job.scratch.append({"name": name, "dtype": dtype.name, "shape": [rows, cols], "strides": [cols, 1]})
     decoded = job.add_tensor(copy, TensorClass(1, 16, 16, 8, mappable=True))
     grid: list[Formula] = [["cdiv", rows, DECODED_ROWS], ["cdiv", cols, DECODED_UNITS * decoder.unit_weights], 1]
-    with prepass(job, name, (source, copy), grid) as (builder, pair):
+    with prepass(job, "decoding", name, (source, copy), grid) as (builder, pair):
         _decode_tile(builder, pair, decoder, job.kernel.index)
     return decoded
 

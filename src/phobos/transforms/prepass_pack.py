@@ -41,13 +41,13 @@ class _Copy:
 
 
 def pack_in_prepass(job: Job) -> None:
-    if not job.target.prepasses:
+    if not job.target.prepasses or not job.schedule.prepack_operands:
         return
     copies: dict[_Copy, SSAValue] = {}
     for dot in find(job.kernel.func, ops.DotOp):
         for position in (0, 1):
             load = (operands_if(dot.operands[position], "convert") or [dot.operands[position]])[0].owner
-            if isinstance(load, ops.LoadOp) and (copy := _wanted(job, dot, position, load)) and job.takes("rounding"):
+            if isinstance(load, ops.LoadOp) and (copy := _wanted(job, dot, position, load)):
                 if copy not in copies:
                     copies[copy] = _add_copy(job, copy)
                 new = Builder.before(load).insert(load.clone({load.memory: copies[copy]}))
@@ -106,7 +106,7 @@ def _add_copy(job: Job, copy: _Copy) -> SSAValue:
     count: Formula = 1
     for axis, length in lengths.items():
         count = ["mul", count, ["cdiv", sizes[axis], length]]
-    with prepass(job, f"{source.name}_to_{suffix}", (source, scratch), [count, 1, 1]) as (builder, pair):
+    with prepass(job, "rounding", f"{source.name}_to_{suffix}", (source, scratch), [count, 1, 1]) as (builder, pair):
         _copy_tile(builder, pair, lengths, kernel.index, copy.tf32)
     return tensor
 

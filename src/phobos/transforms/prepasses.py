@@ -33,7 +33,7 @@ def serves_many_rows(dot: ops.DotOp, position: int) -> bool:
 
 @contextmanager
 def prepass(
-    job: Job, suffix: str, parameters: Sequence[Parameter], grid: list[Formula]
+    job: Job, step: str, suffix: str, parameters: Sequence[Parameter], grid: list[Formula]
 ) -> Iterator[tuple[Builder, Sequence[SSAValue]]]:
     """Gives a builder for the body of a kernel that runs first, and its arguments, which are some of this kernel's."""
     kernel, name = job.kernel, f"{job.kernel.name}__{suffix.replace('.', '_')}"
@@ -46,4 +46,4 @@ def prepass(
     builder.insert(ReturnOp())
     func = FuncOp(name, (types, []), Region(body))
     first = Kernel(name, kernel.span, func, tuple(parameters), kernel.index_bits, aligned=kernel.aligned)
-    job.prepare.append(Prepass(first, Options(job.options.tensors), grid))
+    job.prepare.append(Prepass(first, Options(job.options.tensors), grid, step))

@@ -77,7 +77,7 @@ def _skip_rescaling(job: Job, dot: ops.DotOp) -> None:
     """An online softmax scales its sums by `exp(old - new)`, which is 1 in most turns."""
     for factor in operands_if(dot.acc, "mul"):
         is_exponential = any(operands_if(value, "exp") for value in [factor, *inputs(factor)])
-        if is_exponential and shape_of(factor)[-1:] == (1,) and job.takes("skips"):
+        if is_exponential and shape_of(factor)[-1:] == (1,) and job.schedule.conditional_rescale:
             assert isinstance(dot.acc.owner, Operation)
             flags.USUALLY_BY_ONE.set(dot.acc.owner)
             job.remark(dot, "scores", "a warp leaves its sums alone when all of its rows are scaled by 1")

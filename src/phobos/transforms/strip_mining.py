@@ -14,6 +14,7 @@ from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
+from phobos.analysis.resources import registers
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, in_loop, replace
@@ -33,7 +34,8 @@ Part = tuple[SSAValue, int]  # a tile, and the axis along which it is cut
 def strip_mine(job: Job) -> None:
     func, swept = job.kernel.func, False
     largest = max((_elements(value) for op in func.walk() for value in op.operands if is_tile(value)), default=0)
-    kinds = ops.DotOp if largest <= _most_held(job) else Operation  # tracing each tile back is quadratic in a chain
+    all_fit = largest <= registers(job).for_one_tile * job.kernel.threads
+    kinds = ops.DotOp if all_fit else Operation  # tracing each tile back is quadratic in a chain
     # From the end, so that a loop over rows takes in the row reductions that lead up to its store.
     while any(_sweep_one(job, op) for op in reversed(find(func, kinds))):
         remove_dead(job)
@@ -53,16 +55,11 @@ def _sweep_one(job: Job, op: Operation) -> bool:
     tile, threads = op.operands[-1], job.kernel.threads
     for axis in [op.axis.value.data] if isinstance(op, ops.ReduceOp) else range(-len(shape_of(tile)), 0):
         largest = max((_elements(value) for value, _ in _parts([(tile, axis)]) or ()), default=0)
-        if largest > _most_held(job):
+        if largest > registers(job).for_one_tile * threads:
             wanted = PIECE_ELEMENTS * threads * shape_of(tile)[axis] // largest
             if _try(job, op, [(tile, axis)], 1 << max(1, wanted).bit_length() - 1):
                 return True
     return False
-
-
-def _most_held(job: Job) -> int:
-    """The elements of the largest tile that is kept in registers."""
-    return job.launch_registers() * 3 // 4 * job.kernel.threads
 
 
 def _elements(value: SSAValue) -> int:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder
 from phobos.ir.editing import backward_slice, find, in_loop, is_repeatable, replace, users
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, is_tile, shape_of
 
 
@@ -19,9 +19,11 @@ def swap_operands(job: Job) -> None:
     if not job.target.wgmma or job.warps % 4:
         return
     for dot in find(job.kernel.func, ops.DotOp):
-        if _gains(job, dot) and job.takes("swapping"):
+        if _gains(job, dot) and job.schedule.swap_operands:
             builder = Builder.before(dot)
             product = builder.dot(builder.transpose(dot.b), builder.transpose(dot.a), builder.transpose(dot.acc))
+            assert isinstance(product.owner, ops.DotOp)
+            flags.SWAPPED.set(product.owner)
             job.remark(dot, "product", "computed transposed, so that the operand that is computed stays in registers")
             replace(dot, builder.transpose(product))
 

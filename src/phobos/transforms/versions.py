@@ -49,7 +49,7 @@ def version_on_alignment(job: Job) -> None:
     for loop in [op for op in func.walk() if isinstance(op, scf.ForOp) and not in_loop(op)]:
         loads = [load for load in find(loop, ops.LoadOp) if load.result in feeding]
         wishes = _merged([found for load in loads if (found := _wishes_of(job, bounds, loop, load))])
-        if wishes and job.takes("versions"):
+        if wishes and job.schedule.version_on_alignment:
             job.remark(loop, "pipeline", "compiled twice: a fast form is taken if its slices start on 16 bytes")
             _split(job, loop, wishes)
             clean_up(job)
@@ -106,6 +106,7 @@ def _split(job: Job, loop: scf.ForOp, wishes: Wishes) -> None:
     tests = [builder.elementwise("eq", *pair) for pair in rounded.items()]
     branch = builder.branch(reduce(partial(builder.elementwise, "and"), tests), end.operand_types)
     is_alike = block is job.kernel.body and not block_axes(closure(list(wishes)))
+    flags.VERSIONED.set(branch)
     flags.SAME_IN_ALL_CTAS.set(branch, is_alike)
     with builder.inside(branch.true_region.block):
         for op in itertools.takewhile(lambda op: op is not rest[0], job.kernel.func.walk()):

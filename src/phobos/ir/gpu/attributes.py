@@ -157,6 +157,7 @@ class TileOrder:
     persistent: bool = False  # each real CTA runs several tiles
     uneven: bool = False  # the tiles differ in length
     backwards: int | None = None  # an axis that is walked from its end
+    longest_first: bool = False  # the order was chosen so that the longest tiles start first
 
     @property
     def is_linear(self) -> bool:

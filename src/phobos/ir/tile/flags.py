@@ -22,6 +22,10 @@ ON_POSITIONS = Flag(
 ALREADY_TF32 = Flag("tile.already_tf32", on=ops.LoadOp)  # a prepass has rounded what it loads
 SAME_IN_ALL_CTAS = Flag("tile.same_in_all_ctas", on=scf.IfOp)  # a launch takes one side in every CTA
 
+# The optional rewrites that made an op.
+SWAPPED = Flag("tile.swapped", on=ops.DotOp)  # it computes the transpose of the author's dot
+VERSIONED = Flag("tile.versioned", on=scf.IfOp)  # its sides are one code, for aligned slices and for any
+
 # What is usually so. Each makes a branch on a warp's vote worth its cost.
 USUALLY_BY_ONE = Flag("tile.usually_by_one", on=ops.ElementwiseOp)  # this `mul` is a conditional rescale
 USUALLY_TRUE = Flag("tile.usually_true", on=ops.ElementwiseOp)  # of a comparison `sizes <= scalar`

@@ -1,0 +1,79 @@
+"""The schedule: how a kernel is to run, apart from what it computes.
+
+`heuristics.py` proposes schedules, best first. The passes read one, and `analysis/resources.py` says whether it fits.
+`chosen.py` holds what came of it, which `phobos explain` prints, and whose neighbours the tuner tries.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What the passes may do. Each takes its step wherever the kernel allows it."""
+
+    shared_limit_bytes: int
+
+    # The tile scheduler
+    persistent: bool = True
+    cluster_multicast: bool = True
+    longest_first: bool = True
+
+    # Work on a dot's operand that a prepass does once for all CTAs
+    prepack_operands: bool = True
+    predecode_operands: bool = True
+    precompute_operands: bool = True
+
+    # Rewrites of a loop
+    swap_operands: bool = True
+    version_on_alignment: bool = True
+    conditional_rescale: bool = True
+
+    # Pipelines
+    least_stages: int = 2  # of a pipeline in a loop. Whatever shared memory is left adds more.
+    producer_gathers: bool = True  # a producer warpgroup copies picked rows and windows by `cp.async`
+    stream_loop_loads: bool = True  # TMA also brings the tiles that a loop needs in registers
+    stream_epilogue_loads: bool = True  # and those before and after the loop
+
+    # Overlap
+    mmas_in_flight: bool = True
+    intra_warpgroup_overlap: bool = True
+    ping_pong: bool = True
+
+    # Scratch in shared memory
+    staged_stores: bool = True  # accumulators leave as whole rows
+    wide_conversions: bool = True  # a change of layout takes few rounds, and not the smallest buffer
+    deep_quantized_stages: bool = True  # a staged quantized dot takes long steps, splits k, and buffers twice
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The optional steps that are on, by the names that users type."""
+        return tuple(step for step, name in STEP_FIELDS.items() if getattr(self, name))
+
+    def without(self, steps: Iterable[str]) -> Schedule:
+        """A name that is no step's changes nothing. Whoever took it from the user has warned of it."""
+        off: dict[str, Any] = {STEP_FIELDS[step]: False for step in steps if step in STEP_FIELDS}
+        return replace(self, **off)
+
+
+# The field behind each name in `declined`, `--decline`, a contract's `optional` and a stored tuning result.
+STEP_FIELDS = {
+    "persistent": "persistent",
+    "pairs": "cluster_multicast",
+    "sorting": "longest_first",
+    "rounding": "prepack_operands",
+    "decoding": "predecode_operands",
+    "precomputing": "precompute_operands",
+    "swapping": "swap_operands",
+    "versions": "version_on_alignment",
+    "gathering": "producer_gathers",
+    "streams": "stream_loop_loads",
+    "tails": "stream_epilogue_loads",
+    "lookahead": "mmas_in_flight",
+    "rotation": "intra_warpgroup_overlap",
+    "turns": "ping_pong",
+    "skips": "conditional_rescale",
+}

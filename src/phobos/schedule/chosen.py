@@ -1,0 +1,46 @@
+"""What came of a schedule for one kernel. `lower/chosen.py` reads it off the lowered IR."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from phobos.ir.gpu.attributes import Engine, TileOrder
+from phobos.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Mma:
+    """How one dot is computed."""
+
+    atom: str  # `wgmma`, `mma`, `dp4a` or `fma`
+    dtype: str  # of the operands
+    shape: tuple[int, int]  # of the result
+    tiling: str
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    engine: Engine
+    stages: int
+    stage_bytes: int
+    multicast: bool
+
+
+@dataclass(frozen=True)
+class Role:
+    name: Literal["compute", "consumer", "producer"]  # a kernel with no producer has only the first
+    warps: int
+    registers: int  # the most that each thread may have
+
+
+@dataclass(frozen=True)
+class Chosen:
+    schedule: Schedule  # of the optional steps, only those that the kernel took are on
+    mmas: tuple[Mma, ...]
+    pipelines: tuple[Pipeline, ...]
+    roles: tuple[Role, ...]
+    cluster: int  # CTAs
+    tile_order: TileOrder
+    prepasses: tuple[str, ...]
+    shared_bytes: int
