@@ -1,12 +1,39 @@
-"""Which tensors a kernel reads and writes, and which memories may be one."""
+"""What a kernel does to memory, and in which of its regions.
+
+Passes move loads: up, into a producer or a prepass, and down, to where the tile is used. A load gives the same tile
+anywhere between the kernel's start and its last use, unless one of these may run in that region:
+
+    a write that may alias it    of the same tensor, or of one that `Options.overlaps` pairs with it
+    an acquire                   a synchronizing op whose result the kernel can see. It may tell of anyone's writes.
+    any other synchronizing op   only if the kernel writes such memory somewhere, as then another of its CTAs may have
+
+What runs later does not matter, so a split-K product keeps its producer:
+
+    for k: acc += dot(A[..], B[..])          nothing comes before these loads: they may run ahead
+    W[part, ..] = acc
+    if atomic_add(Done, tile, 1) == last:    an acquire
+        C[..] = W[0, ..] + W[1, ..]          these stay where they are
+
+In a loop, each op may run before every other. The tile scheduler's loop is an exception. Its tiles are different CTAs
+of the author's grid, and nothing that one CTA does orders the start of another. So a persistent producer may run into
+the next tile while the consumers still store and count the last. That fails only if CTAs wait for each other: see
+`Effects.ctas_may_wait`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
+from phobos.analysis.regions import may_run_after, may_run_before
 from phobos.contract import Parameter
+from phobos.ir.editing import find, in_loop, users
 from phobos.ir.kernel import Kernel
-from phobos.ir.walking import accesses_in, root_of
+from phobos.ir.tile import flags, ops, threads
+from phobos.ir.types import MemoryType, is_tile
+from phobos.ir.walking import access_of, accesses_in, enclosing, post_order, root_of
 from phobos.options import Options
 
 
@@ -33,6 +60,22 @@ def describe_parameters(kernel: Kernel) -> list[Parameter]:
     return described
 
 
+def is_acquire(op: Operation) -> bool:
+    return bool(op.results) and flags.SYNCHRONIZES.of(op)
+
+
+def _lifetime(read: Operation) -> list[Operation]:
+    """The read, and the ops to which a pass may move it down: those that use its tile, or one computed from that."""
+
+    def later(op: Operation) -> list[Operation]:
+        if isinstance(op, ops.DotOp | ops.ReduceOp):  # these are never computed again
+            return []
+        passed_on = [value for value in op.results if is_tile(value) or isinstance(value.type, MemoryType)]
+        return [user for value in passed_on for user in users(value)]
+
+    return post_order([read], later)
+
+
 class Effects:
     def __init__(self, kernel: Kernel, options: Options) -> None:
         self._kernel = kernel
@@ -51,21 +94,55 @@ class Effects:
 
     def written_in(self, op: Operation, memory: SSAValue) -> bool:
         """Whether anything in `op` may change what `memory` holds, or makes another CTA's change visible."""
-        root = root_of(memory)
-        meetings = [inner for inner in op.walk() if "synchronizes" in inner.attributes]
-        # A value that is read may signal the writes of anyone. A grid barrier only shows those of this kernel.
-        if any(meeting.results for meeting in meetings):
-            return True
-        scope = self._kernel.func if meetings else op
-        return any(access.writes and self.may_alias(access.root, root) for access in accesses_in(scope))
+        return self._may_change(op.walk(), root_of(memory))
 
-    def read_only_tensors(self) -> set[SSAValue]:
-        """All for which `read_only` holds, in one walk."""
-        func = self._kernel.func
-        if any(op.results and "synchronizes" in op.attributes for op in func.walk()):
-            return set()
-        written = {access.root for access in accesses_in(func) if access.writes}
-        return {tensor for tensor in self._kernel.body.args if not any(self.may_alias(w, tensor) for w in written)}
+    def may_run_ahead(self, load: ops.SliceOp) -> bool:
+        """Whether the load gives the same tile at any time from the CTA's start to the tile's last use."""
+        if self.read_only(load.memory):
+            return True
+        return not self._may_change(may_run_before(_lifetime(load)), root_of(load.memory))
 
     def read_only(self, memory: SSAValue) -> bool:
-        return not self.written_in(self._kernel.func, memory)
+        """Whether the kernel never writes it, and has done with it before any acquire. Then it is a constant."""
+        return not self._changing({root_of(memory)})
+
+    def read_only_tensors(self) -> set[SSAValue]:
+        tensors = set[SSAValue](self._kernel.body.args)
+        return tensors - self._changing(tensors)
+
+    def may_follow_acquire(self, op: Operation) -> bool:
+        return any(map(is_acquire, may_run_before([op])))
+
+    @property
+    def ctas_may_wait(self) -> bool:
+        """Whether a CTA may wait for another: at a grid barrier, or in a loop that polls.
+
+        The grid must then be launched as it is. In another order, or with several tiles to a CTA, the tile that is
+        waited for might never start. A counter that is read once lets each CTA end whatever the others do.
+        """
+        for op in find(self._kernel.func, threads.AtomicOp):
+            in_while = any(isinstance(outer, scf.WhileOp) for outer in enclosing(op))
+            if (is_acquire(op) and in_loop(op)) or (op.results and in_while):
+                return True
+        return bool(find(self._kernel.func, threads.GridBarrierOp))
+
+    def _may_change(self, region: Iterable[Operation], root: SSAValue) -> bool:
+        region = list(region)
+        if any(map(is_acquire, region)):
+            return True
+        if any(map(flags.SYNCHRONIZES.of, region)):
+            region = self._kernel.func.walk()
+        accesses = filter(None, map(access_of, region))
+        return any(access.writes and self.may_alias(access.root, root) for access in accesses)
+
+    def _changing(self, roots: set[SSAValue]) -> set[SSAValue]:
+        """Those of the roots that are not read-only."""
+        accesses = list(accesses_in(self._kernel.func))
+        written = {access.root for access in accesses if access.writes}
+        changing = {root for root in roots if any(self.may_alias(other, root) for other in written)}
+        if acquires := [access.op for access in accesses if is_acquire(access.op)]:
+            late = may_run_after(acquires) | set(acquires)
+            for access in accesses:
+                if access.root in roots and not late.isdisjoint(_lifetime(access.op)):
+                    changing.add(access.root)
+        return changing

@@ -10,12 +10,13 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.rewriter import Rewriter
 
 from phobos.analysis.job import Job
+from phobos.analysis.regions import may_run_after
 from phobos.ir.builder import Builder, flag
-from phobos.ir.editing import in_loop, replace
+from phobos.ir.editing import find, in_loop, replace
 from phobos.ir.gpu import marks
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.attributes import StagingAttr, TilingAttr
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import future_type, is_future
 from phobos.lower.mma import atoms_reading
 
@@ -35,6 +36,14 @@ def legalize(job: Job) -> None:
             _tma_store(op)
         elif isinstance(op, scf.ForOp):
             _loop(op)
+    _finish_stores_before_releases(job)
+
+
+def _finish_stores_before_releases(job: Job) -> None:
+    """A release covers a store by TMA only once that has written its tensor. Each thread waits for its own."""
+    for op in may_run_after(find(job.kernel.func, gpu.TmaStoreOp)):
+        if flags.SYNCHRONIZES.of(op):
+            Builder.before(op).make(gpu.TmaStoreWaitOp, until=StringAttr("written"))
 
 
 def _mma(dot: ops.DotOp) -> None:

@@ -16,7 +16,7 @@ from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import defined_in, find, in_loop, is_zero, operands_if, replace, terminator, users
-from phobos.ir.tile import ops, threads
+from phobos.ir.tile import flags, ops, threads
 from phobos.ir.types import dtype_of, memory_of
 from phobos.transforms.canonicalize import canonicalize
 
@@ -35,7 +35,7 @@ def remove_redundancies(job: Job) -> None:
 def _drop_barriers(job: Job) -> None:
     """The author's `barrier()` orders per-thread stores. With none of those, it only holds up a loop's products."""
     func = job.kernel.func
-    if any("per_thread" in op.attributes or "synchronizes" in op.attributes for op in func.walk()):
+    if any(map(flags.PER_THREAD.of, func.walk())):
         return
     for op in find(func, threads.BarrierOp):
         if in_loop(op) and find(op.parent_op() or func, ops.DotOp):

@@ -1,0 +1,33 @@
+"""The region of a kernel that may run before an op in the same CTA, and the region that may run after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from xdsl.ir import Operation
+
+from phobos.ir.editing import Loop
+from phobos.ir.walking import enclosing
+
+
+def may_run_before(anchors: Iterable[Operation]) -> set[Operation]:
+    """For any of these ops: the earlier ones, and all that share a loop with it. Not the other side of its branch."""
+    return _on_one_side(anchors, lambda op: op.prev_op)
+
+
+def may_run_after(anchors: Iterable[Operation]) -> set[Operation]:
+    return _on_one_side(anchors, lambda op: op.next_op)
+
+
+def _on_one_side(anchors: Iterable[Operation], neighbour: Callable[[Operation], Operation | None]) -> set[Operation]:
+    found: set[Operation] = set()
+    passed: set[Operation] = set()  # the rest of their blocks has been found
+    for anchor in anchors:
+        for op in (anchor, *enclosing(anchor)):
+            if op is not anchor and isinstance(op, Loop) and op not in found:
+                found.update(op.walk())
+            while op not in passed and (following := neighbour(op)):
+                passed.add(op)
+                found.update(following.walk())
+                op = following
+    return found
