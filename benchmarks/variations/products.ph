@@ -805,3 +805,18 @@ kernel counted_tiles(A: tensor<f16>[M, K], B: tensor<f16>[K, N], C: tensor<f16>[
     tile += ctx.blocks.x
   }
 }
+
+@autotune(BN in [256, 128])
+kernel signalled_tiles(A: tensor<f16>[M, K], B: tensor<f16>[K, N], Done: tensor<i32>[2], C: tensor<f16>[M, N]) {
+  let m = ctx.block.x * 128
+  let n = ctx.block.y * BN
+  var acc: tile<f32>[128, BN] = 0.0
+  for k in range(0, K, 64) {
+    acc += dot(A[m :+ 128, k :+ 64], B[k :+ 64, n :+ BN])
+  }
+  C[m :+ 128, n :+ BN] = acc
+  if atomic_add(Done, 0, 1) == ctx.blocks.x * ctx.blocks.y - 1 {
+    Done[0] = 0
+    Done[1] = Done[1] + 1
+  }
+}

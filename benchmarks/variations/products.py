@@ -397,6 +397,10 @@ def counted_tiles(n):
     return Case(pair(n), bare, bare)
 
 
+def signalled_tiles(n):
+    return Case([*pair(n), torch.zeros(2, dtype=torch.int32)], bare, bare)
+
+
 CASES = [
     *(bias_gelu, residual_first, gated, transposed_result, rank_four, one_block_axis, own_tile_loop, scaled_input),
     *(low_rank, library_loop, own_bands, complex_parts, two_loops, scaled_turns, atomic_parts, weight_gradient),
@@ -406,5 +410,5 @@ CASES = [
     *(equal_parts, given_offsets, backwards, stacked_sums, half_steps, own_prefetch, last_step_apart, chosen_epilogue),
     *(column_statistics, bytes_out, group_scales, untransposed_bytes, image_convolution, many_threads, few_threads),
     *(own_masks, single_linear, single_batched, one_step, narrow_result, small_batches, lower_half, triangular),
-    *(dropped_out, wide_addends, split_heads, counted_tiles),
+    *(dropped_out, wide_addends, split_heads, counted_tiles, signalled_tiles),
 ]

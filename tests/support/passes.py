@@ -30,6 +30,7 @@ from phobos.diagnostics import Source
 from phobos.ir.gpu.verify import verify_ops
 from phobos.ir.text import parse_kernels, tile_text
 from phobos.runtime.compile.assumed import as_launched
+from phobos.schedule.heuristics import propose
 from phobos.target import find_target
 
 DTYPE = r"(?:bf16|f8e\w+|[fiu]\d+|bool)"
@@ -68,12 +69,13 @@ def job_of(text, chip="sm_90a", threads=128, index_bits=32, **options):
         assumed = as_launched(kernel.parameters, target)
     else:
         ((kernel, assumed),) = jobs_of(text, chip)
-    return Job(kernel, dataclasses.replace(assumed, **options), target, target.shared_bytes)
+    assumed = dataclasses.replace(assumed, **options)
+    return Job(kernel, assumed, target, propose(kernel, assumed, target)[0])
 
 
 def up_to(last):
     """The compiler's passes, from its first through this one."""
-    passes = [*compiler.TRANSFORMS, *compiler.LOWERING, *compiler.EXPANSION]
+    passes = [*compiler.TRANSFORMS, *compiler.PIPELINING, *compiler.PLANNING, *compiler.ALLOCATION, *compiler.EXPANSION]
     return passes[: passes.index(last) + 1]
 
 

@@ -167,10 +167,10 @@ def _why_not_tma(job: Job, bounds: Bounds, load: ops.LoadOp, share: LocalAllocOp
         return Obstacle(
             "the tile does not divide into boxes", "make the tile's sides multiples of 8 lines and of 32 bytes"
         )
-    if not job.effects.read_only(load.memory):
+    if not job.effects.may_run_ahead(load):
         return Obstacle(
-            "the kernel may write to the tensor, or waits for other CTAs",
-            "write to another tensor, and wait in another kernel",
+            "a write to the tensor, or a wait for other CTAs, may come before the load",
+            "write to another tensor, or write and wait only after the last use of the tile",
         )
     has_registers = registers(job, producer_threads=32).at_launch >= LEAST_SPECIALIZED_REGISTERS
     if job.kernel.threads + 32 > MAX_THREADS or not has_registers:

@@ -135,17 +135,18 @@ def _why_not_stored_by_tma(job: Job, bounds: Bounds, store: ops.StoreOp, buffer:
 
 
 def _is_last_word(job: Job, bounds: Bounds, store: ops.StoreOp) -> bool:
-    """Whether no other op writes this memory, or reads it later. Then none need wait for the store."""
+    """Whether no other op writes this memory, or reads it later. Then only a release need wait for the store."""
     root, effects, passed = root_of(store.memory), job.effects, in_loop(store)
+    follows_other_ctas = effects.may_follow_acquire(store)  # whose slices and branches are not this one's
     for access in accesses_in(job.kernel.func):
         other, passed = access.op, passed or access.op is store
         commutes = store.atomic and isinstance(other, ops.StoreOp) and other.atomic
-        if other is store or commutes or are_apart(bounds, store, other) or _exclude_each_other(store, other):
+        misses = are_apart(bounds, store, other) or _exclude_each_other(store, other)
+        if other is store or commutes or (misses and not follows_other_ctas):
             continue
         if effects.may_alias(access.root, root) and (passed or access.writes):
             return False
-    waits = any("synchronizes" in op.attributes for op in job.kernel.func.walk())
-    return not waits and not effects.overlap(root, root)
+    return not effects.ctas_may_wait and not effects.overlap(root, root)
 
 
 def _exclude_each_other(a: Operation, b: Operation) -> bool:

@@ -30,7 +30,6 @@ from phobos.ir.gpu.attributes import Pieces, PiecesAttr, Stages
 from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelineOp, StreamedLoadOp, pipeline_of
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, shape_of, value_type
-from phobos.ir.walking import accesses_in
 from phobos.layout.blocked import round_up
 from phobos.layout.boxes import MOST_ELEMENTS, boxes_of
 from phobos.layout.registers import COL, ROW
@@ -118,14 +117,7 @@ def _can_travel(job: Job, bounds: Bounds, load: ops.LoadOp) -> bool:
         return False
     if width_of(job, bounds, load).axis != COL or why_not_boxed(job, bounds, load):
         return False
-    if job.effects.read_only(load.memory):
-        return True
-    # The producer runs ahead, so no write may come first.
-    func, effects = job.kernel.func, job.effects
-    first = next(a for a in accesses_in(func) if a.op is load or (a.writes and effects.may_alias(a.root, load.memory)))
-    return (
-        first.op is load and load.parent_op() is func and not any("synchronizes" in o.attributes for o in func.walk())
-    )
+    return job.effects.may_run_ahead(load)
 
 
 def _buffer_for(load: ops.LoadOp) -> SharedLayout:

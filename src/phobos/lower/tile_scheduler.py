@@ -35,7 +35,7 @@ BAND_STEP_BYTES = 2 << 20  # what a band of CTAs that share nothing may read in 
 
 def choose_tile_order(job: Job) -> None:
     func, dots = job.kernel.func, find(job.kernel.func, ops.DotOp)
-    if not dots or any("synchronizes" in op.attributes for op in func.walk()):
+    if not dots or job.effects.ctas_may_wait:
         return
     fetches = [op for op in find(func, PipelinedLoadOp) if pipeline_of(op).by_tma]
     # On FMA units the copies' head start is worth less than the registers that the outer loop takes.

@@ -41,8 +41,7 @@ Wishes = dict[SSAValue, int]  # what each number would have to be a multiple of
 
 def version_on_alignment(job: Job) -> None:
     func, bounds = job.kernel.func, Bounds(job.kernel, job.options)
-    waits = any("synchronizes" in op.attributes for op in func.walk())
-    if not job.target.cp_async or job.kernel.pipeline == "off" or waits:
+    if not job.target.cp_async or job.kernel.pipeline == "off" or job.effects.ctas_may_wait:
         return
     operands = [operand for dot in find(func, ops.DotOp) for operand in (dot.a, dot.b)]
     feeding = closure(operands, lambda v: v.op.operands if isinstance(v, OpResult) and is_repeatable(v.op) else ())
