@@ -238,6 +238,12 @@ def test_statements_mean_what_they_do_in_python(name, device):
         np.testing.assert_allclose(result(body, x, x, device, style=style), meaning(x), rtol=1e-5, atol=1e-5)
 
 
+def test_in_the_typed_style_a_name_takes_each_new_values_type(device):
+    x = numbers(6, 8, dtype=np.int32)
+    body = "x = X[:, :]\nx = x * 0.5\ntotal = 1.0\ntotal = 0\ntotal += 0.25\nY[:, :] = x + total"
+    assert np.array_equal(result(body, x, np.float32(x), device), x / 2 + 0.25)
+
+
 def test_a_function_with_statements_gives_a_value_and_leaves_its_argument():
     cell = define("""
     @ph.fn

@@ -95,6 +95,7 @@ class _KernelReader(StatementReader):
         # A name in quotes is no name of Python's, so the body may have a variable or a global that is called the same.
         self.scopes[0] -= _size_names(typed) - _size_names(p for p in parameters if p not in typed) - declared
         self.declare(parameter.name for parameter in parameters)
+        self.is_typed = bool(typed or constants)
         body = (*self.copies(parameters), *self.block(self.node.body))
         return tree.KernelDef(self.name_span(self.node), self.node.name, (*constants, *types, *read), parameters, body)
 

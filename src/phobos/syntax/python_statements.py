@@ -31,6 +31,7 @@ _REFUSALS: dict[type, tuple[str, str | None]] = {
 class StatementReader(TypeReader):
     def __init__(self, definition: Definition, links: Links) -> None:
         super().__init__(definition, links)
+        self.is_typed = False  # it is a kernel in the typed style, or an inner function of one
         self.start(definition.node)
 
     def start(self, function: ast.FunctionDef | ast.Lambda) -> None:
@@ -199,7 +200,8 @@ class StatementReader(TypeReader):
         """The first assignment to a name declares it: as a `var`, unless it names a window for good."""
         if not isinstance(target, ast.Name):
             return tree.Assign(span, self.target(target), None, value)
-        if self.visible(target.id) and not (self.may_declare_again(target.id) and (reshapes or _reshapes(value))):
+        is_new_value = reshapes or _reshapes(value) or (self.is_typed and not _is_literal(value))
+        if self.visible(target.id) and not (is_new_value and self.may_declare_again(target.id)):
             return tree.Assign(span, self.target(target), None, value)
         self.signatures.pop(target.id, None)
         self.declare([target.id])
@@ -286,6 +288,12 @@ class StatementReader(TypeReader):
 def _reshapes(value: tree.Expr) -> bool:
     """Whether it has a method, an attribute or a new axis, which PyTorch's users expect to change a type or a shape."""
     return any(isinstance(node, tree.NewAxis) or is_method(node) for node in tree.walk(value))
+
+
+def _is_literal(value: tree.Expr) -> bool:
+    """Assigning one resets a variable, as in `acc = 0`."""
+    number = value.operand if isinstance(value, tree.Unary) else value
+    return isinstance(number, tree.Constant) or (isinstance(number, tree.Name) and number.name == "inf")
 
 
 def is_method(node: tree.Node) -> bool:
