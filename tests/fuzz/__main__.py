@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from fuzz.blame import blame
 from fuzz.compare import INVALID, SLOW, TOO_BIG, Fault, compare
 from fuzz.families import SHARES, generate
 from fuzz.shrink import shrink
@@ -19,6 +20,7 @@ import phobos
 from phobos.runtime.devices.device import parse_device
 from phobos.tools.kbench.worker import Failed, Worker
 
+VERIFIED_ONE_IN = 8  # of the programs that pass: these have their IR verified after every pass
 REPRODUCER = '''"""Seed {seed} on {device}. Run it with `PYTHONPATH=tests python FILE`."""
 
 from math import inf, nan
@@ -85,9 +87,21 @@ class Batch:
         return device, device.removeprefix("sim:") if self.options.ptxas and device.startswith("sim:") else None
 
     def attempt(self, program, seed):
+        return self.in_worker(compare, program.case(), *self.target(seed))
+
+    def culprit(self, case, seed, fault):
+        """A line that names the pass at fault, if one can be found."""
+        device, _ = self.target(seed)
+        if device == "cpu" or fault.kind in (INVALID, SLOW, TOO_BIG):
+            return ""
+        if found := self.in_worker(blame, case, device, fault.declined):
+            return f"\nAt fault: {found.kind}"
+        return "\nEvery transform is right on cpu, and the IR is valid after every pass"
+
+    def in_worker(self, function, *args):
         worker = self.idle.get()
         try:
-            return worker.call(compare, program.case(), *self.target(seed))
+            return worker.call(function, *args)
         except Failed as failure:
             return Fault(str(failure).split("\n")[0], str(failure))
         finally:
@@ -107,11 +121,15 @@ class Batch:
         if time.monotonic() > self.deadline:
             return
         program = self.program(seed)
-        if fault := self.attempt(program, seed):
+        fault, (device, _) = self.attempt(program, seed), self.target(seed)
+        if not fault and device != "cpu" and seed % VERIFIED_ONE_IN == 0:
+            fault = self.in_worker(blame, program.case(), device, (), False)
+        if fault:
             self.faults[program.family, fault.kind].append((seed, fault))
             if fault.kind != TOO_BIG:
-                self.save(program.case(), seed).with_suffix(".txt").write_text(f"{fault.kind}\n{fault.detail}\n")
-                print(f"seed {seed} on {self.target(seed)[0]}, {program.family}: {fault.kind}", flush=True)
+                verdict = fault.kind + self.culprit(program.case(), seed, fault)
+                self.save(program.case(), seed).with_suffix(".txt").write_text(f"{verdict}\n{fault.detail}\n")
+                print(f"seed {seed} on {device}, {program.family}: {verdict}", flush=True)
         self.finished.append(program.family)
         if (count := len(self.finished)) % 500 == 0:
             print(f"{count} programs", file=sys.stderr, flush=True)

@@ -32,6 +32,7 @@ class OutOfTime(BaseException):
 class Fault(NamedTuple):
     kind: str  # what shrinking must keep
     detail: str
+    declined: tuple[str, ...] = ()  # the optional steps that were left out
 
 
 def place(tensor):
@@ -137,6 +138,7 @@ def first_fault(case, device, ptxas_chip):
         if steps and not fault and (case.family == "tame" or zlib.crc32(case.source.encode()) % 4 == 0):
             declined = [step for step in steps if zlib.crc32(f"{step}{case.source}".encode()) & 1] or steps
             fault = judge.fault(run(kernel, case, device, declined)[0], f"wrong without {', '.join(declined)}")
+            fault = fault and fault._replace(declined=tuple(declined))
         if ptxas_chip:
             with warnings.catch_warnings(action="ignore"):
                 assemble(kernel.compile(chip=ptxas_chip).ptx, ptxas_chip)

@@ -73,8 +73,8 @@ def test_a_wide_index_wraps_only_where_asked():
     assert [value_of(text, 2**31 - 1, bits=64) for text in ("x + 1", "i32(x + 1)")] == [2**31, -(2**31)]
 
 
-def test_every_function_that_a_program_can_reach_has_a_meaning():
-    assert {*numbers.FUNCTIONS, "convert", "bitcast"} == set(FUNCTIONS) - {"fma"}  # which only the passes make
+def test_every_function_has_a_meaning():
+    assert {*numbers.FUNCTIONS, "convert", "bitcast"} == set(FUNCTIONS)
 
 
 def test_a_wide_number_is_rounded_to_bf16_once():

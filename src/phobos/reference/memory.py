@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
-from phobos.dtypes import F32, DType
+from phobos.contract import Formula, Scratch, evaluate
+from phobos.dtypes import DTYPES, F32, DType
 from phobos.ir.tile import ops
 from phobos.ir.types import memory_of, shape_of
 from phobos.reference.cta import Action, Cta, action
@@ -23,6 +24,7 @@ class Memory:
     lows: tuple[int, ...] | None = None  # of a window
     highs: tuple[int, ...] | None = None
     picks: Mapping[int, Array] = field(default_factory=dict)  # the positions on each picked axis
+    leaders: Mapping[int, int] = field(default_factory=dict)  # for each of those, the slice's axis that walks its ids
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,6 +45,18 @@ class Memory:
 def undefined(dtype: DType, shape: Sequence[int]) -> Array:
     """All bits set, which is NaN in every float type, so that a read before the first write shows."""
     return np.full(shape, np.nan if dtype.is_float else -1).astype(dtype.numpy)
+
+
+def sizes_of(formulas: Sequence[Formula], grid: Sequence[int], tensors: Mapping[str, Array]) -> list[int]:
+    def leaf(what: str, which: str | int, axis: int = 0) -> int:
+        return grid[int(which)] if what == "grid" else int(tensors[str(which)].shape[axis])
+
+    return [evaluate(formula, leaf) for formula in formulas]
+
+
+def new_workspace(workspace: Scratch, grid: Sequence[int], tensors: Mapping[str, Array]) -> Array:
+    shape, dtype = sizes_of(workspace["shape"], grid, tensors), DTYPES[workspace["dtype"]]
+    return np.zeros(shape, dtype.numpy) if workspace.get("zeroed") else undefined(dtype, shape)
 
 
 @action(ops.AllocOp)
@@ -70,7 +84,12 @@ def _window(op: ops.WindowOp) -> Action:
 
 @action(ops.PickOp)
 def _pick(op: ops.PickOp) -> Action:
-    return lambda cta, memory, ids: replace(memory, picks={**memory.picks, op.axis.value.data: ids.ravel()})
+    axis, leader = op.axis.value.data, op.leader.value.data
+
+    def run(cta: Cta, memory: Memory, ids: Array) -> Memory:
+        return replace(memory, picks={**memory.picks, axis: ids.ravel()}, leaders={**memory.leaders, axis: leader})
+
+    return run
 
 
 def overlap(memory: Memory, offsets: Sequence[Array], lengths: Sequence[int]) -> tuple[Sequence[Array], Array]:
@@ -84,10 +103,16 @@ def overlap(memory: Memory, offsets: Sequence[Array], lengths: Sequence[int]) ->
     if not memory.picks:
         return outer, tuple(inner)
     positions, kept = ([np.arange(part.start, part.stop) for part in parts] for parts in (outer, inner))
+    are_inside: dict[int, Array] = {}  # by leader
     for axis, ids in memory.picks.items():
-        kept[axis] = np.flatnonzero((ids >= lows[axis]) & (ids < highs[axis]))
-        positions[axis] = ids[kept[axis]]
-    return np.ix_(*positions), np.ix_(*kept)
+        leader = memory.leaders[axis]
+        are_inside[leader] = are_inside.get(leader, True) & (ids >= lows[axis]) & (ids < highs[axis])
+    for axis in memory.picks:  # an axis that follows another has length 1
+        kept[axis] = np.flatnonzero(are_inside.get(axis, True))
+    in_memory, in_slice = list(np.ix_(*positions)), np.ix_(*kept)
+    for axis, ids in memory.picks.items():
+        in_memory[axis] = ids[in_slice[memory.leaders[axis]]]
+    return tuple(in_memory), in_slice
 
 
 def _order(op: ops.SliceOp) -> list[int]:

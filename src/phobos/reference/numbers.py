@@ -22,6 +22,13 @@ def _power(a: Array, b: Array) -> Array:
     return np.where(a < 0, np.nan, np.power(a, b))
 
 
+def fma(a: Array, b: Array, c: Array) -> Array:
+    """The product is not rounded, since the wider type holds that of two `f32` exactly."""
+    a, b, c = map(np.asarray, (a, b, c))
+    wide = np.longdouble if c.dtype == np.float64 else np.float64
+    return (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(c.dtype)
+
+
 def _popcount(x: Array) -> Array:
     return np.bitwise_count(x.astype(np.uint32)).astype(np.int32)
 
@@ -42,6 +49,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{"round": np.rint, "floor": np.floor, "ceil": np.ceil, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x)},
     **{"exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
     "pow": _power,
+    "fma": fma,
     "distance": _distance,
 }
 

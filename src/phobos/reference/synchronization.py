@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from phobos.contract import evaluate
 from phobos.ir.tile import threads
 from phobos.ir.types import memory_of
 from phobos.reference.control import Running, Wait
 from phobos.reference.cta import Action, Cta, action
-from phobos.reference.memory import Memory, atomic_flush, checked, undefined
+from phobos.reference.memory import Memory, atomic_flush, checked, new_workspace
 from phobos.reference.numbers import Array
 
 
@@ -76,15 +75,10 @@ def _workspace(op: threads.ScratchOp) -> Action:
 
     def run(cta: Cta) -> Memory:
         launch = cta.launch
-
-        def leaf(what: str, which: str | int, axis: int = 0) -> int:
-            return launch.grid[int(which)] if what == "grid" else int(launch.tensors[str(which)].shape[axis])
-
         if name not in launch.tensors:
             workspace = next(workspace for workspace in launch.kernel.scratch if workspace["name"] == name)
-            shape = [evaluate(size, leaf) for size in workspace["shape"]]
-            fresh = np.zeros(shape, kind.dtype.numpy) if workspace.get("zeroed") else undefined(kind.dtype, shape)
-            launch.tensors[name] = fresh
+            launch.tensors[name] = new_workspace(workspace, launch.grid, launch.tensors)
+            shape = launch.tensors[name].shape
             launch.extents |= {
                 extent: size for extent, size in zip(kind.shape, shape, strict=True) if isinstance(extent, str)
             }

@@ -7,6 +7,7 @@ from xdsl.dialects import arith
 
 from phobos.dtypes import F32, I8
 from phobos.ir.builder import constant_of
+from phobos.ir.editing import contracted_factors
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of
 from phobos.reference import numbers
@@ -37,9 +38,26 @@ def _extent(op: ops.ExtentOp) -> Action:
 @action(ops.ElementwiseOp)
 def _elementwise(op: ops.ElementwiseOp) -> Action:
     function, shape = numbers.function(op.fn.data, dtype_of(op.result)), shape_of(op.result)
+    if op.fn.data in ("add", "sub") and any(map(contracted_factors, op.args)):
+        return _contracted(op)
     if not shape or shape in map(shape_of, op.args):
         return lambda cta, *args: function(*args)
     return lambda cta, *args: np.broadcast_to(function(*args), shape)
+
+
+def _contracted(op: ops.ElementwiseOp) -> Action:
+    """A sum with a product that is `tile.contract` rounds once, and so cannot overflow in between."""
+    side = 0 if contracted_factors(op.args[0]) else 1
+    factors, subtracts, shape = contracted_factors(op.args[side]), op.fn.data == "sub", shape_of(op.result)
+
+    def run(cta: Cta, *args: Array) -> Array:
+        (a, b), other = (cta.values[factor] for factor in factors), args[1 - side]
+        if subtracts:
+            a, other = (a, -other) if side == 0 else (-a, other)
+        total = numbers.fma(a, b, other)
+        return np.broadcast_to(total, shape) if shape else total
+
+    return run
 
 
 @action(ops.IotaOp)
@@ -81,6 +99,29 @@ def _reshape(op: ops.ReshapeOp) -> Action:
     return lambda cta, source: source.reshape(shape_of(op.result))
 
 
+def _subscripts(op: ops.ExtractSliceOp | ops.InsertSliceOp, shape: tuple[int, ...]) -> tuple[slice, ...]:
+    starts = map(int, op.starts.get_values())
+    return tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))
+
+
+@action(ops.ExtractSliceOp)
+def _extract_slice(op: ops.ExtractSliceOp) -> Action:
+    key = _subscripts(op, shape_of(op.result))
+    return lambda cta, source: source[key]
+
+
+@action(ops.InsertSliceOp)
+def _insert_slice(op: ops.InsertSliceOp) -> Action:
+    key = _subscripts(op, shape_of(op.part))
+
+    def run(cta: Cta, source: Array, part: Array) -> Array:
+        result = np.array(source)
+        result[key] = part
+        return result
+
+    return run
+
+
 @action(ops.DotOp)
 def _dot(op: ops.DotOp) -> Action:
     total, operands = dtype_of(op.result), dtype_of(op.a)
@@ -91,6 +132,8 @@ def _dot(op: ops.DotOp) -> Action:
         if op.tf32:
             a, b = numbers.round_to_tf32(a), numbers.round_to_tf32(b)
         product = a.astype(through) @ b.astype(through)
+        if op.negate:
+            product = -product
         return (acc + (product if total.is_float else product.astype(np.int64))).astype(total.numpy)
 
     return run
