@@ -43,9 +43,14 @@ def _lane_bits(layout: Layout, mode: Mode) -> list[int]:
 
 
 def _among_warps(
-    e: Emitter, op: Operation, layout: Layout, mode: Mode, values: Sequence[Value], alike: Callable[[Mode], bool]
+    e: Emitter,
+    op: Operation,
+    layout: Layout,
+    modes: Sequence[Mode],
+    values: Sequence[Value],
+    alike: Callable[[Mode], bool],
 ) -> Iterator[list[Value]]:
-    """For each value, that of the same lane in every warp along `mode`. Lanes that are `alike` hold the same."""
+    """For each value, that of the same lane in every warp along `modes`. Lanes that are `alike` hold the same."""
     slot: Number = 0
     lanes, guards = 1, list[Guard]()
     for lane_mode, digit in e.digits(layout.lane, e.lane):
@@ -53,18 +58,23 @@ def _among_warps(
             guards.append(digit.equals(0))
         else:
             slot, lanes = slot + digit * lanes, lanes * lane_mode.size
-    place = next(place for other, place in places(layout.warp) if other == mode)
+    along = [(mode, place) for mode, place in places(layout.warp) if mode in modes]
     warp, cell_bytes = e.thread // 32, max(4, dtype_of(op.operands[0]).bytes)
     own = e.buffer(op) + (warp * lanes + slot) * cell_bytes
-    step_bytes, value_bytes = place * lanes * cell_bytes, e.entry.warps * lanes * cell_bytes
+    warp_bytes = lanes * cell_bytes
+    value_bytes = e.entry.warps * warp_bytes
     for index, value in enumerate(values):
         ptx.store(own + index * value_bytes, [value], all_of(guards))
     e.barrier()
-    first = own - warp // place % mode.size * step_bytes
+    first, offsets = own, [0]
+    for mode, place in along:
+        first -= warp // place % mode.size * (place * warp_bytes)
+        offsets = [offset + digit * place * warp_bytes for digit in range(mode.size) for offset in offsets]
+    fastest, fastest_place = along[0]
     for index, value in enumerate(values):
-        is_dense = step_bytes * 8 == BITS[value.type]
-        run = math.gcd(mode.size, 16 // cell_bytes) if is_dense else 1
-        addresses = (first + index * value_bytes + digit * step_bytes for digit in range(0, mode.size, run))
+        is_dense = fastest_place * warp_bytes * 8 == BITS[value.type]
+        run = math.gcd(fastest.size, 16 // cell_bytes) if is_dense else 1
+        addresses = (first + index * value_bytes + offset for offset in offsets[::run])
         yield [part for address in addresses for part in ptx.load(address, value.type, run)]
 
 
@@ -98,8 +108,8 @@ def _join(
     for bit in layout.lane_bits(axis):
         states = [combine(state, [ptx.shuffle(value, "bfly", bit) for value in state]) for state in states]
     if across := [mode for mode in layout.warp if mode.axis == axis]:
-        (mode,), values = across, [value for state in states for value in state]
-        found = _among_warps(e, op, layout, mode, values, lambda other: other.axis == axis)
+        values = [value for state in states for value in state]
+        found = _among_warps(e, op, layout, across, values, lambda other: other.axis == axis)
         states = [_fold(combine, list(zip(*(next(found) for _ in state), strict=True))) for state in states]
     return states
 
@@ -122,6 +132,7 @@ def _cumsum(e: Emitter, op: ops.CumsumOp) -> list[Value]:
         return f.select(is_later, apply("add", value, earlier), value)
 
     modes = [mode for mode in layout.register + layout.lane + layout.warp if mode.axis == ROW]
+    is_buffer_used = False
     for mode in sorted(modes, key=lambda mode: mode.stride):
         distinct = list({str(total): total for total in totals}.values())
         if mode in layout.register:
@@ -146,7 +157,10 @@ def _cumsum(e: Emitter, op: ops.CumsumOp) -> list[Value]:
             def alike(other: Mode, mode: Mode = mode) -> bool:
                 return other.axis == ROW and other.stride < mode.stride
 
-            found = dict(zip(map(str, distinct), _among_warps(e, op, layout, mode, distinct, alike), strict=True))
+            if is_buffer_used:
+                e.barrier()
+            is_buffer_used = True
+            found = dict(zip(map(str, distinct), _among_warps(e, op, layout, [mode], distinct, alike), strict=True))
             for register, total in enumerate(totals):
                 before = whole = f.constant(total.type, -0.0)
                 for index, part in enumerate(found[str(total)]):

@@ -10,8 +10,10 @@ from phobos.codegen import ptx
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Guard, Number, Value, all_of
 from phobos.codegen.memories import vectors
+from phobos.codegen.shuffles import shuffle_tile
 from phobos.codegen.words import type_of
 from phobos.ir.gpu import marks
+from phobos.ir.gpu.layout_rules import is_renaming, shuffles_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, shape_of, shared_layout_of
@@ -105,9 +107,13 @@ def _convert_layout(e: Emitter, op: ConvertLayoutOp) -> list[Value]:
     type = type_of(dtype_of(op.source))
     padding = e.f.constant(type, 0)
     exchange = marks.EXCHANGE.get(op)
-    if not exchange:
+    if not exchange and is_renaming(op):
         held = source.registers_at(len(shape))
         return [values[held[point]] if point in held else padding for point in target.offsets(len(shape))]
+    if not exchange:
+        plan = shuffles_of(op)
+        assert plan
+        return shuffle_tile(e, plan, values)
     tile, found = SharedTile(e.buffer(op), exchange.buffer), {}
     for start in range(0, shape[exchange.axis], exchange.length):
         shift = into_piece(exchange.axis, start, exchange.length)
@@ -121,6 +127,8 @@ def _convert_layout(e: Emitter, op: ConvertLayoutOp) -> list[Value]:
 
 @emits(ops.ReshapeOp)
 def _reshape(e: Emitter, op: ops.ReshapeOp) -> list[Value]:
+    if not marks.BUFFER.get(op):
+        return list(e[op.source])
     dtype, target = dtype_of(op.source), layout_of(op.result)
     before, after = (
         SharedTile(e.buffer(op), SharedLayout.plain(shape_of(v), dtype.bytes)) for v in (op.source, op.result)

@@ -61,6 +61,10 @@ def _of(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
     elif isinstance(op, ops.ReshapeOp) and marks.BUFFER.get(op):
         yield kernel.fact(op, "conversion", f"{tile_name(op.source)} takes its new shape in shared memory")
         yield kernel.fact(op, "barrier", "a barrier, because threads read what others wrote of the reshaped tile")
+    elif isinstance(op, ops.ReshapeOp):
+        yield kernel.fact(
+            op, "layout", f"{tile_name(op.source)} takes its new shape in the same registers, which is free"
+        )
     elif isinstance(op, ConsumerWaitOp):
         yield from ring_facts(kernel, op)
     elif isinstance(op, BarrierOp):

@@ -13,6 +13,7 @@ from phobos.explain.facts import Fact, Scheduled, count, in_registers, listed, m
 from phobos.explain.listings import access_bytes
 from phobos.ir.editing import users
 from phobos.ir.gpu import marks
+from phobos.ir.gpu.layout_rules import is_renaming, shuffles_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp, MmaWaitOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ScaledDotOp
@@ -93,6 +94,8 @@ def conversion_fact(kernel: Scheduled, op: ConvertLayoutOp) -> Fact:
     if exchange:
         rounds = -(-shape_of(op.source)[exchange.axis] // exchange.length)
         how = f"through {exchange.buffer.bytes} bytes of shared memory and {count(2 * rounds - 1, 'barrier')}"
+    elif not is_renaming(op) and (plan := shuffles_of(op)):
+        how = f"within each warp, by {count(plan.shuffles, 'shuffle')} and {count(plan.selects, 'select')}"
     message = f"{tile_name(op.source)} changes its layout {how}, because {giver} and {taker} need different ones"
     return kernel.fact(op, "conversion", message, through_shared=bool(exchange))
 

@@ -1,6 +1,6 @@
-"""Register layouts: maps from (warp, lane, register) to a tile's coordinates.
+"""Register layouts: maps from (CTA, warp, lane, register) to a tile's coordinates.
 
-Each of the three numbers is split into digits, one for each of its modes, fastest first. A digit
+Each of the four numbers is split into digits, one for each of its modes, fastest first. A digit
 adds `digit * stride` to the coordinate on the mode's axis. Axes count from the last, as -1.
 
     Layout(register=(Mode(4, COL, 1),), lane=(Mode(8, COL, 4), Mode(4, ROW, 1)), warp=(Mode(2, ROW, 4),))
@@ -12,18 +12,20 @@ adds `digit * stride` to the coordinate on the mode's axis. Axes count from the 
     row 4         0     1          7        warp 1
 
 The modes may reach past the tile. What registers hold out there is padding, and means nothing.
+`layout.algebra` composes, inverts and reshapes layouts.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 ROW, COL = -2, -1
+LEVELS = ("register", "lane", "warp", "cta")
 Point = tuple[int, ...]  # one coordinate for each axis
 
 
@@ -71,16 +73,28 @@ class Layout:
     register: tuple[Mode, ...]
     lane: tuple[Mode, ...]
     warp: tuple[Mode, ...]
+    cta: tuple[Mode, ...] = ()  # within a cluster
 
     def __post_init__(self) -> None:
-        for level in ("register", "lane", "warp"):
+        for level in LEVELS:
             object.__setattr__(self, level, _merged(getattr(self, level)))
         if (lanes := math.prod(mode.size for mode in self.lane)) != 32:
             raise ValueError(f"the sizes of the lane's modes multiply to {lanes}, and not to 32")
 
     def __str__(self) -> str:
-        levels = ("register", self.register), ("lane", self.lane), ("warp", self.warp)
+        levels = zip(LEVELS, self.levels, strict=True)
         return " ".join(f"{name}({' '.join(map(str, modes))})" for name, modes in levels if modes)
+
+    @property
+    def levels(self) -> tuple[tuple[Mode, ...], ...]:
+        return self.register, self.lane, self.warp, self.cta
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        return self.register + self.thread + self.cta
+
+    def _with_modes(self, change: Callable[[Mode], Mode]) -> Layout:
+        return Layout(*(tuple(map(change, modes)) for modes in self.levels))
 
     @cached_property
     def registers(self) -> int:
@@ -105,11 +119,11 @@ class Layout:
 
     def extent(self, axis: int) -> int:
         """The size of an axis with its padding."""
-        return math.prod(mode.size for mode in self.register + self.thread if mode.axis == axis)
+        return math.prod(mode.size for mode in self.modes if mode.axis == axis)
 
     def is_one_to_one(self) -> bool:
         """Whether the modes on each axis are the digits of its coordinate, as they must be."""
-        modes = sorted((mode for mode in self.register + self.thread if mode.axis), key=lambda mode: mode.stride)
+        modes = sorted((mode for mode in self.modes if mode.axis), key=lambda mode: mode.stride)
         reached: dict[int | None, int] = {}
         for mode in modes:
             if mode.stride != reached.get(mode.axis, 1):
@@ -148,10 +162,8 @@ class Layout:
 
     def without(self, axes: Collection[int]) -> Layout:
         """The layout of a tile that broadcasts to this one along `axes`, or that is left by reducing them."""
-        lane, warp = (
-            tuple(Mode(mode.size) if mode.axis in axes else mode for mode in modes) for modes in (self.lane, self.warp)
-        )
-        return Layout(tuple(mode for mode in self.register if mode.axis not in axes), lane, warp)
+        held = replace(self, register=tuple(mode for mode in self.register if mode.axis not in axes))
+        return held._with_modes(lambda mode: Mode(mode.size) if mode.axis in axes else mode)
 
     def for_operand(self, shape: Sequence[int], operand_shape: Sequence[int]) -> Layout:
         """The layout that an operand needs to broadcast to a tile of `shape` in this layout."""
@@ -162,16 +174,14 @@ class Layout:
 
     def along(self, axis: int | None) -> Layout:
         """The layout of a row with one element for each position of `axis`, held wherever that position is."""
-        others = {mode.axis for mode in self.register + self.thread if mode.axis not in (axis, None)}
+        others = {mode.axis for mode in self.modes if mode.axis not in (axis, None)}
         kept = self.without([other for other in others if other is not None])
-        levels = kept.register, kept.lane, kept.warp
-        return Layout(*(tuple(replace(mode, axis=mode.axis and COL) for mode in modes) for modes in levels))
+        return kept._with_modes(lambda mode: replace(mode, axis=mode.axis and COL))
 
     def transposed(self) -> Layout:
         swap: dict[int | None, int] = {ROW: COL, COL: ROW}
-        levels = self.register, self.lane, self.warp
-        return Layout(*(tuple(replace(mode, axis=swap.get(mode.axis)) for mode in modes) for modes in levels))
+        return self._with_modes(lambda mode: replace(mode, axis=swap.get(mode.axis)))
 
     def renames(self, other: Layout) -> bool:
         """Whether every thread holds the same elements in both layouts."""
-        return self.thread == other.thread
+        return self.thread == other.thread and self.cta == other.cta

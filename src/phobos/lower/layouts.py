@@ -1,19 +1,39 @@
-"""Gives every tile in registers a layout.
+r"""Layout inference: gives every tile in registers a layout, and converts where two disagree.
 
-Products, then the largest loads and stores, are anchors. Their layouts spread through elementwise
-ops, transposes and the values that loops carry, and from there to what is broadcast or reduced.
-Tiles made from `iota` and scalars alone take no part: they are computed again in each layout that
-wants them. What still disagrees is converted.
+A few ops care about layouts, and are *anchors*: an MMA dictates the layout of its accumulator, and a load or a store is
+fastest when neighbouring lanes touch neighbouring addresses. Other ops only relate the layouts of their operands and
+result, by the links of `ir.gpu.layout_rules`. So layouts spread from the anchors along the links, and each tile keeps
+the first that reaches it. Here is a GEMM that scales each group of 32 columns by its maximum:
 
-Ensures: each op's operands are in the layouts that `_wanted` names for it.
+    acc = dot(a, b)                    [128, 128]   1  the anchor: fragments of the MMA
+     |  two-way
+    g = reshape(acc)                   [512, 32]    2  the same registers, under new coordinates
+     |  \  one-way
+     |   top = rowmax(g)               [512, 1]     5  g's layout without its columns: four lanes hold each maximum
+     |  /  one-way, against the flow
+    q = g / top                        [512, 32]    3  g's layout
+     |  two-way
+    out = reshape(q)                   [128, 128]   4  fragments again, which the store accepts
+
+The numbers give the order:
+
+- MMAs go first, then their left operands, then slices of tiles. The tiles that are left start from their loads and
+  stores, the largest first, since those cost most to convert.
+- Two-way links (elementwise ops, transposes, reshapes, what loops and branches carry) are followed before one-way links
+  (reductions, broadcasts). Those lead only from the large tile to the small one, whose layout says too little about
+  the large one's.
+- Tiles made from `iota` and scalars alone take no part. They are computed again in each layout that wants them.
+
+Nothing is revisited. Wherever a link does not hold in the end, or a layout would scatter the accesses of a load or a
+store, a `pgpu.convert_layout` goes in, and `lower.scratch` decides how it moves the elements.
+
+Ensures: every op obeys its rule, but for a reshape that no layout of either side passes through.
 """
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
-from functools import partial
 
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
@@ -24,28 +44,20 @@ from phobos.analysis.job import Job
 from phobos.diagnostics import DoesNotFit
 from phobos.ir.builder import Builder
 from phobos.ir.editing import Loop, flows
-from phobos.ir.gpu import marks
+from phobos.ir.gpu.layout_rules import Derive, Link, in_registers, rule_of, same
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalLoadOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, memory_of, shape_of, shared_layout_of, value_type
+from phobos.ir.types import dtype_of, is_tile, layout_of, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import blocks_of
 from phobos.layout.mma import FRAGMENT_LANES
 from phobos.layout.registers import COL, Layout
 from phobos.limits import MAX_THREAD_ELEMENTS
 from phobos.transforms.cleanup import clean_up
 
-Edge = tuple[SSAValue, Callable[[Layout], Layout]]
+Edge = tuple[SSAValue, Derive]
 SECTOR_BYTES = 32
 MOST_STEPS = 32  # to compute again for each use
-
-
-def _in_registers(value: SSAValue) -> bool:
-    return is_tile(value) and not is_shared(value)
-
-
-def _same(layout: Layout) -> Layout:
-    return layout
 
 
 def _retype(value: SSAValue, layout: Layout) -> SSAValue:
@@ -76,9 +88,10 @@ class _Assignment:
         self.widths = {op: width_of(job, bounds, op) for op in self.ops if isinstance(op, ops.LoadOp | ops.StoreOp)}
         self.cheap: dict[SSAValue, int] = {}  # with the number of steps that lead to each
         for op in self.ops:
-            if isinstance(op, ops.IotaOp | ops.ElementwiseOp | ops.TransposeOp) and _in_registers(op.result):
+            if isinstance(op, ops.IotaOp | ops.ElementwiseOp | ops.TransposeOp) and in_registers(op.result):
                 steps = 1 + max((self.cheap.get(arg, MOST_STEPS) for arg in op.operands if is_tile(arg)), default=0)
                 self.cheap.update({op.result: steps} if steps <= MOST_STEPS else {})
+        self.rules = {op: rule_of(op) for op in self.ops}
         self.ties: dict[SSAValue, list[Edge]] = {}
         self.twins: dict[SSAValue, SSAValue] = {}  # a loop's result and its body's argument are the same registers
         self.projections: dict[SSAValue, list[Edge]] = {}
@@ -87,10 +100,11 @@ class _Assignment:
     def apply(self) -> None:
         for op in self.ops:
             self._link(op)
-        self._spread([(op.result, marks.TILING.of(op).layout) for op in self.ops if isinstance(op, ops.DotOp)])
-        self._spread([(op.results[0], layout) for op in self.ops if (layout := marks.RESULT_LAYOUT.get(op))])
-        lefts = [op for op in self.ops if isinstance(op, ops.DotOp) and _in_registers(op.a) and op.a not in self.cheap]
-        self._spread([(op.a, self._wanted(op, 0)) for op in lefts])
+        dictated = [(op, rule.result) for op, rule in self.rules.items() if rule.result]
+        self._spread([(op.results[0], layout) for op, layout in dictated if isinstance(op, ops.DotOp)])
+        self._spread([(op.results[0], layout) for op, layout in dictated])
+        lefts = [(op.operands[at], layout) for op, rule in self.rules.items() for at, layout in rule.operands.items()]
+        self._spread([(value, layout) for value, layout in lefts if value not in self.cheap])
         for op in self.ops:
             if isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp) and op.result not in self.layouts:
                 cells = op.cells.data
@@ -106,38 +120,22 @@ class _Assignment:
                 self._reconcile(op)
 
     def _link(self, op: Operation) -> None:
-        def tie(a: SSAValue, b: SSAValue, change: Callable[[Layout], Layout] = _same) -> None:
-            if _in_registers(a) and a not in self.cheap and b not in self.cheap:
-                self.ties.setdefault(a, []).append((b, change))
-                self.ties.setdefault(b, []).append((a, change))
-
         if isinstance(op, Loop):
             for result, argument in zip(op.results[::-1], blocks_of(op)[-1].args[::-1], strict=False):
                 self.twins |= {result: argument, argument: result}
         for value, feeds in flows(op):
             for user, index in feeds:
-                tie(value, user.operands[index])
-        if isinstance(op, ops.ElementwiseOp):
-            for arg in filter(is_tile, op.args):
-                if shape_of(arg) == shape_of(op.result):
-                    tie(arg, op.result)
-                elif arg not in self.cheap:
-                    project = partial(Layout.for_operand, shape=shape_of(op.result), operand_shape=shape_of(arg))
-                    self.projections.setdefault(op.result, []).append((arg, project))
-        elif isinstance(op, ops.ReduceOp):
-            self.projections.setdefault(op.source, []).append(
-                (op.result, partial(Layout.without, axes=[op.axis.value.data]))
-            )
-        elif isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp):
-            for arg in [arg for arg in op.operands if arg not in self.cheap]:
-                for a, b in (arg, op.result), (op.result, arg):
-                    self.ties.setdefault(a, []).append((b, partial(op.cells.data.layout_like, shape=shape_of(b))))
-        elif isinstance(op, ConvertLayoutOp):
-            self.projections.setdefault(op.source, []).append((op.result, _same))
-        elif isinstance(op, ops.TransposeOp):
-            tie(op.source, op.result, Layout.transposed)
-        elif isinstance(op, ops.DotOp | ops.CumsumOp | ops.GatherOp):
-            tie(op.operands[-1], op.result)
+                self._connect(value, user.operands[index], Link(same, same))
+        for index, link in self.rules[op].links.items():
+            self._connect(op.operands[index], op.results[0], link)
+        if isinstance(op, ConvertLayoutOp):
+            self._connect(op.source, op.result, Link(forward=same))
+
+    def _connect(self, operand: SSAValue, result: SSAValue, link: Link) -> None:
+        if in_registers(operand) and operand not in self.cheap and result not in self.cheap:
+            edges = self.ties if link.is_two_way else self.projections
+            edges.setdefault(operand, []).append((result, link.forward))
+            edges.setdefault(result, []).append((operand, link.backward))
 
     def _anchors(self) -> list[tuple[SSAValue, Width]]:
         defined: list[SSAValue] = [value for op in self.ops for value in op.results]
@@ -146,7 +144,7 @@ class _Assignment:
         for op in self.ops:
             if isinstance(op, LocalLoadOp):
                 accessed.append((op.result, Width((shared := shared_layout_of(op.sources[0])).axis, shared.run)))
-        return accessed + [(value, Width()) for value in defined if _in_registers(value)]
+        return accessed + [(value, Width()) for value in defined if in_registers(value)]
 
     @staticmethod
     def _priority(anchor: tuple[SSAValue, Width]) -> tuple[int, ...]:
@@ -165,9 +163,12 @@ class _Assignment:
             value, layout = (near or far).popleft()
             if value not in self.layouts:
                 self.layouts[value] = layout
-                near.extendleft([(self.twins[value], layout)] if value in self.twins else [])
-                near += [(other, change(layout)) for other, change in self.ties.get(value, [])]
-                far += [(other, change(layout)) for other, change in self.projections.get(value, [])]
+                if value in self.twins:
+                    near.appendleft((self.twins[value], layout))
+                for queue, edges in (near, self.ties), (far, self.projections):
+                    for other, derive in edges.get(value, []):
+                        if other not in self.layouts and (derived := derive(layout)):
+                            queue.append((other, derived))
 
     def _current(self, value: SSAValue) -> Layout:
         return memory_layout(self.job, Width(), shape_of(value)) if value in self.cheap else layout_of(value)
@@ -196,18 +197,15 @@ class _Assignment:
         )
 
     def _wanted(self, op: Operation, index: int) -> Layout:
-        operand = op.operands[index]
-        if isinstance(op, ops.ElementwiseOp):
-            return layout_of(op.result).for_operand(shape_of(op.result), shape_of(operand))
-        if isinstance(op, ops.TransposeOp):
-            return layout_of(op.result).transposed()
-        if isinstance(op, ops.CumsumOp | ops.GatherOp):
-            return layout_of(op.result)
-        if isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp):
-            return op.cells.data.layout_like(layout_of(op.result), shape_of(operand))
-        if isinstance(op, ops.DotOp):
-            tiling = marks.TILING.of(op)
-            return tiling.layout if index == 2 else tiling.left_operand(shape_of(operand)[COL])
+        """The layout that the op needs this operand in, now that its result has one."""
+        operand, rule = op.operands[index], self.rules.get(op) or rule_of(op)
+        if index in rule.operands:
+            return rule.operands[index]
+        if link := rule.links.get(index):
+            result = rule.gives(layout_of(op.results[0]))
+            if operand not in self.cheap and link.holds(layout_of(operand), result):
+                return layout_of(operand)
+            return link.backward(result) or self._current(operand)
         if isinstance(op, ops.StoreOp):
             return self._for_access(op)
         for owner in (op, op.parent_op()):
@@ -218,18 +216,17 @@ class _Assignment:
 
     def _reconcile(self, op: Operation) -> None:
         for index, operand in enumerate(op.operands):
-            if _in_registers(operand):
+            if in_registers(operand):
                 op.operands[index] = self._provide(Builder.before(op), operand, self._wanted(op, index), {})
-        if isinstance(op, ops.DotOp):
-            self._produce(op.result, marks.TILING.of(op).layout)
-        elif isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp):
-            self._produce(op.result, op.cells.data.layout_like(layout_of(op.result), shape_of(op.result)))
-        elif layout := marks.RESULT_LAYOUT.get(op):
-            self._produce(op.results[0], layout)
-        elif isinstance(op, ops.LoadOp):
+        if isinstance(op, ops.LoadOp):
             self._produce(op.result, self._for_access(op))
-        elif isinstance(op, ops.ReduceOp):
-            self._produce(op.result, layout_of(op.source).without([op.axis.value.data]))
+        elif (rule := self.rules[op]).links or rule.result:
+            layout = rule.gives(layout_of(op.results[0]))
+            for index, link in rule.links.items():
+                source = layout_of(op.operands[index])
+                if not link.holds(source, layout):
+                    layout = link.forward(source) or layout
+            self._produce(op.results[0], layout)
 
     def _provide(self, builder: Builder, value: SSAValue, layout: Layout, made: dict[object, SSAValue]) -> SSAValue:
         kind = value_type(dtype_of(value), shape_of(value), layout)

@@ -17,6 +17,7 @@ from phobos.analysis.job import Job, Obstacle
 from phobos.ir.editing import in_loop
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Buffer, Exchange, Staging
+from phobos.ir.gpu.layout_rules import is_renaming, shuffles_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, JoinSumsOp, LocalAllocOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, memory_of, shape_of, shared_layout_of
@@ -26,6 +27,9 @@ from phobos.layout.registers import COL, ROW, Layout
 from phobos.layout.shared import SharedLayout, exchange_layout
 
 ROUND_BYTES = 32 * 1024  # a larger tile changes its layout in several rounds
+# What a conversion costs a warp, in the SM's cycles. A shuffle takes one, as does a pass over the banks.
+SELECT_CYCLES = 1  # twice its true cost, since swaps also hold two copies of the tile in registers
+BARRIER_CYCLES = 16  # for the two that stand around an exchange
 
 
 def plan_scratch(job: Job) -> None:
@@ -36,15 +40,10 @@ def plan_scratch(job: Job) -> None:
         elif isinstance(op, ops.AllocOp):
             kind = memory_of(op.result)
             marks.BUFFER.set(op, Buffer(math.prod(map(int, kind.shape)) * kind.dtype.bytes))
-        elif isinstance(op, ops.ReshapeOp):
+        elif isinstance(op, ops.ReshapeOp) and not is_renaming(op):
             marks.BUFFER.set(op, Buffer(math.prod(shape_of(op.source)) * dtype_of(op.source).bytes))
-        elif isinstance(op, ConvertLayoutOp) and not layout_of(op.source).renames(layout_of(op.result)):
-            exchange = _plan_exchange(job, op)
-            marks.EXCHANGE.set(op, exchange)
-            marks.BUFFER.set(op, Buffer(exchange.buffer.bytes))
-            job.remark(
-                op, "layout", f"a tile changes its layout through {exchange.buffer.bytes} bytes of shared memory"
-            )
+        elif isinstance(op, ConvertLayoutOp) and not is_renaming(op):
+            _plan_conversion(job, op)
         elif isinstance(op, ops.ReduceOp | ops.CumsumOp | JoinSumsOp) and not marks.UNJOINED.of(op):
             _plan_partials(job, op)
         elif isinstance(op, ops.StoreOp) and (staging := plan_staging(job, bounds, op)):
@@ -55,6 +54,20 @@ def plan_scratch(job: Job) -> None:
 def set_staging(job: Job, store: ops.StoreOp, staging: Staging) -> None:
     marks.STAGING.set(store, staging)
     marks.BUFFER.set(store, Buffer(job.warps * staging.copies * staging.buffer.bytes))
+
+
+def _plan_conversion(job: Job, op: ConvertLayoutOp) -> None:
+    """By shuffles if they can do it and cost no more, and else through shared memory."""
+    exchange = _plan_exchange(job, op)
+    if plan := shuffles_of(op):
+        words = 2 if dtype_of(op.source).bits == 64 else 1
+        passes = sum(exchange.buffer.wavefronts(layout_of(tile)) for tile in (op.source, op.result))
+        if words * (plan.shuffles + SELECT_CYCLES * plan.selects) <= passes + BARRIER_CYCLES:
+            job.remark(op, "layout", "a tile changes its layout within each warp")
+            return
+    marks.EXCHANGE.set(op, exchange)
+    marks.BUFFER.set(op, Buffer(exchange.buffer.bytes))
+    job.remark(op, "layout", f"a tile changes its layout through {exchange.buffer.bytes} bytes of shared memory")
 
 
 def _plan_exchange(job: Job, op: ConvertLayoutOp) -> Exchange:

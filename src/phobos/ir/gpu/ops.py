@@ -99,7 +99,7 @@ class ForEachTileOp(Op):
 
 @irdl_op_definition
 class ConvertLayoutOp(Op):
-    """The same tile in another register layout."""
+    """The same tile in another register layout: through its `pgpu.exchange`, or else within each warp."""
 
     name = "pgpu.convert_layout"
     source = operand_def(TileType)

@@ -19,6 +19,7 @@ from phobos.ir.editing import definer_of, users
 from phobos.ir.gpu import marks, pipelines
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.attributes import TileOrder
+from phobos.ir.gpu.layout_rules import why_invalid
 from phobos.ir.gpu.modules import FORMAT_VERSION, functions_of, target_of
 from phobos.ir.kernel import span_of
 from phobos.ir.marks import verify_marks
@@ -31,7 +32,6 @@ from phobos.ir.types import (
     dtype_of,
     is_future,
     is_shared,
-    is_tile,
     layout_of,
     shape_of,
     shared_layout_of,
@@ -46,7 +46,7 @@ Locate = Callable[[Operation], Span | None]
 _BORROWED = scf.ForOp | scf.WhileOp | scf.IfOp | scf.YieldOp | scf.ConditionOp | arith.ConstantOp | func.ReturnOp
 _UNFINISHED = ops.DotOp | threads.ScratchOp | pipelines.PipelinedLoadOp | pipelines.StreamedLoadOp
 _READS_SHARED = gpu.MmaOp | gpu.LocalLoadOp | ops.TransposeOp | quantized.DequantOp | pipelines.CopyOp
-_NEEDS_BUFFER = ops.AllocOp | gpu.LocalAllocOp | gpu.TmaStoreOp | ops.ReshapeOp
+_NEEDS_BUFFER = ops.AllocOp | gpu.LocalAllocOp | gpu.TmaStoreOp
 _NEEDS_TMA = pipelines.InitPipelinesOp | pipelines.TmaLoadOp | gpu.TmaStoreOp | gpu.SetRegistersOp | gpu.ElectOp
 # What takes all the threads that layouts count, and so cannot stand in another role or in one elected thread.
 _COLLECTIVE = gpu.MmaOp | gpu.BarrierOp | gpu.PingPongOp | pipelines.ConsumerReleaseOp | ops.ReduceOp | ops.StoreOp
@@ -140,9 +140,10 @@ class _Function:
             self._verify_use(op, value)
         self._verify_place(op)
         self._verify_memory(op)
-        self._verify_layouts_agree(op)
         if isinstance(op, gpu.MmaOp):
             self._verify_mma(op)
+        if reason := why_invalid(op):
+            raise VerifyException(reason)
         if isinstance(op, ops.ExtentOp):
             require(op.extent.data in self.extents, f"no tensor has an extent `{op.extent.data}`")
 
@@ -157,6 +158,7 @@ class _Function:
             role = next((outer for outer in _around(definer_of(value)) if isinstance(outer, gpu.RoleOp)), None)
             wanted = role.warps.value.data if role else self.entry.warps
             require(warps == wanted, f"a layout counts {warps} warps, and there are {wanted}")
+            require(not layout.cta, "a layout has `cta` modes, and no op can spread a tile over a cluster yet")
             require(layout.is_one_to_one(), "the modes of a layout leave gaps on an axis, or overlap")
         else:
             room = list(shared_layout_of(value).shape)
@@ -229,22 +231,6 @@ class _Function:
             loads = [user for user in users(op.stage) if isinstance(user, pipelines.TmaLoadOp)]
             brought, told = sum(load.boxes.bytes for load in loads if load.boxes), op.bytes.value.data
             require(told == brought, f"it announces {told} bytes, and its loads bring {brought}")
-
-    def _verify_layouts_agree(self, op: Operation) -> None:
-        wanted: list[tuple[SSAValue, Layout]] = []
-        if isinstance(op, ops.ElementwiseOp) and is_tile(op.result):
-            own, shape = layout_of(op.result), shape_of(op.result)
-            wanted = [(arg, own.for_operand(shape, shape_of(arg))) for arg in op.args if is_tile(arg)]
-        elif isinstance(op, ops.ReduceOp | gpu.ThreadSumOp):
-            wanted = [(op.result, layout_of(op.source).without([op.axis.value.data]))]
-        elif isinstance(op, ops.TransposeOp) and not is_shared(op.source):
-            wanted = [(op.result, layout_of(op.source).transposed())]
-        elif isinstance(op, gpu.MmaOp):
-            wanted = [(op.acc, op.tiling.data.layout), (op.result, op.tiling.data.layout)]
-        elif isinstance(op, gpu.ConvertLayoutOp) and not marks.EXCHANGE.get(op):
-            require(layout_of(op.source).renames(layout_of(op.result)), "elements change threads, so it needs a plan")
-        for value, layout in wanted:
-            require(not is_shared(value) and layout_of(value) == layout, f"a tile must have the layout {layout}")
 
     def _verify_mma(self, op: gpu.MmaOp) -> None:
         tiling = op.tiling.data

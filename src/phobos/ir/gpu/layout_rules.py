@@ -1,0 +1,151 @@
+"""How the layouts of each op's operands and result depend on each other.
+
+An op has one `Rule`. Layout inference follows its links to spread layouts, and converts an operand wherever a link does
+not hold. The verifier asks the same rule, through `why_invalid`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from xdsl.ir import Operation, SSAValue
+
+from phobos.ir.gpu import marks
+from phobos.ir.gpu import ops as gpu
+from phobos.ir.tile import ops
+from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, shape_of
+from phobos.layout.algebra import reshape
+from phobos.layout.mma import Tiling
+from phobos.layout.registers import COL, Layout
+from phobos.layout.shuffles import Shuffles, plan_shuffles
+
+Derive = Callable[[Layout], Layout | None]  # None: no layout goes with this one
+
+
+def same(layout: Layout) -> Layout:
+    return layout
+
+
+def _nothing(layout: Layout) -> None:
+    return None
+
+
+def in_registers(value: SSAValue) -> bool:
+    return is_tile(value) and not is_shared(value)
+
+
+@dataclass(frozen=True)
+class Link:
+    """Between one operand and the result. A broadcast has no `forward`, and a reduction no `backward`."""
+
+    backward: Derive = _nothing  # the operand's layout, from the result's
+    forward: Derive = _nothing  # the result's, from the operand's
+    is_exact: bool = True  # `forward` is a sufficient condition too, and not just a good guess
+
+    @property
+    def is_two_way(self) -> bool:
+        return _nothing not in (self.backward, self.forward)
+
+    def holds(self, operand: Layout, result: Layout) -> bool:
+        return self.backward(result) == operand or (self.is_exact and self.forward(operand) == result)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Operands go by their position. One that is not named here may have any layout."""
+
+    links: dict[int, Link] = field(default_factory=dict)
+    operands: dict[int, Layout] = field(default_factory=dict)  # those that the instruction dictates
+    result: Layout | None = None  # likewise
+    nearest: Callable[[Layout], Layout] = same  # what the op gives when it is asked for a layout
+
+    def gives(self, asked: Layout) -> Layout:
+        return self.result or self.nearest(asked)
+
+
+_SAME = Link(same, same)
+
+
+def rule_of(op: Operation) -> Rule:
+    if len(op.results) != 1 or not in_registers(op.results[0]):
+        return Rule()
+    shape = shape_of(op.results[0])
+    if isinstance(op, ops.ElementwiseOp):
+        tiles = {index: shape_of(arg) for index, arg in enumerate(op.operands) if is_tile(arg)}
+        return Rule({index: _broadcast(own, shape) for index, own in tiles.items()})
+    if isinstance(op, ops.ReduceOp | gpu.ThreadSumOp):
+        return Rule({0: Link(forward=partial(Layout.without, axes=[op.axis.value.data]))})
+    if isinstance(op, ops.TransposeOp):
+        return Rule({0: Link(Layout.transposed, Layout.transposed)})
+    if isinstance(op, ops.ReshapeOp):
+        old = shape_of(op.source)
+        return Rule(
+            {0: Link(partial(reshape, shape=shape, new_shape=old), partial(reshape, shape=old, new_shape=shape))}
+        )
+    if isinstance(op, ops.CumsumOp | ops.GatherOp):
+        return Rule({len(op.operands) - 1: _SAME})
+    if isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp):
+        return _slice(op)
+    if isinstance(op, ops.DotOp):
+        return _dot(op, marks.TILING.of(op))
+    if isinstance(op, gpu.MmaOp):
+        return _dot(op, op.tiling.data)
+    return Rule(result=marks.RESULT_LAYOUT.get(op))
+
+
+def _broadcast(operand_shape: tuple[int, ...], shape: tuple[int, ...]) -> Link:
+    if operand_shape == shape:
+        return _SAME
+    return Link(backward=partial(Layout.for_operand, shape=shape, operand_shape=operand_shape))
+
+
+def _slice(op: ops.ExtractSliceOp | ops.InsertSliceOp) -> Rule:
+    def like(value: SSAValue) -> Callable[[Layout], Layout]:
+        return partial(op.cells.data.layout_like, shape=shape_of(value))
+
+    links = {index: Link(like(operand), like(op.result), is_exact=False) for index, operand in enumerate(op.operands)}
+    return Rule(links, nearest=like(op.result))
+
+
+def _dot(op: ops.DotOp | gpu.MmaOp, tiling: Tiling) -> Rule:
+    left = {0: tiling.left_operand(shape_of(op.a)[COL])} if in_registers(op.a) else {}
+    return Rule({2: _SAME}, operands=left, result=tiling.layout)
+
+
+def is_renaming(op: ops.ReshapeOp | gpu.ConvertLayoutOp) -> bool:
+    """Whether every thread keeps its elements."""
+    source, result = layout_of(op.source), layout_of(op.result)
+    return rule_of(op).links[0].holds(source, result) if isinstance(op, ops.ReshapeOp) else source.renames(result)
+
+
+def shuffles_of(op: gpu.ConvertLayoutOp) -> Shuffles | None:
+    """How the conversion can be done within each warp."""
+    return plan_shuffles(layout_of(op.source), layout_of(op.result), len(shape_of(op.source)), dtype_of(op.source).bits)
+
+
+def why_invalid(op: Operation) -> str | None:
+    """For an op whose tiles all have layouts, and which has its shared memory if it is to get any."""
+    if isinstance(op, gpu.ConvertLayoutOp):
+        is_possible = marks.EXCHANGE.get(op) or is_renaming(op) or shuffles_of(op)
+        return None if is_possible else "no shuffles can do this, so it needs a `pgpu.exchange`"
+    if isinstance(op, ops.ReshapeOp):
+        is_possible = marks.BUFFER.get(op) or is_renaming(op)
+        return None if is_possible else "elements change their registers or threads, so it needs a `pgpu.buffer`"
+    rule = rule_of(op)
+    if not (rule.links or rule.result):
+        return None
+    result = layout_of(op.results[0])
+    if rule.gives(result) != result:
+        return f"a tile must have the layout {rule.gives(result)}"
+    for index, layout in rule.operands.items():
+        if layout_of(op.operands[index]) != layout:
+            return f"a tile must have the layout {layout}"
+    for index, link in rule.links.items():
+        if not in_registers(op.operands[index]):
+            return f"operand {index} must be in registers"
+        operand = layout_of(op.operands[index])
+        if not link.holds(operand, result):
+            return f"a tile must have the layout {link.backward(result) or link.forward(operand)}"
+    return None
