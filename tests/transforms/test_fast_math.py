@@ -1,0 +1,36 @@
+"""The passes that may change a last bit."""
+
+from support.passes import after
+
+from phobos.transforms.contraction import contract_multiplies
+from phobos.transforms.division import approximate_divisions
+
+
+def on_tiles(*steps):
+    """The steps make %z from %x and %y."""
+    body = "\n".join(f"{step.replace(' = ', ' = tile.elementwise ')} : f32[8, 8]" for step in steps)
+    return f"""func.func @test(%X: global f32[16, 8]) {{
+      %x = tile.load %X[i32(0), i32(0)] : f32[8, 8]
+      %y = tile.load %X[i32(8), i32(0)] : f32[8, 8]
+      {body}
+      tile.store %X[i32(0), i32(0)], %z
+    }}"""
+
+
+def test_a_product_whose_one_user_is_a_sum_is_contracted():
+    after(contract_multiplies, on_tiles("%p = mul %x, %y", "%z = add %p, %y")).has("mul .. {tile.contract}")
+
+
+def test_a_product_with_a_second_user_is_exact():
+    ir = after(contract_multiplies, on_tiles("%p = mul %x, %y", "%s = add %p, %y", "%z = div %s, %p"))
+    ir.has("mul .. {tile.exact}")
+
+
+def test_a_quotient_of_an_approximation_is_approximate():
+    ir = after(approximate_divisions, on_tiles("%e = exp %y", "%d = add %e, f32(1.0)", "%z = div %x, %d"))
+    ir.has("div .. {tile.approximate, tile.divisor_at_least_one}")
+
+
+def test_a_quotient_that_is_stored_or_floored_is_exact():
+    after(approximate_divisions, on_tiles("%z = div %x, %y")).has("div .. {tile.exact}")
+    after(approximate_divisions, on_tiles("%e = exp %y", "%q = div %x, %e", "%z = floor %q")).has("div .. {tile.exact}")
