@@ -10,12 +10,14 @@ import argparse
 import runpy
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from phobos.runtime import driver
+from phobos.runtime.timer import Burst, Form, Timer, interleaved, unrecorded
 
 GPT2 = runpy.run_path(Path(__file__).parents[1] / "examples" / "models" / "gpt2.py")["GPT2"]
 CONFIG = {"n_embd": 768, "n_head": 12, "n_layer": 12, "n_positions": 1024, "vocab_size": 50257}
@@ -28,7 +30,6 @@ PARTS = {
     "mlp.c_fc": (1, 4),
     "mlp.c_proj": (4, 1),
 }
-ROUNDS = 15
 
 
 def random_weights(dtype):
@@ -87,17 +88,6 @@ def captured(forward, ids):
     return graph, logits
 
 
-def milliseconds(graph):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    time.sleep(0.02)  # or the power limit would favour whoever runs first
-    graph.replay()
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
-
-
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -119,11 +109,13 @@ def main():
     if not errors["phobos"] <= 2 * errors["eager"]:
         sys.exit(f"error: the logits are wrong; the largest errors, relative to a typical logit, are {errors}")
 
-    rounds = [{name: milliseconds(graph) for name, (graph, _) in graphs.items()} for _ in range(ROUNDS)]
+    timer = Timer(driver.gpu(), torch.cuda.current_stream().cuda_stream)
+    bursts = [Burst(timer, Form(name, graph.replay, unrecorded)) for name, (graph, _) in graphs.items()]
+    rounds = dict(zip(graphs, interleaved(bursts), strict=True))
     print(f"{torch.cuda.get_device_name()}: {options.batch} x {options.length} tokens in {options.type}")
     for name in forms:
-        median = statistics.median(times[name] for times in rounds)
-        ratio = statistics.median(times[name] / times["phobos"] for times in rounds)
+        median = 1e3 * statistics.median(rounds[name])
+        ratio = statistics.median(theirs / ours for theirs, ours in zip(rounds[name], rounds["phobos"], strict=True))
         print(f"{name:14} {median:7.3f} ms  ratio {ratio:.3f}  largest error {errors[name]:.1e}")
 
 

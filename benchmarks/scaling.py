@@ -8,7 +8,7 @@ import os
 
 from phobos.runtime.compile.assumed import ahead_of_time
 from phobos.runtime.compile.build import Job, compile_job
-from phobos.runtime.kernel import parse
+from phobos.runtime.module import parse
 from phobos.target import find_target
 
 

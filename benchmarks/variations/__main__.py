@@ -13,7 +13,7 @@ import bandwidth
 import products
 from measure import measure
 
-from phobos.tools.kbench.worker import Failed, Turns, Worker
+from phobos.tools.kbench.worker import Failed, GpuLock, Worker
 
 FAMILIES = products, attention, bandwidth
 HANG_SECONDS = 20
@@ -27,14 +27,14 @@ def main():
         sys.exit(f"no such variation: {', '.join(sorted(unknown))}")
     count, idle = max(1, min(len(cases), (os.cpu_count() or 1) * 3 // 4)), queue.SimpleQueue()
     with ExitStack() as stack:
-        turns = Turns(stack.enter_context(tempfile.NamedTemporaryFile()).name, HANG_SECONDS)
+        gpu_lock = GpuLock(stack.enter_context(tempfile.NamedTemporaryFile()).name, HANG_SECONDS)
         for _ in range(count):
             idle.put(stack.enter_context(Worker(CASE_SECONDS)))
 
         def ratio_of(case):
             worker = idle.get()
             try:
-                ratio, seconds, chosen = worker.call(measure, *case, turns)
+                ratio, seconds, chosen = worker.call(measure, *case, gpu_lock)
                 print(f"| {case[1]} | {ratio:.3f} | {seconds * 1e6:.0f} us | {chosen} |", flush=True)
                 return ratio
             except Failed as error:

@@ -16,7 +16,8 @@ from phobos.diagnostics import CompileError, DoesNotFit, Error, KernelError, Lau
 if TYPE_CHECKING:
     from phobos.runtime.arguments.array import DeviceArray
     from phobos.runtime.compile.build import Compiled
-    from phobos.runtime.kernel import Kernel, Module, load, parse
+    from phobos.runtime.kernel import Kernel
+    from phobos.runtime.module import Module, load, parse
     from phobos.runtime.plan import Plan
 
 __version__ = "0.1.0"
@@ -38,8 +39,8 @@ __all__ = [
     "parse",
 ]
 
-_HOMES = {"DeviceArray": "arguments.array", "Compiled": "compile.build", "Plan": "plan"}
-_HOMES |= dict.fromkeys(("Kernel", "Module", "load", "parse"), "kernel")
+_HOMES = {"DeviceArray": "arguments.array", "Compiled": "compile.build", "Kernel": "kernel", "Plan": "plan"}
+_HOMES |= dict.fromkeys(("Module", "load", "parse"), "module")
 
 
 def cdiv(a: int, b: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,7 +21,7 @@ class DType:
     def __str__(self) -> str:
         return self.name
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         return max(1, self.bits // 8)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from phobos.diagnostics import Error
 from phobos.target import DEFAULT_CHIP, find_target
@@ -65,8 +65,17 @@ def print_phases() -> bool:
     return _switch("PHOBOS_PRINT_PHASES", False)
 
 
-def autotune() -> bool:
-    return _switch("PHOBOS_AUTOTUNE", True)
+def autotune() -> bool | Literal["nearest"]:
+    """With `nearest`, kept results are used and only `prepare` searches."""
+    value = _read("PHOBOS_AUTOTUNE")
+    if value is None:
+        return True
+    if value.lower() == "nearest":
+        return "nearest"
+    try:
+        return _switch("PHOBOS_AUTOTUNE", True)
+    except SettingError as error:
+        raise SettingError(f"{error}, or `nearest`") from None
 
 
 def color() -> bool:

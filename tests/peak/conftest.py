@@ -22,6 +22,6 @@ def card(gpu, monkeypatch):  # noqa: F811
 
     monkeypatch.setattr(gpu, "run", run_or_stamp)
     monkeypatch.setitem(mock_gpu.ATTRIBUTES, 38, 50 << 20)  # the L2 cache
-    for name, value in {"FMA_TURNS": 4, "TENSOR_TURNS": 2, "REST_SECONDS": 0}.items():
+    for name, value in {"FMA_ITERATIONS": 4, "TENSOR_ITERATIONS": 2}.items():
         monkeypatch.setattr(probes, name, value)
     return gpu

@@ -30,12 +30,13 @@ def compiles(monkeypatch):
 @pytest.fixture
 def gpu(monkeypatch):
     """A mock of the driver, which `cuda` then runs on. The tuner compiles in this process, and never rests."""
-    from phobos.runtime.tune import search, timing
+    from phobos.runtime import timer
+    from phobos.runtime.tune import search
 
     mock_gpu.require_mock()
     monkeypatch.setattr(search, "worker_count", lambda: 1)
-    monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0)
-    monkeypatch.setattr(timing, "LONGEST_REST_SECONDS", 0)
+    monkeypatch.setattr(timer, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(timer, "REST_SECONDS", 0)
     mock = mock_gpu.MockGpu()
     driver.forget()
     mock_gpu.activate(mock)

@@ -59,7 +59,7 @@ kernel copy(X: tensor<f32>[N], Y: tensor<f32>[N]) {
   Y[at :+ 256] = X[at :+ 256]
 }"""
 
-# Its scratch is as large as its arguments, and it has no grid barrier.
+# Its workspace is as large as its arguments, and it has no grid barrier.
 THROUGH_SCRATCH = """
 @persistent(1) @global(S)
 kernel copy(X: tensor<f32>[N], Y: tensor<f32>[N]) {
@@ -67,6 +67,39 @@ kernel copy(X: tensor<f32>[N], Y: tensor<f32>[N]) {
   S[0 :+ 256] = X[0 :+ 256]
   Y[0 :+ 256] = S[0 :+ 256]
 }"""
+
+OUTPUTS = """
+@launch(32)
+kernel split(Low: tensor<f32>[N], X: tensor<f32>[N], bound: f32, High: tensor<i32>[N]) {
+  let at = ctx.block.x * 64
+  Low[at :+ 64] = min(X[at :+ 64], bound)
+  High[at :+ 64] = where(X[at :+ 64] > bound, 1, 0)
+}
+
+@launch(32)
+kernel step(X: tensor<f32>[N], Y: tensor<f32>[N], State: tensor<f32>[N]) {
+  let at = ctx.block.x * 64
+  State[at :+ 64] += X[at :+ 64]
+  Y[at :+ 64] = 2.0 * State[at :+ 64]
+}
+
+@launch(32)
+kernel histogram(X: tensor<i32>[N], Counts: tensor<i32>[BINS]) { atomic_add(Counts, X[ctx.block.x], 1) }
+
+@launch(32)
+kernel ticket(X: tensor<i32>[N], Next: tensor<i32>[1], Y: tensor<i32>[N]) {
+  Y[ctx.block.x] = X[ctx.block.x] * 0 + min(atomic_add(Next, 0, 1), 0)
+}
+
+@types(T in [f16, f32], U in [f32, i32]) @launch(32)
+kernel total(X: tensor<T>[M, D], Same: tensor<T>[M, 1], Other: tensor<U>[M, 1]) {
+  Same[ctx.block.x, :] = rowsum(X[ctx.block.x, :])
+  Other[ctx.block.x, :] = U(rowsum(X[ctx.block.x, :]))
+}
+
+@launch(32)
+kernel ramp(Y: tensor<i32>[N], first: i32) { Y[ctx.block.x] = first + i32(ctx.block.x) }
+"""
 
 
 def fresh():

@@ -70,7 +70,7 @@ def test_an_edited_library_runs():
 
 
 @pytest.mark.parametrize("edited", ["codegen/entry.py", "std/*.ph"])
-def test_editing_the_compiler_or_its_library_changes_every_key(tmp_path, monkeypatch, edited):
+def test_editing_the_compiler_or_its_library_changes_every_key_but_the_tuners(tmp_path, monkeypatch, edited):
     package = shutil.copytree(Path(phobos.__file__).parent, tmp_path / "phobos", ignore=shutil.ignore_patterns("*.pyc"))
     monkeypatch.setattr(cache, "__file__", str(package / "runtime/compile/cache.py"))
     monkeypatch.setattr(cache, "compiler_digest", cache.compiler_digest.__wrapped__)
@@ -79,7 +79,7 @@ def test_editing_the_compiler_or_its_library_changes_every_key(tmp_path, monkeyp
     with next(package.glob(edited)).open("a") as file:
         file.write("\n")
     after = phobos.parse(SOURCE).k.unit
-    assert after.digest != keys[0] and after.meaning != keys[1]
+    assert after.digest != keys[0] and after.meaning == keys[1]
 
 
 def test_every_row_count_takes_a_handful_of_compiles(compiles):

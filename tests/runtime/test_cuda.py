@@ -19,7 +19,7 @@ from phobos import DeviceArray, KernelError, LaunchError
 from phobos.runtime import driver
 from phobos.runtime.arguments import dlpack
 from phobos.runtime.arguments.tensor import array_at
-from phobos.runtime.launch import ready
+from phobos.runtime.launch import path
 
 ALLOCATING_OR_WAITING = ("cuMemAlloc", "cuModuleLoad", "cuStreamSynchronize", "cuCtxSynchronize", "cuEventSynchronize")
 
@@ -89,7 +89,7 @@ def test_host_arrays_are_copied_with_their_strides_and_gaps(gpu, data):
 def test_a_layout_seen_before_takes_the_fast_path(gpu, data, monkeypatch):
     kernel, (x, y) = fresh().saxpy, (data.whole(100) for _ in range(2))
     kernel(*on_gpu(x, x, x), 1.0)
-    monkeypatch.setattr(ready, "bind", None)
+    monkeypatch.setattr(path, "match", None)
     arguments = on_gpu(x, y, x)
     gpu.calls.clear()
     kernel(*arguments, 3)
@@ -125,7 +125,7 @@ def test_the_fast_path_notices_overlaps_and_wide_scalars(gpu, compiles, cache_di
 
 
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
-def test_tensor_maps_clusters_and_scratch_follow_each_call(gpu, data, dtype):
+def test_tensor_maps_clusters_and_workspaces_follow_each_call(gpu, data, dtype):
     kernel = fresh().product
     for _ in range(2):
         a, b = data.whole((130, 64), dtype), data.whole((64, 72), dtype)
@@ -148,7 +148,7 @@ def test_a_plan_neither_compiles_allocates_nor_waits(gpu, data, compiles):
     plan(*first), plan(*smaller)
     assert not compiles and not [name for name in gpu.calls if name.startswith(ALLOCATING_OR_WAITING)]
     assert np.array_equal(smaller[2].numpy(), smaller[0].numpy() @ smaller[1].numpy())
-    with pytest.raises(LaunchError, match="bytes of scratch"):
+    with pytest.raises(LaunchError, match="bytes of workspace"):
         plan(*larger)
 
 
@@ -266,7 +266,7 @@ class CachingAllocator:
 
 @pytest.mark.parametrize("in_use", [False, True])
 @pytest.mark.parametrize("planned", [False, True])
-def test_scratch_is_found_in_pytorchs_cache(gpu, monkeypatch, in_use, planned):
+def test_workspace_is_found_in_pytorchs_cache(gpu, monkeypatch, in_use, planned):
     kernel, (x, y), large = (
         phobos.parse(THROUGH_SCRATCH).copy,
         on_gpu(*np.eye(2, 256, dtype="f4")),
@@ -278,7 +278,7 @@ def test_scratch_is_found_in_pytorchs_cache(gpu, monkeypatch, in_use, planned):
         (kernel.prepare(x, y) if planned else kernel)(x, y)
     gc.collect()
     assert np.array_equal(y.numpy(), x.numpy()) and not allocator.lent
-    with pytest.raises(LaunchError, match="`copy` needs 4194304 bytes of scratch, and the Mock H100 has no room"):
+    with pytest.raises(LaunchError, match="`copy` needs 4194304 bytes of workspace, and the Mock H100 has no room"):
         kernel(large, large)
 
 

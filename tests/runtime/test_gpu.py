@@ -16,7 +16,7 @@ import phobos
 from phobos import DeviceArray, LaunchError
 from phobos.runtime import driver
 from phobos.runtime.compile import cache
-from phobos.runtime.launch import ready
+from phobos.runtime.launch import path
 from phobos.tools.cli import main
 
 pytestmark = [pytest.mark.on("cuda"), pytest.mark.usefixtures("device")]
@@ -53,7 +53,7 @@ def test_cupy_arrays_with_any_strides(cupy, monkeypatch):
             y = cupy.zeros((64, 64), "float32")
             kernel(x, y)
             assert cupy.array_equal(y, 2 * x)
-        monkeypatch.setattr(ready, "bind", None)  # the second time, each takes the fast path
+        monkeypatch.setattr(path, "match", None)  # the second time, each takes the fast path
 
 
 def test_jax_arrays_are_inputs_only(torch, monkeypatch):

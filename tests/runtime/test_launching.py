@@ -41,7 +41,8 @@ REFUSED = {
     "takes 4 arguments, but got 5": lambda out: KERNELS.saxpy(out, out, out, 1.0, 2.0),
     "is missing `alpha`": lambda out: KERNELS.saxpy(out, out, out),
     "got `x` twice": lambda out: KERNELS.saxpy(out, out, out, 1.0, x=out),
-    "no parameter `TILE`\nhelp: tuned names go in `pins": lambda out: KERNELS.bump(out, TILE=64),
+    "no parameter `TIEL`\nhelp: did you mean `TILE`": lambda out: KERNELS.bump(out, TIEL=64),
+    "got `TILE` both as a keyword and in `pins`": lambda out: KERNELS.bump(out, TILE=64, pins={"TILE": 32}),
     "`x` must hold f32, but holds f64": lambda out: KERNELS.saxpy(np.ones(8), out, out, 1.0),
     "`x` must hold f32, but holds >f4": lambda out: KERNELS.saxpy(np.ones(8, ">f4"), out, out, 1.0),
     "`x` must be a tensor of f32, but is of type list": lambda out: KERNELS.saxpy([1.0], out, out, 1.0),
@@ -279,7 +280,7 @@ def test_the_span_of_a_view_counts_negative_strides():
     assert Tensor(1000, (3, 4), (-10, 1), F32, None).bounds == (920, 1016)
 
 
-def test_a_plan_launches_its_class_and_refuses_others(device, compiles):
+def test_a_plan_launches_its_specialization_and_refuses_others(device, compiles):
     x, y = blank((8, 64)), blank((8, 64))
     x[:], y[:] = 1, 0
     plan = fresh().double.prepare(x, y, pins={"R": 4}, device=device)
@@ -294,7 +295,7 @@ def test_a_plan_launches_its_class_and_refuses_others(device, compiles):
         "`X` must not overlap `Y`": (x, x),
     }
     for reason, arguments in others.items():
-        with pytest.raises(LaunchError, match=f"prepared for another class of arguments: .*{reason}"):
+        with pytest.raises(LaunchError, match=f"prepared for another specialization: .*{reason}"):
             plan(*arguments)
 
 

@@ -8,7 +8,7 @@ from runtime.sources import COPY
 import phobos
 from phobos import DeviceArray
 from phobos.runtime import driver
-from phobos.runtime.launch import ready
+from phobos.runtime.launch.cache import LaunchCache
 
 SIGNALS = """
 kernel wait(Flag: tensor<i32>[1]) { while load_acquire(Flag, 0) == 0 { } }
@@ -22,7 +22,7 @@ def copy(request, gpu, monkeypatch):
     gpu.simulate = False
     kernel = phobos.parse(COPY).copy
     if request.param == "general path":
-        monkeypatch.setattr(ready.Quick, "remember", lambda *args: None)
+        monkeypatch.setattr(LaunchCache, "add", lambda *args: None)
     elif request.param == "plan":
         kernel = kernel.prepare(*arrays(2))
     elif request.param == "function for a grid":

@@ -3,6 +3,7 @@
 Tensors on the host pass for those of the mock card, which records launches and runs none.
 """
 
+import inspect
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -11,8 +12,8 @@ from runtime.sources import fresh
 
 import phobos
 from phobos import LaunchError
-from phobos.runtime.arguments import interop
-from phobos.runtime.launch import quick, ready
+from phobos.runtime.arguments import pytorch
+from phobos.runtime.launch import path
 
 torch = pytest.importorskip("torch")
 
@@ -37,10 +38,10 @@ def stream(request, gpu, monkeypatch):
             monkeypatch.delattr(owner, name) if request.param == "missing" else monkeypatch.setattr(
                 owner, name, changed
             )
-    remembered = interop.torch_stream_reader, quick._torch_version_bumper
+    remembered = pytorch.stream_reader, pytorch.version_bumper
     [function.cache_clear() for function in remembered]
-    assert bool(quick._torch_guard([torch.zeros(1)])) == (request.param == "present")
-    assert (quick._torch_version_bumper() is bump) == (request.param == "present")
+    assert inspect.isbuiltin(pytorch.guard([torch.zeros(1)])) == (request.param == "present")
+    assert (pytorch.version_bumper() is bump) == (request.param == "present")
     yield stream
     [function.cache_clear() for function in remembered]
 
@@ -48,7 +49,7 @@ def stream(request, gpu, monkeypatch):
 def test_a_known_layout_is_launched_on_the_current_stream_and_autograd_is_told(gpu, stream, monkeypatch):
     kernel, (x, y) = fresh().double, (torch.zeros(8, 32) for _ in range(2))
     kernel(torch.zeros(8, 32), torch.zeros(8, 32))
-    monkeypatch.setattr(ready, "bind", None)
+    monkeypatch.setattr(path, "match", None)
     stream.cuda_stream = 8192
     kernel(x, y)
     assert [launch.stream for launch in gpu.launches] == [4096, 8192] and (x._version, y._version) == (0, 1)
@@ -101,3 +102,43 @@ def test_a_known_layout_is_still_seen_by_a_tracer(stream, watched):
 
     assert all("phobos.bump" in make_fx(function, pre_dispatch=early)(x).code for early in (False, True))
     assert "phobos::bump" in str(torch.jit.trace(function, x, check_trace=False).graph)
+
+
+def test_a_known_layout_gets_fresh_outputs_unless_they_need_a_gradient(gpu, stream, monkeypatch):
+    kernel, x = fresh().double, torch.zeros(8, 32, requires_grad=True)
+    with torch.no_grad():
+        first = kernel(x)
+        with monkeypatch.context() as patch:
+            patch.setattr(path, "match", None)
+            second = kernel(x)
+    assert second.shape == (8, 32) and second.data_ptr() != first.data_ptr() and not second.requires_grad
+    assert second.data_ptr().to_bytes(8, "little") in gpu.launches[1].arguments
+    monkeypatch.setattr("phobos.runtime.launch.operators.call_as_operator", lambda *args: "recorded")
+    assert kernel(x) == "recorded"
+
+
+@pytest.mark.parametrize("stream", ["present"], indirect=True)
+def test_an_operator_goes_around_the_dispatcher_only_when_nothing_watches(gpu, stream, monkeypatch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils.flop_counter import FlopCounterMode
+
+    # Operators outlive a test, and this one will remember the mock GPU.
+    operator = phobos.torch.op(phobos.parse("kernel alone(X: tensor<f32>[8]) { X[:] += 1.0 }").alone)
+    x, dispatched, dispatch = torch.zeros(8), [], torch._ops.OpOverload.__call__
+
+    def counted(overload, *args, **named):
+        if overload is operator._opoverload:
+            dispatched.append(overload)
+        return dispatch(overload, *args, **named)
+
+    monkeypatch.setattr(torch._ops.OpOverload, "__call__", counted)
+    operator(x), operator(x)
+    assert (len(gpu.launches), len(dispatched), x._version) == (2, 0, 2)
+    with FlopCounterMode(display=False):
+        operator(x)
+    assert len(gpu.launches) == 3 and dispatched
+    dispatched.clear()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        operator(x)
+    assert (len(gpu.launches), len(dispatched)) == (4, 1)
+    assert "phobos.alone" in make_fx(lambda x: operator(x))(x).code

@@ -3,6 +3,7 @@
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from runtime.sources import TEXT, fresh
 
 import phobos
 from phobos import DeviceArray, DoesNotFit, PerformanceWarning
-from phobos.runtime import driver
+from phobos.runtime import driver, timer
 from phobos.runtime.compile import build, cache, workers
-from phobos.runtime.tune import search, timing
+from phobos.runtime.tune import search
+from phobos.runtime.tune.race import race
 
 pytestmark = pytest.mark.usefixtures("autotune")
 
@@ -217,17 +219,18 @@ def test_omissions_that_win_are_combined():
 
 
 def test_a_race_tells_apart_variants_one_percent_apart(monkeypatch):
-    monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(timer, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(timer, "REST_SECONDS", 0)
     noise, bursts = random.Random(0), []
 
-    def timer(seconds):
-        def burst():
-            bursts.append(seconds)
-            return seconds * (1 + noise.gauss(0, 0.005) + 0.3 * (noise.random() < 0.05))
+    def burst(milliseconds):
+        def sample(heat):
+            bursts.append(milliseconds)
+            return 1e-3 * heat * milliseconds * (1 + noise.gauss(0, 0.005) + 0.3 * (noise.random() < 0.05))
 
-        return burst
+        return SimpleNamespace(calls=2, estimate=lambda: sample(0.9), sample=lambda: sample(1))
 
-    winners = [np.argmin(timing.compare([timer(s) for s in (1.01, 1.5, 1.0, 1.02, 2.0)])) for _ in range(50)]
+    winners = [np.argmin(race([burst(s) for s in (1.01, 1.5, 1.0, 1.02, 2.0)])) for _ in range(50)]
     assert winners.count(2) >= 49 and bursts.count(2.0) == 2 * 50
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from phobos.runtime.compile import cache
-from phobos.tools.comparing import compare
+from phobos.runtime.tune.comparing import compare
 
 
 def test_a_run_is_summarized_and_seeded(command):

@@ -10,12 +10,13 @@ from phobos.diagnostics import CompileError
 from phobos.lang.values import DType
 from phobos.runtime.compile.build import Unit
 from phobos.runtime.kernel import Kernel
+from phobos.runtime.tune.request import Reference
 from phobos.syntax.python import translate
 from phobos.syntax.python_values import Captured, Decorated, Decoration, Definition, Helper, Tuned
 
 __all__ = ["aligned", "autotune", "cluster", "const", "dynshared", "fn", "global_", "grid_barriers", "index_bits"]
 __all__ += ["kernel", "launch", "padstage", "persistent", "pipeline", "registers", "shared", "swizzle", "tensorcore"]
-__all__ += ["tuned", "types"]
+__all__ += ["tune_by", "tuned", "types"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 Setting = int | str  # a number, or the name of a constant
@@ -42,7 +43,8 @@ def _brackets_optional(attribute: Callable[..., Any]) -> _BracketsOptional:
 class PythonKernel(Kernel):
     """It is read at its first use, when the functions below it exist too, and again if what it captured changes."""
 
-    def __init__(self, function: Any, attributes: tuple[Decoration, ...]) -> None:
+    def __init__(self, function: Any, attributes: tuple[Decoration, ...], reference: Reference | None) -> None:
+        self._reference = reference
         self._definition, self._attributes = Definition(function, "kernel"), attributes
         self._captured: Captured | None = None
         self.name = self.__name__ = function.__code__.co_name
@@ -61,10 +63,31 @@ class PythonKernel(Kernel):
         return f"<kernel {self.name}({names}) at {code.co_filename}:{code.co_firstlineno}>"
 
 
-def kernel(function: Callable[..., Any]) -> Kernel:
-    """Makes a kernel of a function whose parameters have types. Attributes go below this decorator."""
-    found = function if isinstance(function, Decorated) else Decorated(function, ())
-    return PythonKernel(found.function, found.attributes)
+@overload
+def kernel(function: Callable[..., Any], /) -> Kernel: ...
+@overload
+def kernel(
+    *, key: Iterable[str] | None = None, reference: Reference | None = None
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(function: Any = None, *, key: Iterable[str] | None = None, reference: Reference | None = None) -> Any:
+    """Makes a kernel of a function whose parameters have types. Attributes go below this decorator.
+
+    Only the extents that `key` names start a new search of the tuner. `reference` takes the kernel's arguments and
+    gives `{name: array}`, and the tuner drops the variants that disagree with it.
+    """
+    if reference is not None and not callable(reference):
+        raise CompileError(None, f"`reference` must be a function, not {reference!r}")
+    if not (key is None or isinstance(key, Iterable)):
+        raise CompileError(None, f'`key` must list extents, as in `key=("N", "K")`, not {key!r}')
+    names = None if key is None else (key,) if isinstance(key, str) else tuple(key)
+
+    def decorate(function: Any) -> Kernel:
+        if names is not None:
+            function = tune_by(*names)(function)
+        found = function if isinstance(function, Decorated) else Decorated(function, ())
+        return PythonKernel(found.function, found.attributes, reference)
+
+    return decorate if function is None else decorate(function)
 
 
 @overload
@@ -102,6 +125,11 @@ def _switched(values: tuple[Any, ...]) -> tuple[Any, ...]:
 def autotune(**choices: Iterable[int]) -> Decorator:
     """Constants to search. Two rising values are a range walked by doubling; any other list is literal."""
     return _attribute("autotune", (), choices)
+
+
+def tune_by(*extents: str) -> Decorator:
+    """Only these extents start a new search. It is the same as `@ph.kernel(key=..)`."""
+    return cast(Decorator, _attribute("tune_by", extents))
 
 
 def tuned(first: int, /, *others: int) -> int:

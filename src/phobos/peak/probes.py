@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,21 +14,20 @@ from phobos.diagnostics import KernelError, LaunchError
 from phobos.dtypes import DTYPES
 from phobos.peak.stopwatch import Stopwatch
 from phobos.peak.theory import open_device, theoretical
-from phobos.runtime import driver
 from phobos.runtime.arguments.array import DeviceArray
-from phobos.runtime.kernel import Module, load
+from phobos.runtime.module import Module, load
 from phobos.runtime.plan import Plan
+from phobos.runtime.timer import in_rounds
 from phobos.target import GRID_LIMITS, MAX_THREADS
 
 FMA_TYPES = ("f32", "f64", "f16", "bf16")
 TENSOR_TYPES = ("f16", "bf16", "tf32", "i8")
 MATMUL_TYPES = (*TENSOR_TYPES, "f32", "f64")
 
-FMA_TURNS = 8192
-TENSOR_TURNS = 1024
+FMA_ITERATIONS = 8192
+TENSOR_ITERATIONS = 1024
 LARGEST_TUNED = 4096  # a larger product takes the tiles that were best at this size
 SEED = 64  # the side of the matrix that `repeat` copies
-REST_SECONDS = 0.02  # between laps, so that one does not pay for the heat of the last
 
 
 @dataclass(frozen=True)
@@ -123,13 +121,8 @@ class _Rig:
             for _ in range(launches):
                 once()
 
-        timed: Callable[[], None] = burst
-        if settings.get("graph"):
-            timed = functools.partial(driver.Graph(self.gpu, watch.stream.handle, burst).launch, watch.stream.handle)
-        found = []
-        for _ in range(laps):
-            found.append(watch.lap(once, timed))
-            time.sleep(REST_SECONDS)
+        timed = watch.timer.graph(burst) if settings.get("graph") else burst
+        (found,) = in_rounds([lambda: watch.lap(once, timed)], laps)
         best = min(found, key=lambda lap: lap.seconds)
         seconds, at_clock = best.seconds / launches, theory
         if theory and dtype and best.clock_hz:
@@ -148,13 +141,13 @@ def fma(
     x, y = rig.send(first), rig.empty([size], dtype)
     ones = np.ones(kernels()["fma"].header.constants["TILE"], first.dtype)
     rising, swinging = rig.send(ones), rig.send(-ones)
-    plan = kernels()["fma"].prepare(x, rising, y, FMA_TURNS, device=rig.name)
+    plan = kernels()["fma"].prepare(x, rising, y, FMA_ITERATIONS, device=rig.name)
     plan(x, rising, y, 200)  # bf16 counts exactly up to 256
     count = min(size, 4096)
     _verify("fma", rig.ends(y, count), np.stack([first[:count], first[-count:]]).astype(np.float64) + 200)
-    launch = functools.partial(plan, x, swinging, y, FMA_TURNS)
+    launch = functools.partial(plan, x, swinging, y, FMA_ITERATIONS)
     settings = {"size": size, "nkernel": nkernel, "nbench": nbench}
-    work = 2.0 * size * FMA_TURNS
+    work = 2.0 * size * FMA_ITERATIONS
     return rig.measure("fma", dtype, settings, launch, work, rig.theory.fma.get(dtype), nkernel, nbench)
 
 
@@ -182,12 +175,12 @@ def tensor(
     rows, cols, depth = pins["ROWS"], pins["COLS"], pins["DEPTH"]
     a, b = (rig.random.integers(-2, 3, (count, depth)) for count in (rows, cols))  # so that every sum is exact
     sums = rig.empty([blocks * rows, cols], "f32" if operand.is_float else "i32")
-    arguments = rig.send(a.astype(operand.numpy)), rig.send(b.astype(operand.numpy)), sums, TENSOR_TURNS
+    arguments = rig.send(a.astype(operand.numpy)), rig.send(b.astype(operand.numpy)), sums, TENSOR_ITERATIONS
     launch = functools.partial(kernels()["tensor"].prepare(*arguments, pins=pins, device=rig.name), *arguments)
     launch()
-    _verify("tensor", rig.ends(sums, rows * cols), TENSOR_TURNS * (a @ b.T).ravel())
+    _verify("tensor", rig.ends(sums, rows * cols), TENSOR_ITERATIONS * (a @ b.T).ravel())
     settings = {"threads": threads, "blocks": blocks, "nkernel": nkernel, "nbench": nbench}
-    work = 2.0 * rows * cols * depth * TENSOR_TURNS * blocks
+    work = 2.0 * rows * cols * depth * TENSOR_ITERATIONS * blocks
     return rig.measure("tensor", dtype, settings, launch, work, rig.theory.tensor.get(dtype), nkernel, nbench)
 
 

@@ -9,13 +9,12 @@ from typing import Any
 
 from phobos.peak.theory import Theory
 from phobos.peak.work import Work, count_work
-from phobos.runtime.arguments.call import bind
+from phobos.runtime.arguments.call import Binder
 from phobos.runtime.devices.cuda import Cuda
-from phobos.runtime.devices.device import SIM_RESIDENT
+from phobos.runtime.devices.host import SIM_RESIDENT
 from phobos.runtime.plan import Plan
-from phobos.runtime.tune.timing import Bench
-
-LAPS = 15
+from phobos.runtime.timer import interleaved
+from phobos.runtime.tune.sandbox import Sandbox
 
 
 @dataclass(frozen=True)
@@ -43,17 +42,19 @@ class Placement:
 def place(plan: Plan, args: Sequence[Any]) -> Placement:
     """Counts the work of `plan(*args)`, for NumPy arrays, and times it on copies if the plan is for a GPU."""
     variant, device, job = plan._variant, plan._device, plan._variant.job
-    call = bind(plan._variants.header(job.constants), args, None)
+    call = Binder(plan._variants.header(job.constants)).call(dict(zip(plan._variants.parameters, args, strict=True)))
     kernel = job.unit.check(job.name, job.constants, job.index_bits)
     resident = device.gpu.sm_count if isinstance(device, Cuda) else SIM_RESIDENT
     work = count_work(kernel, args, variant.grid(plan._grid, call, lambda: resident))
     if not isinstance(device, Cuda):
         return Placement(work)
     read = [parameter["name"] for parameter in plan.parameters if parameter.get("read")]
-    bench = Bench(device, call, read, variant.summary.written)
+    sandbox = Sandbox(device, call, read, variant.summary.written)
     try:
-        timer = bench.timer(variant, plan._grid)
-        seconds = statistics.median(timer() for _ in range(LAPS))
+        launch = sandbox.launcher(variant, plan._grid)
+        sandbox.run_once(launch)
+        (samples,) = interleaved([sandbox.burst(launch)])
     finally:
-        bench.close()
+        sandbox.close()
+    seconds = statistics.median(samples)
     return Placement(work, seconds, Theory.of_gpu(device.gpu), device.gpu.attribute("L2_CACHE_SIZE"))

@@ -27,7 +27,7 @@ from phobos.reference import numbers
 from phobos.reference.numbers import Array
 
 MOST_CTAS = 2048  # a larger grid is sampled
-MOST_TURNS = 50_000  # that are followed one by one
+MOST_ITERATIONS = 50_000  # that are followed one by one
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _Counter:
         )
         self.operations: dict[tuple[str, str], float] = defaultdict(float)
         self.bytes: dict[tuple[int, bool], float] = defaultdict(float)  # by parameter, and by whether they are written
-        self.is_complete, self.turns = True, 0
+        self.is_complete, self.iterations = True, 0
         self.values: dict[SSAValue, Array | None] = {}  # None for what is not known
         self.extents: dict[int | str, int] = {}
         for parameter, value, arg in zip(kernel.parameters, kernel.body.args, args, strict=True):
@@ -126,22 +126,22 @@ class _Counter:
         if not any(value in self.needed for value in (*body.args, *loop.results)):
             self.block(body, weight * trips)
             return []
-        for turn in range(int(np.max(trips * (weight > 0)))):
-            if (turns := self.turns) > MOST_TURNS:
+        for iteration in range(int(np.max(trips * (weight > 0)))):
+            if (iterations := self.iterations) > MOST_ITERATIONS:
                 return self._give_up()
-            self.turns, going = turns + 1, turn < trips
-            carried = _merged(going, self.block(body, weight * going, [low + turn * step, *carried]), carried)
+            self.iterations, going = iterations + 1, iteration < trips
+            carried = _merged(going, self.block(body, weight * going, [low + iteration * step, *carried]), carried)
         return carried
 
     def _while(self, loop: scf.WhileOp, weight: Array) -> list[Array | None]:
         (before, after), carried = blocks_of(loop), self._known(loop.operands)
-        while self.turns <= MOST_TURNS:
+        while self.iterations <= MOST_ITERATIONS:
             test, *passed = self.block(before, weight, carried)
             if test is None:
                 break
             if not (weight := weight * test).any():
                 return passed
-            self.turns, carried = self.turns + 1, _merged(test, self.block(after, weight, passed), carried)
+            self.iterations, carried = self.iterations + 1, _merged(test, self.block(after, weight, passed), carried)
         return self._give_up()
 
     def _count(self, op: Operation, weight: Array) -> None:

@@ -428,11 +428,3 @@ class Graph:
     def launch(self, stream: int = 0) -> None:
         with self.gpu:
             call("cuGraphLaunch", self.handle, stream)
-
-
-def seconds_of(gpu: Gpu, stream: int, work: Callable[[], object]) -> float:
-    """How long the GPU takes over what `work()` puts on the stream."""
-    start, end = Event(gpu), Event(gpu)
-    start.record(stream)
-    work()
-    return end.record(stream).seconds_since(start)

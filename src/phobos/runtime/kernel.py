@@ -1,52 +1,63 @@
-"""Kernel objects, and the modules that hold them."""
+"""Kernel objects."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from sys import modules
 from typing import TYPE_CHECKING, Any
 
 from phobos import environment
-from phobos.diagnostics import CompileError, LaunchError, Source
+from phobos.diagnostics import CompileError, LaunchError
 from phobos.options import OPTIONAL_STEPS
-from phobos.runtime.arguments.call import Call, bind
-from phobos.runtime.compile import build
+from phobos.runtime.arguments.call import Call
+from phobos.runtime.arguments.grid import GridSpec, checked_grid, given_grid
+from phobos.runtime.compile import build, specialization
 from phobos.runtime.compile.assumed import ahead_of_time
 from phobos.runtime.compile.build import Compiled, Constants, Job, Unit
-from phobos.runtime.compile.variants import GridSpec, Variant, Variants, given_grid, warn
-from phobos.runtime.devices import spills
-from phobos.runtime.devices.cuda import Cuda, wait_for_other_streams
+from phobos.runtime.compile.variants import Variant, Variants, warn
+from phobos.runtime.devices import spills, streams
+from phobos.runtime.devices.cuda import Cuda
 from phobos.runtime.devices.device import Device, choose_device
-from phobos.runtime.devices.marshal import checked_grid
-from phobos.runtime.launch.quick import is_fixed
-from phobos.runtime.launch.ready import Launchable, Ready, is_traced, untraced
+from phobos.runtime.launch.bound import BoundLaunch
+from phobos.runtime.launch.guards import MISS, settings_of
+from phobos.runtime.launch.matching import Matched, checked_sizes, match
+from phobos.runtime.launch.path import Launchable, Pins, note_writes, through_dynamo
 from phobos.runtime.plan import Plan
 from phobos.runtime.tune import tuner
-from phobos.syntax import Header, make_source, parse_program, read_source, tree
+from phobos.runtime.tune.request import Choice, GpuLock, Reference, Request
+from phobos.syntax import Header, tree
 from phobos.target import find_target
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+_NOT_GIVEN: Any = object()
+
 
 class Kernel(Launchable):
     """Call it with its arguments, or index it with a grid first.
 
-    `kernel(*args, pins=None, device=None, stream=None)` writes its outputs in place and returns nothing.
+    `kernel(*args, pins=None, device=None, stream=None)` writes the outputs that it is given in place, and returns those
+    that are left out. `reference` is what the tuner holds the variants to.
     """
 
-    _refresh: Callable[[], None] | None = None  # called before each use of a kernel whose program can change
+    _reference: Reference | None = None
 
-    def __init__(self, unit: Unit, name: str) -> None:
+    def __init__(self, unit: Unit, name: str, reference: Reference | None = None) -> None:
         self.name = self.__name__ = name
+        self._reference = reference
         self._adopt(unit)
 
     def _adopt(self, unit: Unit) -> None:
-        Launchable.__init__(self, Variants(unit, self.name))
+        self._use(Variants(unit, self.name))
+        self._chosen: dict[tuple[Any, ...], list[Variant]] = {}  # by specialization, so that new shapes are quick
+
+    def _snapshot(self) -> Kernel:
+        return Kernel(self.unit, self.name, self._reference)
 
     @property
     def _current(self) -> Variants:
@@ -64,93 +75,149 @@ class Kernel(Launchable):
         return self._current.header()
 
     def __call__(
-        self,
-        /,
-        *args: Any,
-        pins: Mapping[str, int] | None = None,
-        device: str | None = None,
-        stream: Any = None,
-        **named: Any,
-    ) -> None:
-        if "torch._dynamo" in modules and is_traced():
-            return untraced()(self, *args, pins=pins, device=device, stream=stream, **named)
+        self, /, *args: Any, pins: Pins = None, device: str | None = None, stream: Any = None, **named: Any
+    ) -> Any:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            return through_dynamo()(self, None, args, named, pins=pins, device=device, stream=stream)
         if self._refresh:
             self._refresh()
-        settings = None if pins is None and device is None else (None, device, pins)
-        if named or not self._quick.latest(args, settings, None, stream):
-            self._launch(self._in_order(args, named), settings, None, pins, device, stream)
+        if named:
+            return self._call_with_keywords(args, named, None, pins, device, stream)
+        settings = None if pins is None and device is None else (None, device, pins, ())
+        results = self._cache.latest(args, settings, None, stream)
+        if results is MISS:
+            return self._launch(args, (), settings, None, pins, device, stream)
+        return results
 
-    def __getitem__(self, grid: GridSpec) -> Callable[..., None]:
-        return functools.partial(self._launch_on, grid)
+    def __getitem__(self, grid: GridSpec) -> Callable[..., Any]:
+        return functools.partial(self._call_on, grid)
 
     __iter__ = None  # or Python would iterate by indexing, for ever
 
-    def _launch_on(
+    def _call_on(
         self,
         grid: GridSpec,
         /,
         *args: Any,
-        pins: Mapping[str, int] | None = None,
+        pins: Pins = None,
         device: str | None = None,
         stream: Any = None,
         **named: Any,
-    ) -> None:
-        if "torch._dynamo" in modules and is_traced():
-            return untraced()(self._launch_on, grid, *args, pins=pins, device=device, stream=stream, **named)
+    ) -> Any:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            return through_dynamo()(self, grid, args, named, pins=pins, device=device, stream=stream)
         if self._refresh:
             self._refresh()
-        settings = (grid if is_fixed(grid) else str(callable(grid)), device, pins)
-        if named or not self._quick.latest(args, settings, grid, stream):
-            self._launch(self._in_order(args, named), settings, grid, pins, device, stream)
+        if named:
+            return self._call_with_keywords(args, named, grid, pins, device, stream)
+        settings = (grid, device, pins, ()) if type(grid) is tuple else settings_of(grid, device, pins, ())
+        results = self._cache.latest(args, settings, grid, stream)
+        if results is MISS:
+            return self._launch(args, (), settings, grid, pins, device, stream)
+        return results
 
-    def _choose(self, call: Call, pins: Constants, device: Device, grid: GridSpec) -> Ready:
-        choice = tuner.Choice(self._variants.fixed_by(call, pins))
-        if isinstance(device, Cuda) and (grid is None or callable(grid)) and environment.autotune():
-            choice = tuner.choose(self._variants, device, call, choice.constants, grid)
+    def _call_with_keywords(
+        self, args: tuple[Any, ...], named: dict[str, Any], grid: GridSpec, pins: Pins, device: str | None, stream: Any
+    ) -> Any:
+        pins = self._take_constants(named, pins)
+        given, keywords = (*args, *named.values()), tuple(named)
+        settings = settings_of(grid, device, pins, keywords)
+        results = self._cache.latest(given, settings, grid, stream)
+        if results is MISS:
+            return self._launch(given, keywords, settings, grid, pins, device, stream)
+        return results
+
+    def _take_constants(self, named: dict[str, Any], pins: Pins) -> Pins:
+        """Moves the keywords that name constants out of `named`, and returns them with the pins."""
+        variants = self._variants
+        for name in variants.declared_names:
+            if name in named and name not in variants.parameters:
+                variants.split_pins(pins)  # refuses what is no mapping
+                if pins and name in pins:
+                    raise LaunchError(f"`{self.name}` got `{name}` both as a keyword and in `pins`")
+                pins = {**(pins or {}), name: named.pop(name)}
+        return pins
+
+    def _bind(self, matched: Matched, call: Call, constants: Constants, device: Device, grid: GridSpec) -> BoundLaunch:
+        variants = self._variants
+        mode = isinstance(device, Cuda) and (grid is None or callable(grid)) and environment.autotune()
+        settings = device, mode, environment.index_bits(), *constants.items()
+        key = settings, specialization.key_of(call), *call.types.values(), *variants.divisors(call, constants).values()
+        for variant in self._chosen.get(key, ()):
+            if variant.fits(call):
+                return BoundLaunch(device, variant, call, matched.outputs)
+        choice = Choice(variants.fixed_by(call, constants))
+        if mode and isinstance(device, Cuda):
+            request = self._request(matched, call, choice.constants, device, grid)
+            choice = tuner.choose(replace(request, may_search=mode != "nearest"))
+        variant = self._select(call, choice, device)
+        if not choice.provisional:
+            self._chosen.setdefault(key, []).append(variant)
+        return BoundLaunch(device, variant, call, matched.outputs, choice.provisional)
+
+    def _request(self, matched: Matched, call: Call, fixed: Constants, device: Cuda, grid: GridSpec) -> Request:
+        return Request(self._variants, device, call, fixed, grid, matched.values, matched.outputs, self._reference)
+
+    def _select(self, call: Call, choice: Choice, device: Device) -> Variant:
         variant = self._variants.select(call, choice.constants, device.target, choice.declined)
-        self._warn_of_spills(device, variant)
-        return Ready(device, variant, call, choice.provisional)
-
-    def _warn_of_spills(self, device: Device, variant: Variant) -> None:
         if isinstance(device, Cuda) and variant.compiled:
             self._variants.warn_once(spills.on_gpu(device.gpu, variant.job, variant.compiled))
+        return variant
 
     def prepare(
         self,
         /,
         *args: Any,
         grid: GridSpec = None,
-        pins: Mapping[str, int] | None = None,
+        pins: Pins = None,
         tune: bool = True,
         device: str | None = None,
         stream: Any = None,
         retune: bool = False,
         declined: Collection[str] | None = None,
+        overwrite: Collection[str] = _NOT_GIVEN,
         executor: Executor | None = None,
-        turn: tuner.Turn = nullcontext,
+        gpu_lock: GpuLock = nullcontext,
         **named: Any,
     ) -> Plan:
-        """Compiles, tunes and allocates now, and leaves the arguments as they are.
+        """Compiles, tunes and allocates now. It changes no argument but those that `overwrite` names.
 
         Without `tune`, names that are not pinned take their first values. `retune` ignores a kept result.
         `declined` fixes which of the contract's `optional` steps are left out. `executor` compiles for the tuner,
-        which enters `turn(description)` whenever it times.
+        which enters `gpu_lock(description)` whenever it uses the GPU.
         """
         variants = self._current
-        checked, grid = variants.checked_pins(pins), given_grid(grid)
-        tunable = grid is None or callable(grid)
-        if not tunable:
+        if overwrite is not _NOT_GIVEN and "overwrite" in variants.parameters[len(args) :]:
+            named["overwrite"], overwrite = overwrite, _NOT_GIVEN
+        constants, sizes = variants.split_pins(self._take_constants(named, pins))
+        sizes, grid = checked_sizes(sizes), given_grid(grid)
+        is_tunable = grid is None or callable(grid)
+        if not is_tunable:
             checked_grid(grid)
-        call = bind(variants.signature(checked), self._in_order(args, named), stream)
+        matched = match(variants, (*args, *named.values()), tuple(named), constants, sizes, stream)
+        call = matched.call(stream)
         place = choose_device(device, call.ordinal)
         steps = None if declined is None else _steps(declined)
-        choice = tuner.Choice(variants.fixed_by(call, checked), steps or frozenset())
-        if isinstance(place, Cuda) and tune and tunable and environment.autotune():
-            wait_for_other_streams(place.gpu, call)
-            choice = tuner.choose(variants, place, call, choice.constants, grid, steps, retune, executor, turn)
-        variant = variants.select(call, choice.constants, place.target, choice.declined)
-        self._warn_of_spills(place, variant)
-        return Plan(variants, place, variant, call, grid, choice.trials)
+        overwritten = frozenset() if overwrite is _NOT_GIVEN else _tensor_names(overwrite, call)
+        choice = Choice(variants.fixed_by(call, constants), steps or frozenset())
+        if isinstance(place, Cuda) and tune and is_tunable and environment.autotune():
+            streams.wait_for_other_streams(place.gpu, call)
+            request = replace(
+                self._request(matched, call, choice.constants, place, grid),
+                declined=steps,
+                retune=retune,
+                overwrite=overwritten - matched.outputs.keys(),
+                executor=executor,
+                gpu_lock=gpu_lock,
+            )
+            choice = tuner.choose(request)
+        if choice.trials:
+            note_writes([matched.values[name] for name in overwritten])
+            # Calls may have been making do with other values.
+            self._chosen.clear()
+            self._cache.clear()
+        variant = self._select(call, choice, place)
+        return Plan(self._snapshot(), variants, place, variant, call, grid, sizes, choice.trials)
 
     @build.compiling()
     def compile(
@@ -174,15 +241,30 @@ class Kernel(Launchable):
         constants = self.unit.with_sizes(self.name, constants)
         bits = self.unit.index_bits(constants, index_bits or environment.index_bits())
         options = ahead_of_time(self._variants.header(constants).parameters, target, any_layout, _steps(declined or ()))
-        compiled = build.build(job := Job(self.unit, self.name, constants, bits, target.name, options))
-        self._variants.warn_once(warnings := [*compiled.warnings, *spills.ahead_of_time(job, compiled)])
+        job = Job(self.unit, self.name, constants, bits, target.name, options)
+        compiled = build.build(job)
+        warnings = [*compiled.warnings, *spills.ahead_of_time(job, compiled)]
+        self._variants.warn_once(warnings)
         return Compiled(compiled.ptx, copy.deepcopy(compiled.contract), warnings, job, compiled.spills)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self.unit, self.name)
+        return Kernel, (self.unit, self.name, self._reference)
 
     def __repr__(self) -> str:
-        return f"<kernel {self.name}({', '.join(self._names)}) at {self._variants.definition.span}>"
+        return f"<kernel {self.name}({', '.join(self._variants.parameters)}) at {self._variants.definition.span}>"
+
+
+def _tensor_names(names: Collection[str], call: Call) -> frozenset[str]:
+    """One name, or several."""
+    if isinstance(names, str):
+        names = [names]
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise LaunchError(f"`overwrite` must list names of tensors, but is {names!r}")
+    for name in names:
+        if name not in call.tensors:
+            cure = tree.suggestion(name, call.tensors) or f"the tensors are: {', '.join(call.tensors)}"
+            raise LaunchError(f"`overwrite` names `{name}`, which is no tensor of the kernel\nhelp: {cure}")
+    return frozenset(names)
 
 
 def _steps(declined: Collection[str]) -> frozenset[str]:
@@ -195,64 +277,3 @@ def _steps(declined: Collection[str]) -> frozenset[str]:
         cure = tree.suggestion(step, OPTIONAL_STEPS) or f"the steps are: {', '.join(OPTIONAL_STEPS)}"
         warn(f"`declined` names `{step}`, which is no optional step of the compiler; {cure}")
     return frozenset(declined)
-
-
-class Module:
-    """The kernels of one source, as attributes and by name. Iterating gives the names."""
-
-    def __init__(self, source_name: str, kernels: Mapping[str, Kernel]) -> None:
-        self._source_name, self._kernels = source_name, dict(kernels)
-        vars(self).update({name: kernel for name, kernel in self._kernels.items() if name not in vars(self)})
-
-    def _missing(self, name: str) -> str:
-        cure = tree.suggestion(name, self._kernels) or f"its kernels are: {', '.join(self._kernels) or 'none'}"
-        return f"{self._source_name} has no kernel `{name}`; {cure}"
-
-    def __getattr__(self, name: str) -> Kernel:
-        raise AttributeError(name) if name.startswith("_") else NoSuchKernel(self._missing(name))
-
-    def __getitem__(self, name: str) -> Kernel:
-        if not isinstance(name, str) or name not in self._kernels:
-            raise NoSuchKernel(self._missing(str(name)))
-        return self._kernels[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._kernels)
-
-    def __len__(self) -> int:
-        return len(self._kernels)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Module, (self._source_name, self._kernels)
-
-    def __repr__(self) -> str:
-        return f"<kernels of {self._source_name}: {', '.join(self._kernels)}>"
-
-
-class NoSuchKernel(LaunchError, AttributeError, LookupError):
-    pass
-
-
-def load(path: str | os.PathLike[str]) -> Module:
-    """The kernels of a `.ph` file, or of a `.py` file, which is run. Each is checked and compiled at its first use."""
-    if not isinstance(path, str | bytes | os.PathLike) or "\0" in (file := os.fsdecode(path)):
-        raise CompileError(None, f"`load` takes the path of a file, not {path!r}")
-    if file.endswith(".py"):
-        from phobos.runtime.scripts import names_defined_by
-
-        return Module(
-            file, {name: value for name, value in names_defined_by(file).items() if isinstance(value, Kernel)}
-        )
-    return _module_of(read_source(file))
-
-
-def parse(text: str, name: str = "<string>") -> Module:
-    """The kernels of a text, which diagnostics will call `name`."""
-    if not isinstance(text, str | bytes):
-        raise CompileError(None, f"`parse` takes the text of a program, not {text!r}", "`load` reads a file")
-    return _module_of(make_source(text, str(name)))
-
-
-def _module_of(source: Source) -> Module:
-    unit = Unit(parse_program(source))
-    return Module(source.name, {name: Kernel(unit, name) for name in unit.program.kernels})

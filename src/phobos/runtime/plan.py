@@ -2,43 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from sys import modules
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from phobos.contract import Contract, Parameter
 from phobos.diagnostics import LaunchError
 from phobos.runtime import driver
 from phobos.runtime.arguments.call import Call, check_against
+from phobos.runtime.arguments.grid import Grid, GridSpec
 from phobos.runtime.compile import specialization
 from phobos.runtime.compile.build import Constants, explain
-from phobos.runtime.compile.variants import GridSpec, Variant, Variants
+from phobos.runtime.compile.variants import Variant, Variants
 from phobos.runtime.devices.cuda import Cuda
-from phobos.runtime.devices.device import Device, Launcher
-from phobos.runtime.launch.ready import Launchable, Ready, is_traced, untraced
-
-if TYPE_CHECKING:
-    from phobos.runtime.tune.search import Trial
+from phobos.runtime.devices.device import Device
+from phobos.runtime.devices.launcher import Launcher
+from phobos.runtime.launch.bound import BoundLaunch
+from phobos.runtime.launch.guards import MISS, settings_of
+from phobos.runtime.launch.matching import Matched
+from phobos.runtime.launch.path import Launchable, through_dynamo
+from phobos.runtime.tune.request import Trial
 
 
 class Plan(Launchable):
-    """What `kernel.prepare` gives. Calling it never compiles, allocates or waits, for tensors on a GPU.
+    """What `kernel.prepare` gives. On a GPU's tensors, a call never compiles or waits, and allocates only outputs.
 
-    A plan owns its scratch memory, so two launches of one plan must not run at the same time.
+    A plan owns its workspace, so two launches of one plan must not run at the same time.
     """
 
     def __init__(
-        self, variants: Variants, device: Device, variant: Variant, call: Call, grid: GridSpec, trials: Sequence[Trial]
+        self,
+        kernel: Launchable,
+        variants: Variants,
+        device: Device,
+        variant: Variant,
+        call: Call,
+        grid: GridSpec,
+        sizes: Mapping[str, int],
+        trials: Sequence[Trial],
     ) -> None:
-        super().__init__(variants)
-        self._device, self._variant, self._grid, self._types = device, variant, grid, call.types
-        self._device_name = str(device)
-        self._scratch: driver.Buffer | None = None
+        self._use(variants)
+        self._kernel, self._device, self._variant, self._grid = kernel, device, variant, grid
+        self._types, self._device_name = call.types, str(device)
+        self._all_pins: dict[str, int | str] = {**self.pins, **call.types, **sizes}
+        self._workspace: driver.Buffer | None = None
         self.trials = list(trials)  # what the tuner tried, if it ran just now
+        sized = device.grid(variant, call, grid)  # so that a wrong grid is refused now
         if not isinstance(device, Cuda):
-            device.launcher(variant, call.detached(), grid)  # so that a wrong grid is refused now
-        elif (schedule := device.direct(variant, call, grid).schedule).scratch_offsets and call.ordinal is not None:
-            self._scratch = driver.Buffer(device.gpu, schedule.scratch_bytes)
+            device.launcher(variant, call, sized)
+            return
+        launches = device.direct(variant, call, sized).launches
+        if launches.workspace and call.ordinal is not None:
+            self._workspace = driver.Buffer(device.gpu, launches.workspace_bytes)
 
     @property
     def pins(self) -> dict[str, int]:
@@ -74,27 +90,43 @@ class Plan(Launchable):
             raise LaunchError("the `cpu` device compiles nothing; prepare the plan for `cuda` or `sim:CHIP`")
         return explain(self._variant.job, line, format)
 
-    def __call__(self, /, *args: Any, stream: Any = None, **named: Any) -> None:
-        if "torch._dynamo" in modules and is_traced():
-            return untraced()(self, *args, stream=stream, **named)
-        if named or not self._quick.latest(args, None, self._grid, stream):
-            self._launch(self._in_order(args, named), None, self._grid, None, self._device_name, stream)
+    def __call__(self, /, *args: Any, stream: Any = None, **named: Any) -> Any:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            return through_dynamo()(self, None, args, named, stream=stream)
+        settings = None
+        if named:
+            args, settings = (*args, *named.values()), settings_of(None, None, None, tuple(named))
+        results = self._cache.latest(args, settings, self._grid, stream)
+        if results is MISS:
+            return self._launch(args, tuple(named), settings, self._grid, self._all_pins, self._device_name, stream)
+        return results
 
-    def _traced_settings(self, pins: Constants, device: str | None) -> tuple[Constants, str | None]:
-        return self.pins, device
+    def _snapshot(self) -> Launchable:
+        return self._kernel._snapshot()
 
-    def _choose(self, call: Call, pins: Constants, device: Device, grid: GridSpec) -> Ready:
-        job, summary = self._variant.job, self._variant.summary
-        found = specialization.options_for(call, summary.written, bool(device.target and device.target.tma))
-        wide = specialization.needs_wide_index(call) if job.index_bits == 32 else None
-        retyped = [f"`{name}` must be {kind}" for name, kind in self._types.items() if call.types[name] != kind]
-        if reason := next(iter(retyped), None) or wide or specialization.difference(job.options, found):
+    def _bind(self, matched: Matched, call: Call, constants: Constants, device: Device, grid: GridSpec) -> BoundLaunch:
+        summary = self._variant.summary
+        if reason := self._misfit(call):
             raise LaunchError(
-                f"this plan of `{job.name}` was prepared for another class of arguments: {reason}\n"
-                "help: prepare one for these, or call the kernel itself"
+                f"this plan of `{self._variants.name}` was prepared for another specialization: {reason}\n"
+                "help: prepare one for these arguments, or call the kernel itself"
             )
         check_against(call, summary.parameters, summary.aligned, summary.sizes)
-        return _Prepared(device, self._variant, call, self._scratch)
+        if not isinstance(device, Cuda) or call.ordinal is None:
+            return BoundLaunch(device, self._variant, call, matched.outputs)
+        make_launcher = functools.partial(_launcher, device, self._workspace)
+        return BoundLaunch(device, self._variant, call, matched.outputs, make_launcher=make_launcher)
+
+    def _misfit(self, call: Call) -> str | None:
+        """Why the variant cannot take these arguments, if it cannot."""
+        job, target = self._variant.job, self._device.target
+        for name, kind in self._types.items():
+            if call.types[name] != kind:
+                return f"`{name}` must be {kind}"
+        if job.index_bits == 32 and (wide := specialization.needs_wide_index(call)):
+            return wide
+        found = specialization.options_for(call, self._variant.summary.written, bool(target and target.tma))
+        return specialization.difference(job.options, found)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a plan cannot be pickled or copied; send its kernel and its `pins`, and prepare again")
@@ -103,20 +135,14 @@ class Plan(Launchable):
         return f"<plan of {self._variants.name} on {self.device} with {self.pins}>"
 
 
-class _Prepared(Ready):
-    def __init__(self, device: Device, variant: Variant, call: Call, scratch: driver.Buffer | None) -> None:
-        super().__init__(device, variant, call)
-        self.scratch = scratch
-
-    def make_launcher(self, grid: GridSpec) -> Launcher:
-        if not isinstance(self.device, Cuda) or self.call.ordinal is None:
-            return super().make_launcher(grid)
-        launcher = self.device.direct(self.variant, self.call, grid)
-        needed, held = launcher.schedule.scratch_bytes, self.scratch.size_bytes if self.scratch else 0
-        if needed > held:
-            raise LaunchError(
-                f"these arguments need {needed} bytes of scratch, and the plan holds {held}\n"
-                "help: prepare it with the largest arguments"
-            )
-        launcher.scratch = self.scratch
-        return launcher.launch
+def _launcher(device: Cuda, workspace: driver.Buffer | None, variant: Variant, call: Call, grid: Grid) -> Launcher:
+    """One that uses the plan's own workspace."""
+    launcher = device.direct(variant, call, grid)
+    needed, held = launcher.launches.workspace_bytes, workspace.size_bytes if workspace else 0
+    if needed > held:
+        raise LaunchError(
+            f"these arguments need {needed} bytes of workspace, and the plan holds {held}\n"
+            "help: prepare it with the largest arguments"
+        )
+    launcher.workspace = workspace
+    return launcher.launch

@@ -48,6 +48,7 @@ class Header:
     bound_types: dict[str, DType] = field(default_factory=dict)  # this variant's types
     extents: list[str] = field(default_factory=list)  # those left to the launch
     aligned: dict[str, int] = field(default_factory=dict)
+    tune_by: tuple[str, ...] | None = None  # the only extents that start a new search
     index_bits: int | None = None
     threads: int = 256
     min_blocks: int | None = None
@@ -94,6 +95,7 @@ class _Reader:
             "autotune": self.autotune,
             "const": self.const,
             "types": self.types,
+            "tune_by": self.tune_by,
             "launch": self.launch,
             "aligned": self.aligned,
             "tensorcore": self.tensorcore,
@@ -258,6 +260,20 @@ class _Reader:
             if DTYPES.get(chosen) not in dtypes:
                 raise CompileError(name.span, f"`{name.name}` is one of {', '.join(map(str, dtypes))}, not {chosen}")
             self.header.bound_types[name.name] = DTYPES[chosen]
+
+    def tune_by(self, attribute: tree.Attribute) -> None:
+        sizes = [size for parameter in self.kernel.parameters for size in parameter.type.sizes]
+        declared = {*self.header.tuned, *self.header.consts}
+        extents = [size.name for size in sizes if isinstance(size, tree.Name) and size.name not in declared]
+        names = []
+        for value in self.positional(attribute, 0, len(attribute.args)):
+            name = value.name if isinstance(value, tree.Name) else value.span.text
+            if name not in extents:
+                known = ", ".join(dict.fromkeys(extents)) or "none"
+                help = tree.suggestion(name, extents) or f"the extents are: {known}"
+                raise CompileError(value.span, f"tuning goes by extents, and no tensor has one called `{name}`", help)
+            names.append(name)
+        self.header.tune_by = tuple(names)
 
     def launch(self, attribute: tree.Attribute) -> None:
         threads, *rest = self.positional(attribute, 1, 3)

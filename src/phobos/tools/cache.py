@@ -94,6 +94,8 @@ def _import(path: Path, kinds: tuple[str, ...]) -> int:
         if not cache.write(kind, key, value):
             raise Error(f"cannot import into {environment.cache_dir()}")
     if bundle.get("compiler", cache.compiler_digest()) != cache.compiler_digest():
-        reason = "another version of Phobos, xdsl or llvmlite, so this one will compile and tune afresh"
+        reason = (
+            "another version of Phobos, xdsl or llvmlite, so this one uses only its tuning results, and compiles afresh"
+        )
         print(f"warning: {path} comes from {reason}", file=sys.stderr)
     return len(entries)

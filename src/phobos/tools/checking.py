@@ -10,7 +10,7 @@ from phobos import environment
 from phobos.diagnostics import CompileError, Diagnostic, Remark
 from phobos.ir.kernel import Kernel
 from phobos.runtime.compile.build import Library
-from phobos.runtime.kernel import Module
+from phobos.runtime.module import Module
 from phobos.syntax import parse_program, read_source, tree
 from phobos.syntax.headers import DECLARING
 from phobos.target import Target, find_target

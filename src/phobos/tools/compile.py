@@ -51,7 +51,7 @@ def _compile_source(options: argparse.Namespace, show: Show) -> Compiled | None:
     from phobos.compiler import compile_kernels
     from phobos.runtime.compile.assumed import ahead_of_time
     from phobos.runtime.devices.spills import resources
-    from phobos.runtime.kernel import load
+    from phobos.runtime.module import load
     from phobos.tools.checking import check_all, report_remarks, target_of
 
     target = target_of(options)

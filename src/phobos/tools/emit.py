@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     from phobos.ir.gpu.verify import verify_module
     from phobos.ir.text import module_text, tile_text
     from phobos.runtime.compile.assumed import ahead_of_time
-    from phobos.runtime.kernel import load, parse
+    from phobos.runtime.module import load, parse
     from phobos.tools.checking import check_all, report_remarks, target_of
 
     target = target_of(options)

@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from phobos.explain import NoSuchLine, Terminal, render, report_on
     from phobos.runtime.compile.assumed import ahead_of_time, as_launched
-    from phobos.runtime.kernel import load
+    from phobos.runtime.module import load
     from phobos.tools.checking import check_all, report_remarks, target_of
 
     if options.full and options.line is None:

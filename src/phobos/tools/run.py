@@ -13,11 +13,12 @@ import numpy as np
 
 import phobos
 from phobos.diagnostics import CompileError, Error, LaunchError, PerformanceWarning
+from phobos.runtime.tune.comparing import compare, is_float, tolerance_of
 from phobos.tools.common import UsageError, write_whole
-from phobos.tools.comparing import compare, is_float, tolerance_of
 
 if TYPE_CHECKING:
-    from phobos.runtime.kernel import Kernel, Module
+    from phobos.runtime.kernel import Kernel
+    from phobos.runtime.module import Module
 
 
 def _grid(text: str) -> tuple[int, ...]:
@@ -97,7 +98,8 @@ def _run(options: argparse.Namespace) -> int:
     if plan.device == "cpu":
         print("note: cpu is the reference; `--device sim:sm_80` checks compiled code without a GPU", file=sys.stderr)
     kernel[options.grid](*expected.values(), pins={**inputs.pins, **plan.pins}, device="cpu")
-    tolerance = tolerance_of(kernel, arguments)
+    held = [value.dtype for value in arguments.values() if isinstance(value, np.ndarray)]
+    tolerance = tolerance_of(kernel.unit, kernel.header, held)
     verdicts = {name: compare(arguments[name], expected[name], tolerance) for name in outputs}
     for name, (same, detail) in verdicts.items():
         print(f"{name}: {'matches' if same else 'DIFFERS from'} cpu ({detail})")

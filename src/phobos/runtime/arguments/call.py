@@ -1,33 +1,26 @@
-"""Matches the arguments of a call to a kernel's parameters, and checks them."""
+"""Reads the arguments of a call, and checks them against a kernel's parameters."""
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from phobos.contract import Parameter, Requirement, evaluate
+from phobos.contract import Formula, Parameter, Requirement, evaluate
 from phobos.diagnostics import LaunchError
-from phobos.dtypes import DType, saturated
+from phobos.dtypes import DType
 from phobos.runtime.arguments import interop
+from phobos.runtime.arguments.grid import Grid
+from phobos.runtime.arguments.scalars import Number, fits_narrow_index, scalar_converter
 from phobos.runtime.arguments.tensor import Tensor, regions
 from phobos.syntax import Header
 from phobos.target import MAX_EXTENT
 
-Number = int | float
-
-_MISPLACED = {
-    "grid": "index the kernel with its grid, as in `kernel[8, 4](...)`, or give `grid=` to `prepare`",
-    **{name: f"a plan takes `{name}=` when it is prepared" for name in ("pins", "device")},
-}
+# Turns an array into a `Tensor`, as `interop.describe` does.
+Describe = Callable[[str, Any, Sequence[DType], int], Tensor]
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """Arguments that have the right types and ranks, and lie on one device."""
 
     tensors: dict[str, Tensor]
@@ -56,158 +49,126 @@ class Call:
             all(map(fits_narrow_index, self.scalars.values())),
         )
 
-    def detached(self) -> Call:
-        """The same numbers, keeping no argument alive."""
-        return replace(self, tensors={name: tensor._replace(owner=None) for name, tensor in self.tensors.items()})
+    def release(self) -> None:
+        """From now on the call holds only numbers, and keeps no argument alive."""
+        for tensor in self.tensors.values():
+            tensor.owner = None
 
     def moved(self, addresses: Mapping[str, int], ordinal: int | None) -> Call:
         tensors = {
-            name: tensor._replace(address=addresses.get(name, tensor.address), ordinal=ordinal)
+            name: replace(tensor, address=addresses.get(name, tensor.address), ordinal=ordinal)
             for name, tensor in self.tensors.items()
         }
-        return replace(self, tensors=tensors, ordinal=ordinal)
+        return self._replace(tensors=tensors, ordinal=ordinal)
+
+    def evaluate(self, formula: Formula, grid: Grid | None = None, resident: Callable[[], int] | None = None) -> int:
+        """Of a formula over the tensors' sizes, and over the grid and the resident CTAs if those are given."""
+
+        def leaf(kind: str, name: Any = None, axis: int = 0) -> int:
+            if kind == "size":
+                return self.tensors[name].shape[axis]
+            if kind == "grid" and grid:
+                return int(grid[name])
+            assert kind == "resident" and resident, f"a {kind} is not known here"
+            return resident()
+
+        return formula if isinstance(formula, int) else int(evaluate(formula, leaf))
 
 
-def fits_narrow_index(value: Number) -> bool:
-    return type(value) is float or -(2**31) <= value < 2**31
+class Binder:
+    """Makes a `Call`. The inputs can be read first, since their sizes give those of the outputs to allocate."""
 
+    def __init__(self, header: Header, stream: Any = None, describe: Describe = interop.describe) -> None:
+        self.header, self._describe = header, describe
+        self.stream = None if stream is None else interop.stream_handle(stream)
+        self.tensors: dict[str, Tensor] = {}
+        self.types: dict[str, DType] = {}
 
-def in_order(kernel: str, names: Sequence[str], args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
-    """One argument for each of the parameters."""
-    signature = f"`{kernel}({', '.join(names)})`"
-    if len(args) > len(names):
-        raise LaunchError(f"{signature} takes {len(names)} arguments, but got {len(args)}")
-    for name in named:
-        if name not in names:
-            cure = _MISPLACED.get(name, "tuned names go in `pins={...}`")
-            raise LaunchError(f"{signature} has no parameter `{name}`\nhelp: {cure}")
-        if name in names[: len(args)]:
-            raise LaunchError(f"{signature} got `{name}` twice")
-    if missing := [name for name in names[len(args) :] if name not in named]:
-        raise LaunchError(f"{signature} is missing {', '.join(f'`{name}`' for name in missing)}")
-    return (*args, *(named[name] for name in names[len(args) :]))
+    def read_tensors(self, arguments: Mapping[str, Any]) -> None:
+        """Those of the arguments that have not been read yet."""
+        unread = [
+            parameter
+            for parameter in self.header.parameters
+            if parameter.shape is not None and parameter.name in arguments and parameter.name not in self.tensors
+        ]
+        # The first array that has a current stream names the launch's. Arrays that must be told it come last.
+        unread.sort(key=lambda parameter: interop.stream_priority(arguments[parameter.name]))
+        for parameter in unread:
+            name, type_name, declared = parameter.name, parameter.type_name, parameter.shape or ()
+            if type_name is None:
+                dtypes: Sequence[DType] = (parameter.dtype,)
+            elif type_name in self.types:
+                dtypes = (self.types[type_name],)
+            else:
+                dtypes = self.header.types[type_name]
+            tensor = self._describe(name, arguments[name], dtypes, self.stream or 0)
+            if len(tensor.shape) != len(declared):
+                raise LaunchError(f"`{name}` must have the shape {_text(declared)}, but has {_text(tensor.shape)}")
+            self.tensors[name] = tensor
+            if type_name:
+                self.types[type_name] = tensor.dtype
+            if self.stream is None:
+                self.stream = tensor.stream
 
-
-def scalar_converter(name: str, dtype: DType) -> Callable[[Any], Number]:
-    """Checks a scalar argument. The result is a Python number, which for a 16-bit or 8-bit float is its bits."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-            value = value.item()
-        if not isinstance(value, numbers.Real):
-            raise LaunchError(f"`{name}` must be a number ({dtype}), but is of type {type(value).__name__}")
-        return value
-
-    if dtype.is_float:
-        # Up to this size `struct` can pack a Python float as it is. It knows none of the narrow types.
-        largest = {32: dtype.largest, 64: math.inf}.get(dtype.bits, -1)
-
-        def to_float(value: Any) -> Number:
-            if type(value) is float and abs(value) <= largest:
-                return value
-            try:
-                with np.errstate(over="ignore"):
-                    number = np.array(float(plain(value)))
-                    rounded = saturated(number, dtype) if dtype.is_fp8 else number.astype(dtype.numpy)
-            except (OverflowError, TypeError, ValueError):
-                raise LaunchError(f"`{name}` is {value!r}, which is no {dtype}") from None
-            return float(rounded) if dtype.bits >= 32 else int(rounded.view(f"u{dtype.bytes}"))
-
-        return to_float
-
-    low = -(2 ** (dtype.bits - 1)) if dtype.kind == "int" else 0
-    high = low + 2**dtype.bits - 1
-
-    def to_integer(value: Any) -> Number:
-        if type(value) is not int:
-            value = plain(value)
-            if not isinstance(value, numbers.Integral):
-                raise LaunchError(f"`{name}` must be an integer ({dtype}), but is {value!r}")
-            value = int(value)
-        if not low <= value <= high:
-            raise LaunchError(f"`{name}` is {value}, but {dtype} holds {low} to {high}")
-        return value
-
-    return to_integer
-
-
-def scalar_format(dtype: DType) -> str:
-    """The `struct` code that lays a converted scalar into a zero-extended 8-byte slot."""
-    if dtype.is_float and dtype.bits >= 32:
-        return "f4x" if dtype.bits == 32 else "d"
-    return {8: "b7x", 16: "h6x", 32: "i4x", 64: "q"}[dtype.bits] if dtype.kind == "int" else "Q"
-
-
-def scalar_value(number: Number, dtype: DType) -> Any:
-    """The NumPy scalar that a converted one stands for."""
-    if dtype.is_float and dtype.bits < 32:
-        return np.array(number, f"u{dtype.bytes}").view(dtype.numpy)[()]
-    return dtype.numpy.type(number)
-
-
-def bind(header: Header, args: Sequence[Any], stream: Any = None) -> Call:
-    given = {parameter.name: value for parameter, value in zip(header.parameters, args, strict=True)}
-    handle = None if stream is None else interop.stream_handle(stream)
-    tensors: dict[str, Tensor] = {}
-    types: dict[str, DType] = {}
-    # The stream is PyTorch's, or else another library's, and arrays that must be told it come last.
-    for parameter in sorted(header.parameters, key=lambda parameter: _turn(given[parameter.name])):
-        name, generic = parameter.name, parameter.type_name
-        if parameter.shape is None:
-            continue
-        dtypes = [types[generic]] if generic in types else header.types[generic] if generic else [parameter.dtype]
-        tensor = tensors[name] = interop.describe(name, given[name], dtypes, handle or 0)
-        handle = tensor.stream if handle is None else handle
-        if generic:
-            types[generic] = tensor.dtype
-        if len(tensor.shape) != len(parameter.shape):
-            raise LaunchError(f"`{name}` must have the shape {_text(parameter.shape)}, but has {_text(tensor.shape)}")
-    scalars = {
-        parameter.name: scalar_converter(parameter.name, types.get(parameter.type_name or "", parameter.dtype))(value)
-        for parameter, value in zip(header.parameters, args, strict=True)
-        if parameter.shape is None
-    }
-    tensors = {name: tensors[name] for name in given if name in tensors}
-    names = {name: dtype.name for name, dtype in types.items()}
-    return Call(tensors, scalars, names, tuple(given), _common_device(tensors), handle or 0)
-
-
-def _turn(value: Any) -> int:
-    return 0 if interop.is_torch(value) else 2 if interop.needs_stream(value) else 1
+    def call(self, arguments: Mapping[str, Any]) -> Call:
+        """`arguments` has one for each parameter."""
+        self.read_tensors(arguments)
+        tensors, scalars, order = {}, {}, []
+        for parameter in self.header.parameters:
+            name = parameter.name
+            order.append(name)
+            if parameter.shape is None:
+                dtype = self.types.get(parameter.type_name or "", parameter.dtype)
+                scalars[name] = scalar_converter(name, dtype)(arguments[name])
+            else:
+                tensors[name] = self.tensors[name]
+        types = {name: dtype.name for name, dtype in self.types.items()}
+        return Call(tensors, scalars, types, tuple(order), common_device(tensors), self.stream or 0)
 
 
 def _text(shape: Sequence[int | str]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def _common_device(tensors: Mapping[str, Tensor]) -> int | None:
-    places: dict[int | None, list[str]] = {}
+def common_device(tensors: Mapping[str, Tensor]) -> int | None:
+    """The GPU that holds all the tensors, or None for the host."""
+    ordinals = {tensor.ordinal for tensor in tensors.values()}
+    if len(ordinals) <= 1:
+        return ordinals.pop() if ordinals else None
+    places: dict[str, list[str]] = {}
     for name, tensor in tensors.items():
-        places.setdefault(tensor.ordinal, []).append(f"`{name}`")
-    if len(places) > 1:
-        parts = [
-            f"{', '.join(names)} on {'the host' if ordinal is None else f'cuda:{ordinal}'}"
-            for ordinal, names in sorted(places.items(), key=lambda place: len(place[1]))
-        ]
-        raise LaunchError(f"the tensors are on different devices: {'; '.join(parts)}")
-    return next(iter(places), None)
+        place = "the host" if tensor.ordinal is None else f"cuda:{tensor.ordinal}"
+        places.setdefault(place, []).append(f"`{name}`")
+    rarest_first = sorted(places, key=lambda place: len(places[place]))
+    parts = [f"{', '.join(places[place])} on {place}" for place in rarest_first]
+    raise LaunchError(f"the tensors are on different devices: {'; '.join(parts)}")
 
 
-def extents_of(declared: Mapping[str, Sequence[int | str]], call: Call) -> dict[str, int]:
+def extents_of(declared: Mapping[str, Sequence[int | str]], tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """The value of each named extent, given the shape that each tensor is declared with."""
     extents: dict[str, int] = {}
-    sources: dict[str, str] = {}
-    for name, tensor in call.tensors.items():
-        for axis, (wanted, size) in enumerate(zip(declared[name], tensor.shape, strict=True)):
-            place = f"axis {axis} of `{name}`"
+    for name, wanted_shape in declared.items():
+        if name not in tensors:
+            continue
+        shape = tensors[name].shape
+        for axis, wanted in enumerate(wanted_shape):
+            size = shape[axis]
             if isinstance(wanted, int):
                 if size != wanted:
-                    raise LaunchError(f"{place} must have size {wanted}, but the shape is {_text(tensor.shape)}")
-            elif extents.setdefault(wanted, size) != size:
-                raise LaunchError(f"`{wanted}` is {extents[wanted]} in {sources[wanted]}, but {size} in {place}")
-            else:
-                sources.setdefault(wanted, place)
+                    raise LaunchError(
+                        f"axis {axis} of `{name}` must have size {wanted}, but the shape is {_text(shape)}"
+                    )
+            elif wanted not in extents:
+                extents[wanted] = size
+            elif extents[wanted] != size:
+                first = next(other for other in declared if other in tensors and wanted in declared[other])
+                source = f"axis {declared[first].index(wanted)} of `{first}`"
+                raise LaunchError(f"`{wanted}` is {extents[wanted]} in {source}, but {size} in axis {axis} of `{name}`")
     return extents
+
+
+def declared_shapes(header: Header) -> dict[str, tuple[int | str, ...]]:
+    return {parameter.name: parameter.shape for parameter in header.parameters if parameter.shape is not None}
 
 
 def _check_aligned(extents: Mapping[str, int], aligned: Mapping[str, int]) -> None:
@@ -218,7 +179,7 @@ def _check_aligned(extents: Mapping[str, int], aligned: Mapping[str, int]) -> No
 
 def check_header(call: Call, header: Header) -> dict[str, int]:
     """Refuses sizes that the header rules out, and returns the extents."""
-    extents = extents_of({parameter.name: parameter.shape or () for parameter in header.parameters}, call)
+    extents = extents_of(declared_shapes(header), call.tensors)
     _check_aligned(extents, header.aligned)
     return extents
 
@@ -227,16 +188,13 @@ def check_against(
     call: Call, parameters: Sequence[Parameter], aligned: Mapping[str, int], sizes: Sequence[Requirement]
 ) -> None:
     """Refuses a call that a checked kernel cannot take."""
-    extents = extents_of({p["name"]: p.get("shape", ()) for p in parameters}, call)
+    extents = extents_of({p["name"]: p.get("shape", ()) for p in parameters}, call.tensors)
     _check_aligned(extents, aligned)
     for name, extent in extents.items():
         if extent > MAX_EXTENT:
             raise LaunchError(f"the extent `{name}` is {extent:,}, and the limit is {MAX_EXTENT:,}")
     for requirement in sizes:
-        given, wanted = (
-            evaluate(formula, lambda _, name, axis: call.tensors[name].shape[axis])
-            for formula in (requirement["given"], requirement["wanted"])
-        )
+        given, wanted = call.evaluate(requirement["given"]), call.evaluate(requirement["wanted"])
         if given != wanted:
             raise LaunchError(requirement["message"].replace("{given}", str(given)).replace("{wanted}", str(wanted)))
     for parameter in parameters:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from phobos.diagnostics import LaunchError
 from phobos.dtypes import DTYPES, DType
 from phobos.runtime import driver
-from phobos.runtime.arguments import dlpack
+from phobos.runtime.arguments import dlpack, pytorch
 from phobos.runtime.arguments.array import DeviceArray
 from phobos.runtime.arguments.tensor import Tensor, dense_strides, significant_strides
 
@@ -27,31 +27,37 @@ def is_torch(value: Any) -> bool:
 
 
 @functools.cache
-def torch_stream_reader() -> Callable[[int], int]:
-    """A function from a GPU's ordinal to PyTorch's current stream on it. The private one is ten times as fast."""
-    torch = sys.modules["torch"]
-    return getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+def _torch_element(dtype: Any) -> DType | str:
+    """Our type for PyTorch's, or else its name."""
+    name = str(dtype).removeprefix("torch.")
+    return _BY_NAME.get(name, name)
 
 
-def torch_bytes_needed(tensor: Any) -> int:
-    """How large its storage must be. `resize_` can shrink a storage and leave its tensors as they are."""
-    if not tensor.numel():
-        return 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return int((tensor.storage_offset() + last + 1) * tensor.element_size())
-
-
-def torch_is_tracing() -> bool:
-    """Whether `make_fx`, `torch.export` or `torch.jit.trace` is recording operators on this thread."""
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return bool(sys.modules["torch"].jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
-
-
-def needs_operator(args: Sequence[Any]) -> bool:
-    """Whether a launch on these arguments must go through PyTorch's dispatcher: it is traced, or they are fake."""
-    if not (tensors := [value for value in args if is_torch(value)]):
+def is_traced(args: Sequence[Any]) -> bool:
+    """Whether a tracer of PyTorch is recording a call with these arguments, or they are fake."""
+    torch = sys.modules.get("torch")
+    if torch is None:
         return False
-    return torch_is_tracing() or any(map(sys.modules["torch"]._subclasses.fake_tensor.is_fake, tensors))
+    tensors = [value for value in args if isinstance(value, torch.Tensor)]
+    for tensor in tensors:
+        if type(tensor) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(tensor):
+            return True
+    return bool(tensors) and pytorch.is_tracing()
+
+
+def needs_gradient(args: Sequence[Any]) -> bool:
+    """Whether autograd would record an operator on these arguments."""
+    return any(is_torch(value) and value.requires_grad for value in args) and sys.modules["torch"].is_grad_enabled()
+
+
+def describe_traced(name: str, value: Any, dtypes: Sequence[DType], stream: int = 0) -> Tensor:
+    """Only the type and the shape of a PyTorch tensor. It may have no memory, and its sizes may be symbols.
+
+    With no strides, nothing asks about those sizes, which would fix them.
+    """
+    reader = _Reader(name, dtypes)
+    reader.check_type(_torch_element(value.dtype))
+    return Tensor(0, tuple(value.shape), (), reader.dtype, None)
 
 
 def stream_handle(stream: Any) -> int:
@@ -88,6 +94,13 @@ def needs_stream(value: Any) -> bool:
     )
 
 
+def stream_priority(value: Any) -> int:
+    """The launch goes on the current stream of the array for which this is least."""
+    if is_torch(value):
+        return 0
+    return 2 if needs_stream(value) else 1
+
+
 def is_jax(value: Any) -> bool:
     return type(value).__module__.startswith(("jax.", "jaxlib"))
 
@@ -96,13 +109,13 @@ def describe(name: str, value: Any, dtypes: Sequence[DType], stream: int = 0) ->
     """`value` as the tensor parameter `name`, which holds one of `dtypes`."""
     reader = _Reader(name, dtypes)
     try:
+        if is_torch(value):
+            return reader.torch(value)
         if isinstance(value, np.ndarray):
             return reader.numpy(value)
         if isinstance(value, DeviceArray):
             reader.check_type(_BY_NUMPY[value.dtype])
             return reader.tensor(value.address, value.shape, None, value.ordinal, True, None, value)
-        if is_torch(value):
-            return reader.torch(value)
         if not is_jax(value) and (interface := getattr(value, "__cuda_array_interface__", None)):
             return reader.cuda_array(value, interface)
         if hasattr(value, "__dlpack__"):
@@ -154,9 +167,9 @@ class _Reader:
         return self.tensor(address, array.shape, strides, None, not read_only, None, array)
 
     def torch(self, tensor: Any) -> Tensor:
-        type_name = str(tensor.dtype).removeprefix("torch.")
-        self.check_type(_BY_NAME.get(type_name, type_name))
-        if not (tensor.is_cuda or tensor.is_cpu):
+        self.check_type(_torch_element(tensor.dtype))
+        ordinal = tensor.get_device() if tensor.is_cuda else None
+        if ordinal is None and not tensor.is_cpu:
             raise LaunchError(f"`{self.name}` is on the device `{tensor.device}`, but must be on a GPU or the host")
         if tensor.is_neg():
             raise LaunchError(f"`{self.name}` is a negated view\nhelp: pass `{self.name}.resolve_neg()`")
@@ -165,13 +178,17 @@ class _Reader:
                 f"`{self.name}` belongs to a `torch.func` transform, such as `vmap` or `grad`, and has no memory\n"
                 "help: launch the kernel from a `torch.autograd.Function` that has a rule for the transform"
             )
-        if not tensor.data_ptr() and tensor.numel():
+        address = tensor.data_ptr()
+        if not address and tensor.numel():
             raise LaunchError(f"`{self.name}` has no memory: its storage was freed, or it only wraps other tensors")
-        if (held := tensor.untyped_storage().nbytes()) < (needed := torch_bytes_needed(tensor)):
+        stream = None if ordinal is None else pytorch.stream_reader()(ordinal)
+        found = self.tensor(address, tensor.shape, tensor.stride(), ordinal, True, stream, tensor)
+        # `resize_` can shrink a storage and leave its tensors as they are.
+        needed = tensor.storage_offset() * self.dtype.bytes + found.bounds[1] - address
+        held = tensor.untyped_storage().nbytes()
+        if held < needed and not found.empty:
             raise LaunchError(f"`{self.name}` reaches {needed} bytes into its storage, which has only {held}")
-        ordinal = tensor.get_device() if tensor.is_cuda else None
-        stream = None if ordinal is None else torch_stream_reader()(ordinal)
-        return self.tensor(tensor.data_ptr(), tensor.shape, tensor.stride(), ordinal, True, stream, tensor)
+        return found
 
     def cuda_array(self, value: Any, interface: dict[str, Any]) -> Tensor:
         kind = getattr(value, "dtype", None)  # the interface has no name for bf16

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import numpy as np
 from phobos.dtypes import DType
 
 
-class Tensor(NamedTuple):
+@dataclass(slots=True)
+class Tensor:
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements; 0 where it cannot matter, on an axis of size 1 or in an empty tensor
@@ -21,24 +23,21 @@ class Tensor(NamedTuple):
     writable: bool = True
     stream: int | None = None  # its library's current stream
     owner: Any = None  # keeps the memory alive
+    empty: bool = field(init=False)
+    bounds: tuple[int, int] = field(init=False)  # the lowest address, and one past the highest
 
-    @property
-    def empty(self) -> bool:
-        return 0 in self.shape
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """The lowest address, and one past the highest."""
-        if self.empty:
-            return self.address, self.address
+    def __post_init__(self) -> None:
         below = above = 0
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                below += (size - 1) * stride
-            else:
-                above += (size - 1) * stride
+        self.empty = bool(self.strides) and 0 in self.shape
+        if not self.empty:
+            above = 1
+            for axis, stride in enumerate(self.strides):
+                if stride < 0:
+                    below += (self.shape[axis] - 1) * stride
+                else:
+                    above += (self.shape[axis] - 1) * stride
         width = self.dtype.bytes
-        return self.address + below * width, self.address + (above + 1) * width
+        self.bounds = self.address + below * width, self.address + above * width
 
     def view(self) -> np.ndarray:
         """The elements in place. The view of a GPU's tensor is good only for its addresses."""
@@ -79,13 +78,15 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 def significant_strides(shape: Sequence[int], strides: Iterable[int]) -> tuple[int, ...]:
     if 0 in shape:
         return (0,) * len(shape)
+    if 1 not in shape:
+        return tuple(strides)
     return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
 
 
 def share_bytes(a: Tensor, b: Tensor) -> bool:
     """Exact for interleaved slices of one buffer, unless that is hard to decide; then true."""
     (a_low, a_high), (b_low, b_high) = a.bounds, b.bounds
-    if a.empty or b.empty or a_high <= b_low or b_high <= a_low:
+    if a_high <= b_low or b_high <= a_low or a.empty or b.empty:
         return False
     try:
         with warnings.catch_warnings(action="ignore"):

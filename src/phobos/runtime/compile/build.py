@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from phobos import contract, environment
@@ -46,16 +46,17 @@ class Unit:
 
     @functools.cached_property
     def meaning(self) -> str:
-        """A hash of the program without its layout, comments and file name. Tuning results are kept by it."""
+        """A hash of the program without its layout, comments and file name. It outlasts an upgrade of Phobos."""
         library = _outline(self.library) if isinstance(self.library, Program) else self.library
-        return cache.digest(cache.compiler_digest(), _outline(self.program), library)
+        return cache.digest(_outline(self.program), library)
 
     @functools.cached_property
     def digest(self) -> str:
-        """The same with the texts, since PTX and warnings name their lines."""
+        """The same with the compiler, and with the texts, since PTX and warnings name their lines."""
         programs = [found for found in (self.program, self.library) if isinstance(found, Program)]
         sources = [item.span.source for p in programs for item in (*p.kernels.values(), *p.functions.values())]
-        return cache.digest(self.meaning, [(source.name, source.text) for source in dict.fromkeys(sources)])
+        texts = [(source.name, source.text) for source in dict.fromkeys(sources)]
+        return cache.digest(cache.compiler_digest(), self.meaning, texts)
 
     def with_sizes(self, name: str, constants: Constants) -> dict[str, int | str]:
         """Adds those of `sizes` that the kernel needs as constants."""
@@ -82,10 +83,14 @@ class Unit:
 
     def possibly_written(self, name: str, fixed: Mapping[str, int]) -> set[str]:
         """The tensors that a kernel writes with these constants and some values of the others, and perhaps more."""
-        with compiling():
-            from phobos.check.writes import possibly_written
+        key = cache.digest(self.digest, name, fixed, "possibly written")
+        if (entry := cache.read("checked", key)) is None:
+            with compiling():
+                from phobos.check.writes import possibly_written
 
-            return possibly_written(self.program, name, fixed, self.library)
+                entry = {"written": sorted(possibly_written(self.program, name, fixed, self.library))}
+            cache.write("checked", key, entry)
+        return set(entry["written"])
 
     @property
     def _library_option(self) -> dict[str, Any]:
@@ -96,13 +101,16 @@ class Unit:
 
 
 def _outline(program: Program) -> list[str]:
+    """Fields that are at their defaults are left out, so that a new one changes no older program's outline."""
     words = []
     stack: list[Any] = [*program.kernels.values(), *program.functions.values()]
     while stack:
         item = stack.pop()
         if isinstance(item, tree.Node):
             words.append(type(item).__name__)
-            stack += [value for name, value in vars(item).items() if name != "span"]
+            for part in fields(item):
+                if part.name != "span" and (value := getattr(item, part.name)) != part.default:
+                    stack += [value, part.name]
         elif isinstance(item, tuple):
             words.append(f"({len(item)}")
             stack += item
@@ -132,8 +140,9 @@ class Summary:
     blocks: int | None = None  # the constant grid of `@persistent(n)`
     sizes: Sequence[Requirement] = ()
     signals: bool = False  # it has `load_acquire` or `store_release`, so it may wait for a kernel on another stream
+    outputs: Mapping[str, list[dict[str, Any]]] = field(default_factory=dict)  # as `find_outputs` gives them
 
-    @property
+    @functools.cached_property
     def written(self) -> list[str]:
         return [parameter["name"] for parameter in self.parameters if parameter.get("written")]
 
@@ -151,6 +160,7 @@ def summarize(unit: Unit, name: str, constants: Constants, requested_bits: int |
 def _summarize(unit: Unit, name: str, constants: Constants, requested_bits: int | None, wide: bool) -> dict[str, Any]:
     from phobos.analysis.effects import describe_parameters
     from phobos.analysis.grid import infer_grid
+    from phobos.analysis.outputs import find_outputs
     from phobos.check import NeedsExtent
 
     try:
@@ -161,9 +171,19 @@ def _summarize(unit: Unit, name: str, constants: Constants, requested_bits: int 
             kernel = unit.check(name, constants, 64)
     except NeedsExtent as needed:
         return {"needs": needed.extent}
-    parameters, grid, warnings = describe_parameters(kernel), infer_grid(kernel), _warnings(kernel.remarks)
-    facts = kernel.co_resident, kernel.blocks, kernel.requirements, _signals(kernel)
-    return asdict(Summary(kernel.index_bits, parameters, kernel.aligned, grid, warnings, *facts))
+    summary = Summary(
+        index_bits=kernel.index_bits,
+        parameters=describe_parameters(kernel),
+        aligned=kernel.aligned,
+        grid=infer_grid(kernel),
+        warnings=_warnings(kernel.remarks),
+        co_resident=kernel.co_resident,
+        blocks=kernel.blocks,
+        sizes=kernel.requirements,
+        signals=_signals(kernel),
+        outputs=find_outputs(kernel),
+    )
+    return asdict(summary)
 
 
 def _signals(kernel: Kernel) -> bool:

@@ -1,13 +1,17 @@
-"""Sorts a call's arguments into the few classes that variants are compiled for."""
+"""A call's *specialization*: the few facts about its arguments for which a variant is compiled."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection
 from itertools import combinations
+from typing import Any
 
+from phobos.dtypes import DTYPES
 from phobos.options import Options, TensorClass
-from phobos.runtime.arguments.call import Call, fits_narrow_index
+from phobos.runtime.arguments.call import Call
+from phobos.runtime.arguments.scalars import fits_narrow_index
 from phobos.runtime.arguments.tensor import Tensor, overlaps_itself, share_bytes
 from phobos.target import MAX_NARROW_EXTENT
 
@@ -16,30 +20,45 @@ VECTOR_BYTES = 16
 
 def classify(tensor: Tensor, tensor_maps: bool) -> TensorClass:
     """`tensor_maps` says whether the chip has any use for `mappable`."""
-    width, axes = tensor.dtype.bytes, range(len(tensor.shape) - 1, -1, -1)
-    unit = next((axis for axis in axes if tensor.strides[axis] == 1), None)
+    return TensorClass(*_classify(tensor, tensor_maps))
+
+
+def _classify(tensor: Tensor, tensor_maps: bool) -> tuple[Any, ...]:
+    shape, width = tensor.shape, tensor.dtype.bytes
+    unit = _unit_axis(tensor)
     if unit is None:
-        unit = next((axis for axis in axes if tensor.shape[axis] == 1 or tensor.empty), None)
-    if unit is None:
-        return TensorClass(None, width, width)
-    pitches = [tensor.strides[axis] * width for axis in axes if axis != unit and tensor.shape[axis] > 1]
+        return None, width, width
+    pitches = [stride * width for axis, stride in enumerate(tensor.strides) if axis != unit and shape[axis] > 1]
     # An access is only as wide as the least of these allows, so telling them apart would only multiply variants.
     vector = math.gcd(VECTOR_BYTES, tensor.address, *pitches)
     mappable = (
         tensor_maps
         and vector == VECTOR_BYTES
-        and len(tensor.shape) >= 2
-        and all(0 < size <= MAX_NARROW_EXTENT for size in tensor.shape)
+        and len(shape) >= 2
+        and all(0 < size <= MAX_NARROW_EXTENT for size in shape)
         and all(16 <= pitch < 2**40 for pitch in pitches)
     )
-    return TensorClass(unit, vector, vector, math.gcd(vector // width, tensor.shape[unit]), mappable)
+    return unit, vector, vector, math.gcd(vector // width, shape[unit]), mappable
+
+
+def _unit_axis(tensor: Tensor) -> int | None:
+    """The last axis with stride 1, or else the last whose stride cannot matter."""
+    last = len(tensor.shape) - 1
+    if 1 in tensor.strides:
+        return last - tensor.strides[::-1].index(1)
+    if tensor.empty:
+        return last
+    return last - tensor.shape[::-1].index(1) if 1 in tensor.shape else None
 
 
 def overlaps_of(call: Call, written: Collection[str]) -> frozenset[tuple[str, str]]:
+    """The pairs that share bytes while one is written. A name beside itself has two positions at one address."""
     tensors = call.tensors
-    pairs = [(a, b) for a, b in combinations(tensors, 2) if a in written or b in written]
-    own = [(name, name) for name in written if overlaps_itself(tensors[name])]
-    return frozenset([(a, b) for a, b in pairs if share_bytes(tensors[a], tensors[b])] + own)
+    found = [(name, name) for name in written if overlaps_itself(tensors[name])]
+    for a, b in combinations(tensors, 2):
+        if (a in written or b in written) and share_bytes(tensors[a], tensors[b]):
+            found.append((a, b))
+    return frozenset(found)
 
 
 def options_for(call: Call, written: Collection[str], tensor_maps: bool, declined: Collection[str] = ()) -> Options:
@@ -47,17 +66,39 @@ def options_for(call: Call, written: Collection[str], tensor_maps: bool, decline
     return Options(classes, overlaps_of(call, written), declined=frozenset(declined))
 
 
+def _span(tensor: Tensor) -> int:
+    """The largest number of elements that an index into it must count."""
+    low, high = tensor.bounds
+    return max((high - low) // tensor.dtype.bytes, *tensor.shape, 0)
+
+
 def needs_wide_index(call: Call) -> str | None:
     """Why 32 bits cannot index these arguments, if they cannot."""
     for name, tensor in call.tensors.items():
-        low, high = tensor.bounds
-        span = max((high - low) // tensor.dtype.bytes, *tensor.shape, 0)
-        if span > MAX_NARROW_EXTENT:
+        if (span := _span(tensor)) > MAX_NARROW_EXTENT:
             return f"`{name}` spans {span} elements"
     for name, value in call.scalars.items():
         if not fits_narrow_index(value):
             return f"`{name}` is {value}"
     return None
+
+
+def key_of(call: Call) -> tuple[Any, ...]:
+    """Equal for calls of one specialization whose sizes are in the same buckets, but for their overlaps."""
+    tensors = [_facts(t.shape, t.strides, t.dtype.name, t.address % VECTOR_BYTES) for t in call.tensors.values()]
+    return *tensors, all(map(fits_narrow_index, call.scalars.values()))
+
+
+@functools.lru_cache(maxsize=256)
+def _facts(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, address: int) -> tuple[Any, ...]:
+    tensor = Tensor(address, shape, strides, DTYPES[dtype], None)
+    buckets = [bucket(size) if size else 0 for size in shape]
+    return dtype, _classify(tensor, True), *buckets, _span(tensor) > MAX_NARROW_EXTENT
+
+
+def bucket(extent: int) -> int:
+    """The power of two at or above it."""
+    return 1 << max(0, extent - 1).bit_length()
 
 
 def difference(assumed: Options, found: Options) -> str | None:

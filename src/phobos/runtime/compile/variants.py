@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import operator
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from phobos import environment
 from phobos.contract import Formula
-from phobos.diagnostics import LaunchError, PerformanceWarning
+from phobos.diagnostics import CompileError, LaunchError, PerformanceWarning
 from phobos.runtime import forks
-from phobos.runtime.arguments.call import Call, check_against, check_header, extents_of
+from phobos.runtime.arguments.call import Call, check_against, check_header, declared_shapes, extents_of
+from phobos.runtime.arguments.grid import Grid, GridSpec, checked_grid
 from phobos.runtime.compile import build, specialization
 from phobos.runtime.compile.build import Compiled, Constants, Job, Summary, Unit
-from phobos.runtime.devices.marshal import Grid, checked_grid, inferred_grid
 from phobos.syntax import Header, header, tree
+from phobos.syntax.headers import DECLARING
 from phobos.target import Target
 
-# None or () to infer it, a function of `meta`, or one to three integers.
-GridSpec = Any
-
-
-def given_grid(spec: GridSpec) -> GridSpec:
-    """None if the grid is to be inferred."""
-    return None if type(spec) is tuple and not spec else spec
+T = TypeVar("T")
 
 
 class NeedsGrid(LaunchError):
@@ -36,7 +33,7 @@ class NeedsGrid(LaunchError):
 
 @dataclass(frozen=True)
 class Variant:
-    """A kernel with every constant fixed, for one class of arguments. On `cpu` it is not compiled."""
+    """A kernel with every constant fixed, for one specialization. On `cpu` it is not compiled."""
 
     job: Job
     summary: Summary
@@ -45,7 +42,16 @@ class Variant:
     def meta(self, call: Call) -> dict[str, Any]:
         """What a grid's function sees: the extents and the constants."""
         declared = {parameter["name"]: parameter.get("shape", ()) for parameter in self.summary.parameters}
-        return {**extents_of(declared, call), **self.job.constants}
+        return {**extents_of(declared, call.tensors), **self.job.constants}
+
+    def fits(self, call: Call) -> bool:
+        """Whether it can run a call whose `specialization.key_of` is that of the call for which it was chosen."""
+        summary = self.summary
+        try:
+            check_against(call, summary.parameters, summary.aligned, summary.sizes)
+        except LaunchError:
+            return False
+        return specialization.overlaps_of(call, summary.written) == self.job.options.overlaps
 
     def grid(self, spec: GridSpec, call: Call, resident: Callable[[], int], most: int | None = None) -> Grid:
         """`most` is how many CTAs can wait for each other, if that is more than `resident()`."""
@@ -72,7 +78,7 @@ class Variant:
                 f"cannot infer the grid of `{name}`: some axis of `ctx.block` walks no tensor in constant steps\n"
                 f"help: give one, as in `{name}[8, 4](...)` or `{name}[lambda meta: (...)](...)`"
             )
-        return inferred_grid(formulas, call, resident)
+        return checked_grid([call.evaluate(formula, resident=resident) for formula in formulas], "the inferred grid")
 
 
 def warn(message: str) -> None:
@@ -89,11 +95,14 @@ class Variants:
     def __init__(self, unit: Unit, name: str) -> None:
         self.unit, self.name = unit, name
         self.definition = unit.program.kernels[name]
-        self.tuned: dict[Any, dict[str, Any]] = {}  # the tuner's results
+        self.parameters = tuple(parameter.name for parameter in self.definition.parameters)
+        self.tuned: dict[str, dict[str, Any]] = {}  # the tuner's results, by their keys
         self.tuning = forks.lock()
         self._headers: dict[Any, Header] = {}
         self._summaries: dict[Any, Summary | str] = {}
         self._compiled: dict[Any, Compiled] = {}
+        self._written: dict[Any, set[str]] = {}
+        self._outputs: dict[Any, list[str]] = {}
         self._warned: set[str] = set()
 
     def header(self, constants: Constants | None = None) -> Header:
@@ -117,18 +126,79 @@ class Variants:
 
     @functools.cached_property
     def _declaring(self) -> tuple[tree.Attribute, ...]:
-        return tuple(found for found in self.definition.attributes if found.name in ("autotune", "const", "types"))
+        return tuple(found for found in self.definition.attributes if found.name in DECLARING)
 
     @functools.cached_property
-    def _declared_names(self) -> list[str]:
+    def declared_names(self) -> list[str]:
+        """Those of `@autotune`, `@const` and `@types`."""
         return [argument.name.name for attribute in self._declaring for argument in attribute.args if argument.name]
 
+    @functools.cached_property
+    def extent_names(self) -> list[str]:
+        return self.signature({}).extents
+
+    @functools.cached_property
+    def promised(self) -> dict[str, tuple[str, int]]:
+        """The extents that `@aligned` names, each with a tensor and an axis that have it."""
+        attributes = [attribute for attribute in self.definition.attributes if attribute.name == "aligned"]
+        names = {argument.name.name for attribute in attributes for argument in attribute.args if argument.name}
+        return {
+            size: (tensor, axis)
+            for tensor, shape in declared_shapes(self.signature({})).items()
+            for axis, size in enumerate(shape)
+            if isinstance(size, str) and size in names
+        }
+
+    def divisors(self, call: Call, fixed: Constants) -> dict[str, int]:
+        """What decides which tuned values keep the promises of `@aligned`, for each extent that it names."""
+        if not self.promised:
+            return {}
+        tiles = math.lcm(*(value for values in self.free(fixed).values() for value in values if value > 0))
+        return {name: math.gcd(call.tensors[t].shape[axis], tiles) for name, (t, axis) in self.promised.items()}
+
+    def free(self, fixed: Constants) -> dict[str, tuple[int, ...]]:
+        """The tuned names that are still open, with their values."""
+        return {name: values for name, values in self.signature(fixed).tuned.items() if name not in fixed}
+
+    def combinations(self, fixed: Constants) -> Iterable[dict[str, int]]:
+        """Of the values of the open names, starting with their first values."""
+        free = self.free(fixed)
+        return (dict(zip(free, values, strict=True)) for values in itertools.product(*free.values()))
+
+    def first_valid(self, fixed: Constants, attempt: Callable[[Constants], T]) -> T:
+        """The attempt's result for the first combination that it takes. If it takes none, the first error."""
+        errors = []
+        for pins in self.combinations(fixed):
+            try:
+                return attempt({**fixed, **pins})
+            except (CompileError, LaunchError) as error:
+                errors.append(error)
+        raise errors[0]
+
+    def possibly_written(self, pins: Constants) -> set[str]:
+        """The tensors that some variant with these pins writes, and perhaps more."""
+        key = tuple(pins.items())
+        if key not in self._written:
+            free = self.free(pins)
+            settled = {name: value for name, value in self.signature(pins).constants.items() if name not in free}
+            self._written[key] = self.unit.possibly_written(self.name, settled)
+        return self._written[key]
+
+    def split_pins(self, pins: Mapping[str, Any] | None) -> tuple[dict[str, int | str], dict[str, Any]]:
+        """A call's pins as constants and extents. The extents only size outputs, and compile nothing new."""
+        if not pins or not isinstance(pins, Mapping):
+            return self.checked_pins(pins), {}
+        sizes = {name: value for name, value in pins.items() if name in self.extent_names}
+        return self.checked_pins({name: value for name, value in pins.items() if name not in sizes}), sizes
+
     def checked_pins(self, pins: Mapping[str, Any] | None, also: Iterable[str] = ()) -> dict[str, int | str]:
-        if pins is not None and not isinstance(pins, Mapping):
+        if pins is None:
+            return {}
+        if not isinstance(pins, Mapping):
             raise LaunchError(f"`pins` must map names to integers, but is {pins!r}")
         checked: dict[str, int | str] = {}
-        for name, value in (pins or {}).items():
-            known = list(dict.fromkeys([*self._declared_names, *also]))
+        for name, value in pins.items():
+            known = list(dict.fromkeys([*self.declared_names, *also]))
             if name not in known:
                 cure = tree.suggestion(str(name), known) or f"its constants are: {', '.join(known) or 'none'}"
                 raise LaunchError(f"`{self.name}` has no constant `{name}` to pin\nhelp: {cure}")
@@ -150,23 +220,39 @@ class Variants:
                     fixed.setdefault(size.name, call.tensors[parameter.name].shape[axis])
         return fixed
 
-    def extents(self, call: Call, given: Constants) -> dict[str, int]:
-        return extents_of({p.name: p.shape or () for p in self.header(given).parameters}, call)
+    def summarize(self, found: Header, extents: Mapping[str, int], wide: bool = False) -> tuple[Constants, Summary]:
+        """Checks the kernel. Its constants are the header's, and those of the extents that it needs as constants."""
+        constants: dict[str, int | str] = dict(found.constants)
+        constants |= {name: dtype.name for name, dtype in found.bound_types.items()}
+        requested = environment.index_bits()
+        while True:
+            key = (*constants.items(), requested, wide)
+            if key not in self._summaries:
+                self._summaries[key] = build.summarize(self.unit, self.name, constants, requested, wide)
+            summary = self._summaries[key]
+            if isinstance(summary, Summary):
+                return constants, summary
+            if summary not in extents:
+                cure = f'give it as in `pins={{"{summary}": 1024}}`, or pass the tensor that has it'
+                raise LaunchError(f"cannot allocate the outputs: no input has the extent `{summary}`\nhelp: {cure}")
+            constants[summary] = int(extents[summary])
+
+    def outputs(self, fixed: Constants, extents: Mapping[str, int]) -> list[str]:
+        """Of the first variant that can be checked with these pins and types."""
+        key = tuple(fixed.items())
+        if key in self._outputs:
+            return self._outputs[key]
+        constants, summary = self.first_valid(fixed, lambda pins: self.summarize(self.header(pins), extents))
+        if constants.keys().isdisjoint(extents):  # or another size might have other outputs
+            self._outputs[key] = list(summary.outputs)
+        return list(summary.outputs)
 
     def describe(self, call: Call, given: Constants, target: Target | None, declined: Collection[str] = ()) -> Variant:
         """Checks the call against the kernel. Names that `given` leaves out take their first values."""
         found = self.header(given)
         extents = check_header(call, found)
-        constants: dict[str, int | str] = {**found.constants, **{k: v.name for k, v in found.bound_types.items()}}
-        wide, requested = specialization.needs_wide_index(call), environment.index_bits()
-        while True:
-            key = (*constants.items(), requested, bool(wide))
-            if key not in self._summaries:
-                self._summaries[key] = build.summarize(self.unit, self.name, constants, requested, bool(wide))
-            summary = self._summaries[key]
-            if isinstance(summary, Summary):
-                break
-            constants[summary] = extents[summary]
+        wide = specialization.needs_wide_index(call)
+        constants, summary = self.summarize(found, extents, bool(wide))
         if wide and summary.index_bits == 32:
             raise LaunchError(f"{wide}, which needs a 64-bit index, but the source asks for `@index_bits(32)`")
         check_against(call, summary.parameters, summary.aligned, summary.sizes)

@@ -1,128 +1,18 @@
-"""The three places where a kernel runs, behind one interface."""
+"""Chooses the device on which a call runs."""
 
 from __future__ import annotations
 
 import functools
-import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any
 
 from phobos import environment
 from phobos.diagnostics import LaunchError
-from phobos.runtime import forks
-from phobos.runtime.arguments.call import Call, Number, scalar_value
-from phobos.runtime.arguments.tensor import array_at, regions
-from phobos.runtime.compile.variants import GridSpec, Variant, warn
-from phobos.runtime.devices import marshal
 from phobos.runtime.devices.cuda import Cuda
+from phobos.runtime.devices.host import Cpu, Sim
 from phobos.target import Target, find_target
 
-# Runs a variant on the `values` of any call with the layout that it was made for, on a stream.
-Launcher = Callable[[Sequence[Number], int], None]
-
-SIM_RESIDENT = 4  # the CTAs that a persistent kernel gets on `cpu` and `sim`
-SIM_MOST_WAITING = 132 * 32  # the most CTAs that an H100 holds at once
-
-
-class Device(Protocol):
-    @property
-    def target(self) -> Target | None: ...
-
-    def launcher(self, variant: Variant, call: Call, grid: GridSpec) -> Launcher: ...
-
-
-@dataclass(frozen=True)
-class Cpu:
-    target: None = None
-
-    def __str__(self) -> str:
-        return "cpu"
-
-    def launcher(self, variant: Variant, call: Call, grid: GridSpec) -> Launcher:
-        with forks.postponed():
-            from phobos.reference import run_kernel
-
-        job, sizes = variant.job, variant.grid(grid, call, lambda: SIM_RESIDENT, SIM_MOST_WAITING)
-        kernel = job.unit.check(job.name, job.constants, job.index_bits)
-
-        def launch(values: Sequence[Number], stream: int) -> None:
-            arguments = [
-                scalar_value(value, parameter.dtype)
-                if parameter.shape is None
-                else call.tensors[parameter.name]._replace(address=int(value)).view()
-                for parameter, value in zip(kernel.parameters, values, strict=True)
-            ]
-            if 0 not in sizes:
-                for warning in run_kernel(kernel, arguments, sizes) or ():
-                    warn(str(warning))
-
-        return launch
-
-
-@dataclass(frozen=True)
-class Sim:
-    target: Target
-
-    def __str__(self) -> str:
-        return f"sim:{self.target.name}"
-
-    def launcher(self, variant: Variant, call: Call, grid: GridSpec) -> Launcher:
-        with forks.postponed():
-            from phobos import sim
-
-        compiled, written = variant.compiled, variant.summary.written
-        assert compiled
-        sizes = variant.grid(grid, call, lambda: SIM_RESIDENT, SIM_MOST_WAITING)
-        schedule = marshal.schedule(compiled.contract, call, sizes, lambda _: SIM_RESIDENT)
-        scratch_names = [scratch["name"] for scratch in compiled.contract["scratch"]]
-
-        def argument(slot: marshal.Slot, inputs: list[Any]) -> bytes | sim.TensorMap:
-            if isinstance(slot, marshal.Input):
-                return struct.pack("<" + schedule.formats[slot.index], inputs[slot.index])
-            if isinstance(slot, marshal.Map):
-                layout = slot.sizes, slot.strides_bytes, slot.box, slot.swizzle_bytes
-                return sim.TensorMap(inputs[slot.index], slot.dtype.name, *layout)
-            return slot if isinstance(slot, bytes) else slot.value(inputs)
-
-        def launch(values: Sequence[Number], stream: int) -> None:
-            if not schedule.steps:
-                return
-            memory, given = sim.Memory(), dict(zip(call.order, values, strict=True))
-            tensors = {name: tensor._replace(address=int(given[name])) for name, tensor in call.tensors.items()}
-            for region in regions(tensors):
-                writable = any(name in written for name in region.names)
-                base = memory.map(array_at(region.low, [region.size_bytes]), " and ".join(region.names), writable)
-                given |= {name: base + tensors[name].address - region.low for name in region.names}
-            inputs = list(given.values())
-            ends = [*schedule.scratch_offsets[1:], schedule.scratch_bytes]
-            for name, start, end in zip(scratch_names, schedule.scratch_offsets, ends, strict=False):
-                scratch = _poisoned(end - start)
-                if range(start, end) in schedule.zeroed:
-                    scratch[:] = 0
-                inputs.append(memory.map(scratch, name))
-            for step in schedule.steps:
-                sim.launch(
-                    compiled.ptx,
-                    step.contract["entry"],
-                    grid=step.grid,
-                    threads=step.contract["threads"],
-                    dynamic_shared_bytes=step.contract["dynamic_shared_bytes"],
-                    cluster=step.contract["cluster"],
-                    arguments=[argument(slot, inputs) for slot in step.slots],
-                    memory=memory,
-                    step_limit=environment.sim_step_limit() or sim.DEFAULT_STEP_LIMIT,
-                )
-
-        return launch
-
-
-def _poisoned(size_bytes: int) -> np.ndarray:
-    """Aligned scratch that reads as NaN in every float type."""
-    buffer = np.full(size_bytes + marshal.SCRATCH_ALIGNMENT, 0xFF, np.uint8)
-    return buffer[-buffer.ctypes.data % marshal.SCRATCH_ALIGNMENT :][:size_bytes]
+# Each gives the `grid` of a variant's launch on a call, and a `launcher` for that grid.
+Device = Cpu | Sim | Cuda
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from phobos.diagnostics import Remark
 from phobos.runtime import driver
 from phobos.runtime.compile import build, cache
 from phobos.runtime.compile.build import Compiled, Job
-from phobos.runtime.devices import cuda
+from phobos.runtime.devices.function import load
 
 
 def resources(ptx: str, chip: str) -> dict[str, toolkit.Resources]:
@@ -55,7 +55,7 @@ def ahead_of_time(job: Job, compiled: Compiled) -> list[str]:
 
 
 def on_gpu(gpu: driver.Gpu, job: Job, compiled: Compiled) -> list[str]:
-    local_bytes = cuda.load(gpu, compiled.ptx, compiled.contract).attribute("LOCAL_SIZE_BYTES")
+    local_bytes = load(gpu, compiled.ptx, compiled.contract).attribute("LOCAL_SIZE_BYTES")
     # The arguments of `print` lie in local memory too.
     declared = re.findall(r"__local_depot\d+\[(\d+)\]", compiled.ptx) if local_bytes else []
     spilled_bytes = local_bytes - max((-(-int(size) // 16) * 16 for size in declared), default=0)

@@ -1,89 +1,238 @@
-"""Registers kernels as PyTorch operators, for `phobos.torch.op` and for a kernel that is called under a tracer."""
+"""Registers kernels as PyTorch operators, for `phobos.torch.op` and for a call that PyTorch must record."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
 from phobos.diagnostics import LaunchError
+from phobos.dtypes import DType
 from phobos.runtime import forks
-from phobos.runtime.compile import build
-from phobos.runtime.compile.variants import GridSpec, Variants
-from phobos.runtime.kernel import Kernel
+from phobos.runtime.arguments import interop, pytorch
+from phobos.runtime.arguments.call import Binder
+from phobos.runtime.arguments.grid import GridSpec, checked_grid
+from phobos.runtime.arguments.outputs import torch_dtype
+from phobos.runtime.arguments.tensor import Tensor
+from phobos.runtime.compile import build, cache
+from phobos.runtime.compile.build import Constants
+from phobos.runtime.compile.variants import Variants
+from phobos.runtime.launch.guards import MISS, settings_of
+from phobos.runtime.launch.matching import Matched, checked_sizes, match
 
 _SCALAR_TYPES = {"float": "float", "int": "SymInt", "uint": "SymInt", "bool": "bool"}
 
-_operators: dict[str, list[tuple[Any, Any]]] = {}  # by their names' stem, each with its grid, pins and device
+_operators: dict[str, list[Operator]] = {}  # by their names' stem
 _registering = forks.lock()
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_profiling = torch._C._autograd._profiler_enabled
 
 
-def operator_of(
-    unit: build.Unit, name: str, grid: GridSpec, pins: Mapping[str, Any] | None, device: str | None = None
-) -> Any:
-    fixed = Variants(unit, name).checked_pins(pins)
-    # The name follows the program, so that PyTorch's caches never mistake one kernel for another.
-    stem = f"{name}_{unit.meaning[:8]}"
+class Recipe(NamedTuple):
+    """All that an operator fixes. It takes the kernel's other arguments, and then what is symbolic in a trace."""
+
+    grid: GridSpec
+    constants: Constants
+    sizes: Mapping[str, int]  # the pinned extents
+    device: str | None = None
+    returns: tuple[str, ...] = ()
+    symbolic_sizes: tuple[str, ...] = ()
+    symbolic_axes: int = 0  # of the grid
+
+
+def operator_of(launchable: Any, recipe: Recipe) -> Operator:
+    variants = launchable._variants
+    # The name follows all that shapes the results, so that PyTorch's caches never mistake one operator for another.
+    digest = cache.digest(variants.unit.meaning, *recipe._replace(grid=None, device=None))
+    stem = f"{variants.name}_{digest[:8]}"
     with _registering:
         known = _operators.setdefault(stem, [])
-        for settings, operator in known:
-            if settings == (grid, fixed, device):
+        for operator in known:
+            if operator.recipe == recipe:
                 return operator
-        # A kernel of its own, since which arguments are written must not change under PyTorch.
-        operator = _register(f"{stem}_{len(known)}" if known else stem, Kernel(unit, name), grid, fixed, device)
-        known.append(((grid, fixed, device), operator))
-    return operator
+        name = f"{stem}_{len(known)}" if known else stem
+        known.append(_register(name, launchable._snapshot(), recipe))
+        return known[-1]
 
 
-def launch_traced(
-    variants: Variants, args: Sequence[Any], grid: GridSpec, pins: Mapping[str, Any], device: str | None, stream: Any
-) -> None:
-    """A tracer sees only operators, so a launch of any other kind would be missing from its graph."""
-    if stream is not None:
-        raise LaunchError(
-            f"PyTorch is tracing this call of `{variants.name}`, and its graph cannot hold `stream=`\n"
-            "help: leave it out, and the kernel runs on the stream that is current when the graph does"
+def call_as_operator(
+    launchable: Any,
+    given: Sequence[Any],
+    keywords: Sequence[str],
+    grid: GridSpec,
+    constants: Constants,
+    sizes: Mapping[str, Any],
+    device: str | None,
+    stream: Any,
+) -> Any:
+    """Tracers and autograd see only operators, so a launch of any other kind would be missing from their graphs."""
+    variants = launchable._variants
+
+    def refusal(what: str, cure: str) -> LaunchError:
+        return LaunchError(
+            f"PyTorch is tracing this call of `{variants.name}`, and its graph cannot hold {what}\nhelp: {cure}"
         )
-    for parameter, value in zip(variants.definition.parameters, args, strict=True):
-        if parameter.type.kind == "tensor" and not isinstance(value, torch.Tensor):
-            raise LaunchError(
-                f"PyTorch is tracing this call of `{variants.name}`, "
-                f"and its graph cannot hold `{parameter.name}`, which is of type {type(value).__name__}\n"
-                "help: make it a tensor first, with `torch.from_dlpack`"
-            )
-    plain = [value.item() if isinstance(value, np.generic | np.ndarray) else value for value in args]
-    operator_of(variants.unit, variants.name, grid, pins, device)(*plain)
+
+    def describe(name: str, value: Any, dtypes: Sequence[DType], stream: int) -> Tensor:
+        if not isinstance(value, torch.Tensor):
+            what = f"`{name}`, which is of type {type(value).__name__}"
+            raise refusal(what, "make it a tensor first, with `torch.from_dlpack`")
+        return interop.describe_traced(name, value, dtypes)
+
+    if stream is not None:
+        cure = "leave it out, and the kernel runs on the stream that is current when the graph does"
+        raise refusal("`stream=`", cure)
+    symbolic = {name: size for name, size in sizes.items() if isinstance(size, torch.SymInt)}
+    fixed = checked_sizes({name: size for name, size in sizes.items() if name not in symbolic})
+    matched = match(variants, given, keywords, constants, fixed | symbolic, None, describe)
+    matched.binder.read_tensors(matched.values)
+
+    axes = list(grid) if isinstance(grid, tuple | list) else [grid]
+    if any(isinstance(size, torch.SymInt) for size in axes):
+        grid = None
+    else:
+        axes = []
+        grid = grid if grid is None or callable(grid) else checked_grid(grid)
+    recipe = Recipe(grid, constants, fixed, device, tuple(matched.outputs), tuple(symbolic), len(axes))
+    values = [matched.values[name] for name in variants.parameters if name in matched.values]
+    plain = [value.item() if isinstance(value, np.generic | np.ndarray) else value for value in values]
+    return operator_of(launchable, recipe)._opoverload(*plain, *symbolic.values(), *axes)
 
 
-def _register(name: str, kernel: Kernel, grid: GridSpec, pins: dict[str, Any], device: str | None) -> Any:
-    written, launch = _written(kernel.unit, kernel.name, pins), kernel[grid]
+class Operator(torch.library.CustomOpDef):
+    """The dispatcher costs more than a launch. So a call that nothing in PyTorch would notice goes around it."""
+
+    def attach(self, kernel: Any, recipe: Recipe) -> None:
+        self.kernel, self.recipe = kernel, recipe
+        self.returning = kernel._snapshot()  # takes the calls that leave out more outputs
+        kernel._is_in_operator = True
+        self.inputs = tuple(name for name in kernel._variants.parameters if name not in recipe.returns)
+        self.pins = {**recipe.constants, **recipe.sizes} or None
+        self.settings = settings_of(recipe.grid, recipe.device, self.pins, self.inputs)
+        header = kernel._variants.signature(recipe.constants)
+        self.tensor_positions = [
+            self.inputs.index(p.name) for p in header.parameters if p.shape is not None and p.name in self.inputs
+        ]
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        if len(args) + len(named) < len(self.inputs):
+            return self.returning[self.recipe.grid](*args, **named, pins=self.pins)
+        if named or is_dynamo_compiling() or _dispatch_modes() or has_torch_function(args) or _is_profiling():
+            return self._opoverload(*args, **named)
+        results = self.kernel._cache.latest(args, self.settings, self.recipe.grid, None)
+        if results is not MISS:
+            return results
+        return self.run(args) if self._is_plain(args) else self._opoverload(*args)
+
+    def _is_plain(self, args: Sequence[Any]) -> bool:
+        if len(args) != len(self.inputs) or pytorch.is_tracing() or torch._C._are_functorch_transforms_active():
+            return False
+        if self.recipe.returns and interop.needs_gradient(args):
+            return False
+        tensors = [args[position] for position in self.tensor_positions]
+        return all(type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cuda for tensor in tensors)
+
+    def _split(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], tuple[Any, ...]]:
+        """The kernel's arguments, the symbolic extents and the symbolic grid."""
+        count, names = len(self.inputs), self.recipe.symbolic_sizes
+        sizes = dict(zip(names, args[count:], strict=False))
+        return args[:count], sizes, tuple(args[count + len(names) :])
+
+    def run(self, args: Sequence[Any]) -> Any:
+        grid, pins, device, settings = self.recipe.grid, self.pins, self.recipe.device, self.settings
+        if len(args) > len(self.inputs):
+            args, sizes, axes = self._split(args)
+            grid, pins = axes or grid, {**(pins or {}), **sizes}
+            settings = settings_of(grid, device, pins, self.inputs)
+        results = self.kernel._cache.latest(args, settings, grid, None)
+        if results is MISS:
+            results = self.kernel._launch(args, self.inputs, settings, grid, pins, device, None)
+        return results
+
+    def run_fake(self, args: Sequence[Any]) -> Any:
+        recipe = self.recipe
+        if not recipe.returns:
+            return None
+        args, sizes, _ = self._split(args)
+        binder = Binder(self.kernel._variants.signature(recipe.constants), None, interop.describe_traced)
+        matched = Matched(binder, self.inputs, args, {**recipe.sizes, **sizes})
+        matched.plan_outputs(recipe.returns, matched.read_inputs(), recipe.constants)
+        first = matched.values[matched.first or ""]
+        results = [first.new_empty(shape, dtype=torch_dtype(dtype)) for shape, dtype in matched.outputs.values()]
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _register(name: str, kernel: Any, recipe: Recipe) -> Operator:
+    variants = kernel._variants
+    written = _written(variants, recipe.constants)
     declarations, mutated = [], []
-    for position, parameter in enumerate(kernel.header.parameters):
+    for position, parameter in enumerate(variants.signature(recipe.constants).parameters):
+        if parameter.name in recipe.returns:
+            continue
         word = parameter.name if _is_legal(parameter.name) else f"argument{position}"
         kind = _SCALAR_TYPES[parameter.dtype.kind] if parameter.shape is None else "Tensor"
         if parameter.name in written:
             kind = f"Tensor(a{position}!)"
             mutated.append(word)
         declarations.append(f"{kind} {word}")
+    if recipe.returns and not any(declaration.startswith("Tensor") for declaration in declarations):
+        raise LaunchError(f"an operator needs a tensor to say where it runs, and `{variants.name}` has only outputs")
+    for extra in range(len(recipe.symbolic_sizes) + recipe.symbolic_axes):
+        declarations.append(f"SymInt argument{len(variants.parameters) + extra}")
+    results = "Tensor" if len(recipe.returns) == 1 else f"({', '.join(['Tensor'] * len(recipe.returns))})"
 
-    def run(*args: Any) -> None:
-        launch(*args, pins=pins, device=device)
+    def run(*args: Any) -> Any:
+        return operator.run(args)
 
-    schema = f"({', '.join(declarations)}) -> ()"
-    operator = torch.library.custom_op(f"phobos::{name}", run, mutates_args=mutated, schema=schema)
-    operator.register_fake(lambda *args: None)
+    schema = f"({', '.join(declarations)}) -> {results}"
+    operator: Any = torch.library.custom_op(f"phobos::{name}", run, mutates_args=mutated, schema=schema)
+    operator.__class__ = Operator  # PyTorch has no public way to make one of a subclass
+    operator.attach(kernel, recipe)
+    operator.register_fake(lambda *args: operator.run_fake(args))
+    if recipe.returns and not mutated:
+        _refuse_gradients(operator, variants.name)
     return operator
 
 
-def _written(unit: build.Unit, name: str, pins: dict[str, Any]) -> set[str]:
+@torch.library.custom_op("phobos::no_gradient", mutates_args=())
+def _no_gradient(cotangent: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, kernel: str) -> torch.Tensor:
+    raise LaunchError(
+        f"`{kernel}` has no gradient\n"
+        "help: write its backward pass as a kernel, and call both from a `torch.autograd.Function`"
+    )
+
+
+@_no_gradient.register_fake
+def _(cotangent: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, kernel: str) -> torch.Tensor:
+    return cotangent.new_empty(shape, dtype=dtype)
+
+
+def _refuse_gradients(operator: Operator, kernel: str) -> None:
+    """The backward pass fails when it runs, and not when `torch.compile` traces it for a model that never runs it."""
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.inputs = [(value.shape, value.dtype) if isinstance(value, torch.Tensor) else None for value in inputs]
+
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        cotangent = next(found for found in cotangents if found is not None and found.is_floating_point())
+        wanted = zip(ctx.inputs, ctx.needs_input_grad, strict=True)
+        return tuple(_no_gradient(cotangent, *facts, kernel) if needs else None for facts, needs in wanted)
+
+    operator.register_autograd(backward, setup_context=setup_context)
+
+
+def _written(variants: Variants, constants: Constants) -> set[str]:
     """What any variant may write. Which one runs depends on the arguments, and none are at hand."""
-    header = Variants(unit, name).signature(pins)
-    open_names = (header.tuned.keys() | header.types.keys()) - pins.keys()
-    if not open_names and isinstance(summary := build.summarize(unit, name, pins, None, False), build.Summary):
-        return set(summary.written)
-    return unit.possibly_written(name, {key: value for key, value in header.constants.items() if key not in open_names})
+    header = variants.signature(constants)
+    if header.tuned.keys() | header.types.keys() <= constants.keys():
+        summary = build.summarize(variants.unit, variants.name, constants, None, False)
+        if isinstance(summary, build.Summary):
+            return set(summary.written)
+    return variants.possibly_written(constants)
 
 
 def _is_legal(name: str) -> bool:

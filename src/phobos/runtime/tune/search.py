@@ -1,28 +1,33 @@
 """Finds the fastest variant by timing.
 
-Every combination is compiled, in parallel, and they race. The best few then try leaving out each of the
-compiler's optional steps. An omission that wins is kept, and the others that won are tried again on top of it.
+Every combination is compiled, in parallel, and checked against the others. Then they race. The best few try leaving out
+each of the compiler's optional steps. An omission that wins is kept, and the others that won are tried on top of it.
 """
 
 from __future__ import annotations
 
-import math
 import time
-from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import replace
 
 from phobos import environment
-from phobos.diagnostics import CompileError, DoesNotFit, Error, KernelError, LaunchError
+from phobos.diagnostics import CompileError, DoesNotFit, KernelError, LaunchError
 from phobos.runtime import forks
-from phobos.runtime.arguments.call import Call, check_against, check_header
+from phobos.runtime.arguments.call import check_against, check_header
 from phobos.runtime.compile import build, specialization
 from phobos.runtime.compile.build import Compiled, Job
-from phobos.runtime.compile.variants import GridSpec, Variant, Variants, warn
+from phobos.runtime.compile.variants import Variant, warn
 from phobos.runtime.compile.workers import Workers, compile_or_explain, worker_count
-from phobos.runtime.devices import cuda
-from phobos.runtime.tune import timing
+from phobos.runtime.devices.function import load
+from phobos.runtime.timer import Burst
+from phobos.runtime.tune.agreement import Judge
+from phobos.runtime.tune.comparing import tolerance_of
 from phobos.runtime.tune.progress import progress_bar
-from phobos.runtime.tune.tuner import Turn
+from phobos.runtime.tune.race import race
+from phobos.runtime.tune.request import Request, Trial
+from phobos.runtime.tune.sandbox import Sandbox
 
 FINALISTS = 3
 FINALIST_SLACK = 1.25  # an optional step may cost this much, so a variant this much slower may yet win
@@ -36,52 +41,33 @@ class _Spills(DoesNotFit):
     """Such a variant is slow, and takes the driver seconds to assemble. It is tried only if no other runs."""
 
 
-@dataclass(eq=False)
-class Trial:
-    """One combination, with its time or the reason that it has none."""
-
-    pins: dict[str, int]
-    declined: frozenset[str] = frozenset()
-    seconds: float = math.inf
-    error: Error | None = None
-    variant: Variant | None = field(default=None, repr=False)
-
-    def __str__(self) -> str:
-        words = [f"{name}={value}" for name, value in self.pins.items()]
-        return " ".join(words + [f"without {step}" for step in sorted(self.declined)]) or "the pinned constants"
-
-    @property
-    def optional(self) -> set[str]:
-        assert self.variant and self.variant.compiled
-        return set(self.variant.compiled.contract["optional"]) - self.declined
+class _Disagrees(LaunchError):
+    """The variant computes something else than the reference, or than the first variant."""
 
 
 class Search:
-    def __init__(
-        self,
-        variants: Variants,
-        device: cuda.Cuda,
-        call: Call,
-        base: Variant,
-        grid: GridSpec,
-        executor: Executor | None,
-        turn: Turn,
-    ) -> None:
-        self.variants, self.device, self.call, self.base, self.grid = variants, device, call, base, grid
-        self.executor, self.workers, self.turn = executor, Workers(), turn
+    """`base` is the first variant that takes the call."""
+
+    def __init__(self, request: Request, base: Variant) -> None:
+        self.request, self.base = request, base
+        self.variants, self.device, self.call = request.variants, request.device, request.call
+        self.executor, self.workers = request.executor, Workers()
         self.in_parallel = self.allows_spills = False
         self.trials: list[Trial] = []
-        self._timers: dict[Trial, timing.Timer] = {}
-        self._bench: timing.Bench | None = None
+        self._bursts: dict[Trial, Burst] = {}
+        self._sandbox: Sandbox | None = None
+        self._judge: Judge | None = None
+        self._arguments_drift = False  # a launch changes what the next one reads, since the tuner may overwrite it
 
     def __enter__(self) -> Search:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.workers.close()
-        if self._bench and kind is not KernelError:  # after a fault the driver refuses every call
-            self._bench.close()
-        self._timers.clear()
+        if self._sandbox and kind is not KernelError:  # after a fault the driver refuses every call
+            self._sandbox.close()
+        self._bursts.clear()
+        self._judge = None
 
     def run(self, combinations: list[dict[str, int]], declined: frozenset[str] | None) -> Trial:
         """The optional steps are searched only if `declined` is None."""
@@ -128,14 +114,16 @@ class Search:
 
     def race(self, trials: list[Trial]) -> list[Trial]:
         """The fastest comes first."""
-        with _timing, self.turn(f"racing {len(trials)} variants"):
-            times = timing.compare([self._timers[trial] for trial in trials])
+        if not trials:
+            return []
+        with self.exclusive(f"racing {len(trials)} variants"):
+            times = race([self._bursts[trial] for trial in trials])
         for trial, seconds in zip(trials, times, strict=True):
             trial.seconds = seconds
         return sorted(trials, key=lambda trial: trial.seconds)
 
     def admit(self, trials: list[Trial]) -> list[Trial]:
-        """Compiles and launches them, and returns those that ran."""
+        """Compiles, launches and checks them, and returns those that are right."""
         self.trials += trials
         self.in_parallel |= len(trials) > 2 and worker_count() > 1  # for one or two, starting workers costs more
         started = time.perf_counter()
@@ -150,8 +138,7 @@ class Search:
             environment.logger().debug("loaded %d variants in %.1f s", len(trials), time.perf_counter() - started)
             for trial in trials:
                 if trial.variant:
-                    with _timing, self.turn(f"timing {trial}"):
-                        self.make_timer(trial, trial.variant)
+                    self.try_out(trial, trial.variant)
                 advance()
         return [trial for trial in trials if not trial.error]
 
@@ -170,7 +157,7 @@ class Search:
                 raise LaunchError("these constants write a tensor that overlaps another, and the first values do not")
             if compiled.spills and not self.allows_spills:
                 raise _Spills(None, "its tiles do not fit in the registers")
-            cuda.load(self.device.gpu, compiled.ptx, compiled.contract)
+            load(self.device.gpu, compiled.ptx, compiled.contract)
             trial.variant = Variant(job, summary, compiled)
         except (CompileError, LaunchError) as error:
             trial.error = error
@@ -180,15 +167,50 @@ class Search:
             return self.executor.submit(compile_or_explain, job).result()
         return self.workers.compile(job) if self.in_parallel else compile_or_explain(job)
 
-    def make_timer(self, trial: Trial, variant: Variant) -> None:
-        if self._bench is None:
-            uses = [p for other in self.trials if other.variant for p in other.variant.summary.parameters]
-            read, written = ({p["name"] for p in uses if p.get(use)} for use in ("read", "written"))
-            self._bench = timing.Bench(self.device, self.call, read, written)
+    @contextmanager
+    def exclusive(self, activity: str) -> Iterator[None]:
+        """No other search uses the GPU meanwhile."""
+        with _timing, self.request.gpu_lock(activity):
+            yield
+
+    def try_out(self, trial: Trial, variant: Variant) -> None:
+        """Checks the variant's results, and makes its burst."""
+        sandbox, judge = self.set_up()
         environment.logger().debug("launching %s with %s", self.variants.name, trial)
         try:
-            self._timers[trial] = self._bench.timer(variant, self.grid)
+            launch = sandbox.launcher(variant, self.request.grid)
+
+            def run() -> None:
+                with self.exclusive(f"timing {trial}"):
+                    sandbox.run_once(launch)
+
+            if objection := judge.objection(str(trial), run):
+                raise _Disagrees(f"tuning `{self.variants.name}` dropped {trial}: {objection}")
+            with self.exclusive(f"timing {trial}"):
+                self._bursts[trial] = sandbox.burst(launch)
         except LaunchError as error:
             trial.error = error
         except KernelError as error:
             raise KernelError(f"while tuning `{self.variants.name}` with {trial}, {error}") from None
+        if isinstance(trial.error, _Disagrees):
+            warn(str(trial.error))
+
+    def set_up(self) -> tuple[Sandbox, Judge]:
+        """Makes the copies at the first call, and consults the reference whenever its answer may have changed."""
+        request, is_first = self.request, self._sandbox is None
+        if self._sandbox is None or self._judge is None:
+            uses = [p for trial in self.trials if trial.variant for p in trial.variant.summary.parameters]
+            read = {parameter["name"] for parameter in uses if parameter.get("read")}
+            written = {parameter["name"] for parameter in uses if parameter.get("written")}
+            copied = written - request.overwrite
+            with self.exclusive("copying the arguments"):
+                self._sandbox = Sandbox(self.device, self.call, read, copied, request.allocated)
+            tensors = self._sandbox.call.tensors
+            header = self.variants.header(self.base.job.constants)
+            tolerance = tolerance_of(self.variants.unit, header, [tensor.dtype.numpy for tensor in tensors.values()])
+            compared = {name: tensor for name, tensor in tensors.items() if name in written}
+            self._judge = Judge(self.device.gpu, compared, tolerance)
+            self._arguments_drift = bool(read & written & request.overwrite) and self.call.ordinal is not None
+        if request.reference and (is_first or self._arguments_drift):
+            self._judge.adopt_reference(request.consult_reference(self.base.summary.outputs), self.call.tensors)
+        return self._sandbox, self._judge

@@ -2,155 +2,89 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
 
 from phobos.diagnostics import CompileError, LaunchError
 from phobos.runtime import driver
-from phobos.runtime.arguments.call import Call
-from phobos.runtime.compile import build, cache
-from phobos.runtime.compile.build import Constants
-from phobos.runtime.compile.variants import GridSpec, Variant, Variants, warn
-from phobos.runtime.devices import cuda
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-    from phobos.runtime.tune.search import Trial
-
-# Entered around each use of the GPU, with a description of it. Tuners that share a GPU take turns with it.
-Turn = Callable[[str], AbstractContextManager[object]]
+from phobos.runtime.compile import cache
+from phobos.runtime.compile.variants import Variant, warn
+from phobos.runtime.tune.request import Choice, Request
+from phobos.runtime.tune.results import Result, Results
 
 
-@dataclass(frozen=True)
-class Choice:
-    constants: Constants  # names that are left out take their first values
-    declined: frozenset[str] = frozenset()
-    provisional: bool = False  # tuning could not be done now, and should be at a later call
-    trials: Sequence[Trial] = ()
-
-
-def bucket(extent: int) -> int:
-    """The power of two at or above it."""
-    return 1 << max(0, extent - 1).bit_length()
-
-
-def choose(
-    variants: Variants,
-    device: cuda.Cuda,
-    call: Call,
-    fixed: Constants,
-    grid: GridSpec,
-    declined: frozenset[str] | None = None,
-    retune: bool = False,
-    executor: Executor | None = None,
-    turn: Turn = nullcontext,
-) -> Choice:
-    """A kept result, or a new one. The optional steps are searched only if `declined` is None."""
-    untuned = Choice(fixed, declined or frozenset())
-    free = {name: values for name, values in variants.signature(fixed).tuned.items() if name not in fixed}
-    combinations = [dict(zip(free, values, strict=True)) for values in itertools.product(*free.values())]
+def choose(request: Request) -> Choice:
+    variants, device, call = request.variants, request.device, request.call
+    untuned = Choice(request.fixed, request.declined or frozenset())
     if any(tensor.empty for tensor in call.tensors.values()):
         return untuned
-    base = _first_valid(variants, device, call, fixed, combinations)
-    if len(combinations) == 1 and (declined is not None or not variants.compile(base.job).contract["optional"]):
+    base = variants.first_valid(request.fixed, lambda constants: variants.describe(call, constants, device.target))
+    if not _has_choices(request, base):
         return untuned
-    if variants.prints and "vprintf" in variants.compile(base.job).ptx:
-        return untuned  # or its output would be lost among that of thousands of trials
+    first_values = replace(untuned, constants=base.job.constants)
 
-    situation = _situation(variants, device, call, fixed, base, free, declined)
-    result = None if retune else _kept(variants, situation, free)
-    if result is None and call.ordinal is not None and device.gpu.is_capturing(call.stream):
-        return replace(untuned, provisional=True)
-    trials: list[Trial] = []
-    if result is None:
-        from phobos.runtime.tune.search import Search
+    results = Results(request, base)
+    kept = None if request.retune else results.exact() or _inherit(request, results)
+    if kept and (choice := _usable(request, kept)):
+        return choice
+    if not request.may_search:
+        choices = (_usable(request, result) for result in results.nearest_first())
+        return next(filter(None, choices), first_values)
+    if kept and kept.get("compiler") == cache.compiler_digest():
+        return first_values  # under `@tune_by`, a result also meets sizes that its variant cannot take
+    if call.ordinal is not None and device.gpu.is_capturing(call.stream):
+        return replace(first_values, provisional=True)
 
-        with variants.tuning:  # a thread that had to wait here may find the work done
-            if retune or (result := _kept(variants, situation, free)) is None:
-                try:
-                    with Search(variants, device, call, base, grid, executor, turn) as search:
-                        best, trials = search.run(combinations, declined), search.trials
-                except driver.OutOfMemory:
-                    names = ", ".join(f"`{name}`" for name in base.summary.written)
-                    reason = f"the GPU has no room for a copy of {names}"
-                    warn(f"`{variants.name}` is not tuned, and takes its first values: {reason}")
-                    return untuned
-                result = _keep(variants, situation, free, best, retune)
-    assert result
-    return Choice({**fixed, **result["pins"]}, frozenset(result["declined"]), trials=trials)
-
-
-def _kept(variants: Variants, situation: dict[str, Any], free: dict[str, tuple[int, ...]]) -> dict[str, Any] | None:
-    key = repr(situation)
-    if key not in variants.tuned:
-        result = cache.read("tuned", cache.digest(variants.unit.meaning, situation))
-        if result is None or not _is_result(result, free):
-            return None
-        variants.tuned[key] = result
-    return variants.tuned[key]
-
-
-def _keep(
-    variants: Variants, situation: dict[str, Any], free: dict[str, tuple[int, ...]], best: Trial, retuned: bool
-) -> dict[str, Any]:
-    """If another process got there first, its result stands, so that all who share the cache agree."""
-    result = {**situation, "pins": best.pins, "declined": sorted(best.declined), "seconds": best.seconds}
-    key = cache.digest(variants.unit.meaning, situation)
-    if cache.write("tuned", key, result, replace=retuned) and (first := cache.read("tuned", key)):
-        result = first if _is_result(first, free) else result
-    variants.tuned[repr(situation)] = result
-    return result
-
-
-def _is_result(result: dict[str, Any], free: dict[str, tuple[int, ...]]) -> bool:
-    pins = result["pins"]
-    return set(pins) == set(free) and all(pins[name] in values for name, values in free.items())
-
-
-def _first_valid(
-    variants: Variants, device: cuda.Cuda, call: Call, fixed: Constants, combinations: list[dict[str, int]]
-) -> Variant:
-    errors = []
-    for pins in combinations:
+    with variants.tuning:
+        # A thread that had to wait here may find the work done.
+        done = None if request.retune else results.exact()
+        if done and done is not kept and (choice := _usable(request, done)):
+            return choice
         try:
-            return variants.describe(call, {**fixed, **pins}, device.target)
-        except (CompileError, LaunchError) as error:
-            errors.append(error)
-    raise errors[0]
+            return _search(request, base, results, replaces=request.retune or kept is not None)
+        except driver.OutOfMemory:
+            copied = [name for name in base.summary.written if name not in request.overwrite]
+            warn(
+                f"`{variants.name}` is not tuned, and takes its first values: "
+                f"the GPU has no room for a copy of {', '.join(f'`{name}`' for name in copied) or 'its arguments'}\n"
+                "help: `prepare(.., overwrite=names)` lets the tuner write to a tensor in place"
+            )
+            return first_values
 
 
-def _situation(
-    variants: Variants,
-    device: cuda.Cuda,
-    call: Call,
-    fixed: Constants,
-    base: Variant,
-    free: dict[str, tuple[int, ...]],
-    declined: frozenset[str] | None,
-) -> dict[str, Any]:
-    """What a result is kept for. Calls that share it can all run the same variants."""
-    extents = variants.extents(call, {name: base.job.constants[name] for name in (*fixed, *free)})
-    promises = [
-        arg for attribute in variants.definition.attributes if attribute.name == "aligned" for arg in attribute.args
-    ]
-    promised = [arg.name.name for arg in promises if arg.name and arg.name.name in extents]
-    tiles = math.lcm(*(value for values in free.values() for value in values if value > 0))
-    return {
-        "kernel": variants.name,
-        "card": device.gpu.name,
-        "chip": device.target.name,
-        "fixed": {name: value for name, value in sorted(base.job.constants.items()) if name not in free},
-        "buckets": {name: bucket(size) for name, size in extents.items()},
-        "divisors": {name: math.gcd(extents[name], tiles) for name in promised},
-        "class": [
-            base.job.index_bits,
-            build.options_identity(base.job.options),
-            declined is None,
-            sorted(declined or ()),
-        ],
-    }
+def _has_choices(request: Request, base: Variant) -> bool:
+    variants = request.variants
+    has_values = any(len(values) > 1 for values in variants.free(request.fixed).values())
+    if not has_values and (request.declined is not None or not variants.compile(base.job).contract["optional"]):
+        return False
+    # The output of a kernel that prints would be lost among that of thousands of trials.
+    return not (variants.prints and "vprintf" in variants.compile(base.job).ptx)
+
+
+def _inherit(request: Request, results: Results) -> Result | None:
+    result = results.inherited()
+    return results.keep(result, replace=False) if result and _usable(request, result) else None
+
+
+def _usable(request: Request, result: Result) -> Choice | None:
+    """The result's choice, if its variant takes this call and still compiles."""
+    choice = _choice(request, result)
+    try:
+        variant = request.variants.describe(request.call, choice.constants, request.device.target, choice.declined)
+        request.variants.compile(variant.job)
+    except (CompileError, LaunchError):
+        return None
+    return choice
+
+
+def _choice(request: Request, result: Result) -> Choice:
+    return Choice({**request.fixed, **result["pins"]}, frozenset(result["declined"]))
+
+
+def _search(request: Request, base: Variant, results: Results, replaces: bool) -> Choice:
+    from phobos.runtime.tune.search import Search  # slow to import, and a launch from the cache does without it
+
+    with Search(request, base) as search:
+        best = search.run(list(request.variants.combinations(request.fixed)), request.declined)
+    kept = results.keep(results.of(best), replaces)
+    choice = _usable(request, kept) or _choice(request, results.of(best))
+    return replace(choice, trials=search.trials)

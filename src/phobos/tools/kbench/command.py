@@ -20,7 +20,7 @@ import phobos
 from phobos.diagnostics import Error
 from phobos.runtime import driver
 from phobos.runtime.compile.workers import worker_count
-from phobos.runtime.kernel import load
+from phobos.runtime.module import load
 from phobos.target import find_target, runs_on
 from phobos.tools.common import UsageError, assignments, chip_argument, integer, split_settings, write_whole
 from phobos.tools.kbench import catalog, peers, report
@@ -28,7 +28,7 @@ from phobos.tools.kbench.catalog import Benchmark
 from phobos.tools.kbench.measure import Settings, blank_result, measure
 from phobos.tools.kbench.peaks import GpuFacts, gpu_facts
 from phobos.tools.kbench.results import Result
-from phobos.tools.kbench.worker import Failed, Turns, Worker
+from phobos.tools.kbench.worker import Failed, GpuLock, Worker
 
 NO_GPU = "kbench needs an NVIDIA GPU, and there is none; `phobos run FILE.ph` runs a kernel without one"
 BENCHMARK_SECONDS = 900
@@ -125,8 +125,8 @@ def _run(options: argparse.Namespace) -> int:
     compilers = min(worker_count(), -(-2 * worker_count() // jobs))
 
     with tempfile.TemporaryDirectory(prefix="phobos-kbench-") as folder:
-        turns = Turns(os.path.join(folder, "turn"), options.hang)
-        settings = Settings(pins, steps if options.decline else None, gpu.chip, triton, compilers, turns)
+        gpu_lock = GpuLock(os.path.join(folder, "gpu.lock"), options.hang)
+        settings = Settings(pins, steps if options.decline else None, gpu.chip, triton, compilers, gpu_lock)
         results = _show(benchmarks, settings, jobs, gpu, options)
     return int(any(result.failure for result in results))
 

@@ -18,15 +18,15 @@ from phobos.diagnostics import CompileError, Error, KernelError, LaunchError
 from phobos.runtime import driver
 from phobos.runtime.compile import workers
 from phobos.runtime.compile.build import Compiled
-from phobos.runtime.devices import cuda
-from phobos.runtime.kernel import load
+from phobos.runtime.devices.function import load as load_function
+from phobos.runtime.module import load
 from phobos.runtime.plan import Plan
-from phobos.tools.kbench import peers, timing
+from phobos.runtime.timer import Burst, Form, Timer, fastest, interleaved
+from phobos.tools.kbench import peers
 from phobos.tools.kbench.catalog import Benchmark
 from phobos.tools.kbench.data import Tensor
 from phobos.tools.kbench.results import Result, Timing, Variant
-from phobos.tools.kbench.timing import Form, Lane
-from phobos.tools.kbench.worker import Turns
+from phobos.tools.kbench.worker import GpuLock
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Settings:
     chip: str | None
     triton: bool
     compilers: int  # how many processes may compile for this worker
-    turns: Turns
+    gpu_lock: GpuLock
 
 
 class _Compilers(ThreadPoolExecutor):
@@ -82,20 +82,20 @@ class _Run:
     def __init__(self, benchmark: Benchmark, settings: Settings, result: Result) -> None:
         self.benchmark, self.job, self.settings, self.result = benchmark, benchmark.job, settings, result
         self.peers = _peers()
-        self.lane: Lane = self.peers.lane
+        self.timer: Timer = self.peers.timer
         self.args: dict[str, Any] = {
-            role: value.on_gpu(self.lane.gpu) if isinstance(value, Tensor) else value
+            role: value.on_gpu(self.timer.gpu) if isinstance(value, Tensor) else value
             for role, value in self.job.arguments.items()
         }
 
     def run(self) -> None:
         job, result = self.job, self.result
         ours = self.tuned()
-        with self.settings.turns(f"running {' and '.join(map(str, result.winners))}"):
+        with self.settings.gpu_lock(f"running {' and '.join(map(str, result.winners))}"):
             ours.work()  # the launch that is checked then meets whatever an earlier one left behind
             self.refill_output()
             ours.work()
-            self.lane.gpu.synchronize()
+            self.timer.gpu.synchronize()
         result.error = self.error(None)
         if not result.error <= job.tolerance:
             found = f"an error of {result.error:.1e} where {job.tolerance:.1e} is allowed"
@@ -127,12 +127,12 @@ class _Run:
         for name, offer in offers.items():
             with optional(name):
                 forms[name] = self.checked(offer(job, self.args))
-        with self.settings.turns("timing beside the peer"):
-            bursts = {"phobos": timing.Burst(self.lane, ours)}
+        with self.settings.gpu_lock("timing beside the peer"):
+            bursts = {"phobos": Burst(self.timer, ours)}
             for name in forms:
                 with optional(name):
-                    bursts[name] = timing.fastest(self.lane, forms[name])
-            times = timing.interleaved(list(bursts.values()))
+                    bursts[name] = fastest(self.timer, forms[name])
+            times = interleaved(list(bursts.values()))
 
         result.ours = Timing("phobos", statistics.median(times[0]), rounds=tuple(times[0]))
         for name, rounds in list(zip(bursts, times, strict=True))[1:]:
@@ -148,8 +148,8 @@ class _Run:
             args = [self.args[role] for role in launch.roles]
             if launch.setup_from:
                 setup = load(self.benchmark.path.with_stem(launch.setup_from))[launch.kernel]
-                setup.prepare(*args, pins=launch.pins, tune=False)(*args, stream=self.lane.stream)
-                self.lane.gpu.synchronize()
+                setup.prepare(*args, pins=launch.pins, tune=False)(*args, stream=self.timer.stream)
+                self.timer.gpu.synchronize()
                 continue
             kernel = kernels[launch.kernel]
             pins = {name: value for name, value in settings.pins.items() if name in kernel.header.tuned}
@@ -160,17 +160,17 @@ class _Run:
                 retune=True,
                 declined=settings.declined,
                 executor=_compilers(settings.compilers),
-                turn=settings.turns,
+                gpu_lock=settings.gpu_lock,
             )
             self.note_variants(launch.kernel, plan, list(kernel.header.tuned))
-            steps.append(functools.partial(plan, *args, stream=self.lane.stream))
+            steps.append(functools.partial(plan, *args, stream=self.timer.stream))
         self.result.tuning_seconds = time.perf_counter() - started
 
         def work() -> None:
             for step in steps:
                 step()
 
-        return Form("phobos", work, self.lane.graph)
+        return Form("phobos", work, self.timer.graph)
 
     def note_variants(self, kernel: str, plan: Plan, tuned: Sequence[str]) -> None:
         assert plan.ptx and plan.contract
@@ -186,7 +186,7 @@ class _Run:
 
     def costs(self, compiled: Compiled) -> dict[str, Any]:
         contract = compiled.contract
-        function = cuda.load(self.lane.gpu, compiled.ptx, contract)
+        function = load_function(self.timer.gpu, compiled.ptx, contract)
         return {
             "taken": contract["optional"],
             "threads": contract["threads"],
@@ -196,9 +196,9 @@ class _Run:
         }
 
     def refill_output(self) -> None:
-        self.lane.gpu.synchronize()
+        self.timer.gpu.synchronize()
         for role in self.job.results:
-            self.job.tensor(role).fill(self.lane.gpu, self.args[role])
+            self.job.tensor(role).fill(self.timer.gpu, self.args[role])
 
     def error(self, returned: Any) -> float:
         """Of the results that a peer returned, or with None, of those in the arguments."""

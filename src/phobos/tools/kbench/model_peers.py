@@ -8,8 +8,8 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from phobos.runtime.timer import Work
 from phobos.tools.kbench import models
-from phobos.tools.kbench.timing import Work
 
 Tensors = Mapping[str, Any]
 # A form's name, its work, and whether a CUDA graph can hold it. Those that cannot are long enough to need none.

@@ -13,13 +13,13 @@ from phobos.diagnostics import Error
 from phobos.dtypes import F16, I8
 from phobos.runtime import driver
 from phobos.runtime.arguments.array import DeviceArray
+from phobos.runtime.timer import Form, Timer, Work, unrecorded
 from phobos.tools.kbench import model_peers
 from phobos.tools.kbench.catalog import CHECKOUT
 from phobos.tools.kbench.cublas import Compute, Cublas
 from phobos.tools.kbench.jobs import TOLERANCES, Attention, Job, Product, Saxpy
 from phobos.tools.kbench.models import ModelJob, PagedDecode
 from phobos.tools.kbench.quantized import QuantizedProduct
-from phobos.tools.kbench.timing import Form, Lane, Work
 
 TRITON_KERNELS = CHECKOUT / "benchmarks" / "triton_kernels.py"
 
@@ -60,20 +60,16 @@ def on_host(tensor: Any, like: DeviceArray) -> np.ndarray:
     return tensor.detach().contiguous().view(torch.uint8).cpu().numpy().view(like.dtype).reshape(like.shape)
 
 
-def _unrecorded(work: Work) -> Work:
-    return work
-
-
 class Peers:
     """Loads each library when it is first needed. One that is not installed raises ImportError."""
 
     def __init__(self, gpu: driver.Gpu) -> None:
         self._stream = driver.Stream(gpu)
-        self.lane = Lane(gpu, self._stream.handle)
+        self.timer = Timer(gpu, self._stream.handle)
 
     @cached_property
     def cublas(self) -> Cublas:
-        return Cublas(self.lane.gpu, self.lane.stream)
+        return Cublas(self.timer.gpu, self.timer.stream)
 
     @cached_property
     def torch(self) -> Any:
@@ -83,7 +79,7 @@ class Peers:
             raise ImportError("PyTorch is not installed; `pip install torch` brings it") from error
         if not torch.cuda.is_available():
             raise ImportError("this PyTorch was built without CUDA")
-        torch.cuda.set_stream(torch.cuda.ExternalStream(self.lane.stream))
+        torch.cuda.set_stream(torch.cuda.ExternalStream(self.timer.stream))
         return torch
 
     @cached_property
@@ -99,7 +95,7 @@ class Peers:
         match job:
             case Saxpy():  # the same two reads and one write as ours
                 saxpy = partial(self.cublas.saxpy, job.alpha, args["x"], args["out"])
-                return [Form("saxpy", saxpy, self.lane.graph)]
+                return [Form("saxpy", saxpy, self.timer.graph)]
             case Product(epilogue="bias_relu"):
                 return self._linear_relu(args)
             case Product():
@@ -117,25 +113,25 @@ class Peers:
     def _model(self, job: ModelJob, args: Mapping[str, Any]) -> list[Form]:
         tensors = {role: self.torch.from_dlpack(x) if isinstance(x, DeviceArray) else x for role, x in args.items()}
         offers = model_peers.offers(self.torch, job, tensors)
-        return [Form(name, work, self.torch_graph if graphed else _unrecorded) for name, work, graphed in offers]
+        return [Form(name, work, self.torch_graph if graphed else unrecorded) for name, work, graphed in offers]
 
     def _unquantized(self, job: QuantizedProduct, args: Mapping[str, Any]) -> list[Form]:
         if job.peer == "copy" and job.traffic_bytes:  # reading and writing half of the weights moves as many bytes
             return self._copy(DeviceArray(args["w"].shape, I8), args["w"], job.traffic_bytes // 2)
-        arrays = [tensor.on_gpu(self.lane.gpu) for tensor in job.in_halves]
+        arrays = [tensor.on_gpu(self.timer.gpu) for tensor in job.in_halves]
         gemm = partial(self.cublas.gemm, *arrays, alpha=1.0, beta=0.0, transposed="b", compute=Compute.F32)
         gemm()
-        self.lane.gpu.synchronize()
+        self.timer.gpu.synchronize()
         if not (error := job.error(arrays[-1].numpy())) <= TOLERANCES[F16]:
             raise Error(f"a wrong result, with an error of {error:.1e}")
-        return [Form("32F", gemm, self.lane.graph)]
+        return [Form("32F", gemm, self.timer.graph)]
 
     def _copy(self, target: DeviceArray, source: DeviceArray, size_bytes: int) -> list[Form]:
         def copy() -> None:
-            self.lane.gpu.copy(target.address, source.address, size_bytes, self.lane.stream)
+            self.timer.gpu.copy(target.address, source.address, size_bytes, self.timer.stream)
 
         # In a graph the driver may give the copy to another engine.
-        return [Form("in a graph", copy, self.lane.graph), Form("on the stream", copy, _unrecorded)]
+        return [Form("in a graph", copy, self.timer.graph), Form("on the stream", copy, unrecorded)]
 
     def triton(self, job: Job, args: Mapping[str, Any]) -> list[Form]:
         if isinstance(job, Attention):
@@ -170,7 +166,7 @@ class Peers:
             computes["16F"] = Compute.F16
         operands = args["a"], args["b"], args["out"]
         gemm = partial(self.cublas.gemm, *operands, alpha=job.alpha, beta=job.beta, transposed=job.transposed)
-        return [Form(name, partial(gemm, compute=compute), self.lane.graph) for name, compute in computes.items()]
+        return [Form(name, partial(gemm, compute=compute), self.timer.graph) for name, compute in computes.items()]
 
     def _linear_relu(self, args: Mapping[str, Any]) -> list[Form]:
         torch = self.torch

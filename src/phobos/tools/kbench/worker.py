@@ -1,4 +1,4 @@
-"""Runs GPU work in child processes, which take turns at the GPU.
+"""Runs GPU work in child processes, which use the GPU one at a time.
 
 A fault in a kernel ruins its CUDA context for good, and a deadlock never returns. In a child, either costs one call.
 """
@@ -28,11 +28,11 @@ class Failed(Error):
 
 
 @dataclass(frozen=True)
-class Turns:
+class GpuLock:
     """A lock on a file, which the system releases when its holder dies."""
 
     path: str
-    limit_seconds: int  # a turn this long has hung, and ends its process
+    limit_seconds: int  # whoever holds it for so long has hung, and is ended
 
     @contextmanager
     def __call__(self, activity: str) -> Iterator[None]:

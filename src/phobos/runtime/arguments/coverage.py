@@ -1,0 +1,49 @@
+"""Decides whether a launch writes all of an output, from the stores that `phobos.analysis.outputs` has found."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from phobos.runtime.arguments.call import Call
+from phobos.runtime.arguments.grid import Grid
+
+Box = list[range]  # the positions on each axis
+
+
+def writes_everything(stores: Sequence[dict[str, Any]], call: Call, name: str, grid: Grid) -> bool:
+    """True only if it is certain."""
+    unwritten = [[range(size) for size in call.tensors[name].shape]]
+    for store in stores:
+        written = _box(store, call, grid)
+        if written is not None:
+            unwritten = [rest for box in unwritten for rest in _subtract(box, written)]
+        if not unwritten:
+            return True
+    return False
+
+
+def _box(store: dict[str, Any], call: Call, grid: Grid) -> Box | None:
+    """What the store surely writes, over all its CTAs and iterations. None if it may not run."""
+    counts = [call.evaluate(formula, grid) for formula in store["counts"]]
+    if 0 in grid or any(count <= 0 for count in counts):
+        return None
+    box = []
+    for axis in store["axes"]:
+        length = axis["length"]
+        for stride, counter in axis["steps"]:
+            if stride <= length:  # or it leaves gaps, and only its first position counts
+                length += stride * (counts[counter] - 1)
+        box.append(range(axis["first"], axis["first"] + length))
+    return box
+
+
+def _subtract(box: Box, hole: Box) -> list[Box]:
+    """The parts of the box that lie outside the hole. Each axis cuts off a slab before it and one after it."""
+    parts, rest = [], list(box)
+    for axis, (span, gap) in enumerate(zip(box, hole, strict=True)):
+        before = range(span.start, min(span.stop, gap.start))
+        after = range(max(span.start, gap.stop), span.stop)
+        parts += [[*rest[:axis], slab, *rest[axis + 1 :]] for slab in (before, after) if slab]
+        rest[axis] = range(max(span.start, gap.start), min(span.stop, gap.stop))
+    return [part for part in parts if all(part)]

@@ -1,0 +1,149 @@
+"""The way of a call that the launch cache has missed. Kernels and plans differ only in how they choose the variant."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from phobos import environment
+from phobos.runtime.arguments import interop, ordering, pytorch
+from phobos.runtime.arguments.array import DeviceArray
+from phobos.runtime.arguments.call import Call
+from phobos.runtime.arguments.grid import GridSpec, checked_grid, given_grid
+from phobos.runtime.compile.build import Constants
+from phobos.runtime.compile.variants import Variants
+from phobos.runtime.devices import streams
+from phobos.runtime.devices.cuda import Cuda
+from phobos.runtime.devices.device import Device, choose_device
+from phobos.runtime.launch import registry
+from phobos.runtime.launch.bound import BoundLaunch
+from phobos.runtime.launch.cache import LaunchCache
+from phobos.runtime.launch.guards import MISS, guarded_launch, has_guards
+from phobos.runtime.launch.matching import Matched, checked_sizes, match
+
+Pins = Mapping[str, int | str] | None
+
+
+def _frozen(settings: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+    """Equal settings, with nothing in them that the caller can still change."""
+    if settings is None:
+        return None
+    grid, device, pins, keywords = settings
+    if type(grid) is tuple:
+        grid = tuple(map(operator.index, grid))
+    if pins is not None:
+        pins = {name: value if isinstance(value, str) else operator.index(value) for name, value in pins.items()}
+    return grid, device, pins, keywords
+
+
+def through_dynamo() -> Callable[..., Any]:
+    """What stands for a call while `torch.compile` traces it."""
+    from phobos.runtime.launch.dynamo import trace_call
+
+    return trace_call
+
+
+class Launchable(ABC):
+    _refresh: Callable[[], None] | None = None  # called before each use of a kernel whose program can change
+    _token: str
+    _is_in_operator = False  # and so below autograd
+
+    def __new__(cls, *args: Any, **named: Any) -> Self:
+        made = super().__new__(cls)
+        made._token = registry.register(made)
+        return made
+
+    def _use(self, variants: Variants) -> None:
+        self._variants = variants
+        self._cache = LaunchCache()
+
+    @abstractmethod
+    def _bind(self, matched: Matched, call: Call, constants: Constants, device: Device, grid: GridSpec) -> BoundLaunch:
+        """Chooses the variant."""
+
+    @abstractmethod
+    def _snapshot(self) -> Launchable:
+        """A kernel whose program stays as it is now, for an operator."""
+
+    def _launch(
+        self,
+        given: Sequence[Any],
+        keywords: tuple[str, ...],
+        settings: tuple[Any, ...] | None,
+        grid: GridSpec,
+        pins: Pins,
+        device: str | None,
+        stream: Any,
+    ) -> Any:
+        """Takes a call that the cache's latest launch has missed. `keywords` name the last of the `given` arguments."""
+        results = self._cache.search(given, settings, grid, stream)
+        if results is not MISS:
+            return results
+        variants, grid = self._variants, given_grid(grid)
+        constants, sizes = variants.split_pins(pins)
+        if interop.is_traced(given) or self._needs_autograd(given, stream):
+            from phobos.runtime.launch.operators import call_as_operator
+
+            return call_as_operator(self, given, keywords, grid, constants, sizes, device, stream)
+        is_tunable = grid is None or callable(grid)
+        if not is_tunable:
+            checked_grid(grid)
+        matched = match(variants, given, keywords, constants, checked_sizes(sizes) if sizes else sizes, stream)
+        call = matched.call(stream)
+        place = choose_device(device, call.ordinal)
+        other_streams = []
+        if isinstance(place, Cuda) and stream is None:
+            other_streams = streams.wait_for_other_streams(place.gpu, call)
+
+        if call.ordinal is not None and has_guards(matched, call):
+            bound = self._bind(matched, call, constants, place, grid)
+            launch = guarded_launch(matched, _frozen(settings), grid, bound)
+            if not bound.provisional:
+                self._cache.add(given, launch)
+        else:
+            modes = is_tunable, environment.index_bits(), environment.autotune()
+            key = call.layout, place, tuple(constants.items()), tuple(matched.outputs), modes
+            bound = self._cache.unguarded.get(key) or self._bind(matched, call, constants, place, grid)
+            if not bound.provisional:
+                self._cache.add_unguarded(key, bound)
+
+        try:
+            _run(bound, grid, matched, call, stream)
+        finally:
+            call.release()  # the cache keeps its layout
+        if isinstance(place, Cuda) and call.ordinal is not None:
+            for other in other_streams:
+                place.gpu.order(call.stream, other)
+        return matched.results()
+
+    def _needs_autograd(self, given: Sequence[Any], stream: Any) -> bool:
+        """Whether the call returns outputs of inputs that require gradients, and an operator can stand for it."""
+        if self._is_in_operator or stream is not None or len(given) >= len(self._variants.parameters):
+            return False
+        if not interop.needs_gradient(given):
+            return False
+        return all(interop.is_torch(value) or not getattr(value, "ndim", 0) for value in given)
+
+
+def _run(bound: BoundLaunch, grid: GridSpec, matched: Matched, call: Call, stream: Any) -> None:
+    """Launches, and tells the arrays' libraries."""
+    summary, arguments = bound.variant.summary, matched.values
+    ours = [
+        (value.uses, name in summary.written) for name, value in arguments.items() if isinstance(value, DeviceArray)
+    ]
+    if ours and (stream is None or not summary.signals):
+        ordering.launch_in_order(ours, functools.partial(bound.launch, grid), call.values, call.stream)
+    else:
+        bound.launch(grid, call.values, call.stream)
+    if isinstance(bound.device, Cuda) and call.ordinal is not None:
+        streams.protect_arrays(bound.device.gpu, call, arguments)
+    note_writes([arguments[name] for name in summary.written if name not in matched.outputs])
+
+
+def note_writes(arrays: Sequence[Any]) -> None:
+    """Autograd must know of a write to a tensor that it has saved."""
+    if tensors := tuple(filter(interop.is_torch, arrays)):
+        pytorch.version_bumper()(tensors)

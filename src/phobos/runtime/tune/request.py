@@ -1,0 +1,81 @@
+"""What the tuner is asked, and what it answers."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from phobos.diagnostics import Error
+from phobos.runtime.arguments.call import Call
+from phobos.runtime.arguments.grid import GridSpec
+from phobos.runtime.compile.build import Constants
+from phobos.runtime.compile.variants import Variant, Variants
+from phobos.runtime.devices.cuda import Cuda
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+# Entered around each use of the GPU, with a description of it, by processes that tune on the same GPU.
+GpuLock = Callable[[str], AbstractContextManager[object]]
+# Takes a kernel's arguments, and gives what the tensors that it writes should hold afterwards.
+Reference = Callable[..., Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    variants: Variants
+    device: Cuda
+    call: Call
+    fixed: Constants  # the pins, and what the arguments settle
+    grid: GridSpec
+    arguments: Mapping[str, Any]  # as the caller gave them, by parameter
+    allocated: Collection[str] = ()  # the outputs that the call left out
+    reference: Reference | None = None
+    may_search: bool = True  # if not, the result for the nearest sizes stands in
+    declined: frozenset[str] | None = None  # None lets the search choose the optional steps
+    retune: bool = False
+    overwrite: frozenset[str] = frozenset()
+    executor: Executor | None = None
+    gpu_lock: GpuLock = nullcontext
+
+    def consult_reference(self, outputs: Collection[str]) -> Mapping[str, Any]:
+        """Like a call of the kernel, the reference may do without the outputs."""
+        assert self.reference
+        names = self.call.order
+        try:
+            inspect.signature(self.reference).bind(*names)
+        except TypeError:
+            names = tuple(name for name in names if name not in outputs)
+        return self.reference(*(self.arguments[name] for name in names))
+
+
+@dataclass(eq=False)
+class Trial:
+    """One combination, with its time or the reason that it has none."""
+
+    pins: dict[str, int]
+    declined: frozenset[str] = frozenset()
+    seconds: float = math.inf
+    error: Error | None = None
+    variant: Variant | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        words = [f"{name}={value}" for name, value in self.pins.items()]
+        return " ".join(words + [f"without {step}" for step in sorted(self.declined)]) or "the pinned constants"
+
+    @property
+    def optional(self) -> set[str]:
+        assert self.variant and self.variant.compiled
+        return set(self.variant.compiled.contract["optional"]) - self.declined
+
+
+@dataclass(frozen=True)
+class Choice:
+    constants: Constants  # names that are left out take their first values
+    declined: frozenset[str] = frozenset()
+    provisional: bool = False  # tuning could not be done now, and should be at a later call
+    trials: Sequence[Trial] = ()

@@ -1,0 +1,219 @@
+"""Calls that leave out their outputs, and get them back."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from runtime.sources import OUTPUTS, fresh, output_of, start_python
+
+import phobos
+from phobos import DeviceArray, LaunchError
+from phobos.runtime import driver
+from phobos.runtime.launch import path
+
+KERNELS = phobos.parse(OUTPUTS, "outputs.ph")
+X = np.arange(100, dtype=np.float32)
+
+
+@pytest.fixture
+def dirty(monkeypatch):
+    """New memory holds no zeros. This lists the sizes of the outputs that are cleared."""
+    cleared, empty, memset = [], np.empty, ctypes.memset
+
+    def filled(shape, dtype=float, *args, **named):
+        array = empty(shape, dtype, *args, **named)
+        if array.dtype != object:
+            array.reshape(-1).view(np.uint8)[:] = 0x55
+        return array
+
+    monkeypatch.setattr(np, "empty", filled)
+    monkeypatch.setattr(ctypes, "memset", lambda *args: (cleared.append(args[2]), memset(*args)))
+    return cleared
+
+
+def test_one_output_is_returned_and_a_given_one_is_written_in_place(device, dirty):
+    kernel, out = fresh().saxpy, np.zeros(100, np.float32)
+    for _ in range(2):
+        found = kernel(X, X, 2.0, device=device)
+        assert type(found) is np.ndarray and found.dtype == np.float32 and np.array_equal(found, 3 * X)
+    assert kernel(X, X, out, 2.0, device=device) is None and np.array_equal(out, 3 * X)
+    assert np.array_equal(kernel(y=X, alpha=1.0, x=X, TILE=32, device=device), 2 * X)
+    assert kernel(X[:0], X[:0], 1.0, device=device).shape == (0,)
+    assert dirty == []
+
+
+def test_outputs_come_in_the_order_of_the_parameters(device):
+    low, high = KERNELS.split(X, 9.0, device=device)
+    assert np.array_equal(low, np.minimum(X, 9)) and high.dtype == np.int32 and np.array_equal(high, X > 9)
+    mine = np.zeros(100, np.int32)
+    for call in (lambda **k: KERNELS.split(X, 9.0, **k), lambda **k: KERNELS.split(X=X, bound=9.0, **k)):
+        assert np.array_equal(call(High=mine, device=device), low) and np.array_equal(mine, high)
+    assert np.array_equal(KERNELS.split(low, X, bound=4.0, device=device), X > 4) and low.max() == 4
+
+
+def test_a_tensor_that_is_also_read_is_no_output(device):
+    state = np.ones(100, np.float32)
+    assert np.array_equal(KERNELS.step(X, state, device=device), 2 * (X + 1)) and np.array_equal(state, X + 1)
+    counter = np.zeros(1, np.int32)
+    assert not KERNELS.ticket(np.ones(5, np.int32), counter, device=device).any() and counter == 5
+
+
+def test_an_atomic_sum_starts_from_zero_and_a_pin_sizes_it(device, dirty, compiles):
+    x = np.array([0, 2, 2, 3], np.int32)
+    for bins in (4, 8, 12):
+        counts = KERNELS.histogram(x, pins={"BINS": bins}, device=device)
+        assert np.array_equal(counts, np.bincount(x, minlength=bins))
+    assert len(compiles) <= 1
+
+
+def test_types_come_from_the_inputs_or_the_pins(device):
+    for dtype, width in [(np.float16, 8), (np.float32, 16)]:
+        same, other = KERNELS.total(np.ones((3, width), dtype), pins={"U": "i32"}, device=device)
+        assert (same.dtype, other.dtype, same.shape) == (dtype, np.int32, (3, 1))
+        assert (same == width).all() and (other == width).all()
+
+
+def test_a_kernel_with_no_input_returns_a_numpy_array(device):
+    assert KERNELS.ramp(5, pins={"N": 3}, device=device).tolist() == [5, 6, 7]
+
+
+def test_a_plan_returns_its_outputs(device):
+    plan = fresh().saxpy.prepare(X, X, 2.0, device=device)
+    assert np.array_equal(plan(X[:40], X[:40], 1.0), 2 * X[:40])
+    plan = KERNELS.histogram.prepare(np.zeros(4, np.int32), pins={"BINS": 4}, device=device)
+    assert plan(X=np.ones(4, np.int32)).tolist() == [0, 4, 0, 0]
+
+
+REFUSED = {
+    r"no input has its extent `BINS`\nhelp: give it as in `pins": lambda: KERNELS.histogram(np.zeros(4, "i4")),
+    "`BINS` must be pinned to a size": lambda: KERNELS.histogram(np.zeros(4, "i4"), pins={"BINS": -1}),
+    "`N` must be pinned to a size": lambda: KERNELS.ramp(1, pins={"N": 2.0}),
+    "`N` is pinned to 7, but the arguments make it 100": lambda: KERNELS.split(X, 1.0, pins={"N": 7}),
+    "no input has its element type `U`": lambda: KERNELS.total(np.ones((3, 8), "f4")),
+    "`X` must hold f32, but holds f64": lambda: KERNELS.split(np.ones(4), 1.0),
+    "`N` is 100 in axis 0 of `X`, but 3": lambda: KERNELS.step(X, X[:3].copy()),
+    r"is missing `Y`, `State`\nhelp: a call may leave out all outputs \(`Y`\)": lambda: KERNELS.step(X),
+    r"is missing `State`\nhelp": lambda: KERNELS.step(X, Y=X.copy()),
+    r"is missing `High`\nhelp: .* or any if it names": lambda: KERNELS.split(X.copy(), X, 1.0),
+    "writes and never reads may be left out, and it has none": lambda: fresh().bump(),
+    "is missing `X`$": lambda: KERNELS.histogram(Counts=np.zeros(4, "i4")),
+    "no input has the extent `N`": lambda: phobos.parse(
+        "kernel k(Y: tensor<f32>[N]) { var t: tile<f32>[1, N] = 1.0; Y[:] = t }"
+    ).k(),
+    "an extent goes in `pins": lambda: KERNELS.ramp(1, N=4),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_cannot_be_allocated_is_refused_by_name(message):
+    with pytest.raises(LaunchError, match=message):
+        REFUSED[message]()
+
+
+ROWS, COLUMNS = "ctx.block.x * 4 :+ 4", "ctx.block.y * 8 :+ 8"
+# The body, the grid, and whether it provably writes all of a Y of 10 x 20.
+COVERAGE = [
+    (f"Y[{ROWS}, {COLUMNS}] = 1.0", None, True),
+    (f"Y[{ROWS}, {COLUMNS}] = 1.0", (3, 3), True),
+    (f"Y[{ROWS}, {COLUMNS}] = 1.0", (3, 2), False),
+    (f"Y[{ROWS}, {COLUMNS}] = 1.0", lambda meta: (2, 3), False),
+    (f"Y[{ROWS}, {COLUMNS}] = 1.0", 0, False),
+    (f"Y[{ROWS}, ctx.block.y * 8 :+ 4] = 1.0", (3, 3), False),
+    (f"Y[{ROWS}, ctx.block.y * 8 + 1 :+ 8] = 1.0", (3, 3), False),
+    (f"Y[{ROWS}, ctx.block.y * 8 - 1 :+ 8] = 1.0", (3, 3), True),
+    (f"Y[{ROWS}, ctx.block.x * 8 :+ 8] = 1.0", 3, False),
+    (f"Y[{ROWS}, 0 :+ 8] = 1.0; Y[{ROWS}, 8 :+ 16] = 1.0", 3, True),
+    (f"Y[{ROWS}, 0 :+ 8] = 1.0; Y[{ROWS}, 9 :+ 16] = 1.0", 3, False),
+    ("Y[ctx.block.x, ctx.block.y] = 1.0", (10, 20), True),
+    (f"for n in range(0, N, 8) {{ Y[{ROWS}, n :+ 8] = 1.0 }}", 3, True),
+    (f"for n in range(0, N - 4, 8) {{ Y[{ROWS}, n :+ 8] = 1.0 }}", 3, False),
+    (f"for n in range(8, N, 8) {{ Y[{ROWS}, n :+ 8] = 1.0 }}", 3, False),
+    (f"for n in range(0, N, 16) {{ Y[{ROWS}, n :+ 8] = 1.0 }}", 3, False),
+    (f"for n in range(0, N, 8) {{ if n == 8 {{ break }}; Y[{ROWS}, n :+ 8] = 1.0 }}", 3, False),
+    (f"for n in range(0, N, 8) {{ if n == 8 {{ continue }}; Y[{ROWS}, n :+ 8] = 1.0 }}", 3, False),
+    (f"for i in range(N, M) {{ Y[{ROWS}, 0 :+ 32] = 1.0 }}", 3, False),
+    (f"for i in range(0, M - N) {{ Y[{ROWS}, 0 :+ 32] = 1.0 }}", 3, False),
+    ("for i in range(0, 2) { Y[ctx.block.x * 4 + i * 2 :+ 2, 0 :+ 32] = 1.0 }", 3, True),
+    ("for m in range(ctx.block.x * 2, M, ctx.blocks.x * 2) { Y[m :+ 2, 0 :+ 32] = 1.0 }", 2, True),
+    ("for m in range(ctx.block.x * 2, M, ctx.blocks.x * 4) { Y[m :+ 2, 0 :+ 32] = 1.0 }", 2, False),
+    (f"if ctx.block.x != 1 {{ Y[{ROWS}, 0 :+ 32] = 1.0 }}", 3, False),
+    (f"if ctx.block.x == 1 {{ return }}; Y[{ROWS}, 0 :+ 32] = 1.0", 3, False),
+    (f"let w = window(Y[0 : 5, 0 : N]); w[{ROWS}, 0 :+ 32] = 1.0", 3, False),
+    (f"var t: tile<f32>[4, 32] = 1.0; atomic_add(Y[{ROWS}, 0 :+ 32], t)", 3, False),
+]
+
+
+@pytest.mark.parametrize(("body", "grid", "is_whole"), COVERAGE)
+def test_what_is_not_written_is_zero_and_nothing_is_cleared_in_vain(body, grid, is_whole, dirty):
+    launch = phobos.parse(f"@launch(32) kernel k(Y: tensor<f32>[M, N]) {{ {body} }}").k[grid]
+    launch(expected := np.zeros((10, 20), np.float32))
+    assert np.array_equal(launch(pins={"M": 10, "N": 20}), expected)
+    assert dirty == ([] if is_whole else [800])
+
+
+def test_on_a_gpu_a_known_layout_only_allocates_and_launches(gpu, monkeypatch):
+    kernel, x = fresh().saxpy, DeviceArray.from_numpy(X)
+    first = kernel(x, x, 2.0)
+    monkeypatch.setattr(path, "match", None)
+    gpu.calls.clear()
+    second = kernel(x, x, 3.0)
+    assert gpu.calls.count("cuLaunchKernelEx") == 1 and "cuMemsetD8Async" not in gpu.calls
+    assert np.array_equal(first.numpy(), 3 * X) and np.array_equal(second.numpy(), 4 * X)
+
+
+def test_on_a_gpu_outputs_lie_beside_the_input_and_are_cleared_on_the_launchs_stream(gpu):
+    kernel, x = phobos.parse(OUTPUTS).histogram, DeviceArray.from_numpy(np.array([1, 1, 3], np.int32), 1)
+    stream = driver.Stream(driver.gpu(1))
+    for bins in (4, 4, 5, 4):
+        counts = kernel(x, pins={"BINS": bins})
+        assert counts.ordinal == 1 and counts.numpy().tolist() == [0, 2, 0, 1, 0][:bins]
+    made = []
+    graph = driver.Graph(driver.gpu(1), stream.handle, lambda: made.append(kernel(x, pins={"BINS": 4}, stream=stream)))
+    for _ in range(2):
+        graph.launch(stream.handle)
+        assert made[0].numpy().tolist() == [0, 2, 0, 1]
+
+
+def test_calls_that_spell_their_arguments_differently_are_not_confused(gpu):
+    kernel, (a, b) = phobos.parse(OUTPUTS).step, (DeviceArray.from_numpy(np.full(8, v, np.float32)) for v in (1, 0))
+    results = [call() for call in [lambda: kernel(X=a, State=b), lambda: kernel(State=a, X=b)] * 2]
+    assert [result.numpy()[0] for result in results] == [2, 4, 6, 10]
+
+
+def test_a_launch_from_the_cache_returns_outputs_without_the_compiler(cache_dir):
+    script = """
+    import sys, numpy
+    from runtime.sources import fresh
+    x = numpy.ones(8, "f4")
+    print(fresh().saxpy(x, x, 2.0, device="sim:sm_80").sum(), "xdsl" in sys.modules, "llvmlite" in sys.modules)
+    """
+    assert [output_of(start_python(script)) for _ in range(2)] == ["24.0 True True\n", "24.0 False False\n"]
+
+
+@pytest.mark.on("cpu", "cuda")
+def test_jax_gets_arrays_of_its_own(device, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    place = jax.devices("cpu" if device == "cpu" else "gpu")[0]
+    x = jax.device_put(X, place)
+    for _ in range(2):
+        low, high = KERNELS.split(x, 9.0)
+        assert isinstance(low, jax.Array) and high.devices() == {place} and high.dtype == np.int32
+        assert np.array_equal(low + 1, np.minimum(X, 9) + 1) and np.array_equal(high, X > 9)
+    assert KERNELS.histogram(high, pins={"BINS": 3}).tolist() == [10, 90, 0]
+    wide = phobos.parse("kernel k(X: tensor<f32>[N], Y: tensor<i64>[1]) { Y[0] = N }").k
+    with pytest.raises(LaunchError, match="jax_enable_x64"):
+        wide(x)
+
+
+@pytest.mark.on("cuda")
+def test_cupy_gets_arrays_of_its_own(device):
+    cupy = pytest.importorskip("cupy")
+    x, stream = cupy.asarray(X), cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.Device().synchronize()
+    for given in (None, None, stream):
+        low, high = KERNELS.split(x, 9.0, stream=given)
+        counts = KERNELS.histogram(high, pins={"BINS": 3}, stream=given)
+        stream.synchronize()
+        assert type(low) is cupy.ndarray and np.array_equal(low.get(), np.minimum(X, 9))
+        assert counts.tolist() == [10, 90, 0]
