@@ -97,7 +97,9 @@ def _mask(bounds: Bounds, op: ops.SliceOp, axis: int) -> Mask:
         return "whole"
     if before and not may_straddle_zero(bounds, op, axis):
         return "unsigned"
-    return "both" if before and past else "start" if before else "end"
+    if before and past:
+        return "both"
+    return "start" if before else "end"
 
 
 def _are_near(bounds: Bounds, op: ops.SliceOp, axis: int) -> bool:
@@ -140,7 +142,7 @@ def are_apart(bounds: Bounds, a: ops.SliceOp, b: Operation) -> bool:
     """Whether they are slices of one tensor, at a constant distance that keeps them from meeting."""
     if not isinstance(b, ops.SliceOp) or a.memory is not b.memory or not isinstance(a.memory, BlockArgument):
         return False
-    if in_loop(a) or in_loop(b):  # they may meet in different turns
+    if in_loop(a) or in_loop(b):  # they may meet in different iterations
         return False
     gaps = [bounds.difference(theirs, own) for own, theirs in zip(a.offsets, b.offsets, strict=True)]
     sides = zip(gaps, a.lengths, b.lengths, strict=True)

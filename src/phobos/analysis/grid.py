@@ -119,7 +119,7 @@ def _uses(kernel: Kernel, bounds: Bounds, axis: str) -> Iterator[_Use]:
 
 
 def _start(bounds: Bounds, form: Affine, blocks: str) -> tuple[Affine, list[int]]:
-    """The form on the first turn of each loop that raises it, and how far a turn of each such loop moves it."""
+    """The form in the first iteration of each loop that raises it, and how far an iteration of each moves it."""
     strides: list[int] = []
     while True:
         for atom, scale in form.terms.items():

@@ -1,11 +1,37 @@
-"""Orders the memory accesses of different threads.
+"""Places the barriers that order the memory accesses of a CTA's threads.
+
+The language runs statements in order, but the threads that carry out a tile op do not keep in step. When one op writes
+memory and the next reads it in another layout, a fast warp would read what a slow warp has not yet written. A barrier
+between the two ops cures that. Each one stalls the CTA, so there should be no more than are needed.
+
+The pass walks the kernel with the set of *pending* accesses: those made since the last barrier. An op *conflicts* with
+a pending access if they may touch the same byte from different threads, and one of them writes. Then it gets a barrier
+in front, which empties the set. Here `S` is a buffer in shared memory:
+
+                               first walk                    second walk
+    for k in ..:               pending: {}             +---> pending: {read S}
+                                                       |     conflict: BARRIER
+        S[:, :] = load(k)      pending: {write S}      |     pending: {write S}
+                               conflict: BARRIER       |     (already there)
+        x = S[n :+ 32, :]      pending: {read S} ------+     pending: {read S}, which is nothing new
+
+The first walk finds the read after the write. The second finds the next iteration's write after that read. A loop is
+walked until an iteration leaves nothing new, and a branch leaves what either side does. A persistent CTA's body is
+walked twice, since its next tile uses the same buffers.
+
+Shared memory is compared by ranges of bytes, because buffers that are not live together share them. Tensors are
+compared by name and by `Options.overlaps`. Two accesses to one memory need no barrier in these cases:
+
+    they miss each other     `Bounds` shows that the slices are apart, also across iterations
+    they are private         the slices and the layouts are equal, so each element stays with one thread
+    both are per-thread      the author orders those, with `barrier()`
+
+Some ops bring a barrier of their own, such as a reduction across warps. They empty the set too. Pipelines that TMA
+fills are ordered by their mbarriers, and do not count.
 
 Needs: every buffer has its offset.
-Ensures: when two threads of a CTA may touch one byte and either writes it, every path between the
-two accesses crosses a barrier. Rings filled by TMA have barriers of their own, and the author
-orders per-thread accesses among themselves.
-
-The pass walks the kernel with the set of accesses made since the last barrier.
+Ensures: when two threads of a CTA may touch one byte and either writes it, every path between the two accesses crosses
+a barrier.
 """
 
 from __future__ import annotations
@@ -38,7 +64,7 @@ class _Touch:
     where: SSAValue | range  # a tensor, or bytes of shared memory
     writes: bool
     per_thread: bool = False
-    turns: frozenset[Operation] = frozenset()  # the loops that have started another turn since
+    advanced: frozenset[Operation] = frozenset()  # the loops that have started another iteration since
 
 
 Pending = frozenset[_Touch]
@@ -49,7 +75,7 @@ DEEP_NEST = 5  # from this depth a loop resumes where its last visit ended, or e
 def place_barriers(job: Job) -> None:
     placer = _Placer(job)
     left = placer.block(job.kernel.body, frozenset())
-    if job.order.persistent:  # the next logical CTA uses the same buffers
+    if job.order.persistent:  # the next tile uses the same buffers
         placer.block(job.kernel.body, frozenset(touch for touch in left if isinstance(touch.where, range)))
 
 
@@ -64,7 +90,7 @@ def _touches(op: Operation) -> list[_Touch]:
     if access and not (isinstance(op, PipelinedLoadOp | StreamedLoadOp) and pipeline_of(op).by_tma):
         buffer = access.root.owner
         where = _bytes_of(buffer) if isinstance(buffer, ops.AllocOp) else access.root
-        touches.append(_Touch(op, where, access.writes, "per_thread" in op.attributes))
+        touches.append(_Touch(op, where, access.writes, flags.PER_THREAD.of(op)))
     if marks.BUFFER.get(op) and not isinstance(op, ops.AllocOp):
         staging = marks.STAGING.get(op)
         if not (staging and staging.by_tma):
@@ -79,7 +105,7 @@ def _touches(op: Operation) -> list[_Touch]:
                 touches.append(_Touch(op, _bytes_of(source), writes=False))
             elif isinstance(source, PipelinedLoadOp) and not pipeline_of(source).by_tma:
                 touches.append(_Touch(op, _bytes_of(pipeline_of(source)), writes=False))
-    if isinstance(op, scf.ForOp):  # its rings are first filled before the loop
+    if isinstance(op, scf.ForOp):  # the prologue of its `cp.async` pipelines runs before it
         for inner in op.body.block.ops:
             if isinstance(inner, PipelinedLoadOp) and not pipeline_of(inner).by_tma:
                 touches += [
@@ -90,15 +116,21 @@ def _touches(op: Operation) -> list[_Touch]:
 
 
 def _recency(touch: _Touch) -> tuple[int, bool]:
-    return span.line if (span := span_of(touch.op)) else 0, touch.writes
+    """Of several conflicts, the barrier's remark names the one on the latest line."""
+    span = span_of(touch.op)
+    return (span.line if span else 0), touch.writes
 
 
-def _a_turn_later(touch: _Touch, loop: Loop) -> _Touch:
-    """Two loops count as all that are around the access, or a deep nest would list every subset of its loops."""
-    if loop in touch.turns or not loop.is_ancestor(touch.op):
+def _an_iteration_later(touch: _Touch, loop: Loop) -> _Touch:
+    """The access, as the loop's next iteration sees it.
+
+    Once two loops have advanced, all that are around it count as advanced. Else a deep nest would list every subset.
+    """
+    if loop in touch.advanced or not loop.is_ancestor(touch.op):
         return touch
-    every = frozenset(outer for outer in enclosing(touch.op) if isinstance(outer, Loop))
-    return replace(touch, turns=every if touch.turns - {loop} else frozenset({loop}))
+    if not touch.advanced:
+        return replace(touch, advanced=frozenset({loop}))
+    return replace(touch, advanced=frozenset(outer for outer in enclosing(touch.op) if isinstance(outer, Loop)))
 
 
 def _of_another_tile(touch: _Touch, fresh: range) -> _Touch:
@@ -112,13 +144,17 @@ def _is_covered(new: _Touch, pending: Pending) -> bool:
     return isinstance(new.op, ops.GetOp | ops.SetOp) and any(
         type(old.op) is type(new.op)
         and (old.op.operands[0], old.per_thread) == (new.op.memory, new.per_thread)
-        and ("per_thread" in old.op.attributes) == ("per_thread" in new.op.attributes)
+        and flags.PER_THREAD.of(old.op) == flags.PER_THREAD.of(new.op)
         for old in pending
     )
 
 
-def _during_turns(op: Operation) -> list[_Touch]:
-    """Taking a turn counts as all that is read until the last is passed on. A barrier in between would deadlock."""
+def _during_ping_pong(op: Operation) -> list[_Touch]:
+    """All accesses from a ping-pong's wait to the last ping-pong op of its block. They count as the wait's own.
+
+    That puts their barrier before the wait. One after it would deadlock: the warpgroup that has the tensor cores would
+    wait at the barrier for another, which is itself waiting to be given them.
+    """
     if not isinstance(op, PingPongOp) or not op.waits or not op.parent:
         return []
     following = list(itertools.dropwhile(lambda other: other is not op, op.parent.ops))
@@ -136,14 +172,14 @@ def _has_own_barrier(op: Operation) -> bool:
     if isinstance(op, ConsumerWaitOp):
         return not pipeline_of(op).by_tma
     exchanges = marks.BUFFER.get(op) and not isinstance(op, LocalAllocOp | ops.AllocOp | ops.StoreOp)
-    return bool(exchanges) or isinstance(op, gpu.BarrierOp) or "barrier" in op.attributes
+    return bool(exchanges) or isinstance(op, gpu.BarrierOp) or flags.BARRIER.of(op)
 
 
 def _only_reads(op: Operation) -> list[_Touch]:
-    """The accesses of a loop that needs no barrier in its turns, so that one before it will do."""
+    """The accesses of a loop that needs no barrier inside, so that one before it will do."""
     inside = list(op.walk()) if isinstance(op, Loop) else []
     touches = [touch for inner in inside for touch in _touches(inner)]
-    is_plain = not any(_has_own_barrier(inner) or "varying" in inner.attributes for inner in inside)
+    is_plain = not any(_has_own_barrier(inner) or flags.VARYING.of(inner) for inner in inside)
     return touches if is_plain and not any(touch.writes for touch in touches) else []
 
 
@@ -152,27 +188,22 @@ class _Placer:
         self.job = job
         self.effects = job.effects
         self.bounds = Bounds(job.kernel, job.options)
-        self.settled: dict[Loop, Pending] = {}  # at the start of a turn, in the loops of a deep nest
+        self.settled: dict[Loop, Pending] = {}  # at the start of an iteration, in the loops of a deep nest
 
     def block(self, block: Block, pending: Pending) -> Pending:
         for op in list(block.ops):
             if isinstance(op, ops.AllocOp):
                 pending = frozenset(_of_another_tile(touch, _bytes_of(op)) for touch in pending)
             # No barrier can stand under control that differs among threads, so such an op counts as one access.
-            is_opaque = "varying" in op.attributes
+            is_opaque = flags.VARYING.of(op)
             if is_opaque:
                 touches = [replace(touch, per_thread=True) for inner in op.walk() for touch in _touches(inner)]
             else:
-                touches = _touches(op) or _only_reads(op) or _during_turns(op)
-            clashes = [(old, new) for new in touches for old in pending if self._conflict(old, new)]
-            clash = max(clashes, key=lambda pair: _recency(pair[0]), default=None)
-            if not clash and touches and isinstance(op, ops.StoreOp):
-                stores = [touch for touch in pending if isinstance(touch.op, ops.StoreOp)]
-                if len({touch.op for touch in stores}) >= MOST_PENDING_STORES:
-                    clash = max(stores, key=_recency), touches[0]
-            if clash:
-                self._insert(op, *clash)
-            if clash or _has_own_barrier(op):
+                touches = _touches(op) or _only_reads(op) or _during_ping_pong(op)
+            conflict = self._latest_conflict(op, touches, pending)
+            if conflict:
+                self._insert(op, *conflict)
+            if conflict or _has_own_barrier(op):
                 pending = frozenset()
             if is_opaque or not op.regions:
                 pending |= frozenset(touch for touch in touches if not _is_covered(touch, pending))
@@ -182,13 +213,24 @@ class _Placer:
                 pending = frozenset().union(*(self.block(inner, pending) for inner in blocks_of(op)))
         return pending
 
+    def _latest_conflict(self, op: Operation, touches: list[_Touch], pending: Pending) -> tuple[_Touch, _Touch] | None:
+        """A pending access and one of the op's own, between which a barrier must stand."""
+        conflicts = [(old, new) for new in touches for old in pending if self._conflict(old, new)]
+        if conflicts:
+            return max(conflicts, key=lambda pair: _recency(pair[0]))
+        if touches and isinstance(op, ops.StoreOp):
+            stores = [touch for touch in pending if isinstance(touch.op, ops.StoreOp)]
+            if len({touch.op for touch in stores}) >= MOST_PENDING_STORES:
+                return max(stores, key=_recency), touches[0]
+        return None
+
     def _loop(self, loop: Loop, entering: Pending) -> Pending:
-        """Runs the body until a turn leaves nothing new for the next."""
+        """Runs the body until an iteration leaves nothing new for the next."""
         *test, body = blocks_of(loop)
         pending = entering | self.settled.get(loop, frozenset())
         while True:
             leaving = self.block(test[0], pending) if test else pending
-            after = frozenset(_a_turn_later(touch, loop) for touch in self.block(body, leaving))
+            after = frozenset(_an_iteration_later(touch, loop) for touch in self.block(body, leaving))
             if after <= pending:
                 if len(list(enclosing(loop))) >= DEEP_NEST:
                     self.settled[loop] = pending
@@ -233,7 +275,7 @@ class _Placer:
             return False
         if a.memory is not b.memory and not all(isinstance(op.memory, BlockArgument) for op in (a, b)):
             return False
-        if a is b and "atomic" in a.attributes:
+        if a is b and flags.ATOMIC.of(a):
             return True
         if isinstance(a.memory.owner, ops.PickOp):  # ids may repeat
             return False
@@ -253,13 +295,13 @@ class _Placer:
         start = self.bounds.modular(old.op.offsets[axis])
         gap = self.bounds.difference(new.offsets[axis], old.op.offsets[axis])
         atoms = [atom for atom in start.terms if not isinstance(atom, str)]
-        moved = [atom for atom in atoms if any(defined_in(loop, v) for loop in old.turns for v in closure([atom]))]
+        moved = [atom for atom in atoms if any(defined_in(loop, v) for loop in old.advanced for v in closure([atom]))]
         if gap.terms:
             return None, None
         if not moved:
             return gap.constant, gap.constant
         # The only thing that has changed may be one loop's counter, which has then grown by a step at least.
-        loop, *others = old.turns
+        loop, *others = old.advanced
         if others or not isinstance(loop, scf.ForOp) or moved != [loop.body.block.args[0]]:
             return None, None
         step, scale = self.bounds.form(loop.step), start.terms[moved[0]]

@@ -1,6 +1,6 @@
 """Local rewrites that bring programs which mean the same to one form.
 
-Ensures: a sum with a product is the product's accumulator; broadcasts are implicit where they can
+Ensures: what is added to a dot is that dot's accumulator; broadcasts are implicit where they can
 be; and a reshape that only moves unit axes is part of the load or store beside it.
 """
 
@@ -103,22 +103,23 @@ def _drop_broadcasts(op: ops.ElementwiseOp) -> SSAValue | None:
 def _accumulate(op: ops.ElementwiseOp) -> SSAValue | None:
     """x + dot(a, b, c) becomes dot(a, b, x + c), when that ends at a zero."""
 
-    def open_product(value: SSAValue) -> bool:
+    def starts_from_zero(value: SSAValue) -> bool:
         dot = value.owner
-        is_ours = isinstance(dot, ops.DotOp) and dot.parent is op.parent and value.has_one_use()
-        return is_ours and (is_zero(dot.operands[2]) or open_product(dot.operands[2]))  # type: ignore[union-attr]
+        if not isinstance(dot, ops.DotOp) or dot.parent is not op.parent or not value.has_one_use():
+            return False
+        return is_zero(dot.acc) or starts_from_zero(dot.acc)
 
     if op.fn.data != "add":
         return None
-    for other, product in (op.args, op.args[::-1]):
-        dot = product.owner
-        if isinstance(dot, ops.DotOp) and open_product(product) and shape_of(product) == shape_of(op.result):
+    for other, term in (op.args, op.args[::-1]):
+        dot = term.owner
+        if isinstance(dot, ops.DotOp) and starts_from_zero(term) and shape_of(term) == shape_of(op.result):
             builder = Builder.before(op)
             acc = other if is_zero(dot.acc) else builder.elementwise("add", other, dot.acc)
-            acc = builder.broadcast(acc, shape_of(product))
-            summing = builder.insert(dot.clone())
-            summing.operands[2] = acc
-            return summing.result
+            acc = builder.broadcast(acc, shape_of(term))
+            new = builder.insert(dot.clone())
+            new.operands[2] = acc
+            return new.result
     return None
 
 

@@ -66,7 +66,7 @@ def remove_dead(job: Job) -> None:
                 needed += controls(outer)
     live = set(closure(needed))
 
-    def sweep(block: Block) -> None:
+    def erase_dead_in(block: Block) -> None:
         for op in reversed(list(block.ops)):
             if op is block.last_op:
                 continue
@@ -76,13 +76,13 @@ def remove_dead(job: Job) -> None:
             elif isinstance(op, scf.ForOp):
                 body = op.body.block
                 keep = [i for i, result in enumerate(op.results) if result in live or body.args[1 + i] in live]
-                sweep(body)
+                erase_dead_in(body)
                 if len(keep) < len(op.results):
                     recarry(op, keep)
             else:
                 for inner in blocks_of(op):
-                    sweep(inner)
+                    erase_dead_in(inner)
                 if isinstance(op, scf.IfOp) and not all(result in live for result in op.results):
                     rebranch(op, [i for i, result in enumerate(op.results) if result in live])
 
-    sweep(job.kernel.body)
+    erase_dead_in(job.kernel.body)

@@ -1,9 +1,9 @@
-"""Turns a reshape that joins a slice's outer axes into picks, so that the rows go straight to their places.
+"""Turns a reshape that joins a slice's outer axes into a gather of rows, so that the rows go straight to their places.
 
     reshape(K[pick(pages), :, g, :], 64, D)    row r is K[pages[r / 16], r % 16, g, :]
 
 A paged cache and packed heads look like this. The reshape would cost a trip through shared memory,
-and would hide the load from the rings.
+and would hide the load from the pipelines.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ def _has_plain_ids(job: Job, op: ops.SliceOp) -> bool:
 
 
 def _picks(memory: SSAValue) -> tuple[SSAValue, dict[int, SSAValue]]:
-    """The memory beneath its picks, and their ids by axis."""
+    """The memory beneath its `pick`s, and their gather indices by axis."""
     ids = {}
     while isinstance(pick := memory.owner, ops.PickOp):
         ids[pick.axis.value.data], memory = pick.ids, pick.memory

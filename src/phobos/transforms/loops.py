@@ -1,7 +1,7 @@
 """Brings loops to the form that prefetching needs.
 
 Ensures: a `while` that counts is a `for`; a variable that steps by a fixed amount is a function of
-the counter; and a view or a product's operand that is the same in every turn is computed before the loop.
+the counter; and a view or a dot's operand that is the same in every iteration is hoisted out of the loop.
 """
 
 from __future__ import annotations
@@ -41,23 +41,23 @@ def normalize_loops(job: Job) -> None:
         for op in list(counted.body.block.ops):
             if isinstance(op, ops.ViewOp):
                 _hoist(job, counted, op.result)
-        for dot in _products_of(counted):
+        for dot in _unconditional_dots(counted):
             for operand in dot.a, dot.b:
                 _hoist(job, counted, operand)
     clean_up(job)
 
 
-def _products_of(loop: scf.ForOp) -> Iterator[ops.DotOp]:
+def _unconditional_dots(loop: scf.ForOp) -> Iterator[ops.DotOp]:
     """Those under no condition but that of inner loops."""
     for op in list(loop.body.block.ops):
         if isinstance(op, scf.ForOp):
-            yield from _products_of(op)
+            yield from _unconditional_dots(op)
         elif isinstance(op, ops.DotOp):
             yield op
 
 
 def is_invariant(job: Job, loop: Loop, value: SSAValue, counter: SSAValue | None = None) -> bool:
-    """Whether it can as well be computed beside the loop, given `counter`, and even if the loop makes no turn."""
+    """Whether it can as well be computed before the loop, given `counter`, even if the loop has no iteration."""
     steps = backward_slice(loop, [value])
     used = [value, *(operand for op in steps for operand in op.operands)]
     if any(isinstance(arg, BlockArgument) and defined_in(loop, arg) and arg is not counter for arg in used):
@@ -76,7 +76,7 @@ def _hoist(job: Job, loop: Loop, value: SSAValue) -> bool:
 
 
 def _step_of(job: Job, loop: scf.ForOp | scf.WhileOp, now: SSAValue, following: SSAValue) -> SSAValue | None:
-    """What each turn adds to an integer variable, if that is fixed."""
+    """What each iteration adds to an integer variable, if that is fixed."""
     args = operands_if(following, "add")
     if is_tile(now) or dtype_of(now) != job.kernel.index or now not in args:
         return None

@@ -1,4 +1,4 @@
-"""Takes out what authors write from habit, and the language does by itself. It would keep a product from its ring.
+"""Removes redundant masks, barriers and prefetches, which would keep a dot's loop from being pipelined.
 
 where(k + iota(1) < K, A[m :+ 128, k :+ 64], 0)    is the slice, which is masked already
 a = A[0]; for k: use(a); a = A[k + 1]              is    for k: use(A[k])
@@ -33,7 +33,7 @@ def remove_redundancies(job: Job) -> None:
 
 
 def _drop_barriers(job: Job) -> None:
-    """The author's `barrier()` orders per-thread stores. With none of those, it only holds up a loop's products."""
+    """The author's `barrier()` orders per-thread stores. With none of those, it only holds up a loop's dots."""
     func = job.kernel.func
     if any(map(flags.PER_THREAD.of, func.walk())):
         return
@@ -44,9 +44,9 @@ def _drop_barriers(job: Job) -> None:
 
 
 def _drop_mask(job: Job, select: ops.ElementwiseOp) -> bool:
-    condition, kept, filler = select.args
+    condition, kept, fill = select.args
     load, bounds = (operands_if(kept, "convert") or [kept])[0].owner, Bounds(job.kernel, job.options)
-    if not isinstance(load, ops.LoadOp) or not isinstance(load.memory, BlockArgument) or not is_zero(filler):
+    if not isinstance(load, ops.LoadOp) or not isinstance(load.memory, BlockArgument) or not is_zero(fill):
         return False
 
     def named(form: Affine) -> Affine:

@@ -1,4 +1,4 @@
-"""Shortens the arithmetic that follows a product, which is what keeps tensor cores waiting in attention.
+"""Shortens the arithmetic that follows a dot, which is what keeps tensor cores waiting in attention.
 
     s = where(mask, dot(..) * scale, -inf)       raw = dot(..), scaled and masked only if the mask fails somewhere
     top = rowmax(s)                              top = rowmax(raw) * scale
@@ -64,8 +64,8 @@ def fold_scales(job: Job) -> None:
     if not dots:
         return
     for dot in dots:
-        _start_later_products_first(dot)
-        _skip_rescaling(job, dot)
+        _start_later_dots_first(dot)
+        _mark_conditional_rescale(job, dot)
     rewriter = _Rewriter(job, dots)
     for op in list(job.kernel.func.walk()):
         if isinstance(op, ops.ElementwiseOp | ops.ReduceOp):
@@ -73,20 +73,20 @@ def fold_scales(job: Job) -> None:
     clean_up(job)
 
 
-def _skip_rescaling(job: Job, dot: ops.DotOp) -> None:
-    """An online softmax scales its sums by `exp(old - new)`, which is 1 in most turns."""
+def _mark_conditional_rescale(job: Job, dot: ops.DotOp) -> None:
+    """An online softmax scales its accumulator by `exp(old - new)`, which is 1 in most iterations."""
     for factor in operands_if(dot.acc, "mul"):
         is_exponential = any(operands_if(value, "exp") for value in [factor, *inputs(factor)])
         if is_exponential and shape_of(factor)[-1:] == (1,) and job.schedule.conditional_rescale:
             assert isinstance(dot.acc.owner, Operation)
             flags.USUALLY_BY_ONE.set(dot.acc.owner)
-            job.remark(dot, "scores", "a warp leaves its sums alone when all of its rows are scaled by 1")
+            job.remark(dot, "scores", "conditional rescale: a warp skips it when all of its rows are scaled by 1")
 
 
-def _start_later_products_first(dot: ops.DotOp) -> None:
-    """Moves the arithmetic on a product below the next one, if both meet in it. That one can then run meanwhile."""
+def _start_later_dots_first(dot: ops.DotOp) -> None:
+    """Moves the arithmetic on a dot below the next one, if both meet in it. That one can then run meanwhile."""
     arithmetic: dict[Operation, None] = {}
-    later: list[Operation] = []  # the products that do not depend on this one, and the arithmetic on those
+    later: list[Operation] = []  # the dots that do not depend on this one, and the arithmetic on those
     op = dot.next_op
     while op and not op.regions:
         owners = {operand.owner for operand in op.operands}
@@ -168,7 +168,7 @@ def _unless(builder: Builder, condition: SSAValue, form: _Form, compute: Callabl
 
 
 class _Rewriter:
-    """Visits the ops in order, and keeps the form of each tile that was computed from a product."""
+    """Visits the ops in order, and keeps the form of each tile that was computed from a dot."""
 
     def __init__(self, job: Job, dots: Sequence[ops.DotOp]) -> None:
         self.job = job
@@ -195,7 +195,7 @@ class _Rewriter:
             op.result.replace_all_uses_with(short)
             if isinstance(op, ops.ElementwiseOp):
                 self.forms.setdefault(short, _Form(forms[0].dot, short))
-            message = "masks and scale factors after this product are skipped wherever they change nothing"
+            message = "masks and scale factors after this dot are skipped wherever they change nothing"
             self.job.remark(forms[0].dot, "scores", message)
 
     def _form(self, value: SSAValue) -> _Form | None:
@@ -244,12 +244,12 @@ class _Rewriter:
     def _mask(self, builder: Builder, op: ops.ElementwiseOp) -> SSAValue | None:
         mask, *sides = op.args
         truth = sides[0] in self.forms
-        side, filler = sides if truth else sides[::-1]
+        side, fill = sides if truth else sides[::-1]
         if not is_tile(mask) or mask in self.forms or side not in self.forms or side.type != op.result.type:
             return None
 
         def masked(tile: SSAValue) -> SSAValue:
-            return builder.elementwise("select", mask, *((tile, filler) if truth else (filler, tile)))
+            return builder.elementwise("select", mask, *((tile, fill) if truth else (fill, tile)))
 
         form = self._without_offset(side)
         if is_idle := always(builder, mask, truth):
@@ -258,7 +258,7 @@ class _Rewriter:
                 is_idle = builder.elementwise("and", is_idle, are_fine)
             written = form
             form = _unless(builder, is_idle, form, lambda: masked(_scaled(builder, written.scores, written.inner)))
-        elif form.inner and splat_of(filler) == -math.inf:  # a positive factor leaves it as it is
+        elif form.inner and splat_of(fill) == -math.inf:  # a positive factor leaves it as it is
             form = self._made_positive(side)
             form = replace(form, scores=masked(form.scores))
         else:
@@ -313,7 +313,7 @@ class _Rewriter:
         return builder.elementwise("exp2", _marked(exponent, flags.SHORTCUT))
 
     def _earliest_place(self, op: Operation, form: _Form) -> Builder:
-        """Where to test the offset: while the product still runs, if the offset does not depend on it."""
+        """Where to test the offset: while the dot still runs, if the offset does not depend on it."""
         assert form.offset
         block, loop = form.dot.parent, form.dot.parent_op()
         if not block or not loop or op.parent is not block:

@@ -1,6 +1,6 @@
-"""Turns work on tiles that are too large for the CTA into loops over pieces of them.
+"""Strip-mines the work on tiles that are too large for the CTA: it becomes loops over pieces of them.
 
-The tiles themselves are never held. Each store, reduction or product that consumes one gets a loop,
+The tiles themselves are never held. Each store, reduction or dot that consumes one gets a loop,
 which computes its pieces again from the loads. So the code's size does not follow the tile's.
 A tile that cannot be computed again, such as one that a loop carries, is left to spill.
 """
@@ -32,19 +32,19 @@ Part = tuple[SSAValue, int]  # a tile, and the axis along which it is cut
 
 
 def strip_mine(job: Job) -> None:
-    func, swept = job.kernel.func, False
+    func, changed = job.kernel.func, False
     largest = max((_elements(value) for op in func.walk() for value in op.operands if is_tile(value)), default=0)
     all_fit = largest <= registers(job).for_one_tile * job.kernel.threads
     kinds = ops.DotOp if all_fit else Operation  # tracing each tile back is quadratic in a chain
     # From the end, so that a loop over rows takes in the row reductions that lead up to its store.
-    while any(_sweep_one(job, op) for op in reversed(find(func, kinds))):
+    while any(_strip_mine_one(job, op) for op in reversed(find(func, kinds))):
         remove_dead(job)
-        swept = True
-    if swept:
+        changed = True
+    if changed:
         canonicalize(job)
 
 
-def _sweep_one(job: Job, op: Operation) -> bool:
+def _strip_mine_one(job: Job, op: Operation) -> bool:
     if isinstance(op, ops.DotOp):
         operands, element_bytes = [(op.a, COL), (op.b, ROW)], dtype_of(op.a).bytes
         if in_loop(op) or sum(map(_elements, (op.a, op.b))) * element_bytes <= job.target.shared_bytes:
@@ -57,7 +57,8 @@ def _sweep_one(job: Job, op: Operation) -> bool:
         largest = max((_elements(value) for value, _ in _parts([(tile, axis)]) or ()), default=0)
         if largest > registers(job).for_one_tile * threads:
             wanted = PIECE_ELEMENTS * threads * shape_of(tile)[axis] // largest
-            if _try(job, op, [(tile, axis)], 1 << max(1, wanted).bit_length() - 1):
+            length = 1 << (max(1, wanted).bit_length() - 1)  # rounded down to a power of two
+            if _try(job, op, [(tile, axis)], length):
                 return True
     return False
 
@@ -143,7 +144,8 @@ def _try(job: Job, sink: ops.StoreOp | ops.ReduceOp | ops.DotOp, roots: list[Par
     with builder.inside(loop.body.block):
         builder.finish(*step(loop.body.block.args[0], length, loop.body.block.args[1:]))
     state = step(high, size - whole, loop.results) if whole < size else loop.results
-    job.remark(sink, "sweep", f"a {list(shape_of(tile))} tile is too large to hold, and is swept {length} at a time")
+    message = f"a {list(shape_of(tile))} tile is too large to hold, and is strip-mined {length} at a time"
+    job.remark(sink, "sweep", message)
     replace(sink, *state[-1:])
     return True
 

@@ -1,4 +1,4 @@
-"""Works out in advance how many turns a loop makes, where tests on its counter end it or skip its turns.
+"""Works out a loop's trip count in advance, where tests on its counter end it or skip its iterations.
 
     for k in range(0, K, 64):              while true:                   for k in range(0, min(K, end), 64):
         if k < end: work(k)                    if k >= end: break    become      work(k)
@@ -146,7 +146,7 @@ def _is_fixed(bounds: Bounds, test: _Test) -> bool:
 
 
 def _guard_of(body: Block) -> scf.IfOp | None:
-    """The branch that holds all of a turn's work, and does nothing if its condition fails."""
+    """The branch that holds all of an iteration's work, and does nothing if its condition fails."""
     work = [op for op in list(body.ops)[:-1] if not is_pure(op)]
     if len(work) != 1 or not isinstance(guard := work[0], scf.IfOp):
         return None
@@ -154,7 +154,7 @@ def _guard_of(body: Block) -> scf.IfOp | None:
 
 
 def _unless_skipped(guard: scf.IfOp | None, value: SSAValue, now: SSAValue) -> SSAValue | None:
-    """What a turn that the guard admits makes of a variable, if one that it skips leaves the variable alone."""
+    """What an iteration that the guard admits makes of a variable, if one that it skips leaves the variable alone."""
     if not guard:
         return value
     if value not in guard.results:
@@ -212,8 +212,11 @@ def _drop_guard(job: Job, loop: scf.ForOp) -> bool:
     low, high = edges.first, edges.wide(loop.ub)
     for test in tests:
         edge = edges.apply("add", edges.first, edges.distance(test, int(step) if test.slope > 0 else 1))
-        low, high = (edges.apply("max", low, edge), high) if test.slope > 0 else (low, edges.apply("min", high, edge))
-    if low is not edges.first:  # a start beyond the end may not fit the index, and then any with no turns will do
+        if test.slope > 0:
+            low = edges.apply("max", low, edge)
+        else:
+            high = edges.apply("min", high, edge)
+    if low is not edges.first:  # a start beyond the end may not fit the index, and then any empty range will do
         is_empty = edges.apply("ge", low, high)
         low, high = (edges.apply("select", is_empty, 0, edge) for edge in (low, high))
     loop.operands[0], loop.operands[1] = (edges.builder.convert(edge, edges.dtype) for edge in (low, high))
@@ -234,7 +237,7 @@ def _drop_breaks(job: Job, loop: scf.WhileOp) -> bool:
     *nexts, goes_on = terminator(body).operands
     guard, late = _guard_of(body), _conjuncts(goes_on)
     early = _conjuncts(guard.cond) if guard else []
-    if not all(part in late for part in early):  # it skips a turn without ending the loop
+    if not all(part in late for part in early):  # it skips an iteration without ending the loop
         guard, early = None, []
     steps = [_unless_skipped(guard, value, now) for value, now in zip(nexts, body.args, strict=True)]
     if any(step is None and result.uses for step, result in zip(steps, loop.results, strict=True)):
@@ -251,7 +254,8 @@ def _drop_breaks(job: Job, loop: scf.WhileOp) -> bool:
         ]
         tests = [test for group in groups for test in group or ()]
         slopes = [test.slope for test in tests]
-        if None in groups or step.terms or step.constant <= 0 or not min(slopes, default=0) < 0 >= max(slopes):
+        will_fail = bool(slopes) and min(slopes) < 0 and max(slopes) <= 0  # some test falls, and none rises
+        if None in groups or step.terms or step.constant <= 0 or not will_fail:
             continue
         if _ends_before_wrapping(bounds, tests, loop.operands[index], step.constant):
             _replace_by_for(loop, guard, index, step.constant, *(group or [] for group in groups))
@@ -264,7 +268,7 @@ def _replace_by_for(loop: scf.WhileOp, guard: scf.IfOp | None, index: int, step:
     (*firsts, starts), body = loop.operands, loop.after_region.block
     edges = _Edges(loop, firsts[index])
     builder = edges.builder
-    # The turn in which a late test fails is still made.
+    # The iteration in which a late test fails is still made.
     distances = [*map(edges.distance, entry + early), *(edges.apply("add", edges.distance(t), step) for t in late)]
     high = edges.apply("select", starts, edges.least(distances), edges.first)
     counted = builder.loop(

@@ -1,4 +1,4 @@
-"""Compiles the rest of a kernel twice, where only a run-time number keeps a product's operand from being aligned.
+"""Compiles the rest of a kernel twice, where only a run-time number keeps a dot's operand from being aligned.
 
     span = K / parts                                  if span % 8 == 0: the same, with `span & -8` for `span`
     for k in range(part * span, ..): ..    becomes    else:             the same
@@ -60,6 +60,9 @@ def _merged(parts: list[Wishes]) -> Wishes:
 
 
 def _wishes_of(job: Job, bounds: Bounds, loop: scf.ForOp, load: ops.LoadOp) -> Wishes | None:
+    def varies(value: SSAValue) -> bool:
+        return defined_in(loop, value) or bool(block_axes(closure([value])))
+
     @cache
     def wishes(value: SSAValue, multiple: int, depth: int = 16) -> Wishes | None:
         if bounds.divisor(value) % multiple == 0:
@@ -69,9 +72,7 @@ def _wishes_of(job: Job, bounds: Bounds, loop: scf.ForOp, load: ops.LoadOp) -> W
         elif factors := operands_if(value, "mul"):
             parts = [factor for factor in factors if constant_of(factor) is None]
             multiple //= math.gcd(multiple, math.prod(int(constant_of(factor) or 1) for factor in factors))
-            parts = [
-                min(parts or factors, key=lambda part: defined_in(loop, part) or bool(block_axes(closure([part]))))
-            ]
+            parts = [min(parts or factors, key=varies)]  # one factor is enough
         elif not (parts := _terms(value)):
             is_hopeless = constant_of(value) is not None or isinstance(value.owner, ops.ContextOp)
             return None if is_hopeless or defined_in(loop, value) else {value: multiple}

@@ -17,14 +17,14 @@ from phobos.options import TensorClass
 def pass_workspaces(job: Job) -> None:
     kernel, tensors = job.kernel, dict(job.options.tensors)
     declared = {op.tensor.data: op for op in editing.find(kernel.func, threads.ScratchOp)}
-    for scratch in kernel.scratch:
-        op = declared[scratch["name"]]
+    for workspace in kernel.scratch:
+        op = declared[workspace["name"]]
         kind, last = memory_of(op.result), memory_of(op.result).shape[-1]
         row_bytes = math.gcd((last if isinstance(last, int) else 1) * kind.dtype.bytes, VECTOR_BYTES)
-        tensors[scratch["name"]] = TensorClass(len(kind.shape) - 1, VECTOR_BYTES, row_bytes)
-        kernel.parameters += (Parameter(scratch["name"], kind.dtype, kind.shape),)
+        tensors[workspace["name"]] = TensorClass(len(kind.shape) - 1, VECTOR_BYTES, row_bytes)
+        kernel.parameters += (Parameter(workspace["name"], kind.dtype, kind.shape),)
         editing.replace(op, kernel.body.insert_arg(op.result.type, len(kernel.body.args)))
-        job.scratch.append(scratch)
+        job.scratch.append(workspace)
     if kernel.scratch:
         kernel.func.update_function_type()
         job.options = replace(job.options, tensors=tensors)
