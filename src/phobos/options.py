@@ -28,10 +28,24 @@ class TensorClass:
         return cls(rank - 1, 16, row_bytes, row_bytes // dtype.bytes, mappable=target.tma)
 
 
-OPTIONAL_STEPS = (
-    *("persistent", "pairs", "sorting", "rounding", "decoding", "precomputing", "swapping", "versions"),
-    *("gathering", "streams", "tails", "lookahead", "rotation", "turns", "skips"),
-)
+# The names in `declined`, `--decline`, a contract's `optional` and stored tuning results, and their `Schedule` fields.
+OPTIONAL_STEPS = {
+    "persistent": "persistent",
+    "pairs": "cluster_multicast",
+    "sorting": "longest_first",
+    "rounding": "prepack_operands",
+    "decoding": "predecode_operands",
+    "precomputing": "precompute_operands",
+    "swapping": "swap_operands",
+    "versions": "version_on_alignment",
+    "gathering": "producer_gathers",
+    "streams": "stream_loop_loads",
+    "tails": "stream_epilogue_loads",
+    "lookahead": "mmas_in_flight",
+    "rotation": "intra_warpgroup_overlap",
+    "turns": "ping_pong",
+    "skips": "conditional_rescale",
+}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Finds where a kernel's tiles crowd its registers most. That is the line to blame for a spill.
 
 A chain of elementwise ops streams, a few registers at a time. So only what is held through a loop, a
-product, a reduction or a barrier counts, and then the count is one that ptxas cannot beat.
+dot, a reduction or a barrier counts, and then the count is one that ptxas cannot beat.
 
 Needs: tiles have layouts.
 """

@@ -32,6 +32,7 @@ LEAST_PRODUCER_REGISTERS = 32
 LEAST_GATHERING_REGISTERS = 64  # a producer that copies by `cp.async` holds an address for each of its rows
 LEAST_SPECIALIZED_REGISTERS = 40  # with fewer at launch, a kernel gets no producer
 LOOP_REGISTERS = 28  # the addresses, counters and row statistics of a loop around MMAs
+PROMOTED_REGISTERS = 128  # the most for a tile that could as well lie in shared memory
 EPILOGUE_BYTES = 33 * KB  # a staged store's buffers in eight warps, and the mbarriers
 
 

@@ -1,6 +1,6 @@
 """Works out each thread's address in the memory accesses of PTX, without running it.
 
-Loops count as in their first turn. What only a launch knows is a guess of 0, unless the caller gives
+Loops count as in their first iteration. What only a launch knows is a guess of 0, unless the caller gives
 it. An address that comes from memory, or that multiplies a thread's position by a guess, is not known.
 """
 

@@ -30,6 +30,10 @@ class Fact:
     help: str | None = None
     details: dict[str, Any] = field(default_factory=dict, compare=False)  # its figures, for programs
 
+    @property
+    def label(self) -> str:
+        return self.topic if self.level == "chose" else self.level
+
 
 def tile_name(tile: SSAValue) -> str:
     return f"{dtype_of(tile)}{list(shape_of(tile))}"
@@ -49,7 +53,7 @@ def in_registers(value: SSAValue) -> bool:
 
 def memory_name(job: Job, memory: SSAValue) -> str:
     name = job.effects.name(root_of(memory))
-    return f"`{name}`" if name else "a shared tile" if memory_of(memory).space == "shared" else "scratch"
+    return f"`{name}`" if name else "a shared tile" if memory_of(memory).space == "shared" else "a workspace"
 
 
 def swizzle_name(layout: SharedLayout) -> str:

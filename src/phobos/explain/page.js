@@ -45,7 +45,7 @@ function showSource() {
     const text = element("div", "text", line.text);
     text.dataset.number = line.line;
     const facts = line.facts.flatMap((one) => [
-      fact(one.level, one.level === "chose" ? one.topic : one.level, one.message),
+      fact(one.level, one.label, one.message),
       ...(one.help ? [fact("help", "help", one.help)] : []),
     ]);
     const title = at && lines[at - 1].file === line.file ? [] : [element("div", "file", line.file)];

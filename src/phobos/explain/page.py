@@ -35,7 +35,7 @@ def _data(report: Report) -> dict[str, Any]:
 
 
 def page(reports: Sequence[Report], line: int | None = None) -> str:
-    """It opens at `line`, or else at the first product."""
+    """It opens at `line`, or else at the first dot."""
     style, script = (Path(__file__).with_name(name).read_text("utf-8") for name in ("page.css", "page.js"))
     data = json.dumps({"line": line, "kernels": list(map(_data, reports))}, separators=(",", ":"))
     data = data.replace("<", "\\u003c").replace(">", "\\u003e").replace("&", "\\u0026")

@@ -20,10 +20,14 @@ from phobos.explain.occupancy import Occupancy, occupancy
 from phobos.explain.pictures import Picture, pictures
 from phobos.explain.shared_map import Region, shared_map
 from phobos.ir.kernel import Kernel, span_of
+from phobos.lower.chosen import chosen_schedule
 from phobos.options import Options
+from phobos.schedule.chosen import Chosen
 from phobos.target import Target
 
 VERSION = 1  # of the JSON
+# What that version calls some topics. Programs look facts up by these, and people read the `label`.
+_JSON_TOPICS = {"dot": "product", "stages": "ring", "scheduler": "order", "prepass": "restage"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Line:
 class Report:
     job: Job
     contract: Contract
+    schedule: Chosen
     remarks: list[Remark]
     lines: list[Line]
     regions: list[Region]
@@ -65,6 +70,7 @@ class Report:
         return {
             **{key: value for key, value in contract.items() if key in ("chip", "constants", "threads", "assumptions")},
             "name": self.name,
+            "schedule": self.schedule.to_json(),
             "producer_threads": self.job.producer_threads,
             "shared_bytes": self.job.shared_bytes,
             "shared_map": [asdict(region) for region in self.regions],
@@ -75,11 +81,7 @@ class Report:
         }
 
     def _line_json(self, line: Line, whole: bool) -> dict[str, Any]:
-        facts = [
-            {"column": f.place.column or None, "topic": f.topic, "level": f.level, "message": f.message, "help": f.help}
-            | f.details
-            for f in line.facts
-        ]
+        facts = [_fact_json(fact) for fact in line.facts]
         found: dict[str, Any] = {"file": line.file, "line": line.number, "text": line.text, "facts": facts}
         if whole:
             found["code"] = {
@@ -88,6 +90,18 @@ class Report:
             drawn = [asdict(picture) for picture in self.pictures if line.holds(picture)]
             found["layouts"] = [{key: value for key, value in one.items() if key != "place"} for one in drawn]
         return found
+
+
+def _fact_json(fact: Fact) -> dict[str, Any]:
+    return {
+        "column": fact.place.column or None,
+        "topic": _JSON_TOPICS.get(fact.topic, fact.topic),
+        "label": fact.label,
+        "level": fact.level,
+        "message": fact.message,
+        "help": fact.help,
+        **fact.details,
+    }
 
 
 def report_on(kernel: Kernel, options: Options, target: Target, with_sass: bool = False) -> Report:
@@ -118,7 +132,8 @@ def report_on(kernel: Kernel, options: Options, target: Target, with_sass: bool 
         for source, numbers in touched.items()
         for number in sorted(set(_definitions(source, numbers)))
     ]
-    return Report(job, contract, remarks, lines, shared_map(job), pictures(job), listings, used, fit, missing)
+    schedule, regions = chosen_schedule(job), shared_map(job)
+    return Report(job, contract, schedule, remarks, lines, regions, pictures(job), listings, used, fit, missing)
 
 
 def _definitions(source: Source, numbers: set[int]) -> Iterator[int]:

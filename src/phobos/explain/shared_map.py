@@ -29,17 +29,17 @@ class Region:
 def _purpose(job: Job, buffer: LiveBuffer) -> str:
     op = buffer.op
     if buffer.pipeline:
-        fetches = [fetch for fetch in find(job.kernel.func, PipelinedLoadOp) if pipeline_of(fetch) is buffer.pipeline]
-        tiles = dict.fromkeys(memory_name(job, fetch.memory) for fetch in fetches)
+        loads = [load for load in find(job.kernel.func, PipelinedLoadOp) if pipeline_of(load) is buffer.pipeline]
+        tiles = dict.fromkeys(memory_name(job, load.memory) for load in loads)
         return f"{count(buffer.pipeline.spec.stages, 'stage')} of {listed(list(tiles))}"
     if isinstance(op, ops.StoreOp):
         return f"rows on their way to {memory_name(job, op.memory)}"
     if isinstance(op, ops.AllocOp):
         return f"the tile {memory_of(op.result).dtype}{list(memory_of(op.result).shape)}"
     if isinstance(op, LocalAllocOp):
-        return f"{tile_name(op.result)}, an operand of a product"
+        return f"{tile_name(op.result)}, an operand of a dot"
     if isinstance(op, ScaledDotOp):
-        return "the operands of a quantized product"
+        return "the operands of a quantized dot"
     if isinstance(op, ConvertLayoutOp | ops.ReshapeOp):
         return f"{tile_name(op.source)}, while it changes its layout"
     return (
@@ -56,5 +56,5 @@ def shared_map(job: Job) -> list[Region]:
         regions.append(Region(buffer.offset_bytes, buffer.bytes, _purpose(job, buffer), line))
         if buffer.pipeline and buffer.pipeline.by_tma:
             spec = buffer.pipeline.spec
-            regions.append(Region(spec.barriers_offset_bytes, 16 * spec.stages, "the mbarriers of a ring", line))
+            regions.append(Region(spec.barriers_offset_bytes, 16 * spec.stages, "the mbarriers of a pipeline", line))
     return sorted(dict.fromkeys(regions), key=lambda region: (region.offset_bytes, region.line))

@@ -16,6 +16,7 @@ from phobos.explain.facts import Fact, count, listed
 from phobos.explain.listings import Code
 from phobos.explain.pictures import Picture
 from phobos.explain.report import Line, Report
+from phobos.explain.schedule import schedule_rows
 
 TITLES = {"checked": "MLIR as checked", "scheduled": "MLIR as scheduled", "ptx": "PTX", "sass": "SASS"}
 MOST_CODE = 40  # lines of one listing, unless all are asked for
@@ -28,22 +29,24 @@ _WARPS = ("31", "32", "33", "34", "35", "36", "91", "92")
 
 def heading(report: Report) -> str:
     constants = " ".join(f"{name}={value}" for name, value in report.contract["constants"].items())
-    return f"{report.name} for {report.contract['chip']}{' with ' * bool(constants)}{constants}"
+    title = f"{report.name} for {report.contract['chip']}"
+    return f"{title} with {constants}" if constants else title
 
 
 def summary(report: Report) -> list[tuple[str, str]]:
     """Of the kernel as a whole, by topic."""
     job, used, fit = report.job, report.resources, report.occupancy
     threads = f"{job.kernel.threads} in {count(job.warps, 'warp')}"
-    threads += f", and {job.producer_threads} more for the producer" * bool(job.producer_threads)
+    if job.producer_threads:
+        threads += f", and {job.producer_threads} more for the producer"
     tensors = job.options.tensors.values()
     if not job.options.ahead_of_time:
-        assumed = "as the launcher compiles it, for arguments of one class"
+        assumed = "as the launcher compiles it, for one specialization"
     elif any(facts.unit_axis is not None for facts in tensors):
         assumed = "ahead of time, for dense rows at aligned addresses"
     else:
         assumed = "ahead of time, for any layout"
-    rows = [("compiled", assumed), ("threads", threads)]
+    rows = [("compiled", assumed), ("threads", threads), *schedule_rows(report.schedule)]
     if used and fit:
         spills = f"spills {used.spill_store_bytes} bytes" if used.spill_store_bytes else "no spills"
         budget = registers(job)
@@ -78,9 +81,7 @@ class Terminal:
         yield from (" " * (indent + 12) + more for more in rest)
 
     def _fact(self, fact: Fact) -> Iterator[str]:
-        yield from self._entry(
-            fact.topic if fact.level == "chose" else fact.level, fact.message, _LEVELS[fact.level], 9
-        )
+        yield from self._entry(fact.label, fact.message, _LEVELS[fact.level], 9)
         if fact.help:
             yield from self._entry("  help", fact.help, "32", 9)
 

@@ -1,4 +1,4 @@
-"""Facts about loads, stores and rings. Widths are read from the PTX, and reasons come from the passes' analyses."""
+"""Facts about loads, stores and pipelines. Widths are read from the PTX, and reasons come from the analyses."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from phobos.target import STATIC_SHARED_BYTES
 
 
 def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:
-    # A slice that is loaded a turn ahead is there twice, and the second may need more masks.
+    # A slice that is loaded an iteration ahead is there twice, and the second may need more masks.
     copies = [other for other in kernel.slices[span_of(op)] if (type(other), other.memory) == (type(op), op.memory)]
     masks = max((_masks(kernel, one) for one in copies), key=lambda found: len(listed(found)))
     name = memory_name(kernel.job, op.memory)
@@ -50,7 +50,8 @@ def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:
         how.append("after each warp gathers whole rows in shared memory")
     if widths[1:]:
         how.append(f"or {widths[-1]} in a tile whose edge splits a vector")
-    masking = f"masked {'by the hardware ' * by_tma}at {listed(masks)}" if masks else "no masks"
+    masked = "masked by the hardware" if by_tma else "masked"
+    masking = f"{masked} at {listed(masks)}" if masks else "no masks"
     tile = f"{dtype_of(op.tile)}{list(op.lengths)}"
     message = f"{tile} {'from' if op.results else 'to'} {name}: {', '.join(how)}; {masking}"
     yield kernel.fact(op, topic, message, memory=name.strip("`"), widths_bytes=widths, tma=by_tma, masks=masks)
@@ -68,21 +69,21 @@ def run_facts(kernel: Scheduled, op: GetRunOp | SetRunOp) -> Iterator[Fact]:
 
 
 def ring_facts(kernel: Scheduled, op: ConsumerWaitOp) -> Iterator[Fact]:
-    ring = pipeline_of(op).spec
-    fetches = [other for other in kernel.ops if isinstance(other, PipelinedLoadOp) and other.pipeline is op.pipeline]
-    names = listed(list(dict.fromkeys(memory_name(kernel.job, fetch.memory) for fetch in fetches)))
-    message = f"{count(ring.stages, 'stage')} of {ring.stage_bytes} bytes, for {names}"
-    if ring.engine == "tma":
+    spec = pipeline_of(op).spec
+    loads = [other for other in kernel.ops if isinstance(other, PipelinedLoadOp) and other.pipeline is op.pipeline]
+    names = listed(list(dict.fromkeys(memory_name(kernel.job, load.memory) for load in loads)))
+    message = f"{count(spec.stages, 'stage')} of {spec.stage_bytes} bytes, for {names}"
+    if spec.engine == "tma":
         message += ", filled by the producer and guarded by mbarriers"
-    at = fetches[0] if fetches else op
-    yield kernel.fact(at, "ring", message, engine=ring.engine, depth=ring.stages, stage_bytes=ring.stage_bytes)
-    if ring.in_loop and ring.stages == 1 and not kernel.job.kernel.pipeline_depth:
-        cure = "use smaller tiles" + ", or add `@dynshared`" * (
-            kernel.job.schedule.shared_limit_bytes == STATIC_SHARED_BYTES
-        )
-        yield kernel.declined(at, "ring", "no copy runs ahead: only one stage fits", cure)
-    if ring.engine != "tma":
-        yield kernel.fact(at, "barrier", "a barrier in each turn, because one stage must be full and the last free")
+    at = loads[0] if loads else op
+    yield kernel.fact(at, "stages", message, engine=spec.engine, depth=spec.stages, stage_bytes=spec.stage_bytes)
+    if spec.in_loop and spec.stages == 1 and not kernel.job.kernel.pipeline_depth:
+        is_static = kernel.job.schedule.shared_limit_bytes == STATIC_SHARED_BYTES
+        cure = "use smaller tiles, or add `@dynshared`" if is_static else "use smaller tiles"
+        yield kernel.declined(at, "stages", "no copy runs ahead: only one stage fits", cure)
+    if spec.engine != "tma":
+        message = "a barrier in each iteration, because one stage must be full and the last free"
+        yield kernel.fact(at, "barrier", message)
 
 
 def _masks(kernel: Scheduled, op: ops.SliceOp) -> list[str]:
@@ -94,10 +95,16 @@ def _masks(kernel: Scheduled, op: ops.SliceOp) -> list[str]:
         name = size if isinstance(size, str) else f"axis {axis}"
         if op.lengths[axis] > 1 and is_whole(kernel.bounds, op, axis):
             name += " (whole tiles)"
-        found += [f"both ends of {name}" if high else f"the start of {name}"] if low else [name] * high
+        if low:
+            found.append(f"both ends of {name}" if high else f"the start of {name}")
+        elif high:
+            found.append(name)
     view = op.memory.owner
     while isinstance(view, ops.ViewOp):
-        found += ["its window"] * isinstance(view, ops.WindowOp) + ["each id"] * isinstance(view, ops.PickOp)
+        if isinstance(view, ops.WindowOp):
+            found.append("its window")
+        elif isinstance(view, ops.PickOp):
+            found.append("each id")
         view = view.memory.owner
     return found
 

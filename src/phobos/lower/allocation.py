@@ -102,19 +102,18 @@ def _too_large(job: Job, buffers: list[LiveBuffer]) -> DoesNotFit:
     notes: list[tuple[Operation, str]] = []
     for buffer in sorted(buffers, key=lambda buffer: -buffer.bytes)[:6]:
         if buffer.pipeline:
-            for fetch in find(job.kernel.func, PipelinedLoadOp):
-                if pipeline_of(fetch) is buffer.pipeline:
-                    tile = f"{dtype_of(fetch.result)}{list(shape_of(fetch.result))}"
-                    size = f"{shared_layout_of(fetch.result).bytes} bytes"
-                    notes.append(
-                        (fetch, f"this {tile} tile takes {size} in each of {buffer.pipeline.spec.stages} stages")
-                    )
+            for load in find(job.kernel.func, PipelinedLoadOp):
+                if pipeline_of(load) is buffer.pipeline:
+                    tile = f"{dtype_of(load.result)}{list(shape_of(load.result))}"
+                    size = f"{shared_layout_of(load.result).bytes} bytes"
+                    stages = buffer.pipeline.spec.stages
+                    notes.append((load, f"this {tile} tile takes {size} in each of {stages} stages"))
         else:
             notes.append((buffer.op, f"this takes {buffer.bytes} bytes"))
     needed, limit = place_buffers(job, buffers), job.schedule.shared_limit_bytes
     return DoesNotFit(
         job.kernel.span,
         f"`{job.kernel.name}` needs {needed} bytes of shared memory, and {job.target.name} has {limit}",
-        "use smaller tiles" + (", or a smaller depth in `@pipeline`" if job.kernel.pipeline_depth else ""),
+        "use smaller tiles, or a smaller depth in `@pipeline`" if job.kernel.pipeline_depth else "use smaller tiles",
         tuple((span_of(op) or job.kernel.span, message) for op, message in notes),
     )

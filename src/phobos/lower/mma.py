@@ -1,10 +1,12 @@
-"""Plans each product: its instruction, its tiling over warps, and where its operands lie.
+"""Plans each dot: its MMA atom, its tiling over warps, and where its operands lie.
 
-Ensures: every `tile.dot` has a `tiling`. Its operands are shared tiles, except for a left operand
-that can stay in the registers where an earlier product left it.
+Ensures: every `tile.dot` has a `pgpu.tiling`. Its operands are shared tiles, except for a left operand
+that can stay in the registers where an earlier dot left it.
 """
 
 from __future__ import annotations
+
+import math
 
 from xdsl.ir import Operation, SSAValue
 
@@ -39,7 +41,7 @@ def select_mma(job: Job) -> None:
         reduced = any(isinstance(use.operation, ops.ReduceOp) for value in values for use in value.uses)
         if reduced or any(other.a in values for other in chained):
             by_rows.add(dot)
-    # Products that share an accumulator must share a tiling.
+    # Dots that share an accumulator must share a tiling.
     by_rows |= {dot for dot in dots for other in by_rows if dot.acc in reached[other] or other.acc in reached[dot]}
 
     bounds = Bounds(job.kernel, job.options)
@@ -51,20 +53,19 @@ def select_mma(job: Job) -> None:
         marks.TILING.set(dot, tiling)
         if _promotes(job, dot):
             marks.PROMOTE.set(dot)
-            reason = "the FMA units add it up, because fp8 tensor cores keep only 14 bits of a sum"
-            job.remark(dot, "product", reason, "declined", "add `@tensorcore`, if that is enough")
-        # With an operand in registers that outlives a loop's turn, ptxas 13.0 has overwritten it.
+            reason = "the FMA units add it up, because fp8 tensor cores keep only 14 bits of an accumulator"
+            job.remark(dot, "dot", reason, "declined", "add `@tensorcore`, if that is enough")
+        # With an operand in registers that outlives a loop's iteration, ptxas 13.0 has overwritten it.
         is_fresh = isinstance(dot.a.owner, Operation) and dot.a.owner.parent is dot.parent
-        # Sharing a computed operand would take a barrier in every turn, which holds the warpgroups in step.
+        # In shared memory, a computed operand takes a barrier in every iteration, which holds the warpgroups in step.
         is_computed = isinstance(dot.a.owner, ops.ElementwiseOp) and in_loop(dot) and majors[0] == COL
         wants_registers = dot in chained or (is_computed and tiling.atom == "wgmma")
         in_registers = wants_registers and is_fresh and dtype_of(dot.a).is_half and tiling.warp_cols == 1
         if not in_registers:
-            dot.operands[0] = _share(dot, dot.a, _operand_layout(dot.a, tiling, ROW, majors[0]), COL)
-        dot.operands[1] = _share(dot, dot.b, _operand_layout(dot.b, tiling, COL, majors[1]), ROW)
-        job.remark(
-            dot, "product", f"{tiling}, with the left operand in {'registers' if in_registers else 'shared memory'}"
-        )
+            dot.operands[0] = _local_alloc(dot, dot.a, _operand_layout(dot.a, tiling, ROW, majors[0]), COL)
+        dot.operands[1] = _local_alloc(dot, dot.b, _operand_layout(dot.b, tiling, COL, majors[1]), ROW)
+        home = "registers" if in_registers else "shared memory"
+        job.remark(dot, "dot", f"{tiling}, with the left operand in {home}")
     clean_up(job)
 
 
@@ -75,7 +76,7 @@ def _promotes(job: Job, dot: ops.DotOp) -> bool:
 
 
 def atoms_reading(tile: SSAValue) -> set[str]:
-    """Of the products that take a shared tile."""
+    """Of the dots that take a shared tile."""
     found: set[str] = set()
     for user in users(tile):
         if isinstance(user, ops.TransposeOp):
@@ -86,7 +87,7 @@ def atoms_reading(tile: SSAValue) -> set[str]:
 
 
 def _reached_from(job: Job, dots: list[ops.DotOp]) -> dict[ops.DotOp, set[SSAValue]]:
-    """For each product, the tiles of its shape that are computed from it element by element."""
+    """For each dot, the tiles of its shape that are computed from it element by element."""
     onward: dict[SSAValue, list[SSAValue]] = {}
     for op in job.kernel.func.walk():
         edges = [(user.operands[index], value) for value, feeds in flows(op) for user, index in feeds]
@@ -112,13 +113,11 @@ def _choose_tiling(job: Job, dot: ops.DotOp, majors: list[int], by_rows: bool) -
         is_warned = any(found.span == span_of(dot) and found.level == "warning" for found in job.kernel.remarks)
         if dtype_of(dot.a).bits == 32 and not is_warned:
             cure = "use f16 or bf16 operands, or add `@tensorcore`" if dtype_of(dot.a) == F32 else "use i8 operands"
-            job.remark(
-                dot, "product", f"no tensor cores: they would not keep all of {dtype_of(dot.a)}", "declined", cure
-            )
+            job.remark(dot, "dot", f"no tensor cores: they would not keep all of {dtype_of(dot.a)}", "declined", cure)
         run = VECTOR_BYTES // dtype_of(dot.a).bytes
-        return fma_tiling(
-            rows, cols, job.warps, run if majors[0] == ROW else 1, run if majors[1] == COL else 1, by_rows
-        )
+        row_run = run if majors[0] == ROW else 1
+        col_run = run if majors[1] == COL else 1
+        return fma_tiling(rows, cols, job.warps, row_run, col_run, by_rows)
     if job.target.wgmma:
         spare = registers(job, producer_threads=128).for_one_mma
         widest = min(256, spare * 64 // dtype_of(dot.acc).bits // 64 * 64)
@@ -126,16 +125,16 @@ def _choose_tiling(job: Job, dot: ops.DotOp, majors: list[int], by_rows: bool) -
             widest = min(widest, 128)
         if job.warps % 4:
             reason = f"it needs whole warpgroups, and the kernel has {job.kernel.threads} threads"
-            job.remark(dot, "product", f"no wgmma: {reason}", "declined", "launch a multiple of 128 threads")
+            job.remark(dot, "dot", f"no wgmma: {reason}", "declined", "launch a multiple of 128 threads")
         elif rows <= 32:
             reason = f"it takes 64 rows at a time, and the tile has {rows}"
-            job.remark(dot, "product", f"no wgmma: {reason}", "declined", "use 64 rows or more, or swap the operands")
+            job.remark(dot, "dot", f"no wgmma: {reason}", "declined", "use 64 rows or more, or swap the operands")
         elif widest <= 0:
-            job.remark(dot, "product", "no wgmma: too few registers", "declined", "launch fewer threads")
+            job.remark(dot, "dot", "no wgmma: too few registers", "declined", "launch fewer threads")
         else:
             return wgmma_tiling(rows, cols, job.warps, widest)
     elif job.target.capability == TARGETS["sm_90a"].capability:
-        job.remark(dot, "product", f"no wgmma: {job.target.name} leaves it out", "declined", "compile for sm_90a")
+        job.remark(dot, "dot", f"no wgmma: {job.target.name} leaves it out", "declined", "compile for sm_90a")
     return mma_tiling(rows, cols, job.warps, by_rows)
 
 
@@ -149,20 +148,22 @@ def _operand_layout(operand: SSAValue, tiling: Tiling, outer_axis: int, major: i
     if major == depth_axis:
         return SharedLayout.swizzled(shape, element_bytes, major)
     if tiling.atom == "fma":  # lanes read along a line, so there is nothing to swizzle
-        panel = (
-            shape[major] if shape[major] <= MOST_BOX_ELEMENTS else min(shape[major] & -shape[major], MOST_BOX_ELEMENTS)
-        )
+        panel = shape[major]
+        if panel > MOST_BOX_ELEMENTS:
+            panel = math.gcd(panel, MOST_BOX_ELEMENTS)
         return SharedLayout(tuple(shape), element_bytes, major, panel)
     # Each wgmma starts at the edge of a panel.
-    unit = (64 if outer_axis == ROW else tiling.instruction_cols) if tiling.atom == "wgmma" else None
+    unit = None
+    if tiling.atom == "wgmma":
+        unit = 64 if outer_axis == ROW else tiling.instruction_cols
     return SharedLayout.swizzled(shape, element_bytes, major, unit)
 
 
-def _share(dot: ops.DotOp, value: SSAValue, layout: SharedLayout, depth_axis: int) -> SSAValue:
+def _local_alloc(dot: ops.DotOp, value: SSAValue, layout: SharedLayout, depth_axis: int) -> SSAValue:
     """The operand in shared memory, put there as soon as it is known. A transpose only renames its axes."""
     kind = value_type(dtype_of(value), shape_of(value), layout)
     if isinstance(transpose := value.owner, ops.TransposeOp):
-        source = _share(dot, transpose.source, layout.transposed(), ROW + COL - depth_axis)
+        source = _local_alloc(dot, transpose.source, layout.transposed(), ROW + COL - depth_axis)
         return Builder.before(dot).make(ops.TransposeOp, [source], [kind]).result
     is_fill = any(not is_tile(arg) for arg in operands_if(value, "copy"))
     builder = Builder.before(dot) if is_fill else after_definition(value)

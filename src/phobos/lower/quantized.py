@@ -1,11 +1,11 @@
-"""Plans `dequant` and the scaled int8 products.
+"""Plans `dequant` and the scaled int8 dots.
 
-A product with few rows of activations is *streamed*: lanes lie along k, and multiply what they
+A dot with few rows of activations is *streamed*: lanes lie along k, and multiply what they
 load by `dp4a`. Any other is *staged*: step by step, the CTA copies or decodes each weight once into
 shared memory, and tensor cores multiply from there. Both may split k, and an ordinary sum adds the parts.
 
 Ensures: each of these ops has the `layout` of its result. A `dequant` reads shared memory, so a
-ring can bring its bytes.
+pipeline can bring its bytes.
 """
 
 from __future__ import annotations
@@ -50,8 +50,8 @@ def plan_quantized(job: Job) -> None:
     bounds = Bounds(job.kernel, job.options)
     for lines in find(job.kernel.func, LinesOp):
         _plan_lines(job, bounds, lines)
-    for product in find(job.kernel.func, ScaledDotOp):
-        _plan_product(job, product)
+    for dot in find(job.kernel.func, ScaledDotOp):
+        _plan_scaled_dot(job, dot)
 
 
 def _plan_dequant(job: Job, op: DequantOp) -> None:
@@ -83,7 +83,7 @@ def _plan_lines(job: Job, bounds: Bounds, op: LinesOp) -> None:
     facts, kind, along = class_of(job, op.memory), memory_of(op.memory), op.axes[1]
     lengths = {op.axes[0]: Affine(op.count), along: bounds.form(op.length)}
     edges, unsigned = [], []
-    for axis, offset in enumerate(op.offsets):  # a buffer may hold scratch, whose slices are masked too
+    for axis, offset in enumerate(op.offsets):  # a buffer may hold a workspace, whose slices are masked too
         start = bounds.form(offset)
         room = Affine.of(kind.shape[axis]) - start - lengths.get(axis, 1)
         sides = [side for side, gap in enumerate((start, room)) if not bounds.never_negative(gap)]
@@ -97,24 +97,25 @@ def _plan_lines(job: Job, bounds: Bounds, op: LinesOp) -> None:
     width = width if facts.unit_axis == along else 1
     marks.LINE_ACCESS.set(op, LineAccess(tuple(edges), width, tuple(unsigned)))
     if kind.dtype == I8 and width < (best := math.gcd(op.block.value.data, VECTOR_BYTES)):
-        message = f"quants are loaded {width} byte{'s' * (width > 1)} at a time, and not {best}"
+        unit = "bytes" if width > 1 else "byte"
+        message = f"quants are loaded {width} {unit} at a time, and not {best}"
         cure = f"start contiguous rows, and slices of them, at multiples of {best} bytes"
         job.remark(op, "quantized", message, "warning" if width < 4 else "declined", cure)
 
 
-def _plan_product(job: Job, op: ScaledDotOp) -> None:
+def _plan_scaled_dot(job: Job, op: ScaledDotOp) -> None:
     rows, cols = shape_of(op.result)
     builder, stage = Builder.before(op), None
     if rows <= MOST_STREAMED_ROWS:
         layout = _streamed_layout(rows, cols, job.warps)
-        job.remark(op, "product", f"streamed through dp4a, with {layout.extent(PART)} threads along k")
+        job.remark(op, "dot", f"streamed through dp4a, with {layout.extent(PART)} threads along k")
     else:
         blocks = constant_of(op.blocks)
         runs = 32 if blocks is None else max(1, int(blocks)) * op.decoder.format.block_weights // RUN
         layout = _staged_layout(rows, cols, job.warps, runs if job.schedule.deep_quantized_stages else 1)
         _share_the_sm(job, op, layout)
         stage = _choose_stage(job, op, layout, runs)
-        job.remark(op, "product", f"mma on quants that are staged in shared memory, {stage}")
+        job.remark(op, "dot", f"mma on quants that are staged in shared memory, {stage}")
     parts = layout.extent(PART)
     planned = builder.make(ScaledDotOp, op.operands, [value_type(F32, (parts, rows, cols))], format=op.format)
     marks.RESULT_LAYOUT.set(planned, layout)
@@ -127,8 +128,8 @@ def _plan_product(job: Job, op: ScaledDotOp) -> None:
 def _share_the_sm(job: Job, op: ScaledDotOp, layout: Layout) -> None:
     """Left alone, ptxas spends the SM's registers on too few CTAs to keep memory busy. Larger tiles would spill."""
     kernel = job.kernel
-    products = [other for other in kernel.func.walk() if isinstance(other, ScaledDotOp | ops.DotOp)]
-    is_free = not (kernel.min_blocks or kernel.max_registers) and products == [op]
+    dots = [other for other in kernel.func.walk() if isinstance(other, ScaledDotOp | ops.DotOp)]
+    is_free = not (kernel.min_blocks or kernel.max_registers) and dots == [op]
     if is_free and layout.registers <= 16 and 2 * kernel.threads <= SM_THREADS:
         kernel.min_blocks = min(8, SM_THREADS // kernel.threads)
 
@@ -166,9 +167,8 @@ def _side(job: Job, quants: SSAValue, lines: int, decoder: Decoder) -> Side:
     is_plain = decoder is ACTIVATIONS and marks.LINE_ACCESS.of(quants.owner).vector_bytes == VECTOR_BYTES
     can_copy = job.target.cp_async and memory_of(quants.owner.memory).space == "global" and job.kernel.pipeline != "off"
     is_scale_apart = decoder.block_bytes < decoder.format.block_bytes
-    return Side(
-        lines, decoder.format.name, is_scale_apart, is_plain and can_copy and job.schedule.deep_quantized_stages
-    )
+    by_cp_async = is_plain and can_copy and job.schedule.deep_quantized_stages
+    return Side(lines, decoder.format.name, is_scale_apart, by_cp_async)
 
 
 def _choose_stage(job: Job, op: ScaledDotOp, layout: Layout, runs: int) -> QuantizedStage:

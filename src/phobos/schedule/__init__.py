@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from phobos.options import OPTIONAL_STEPS
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -51,29 +53,9 @@ class Schedule:
     @property
     def steps(self) -> tuple[str, ...]:
         """The optional steps that are on, by the names that users type."""
-        return tuple(step for step, name in STEP_FIELDS.items() if getattr(self, name))
+        return tuple(step for step, name in OPTIONAL_STEPS.items() if getattr(self, name))
 
     def without(self, steps: Iterable[str]) -> Schedule:
         """A name that is no step's changes nothing. Whoever took it from the user has warned of it."""
-        off: dict[str, Any] = {STEP_FIELDS[step]: False for step in steps if step in STEP_FIELDS}
+        off: dict[str, Any] = {OPTIONAL_STEPS[step]: False for step in steps if step in OPTIONAL_STEPS}
         return replace(self, **off)
-
-
-# The field behind each name in `declined`, `--decline`, a contract's `optional` and a stored tuning result.
-STEP_FIELDS = {
-    "persistent": "persistent",
-    "pairs": "cluster_multicast",
-    "sorting": "longest_first",
-    "rounding": "prepack_operands",
-    "decoding": "predecode_operands",
-    "precomputing": "precompute_operands",
-    "swapping": "swap_operands",
-    "versions": "version_on_alignment",
-    "gathering": "producer_gathers",
-    "streams": "stream_loop_loads",
-    "tails": "stream_epilogue_loads",
-    "lookahead": "mmas_in_flight",
-    "rotation": "intra_warpgroup_overlap",
-    "turns": "ping_pong",
-    "skips": "conditional_rescale",
-}

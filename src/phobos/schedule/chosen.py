@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from phobos.ir.gpu.attributes import Engine, TileOrder
 from phobos.schedule import Schedule
@@ -44,3 +44,8 @@ class Chosen:
     tile_order: TileOrder
     prepasses: tuple[str, ...]
     shared_bytes: int
+
+    def to_json(self) -> dict[str, Any]:
+        """`neighbours` are the steps of which the tuner tries leaving out each, as in a contract's `optional`."""
+        fields = asdict(self)
+        return {**fields.pop("schedule"), **fields, "neighbours": self.schedule.steps}

@@ -85,7 +85,7 @@ def _take_out(job: Job, loop: scf.ForOp, index: int) -> None:
         message = (
             f"its factor is applied in every iteration: a sum of {dtype_of(dot.a)} products might overflow without"
         )
-        job.remark(dot, "product", message, "declined", "if it cannot, multiply the accumulator after the loop")
+        job.remark(dot, "dot", message, "declined", "if it cannot, multiply the accumulator after the loop")
         return
 
     first, result, builder = loop.iter_args[index], loop.results[index], Builder.after(loop)
@@ -97,7 +97,7 @@ def _take_out(job: Job, loop: scf.ForOp, index: int) -> None:
     for use in uses:
         use.operation.operands[use.index] = total
     _sink(job, first, users(first)[0])
-    job.remark(dot, "product", "its factor is applied once, after the loop")
+    job.remark(dot, "dot", "its factor is applied once, after the loop")
 
 
 def _scaled_sum(builder: Builder, loop: scf.ForOp, term: SSAValue, dot: ops.DotOp, total: SSAValue) -> SSAValue:

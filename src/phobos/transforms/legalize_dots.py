@@ -20,12 +20,12 @@ def legalize_dots(job: Job) -> None:
             dot.operands = [_rounded(dot, dot.a), _rounded(dot, dot.b), dot.acc]
         if dtype_of(dot.a).is_fp8 and not job.target.fp8:
             dot.operands = [builder.convert(dot.a, F16), builder.convert(dot.b, F16), dot.acc]
-            job.remark(dot, "product", f"its operands are widened to f16: {job.target.name} has no fp8 tensor cores")
+            job.remark(dot, "dot", f"its operands are widened to f16: {job.target.name} has no fp8 tensor cores")
         if (dot.tf32 and not job.target.tf32) or (dtype_of(dot.a) == BF16 and not job.target.bf16):
             dot.operands = [builder.convert(dot.a, F32), builder.convert(dot.b, F32), dot.acc]
             dot.tf32 = None
             message = f"this product runs on the FMA units: {job.target.name} has no {name} tensor cores"
-            job.remark(dot, "product", message, "warning", "use f16 operands, or compile for sm_80 or later")
+            job.remark(dot, "dot", message, "warning", "use f16 operands, or compile for sm_80 or later")
 
 
 def _rounded(dot: ops.DotOp, value: SSAValue) -> SSAValue:

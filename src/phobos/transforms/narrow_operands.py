@@ -20,11 +20,11 @@ def narrow_operands(job: Job) -> None:
         if dtype is None:
             continue
         if dtype == BF16 and not job.target.bf16:
-            job.remark(dot, "product", f"its operands stay f32: {job.target.name} has no bf16 tensor cores", "declined")
+            job.remark(dot, "dot", f"its operands stay f32: {job.target.name} has no bf16 tensor cores", "declined")
             continue
         dot.operands = [_narrowed(dot, dot.a, dtype), _narrowed(dot, dot.b, dtype), dot.acc]
         dot.tf32 = None
-        job.remark(dot, "product", f"its operands are multiplied as {dtype}, which holds all their values")
+        job.remark(dot, "dot", f"its operands are multiplied as {dtype}, which holds all their values")
         changed = True
     if changed:
         canonicalize(job)

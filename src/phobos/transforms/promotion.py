@@ -15,6 +15,7 @@ from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 
 from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.job import Job
+from phobos.analysis.resources import PROMOTED_REGISTERS
 from phobos.ir.builder import Builder, constant_of, integers, slice_axes
 from phobos.ir.editing import find, rebranch, recarry, replace, terminator, users
 from phobos.ir.tile import ops
@@ -24,8 +25,6 @@ from phobos.layout.blocked import blocked
 from phobos.layout.cells import Cells
 from phobos.layout.registers import COL
 from phobos.transforms.canonicalize import canonicalize
-
-MOST_REGISTERS = 128  # in each thread
 
 
 def promote_buffers(job: Job) -> None:
@@ -48,7 +47,7 @@ def _starts(op: ops.SliceOp) -> tuple[int, ...]:
 def _cells(job: Job, alloc: ops.AllocOp) -> Cells | None:
     kind, threads = memory_of(alloc.result), job.kernel.threads
     whole = cell = tuple(map(int, kind.shape))
-    if len(whole) != 2 or math.prod(whole) * max(4, kind.dtype.bytes) > 4 * MOST_REGISTERS * threads:
+    if len(whole) != 2 or math.prod(whole) * max(4, kind.dtype.bytes) > 4 * PROMOTED_REGISTERS * threads:
         return None
     for op in users(alloc.result):
         if not isinstance(op, ops.LoadOp | ops.StoreOp) or "atomic" in op.attributes or not _starts(op):

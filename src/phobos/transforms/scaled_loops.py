@@ -78,7 +78,7 @@ def _join(job: Job, loop: scf.ForOp, index: int, factors: list[SSAValue]) -> boo
     if len(walks) < 4 or len(factors) != 3 or shape_of(loop.results[index]) != (rows, cols):
         reason = "its operands, and one scale for each side, are not all slices that the loop walks through"
         cure = "slice all four straight from tensors, at positions that step with the loop's counter"
-        job.remark(dot, "product", f"this product takes one run of 32 a turn: {reason}", "declined", cure)
+        job.remark(dot, "dot", f"this dot takes one run of 32 in each iteration: {reason}", "declined", cure)
         return False
 
     bounds = Bounds(job.kernel, job.options)
@@ -100,7 +100,7 @@ def _join(job: Job, loop: scf.ForOp, index: int, factors: list[SSAValue]) -> boo
         operands.append(quantized.lines(builder, walk.load.memory, offsets, walk.axes, walk.count, length, walk.length))
     total = builder.elementwise("add", loop.iter_args[index], quantized.scaled_dot(builder, "Q8_0", turns, operands))
     loop.results[index].replace_all_uses_with(total)
-    job.remark(dot, "product", "the loop's scaled products are one quantized product")
+    job.remark(dot, "dot", "the loop's scaled products are one quantized product")
     return True
 
 

@@ -1,9 +1,9 @@
-"""Computes a product transposed when its right operand is computed in the loop, as weights that are widened are.
+"""Computes a dot transposed when its right operand is computed in the loop, as weights that are widened are.
 
     dot(a, f(b), acc)    becomes    transpose(dot(transpose(f(b)), transpose(a), transpose(acc)))
 
 `wgmma` takes only its left operand from registers. The right one would pass through shared memory, and two
-barriers, in every turn.
+barriers, in every iteration.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def swap_operands(job: Job) -> None:
             product = builder.dot(builder.transpose(dot.b), builder.transpose(dot.a), builder.transpose(dot.acc))
             assert isinstance(product.owner, ops.DotOp)
             flags.SWAPPED.set(product.owner)
-            job.remark(dot, "product", "computed transposed, so that the operand that is computed stays in registers")
+            job.remark(dot, "dot", "computed transposed, so that the operand that is computed stays in registers")
             replace(dot, builder.transpose(product))
 
 
