@@ -12,8 +12,8 @@ from phobos.explain.banks import bank_facts
 from phobos.explain.facts import Fact, Scheduled, memory_name, tile_name
 from phobos.explain.listings import Place
 from phobos.explain.sectors import sector_facts
-from phobos.explain.tiles import conversion_fact, home_facts, product_fact, reduction_fact, scaled_product_facts
-from phobos.explain.transfers import ring_facts, run_facts, slice_facts
+from phobos.explain.tiles import conversion_fact, dot_fact, home_facts, reduction_fact, scaled_dot_facts
+from phobos.explain.transfers import pipeline_facts, run_facts, slice_facts
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import ConvertLayoutOp
 from phobos.ir.gpu.pipelines import ConsumerWaitOp
@@ -22,7 +22,7 @@ from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.tile.threads import BarrierOp, GetRunOp, SetRunOp
 
 # How the passes' remarks begin when an op's fact says the same in more detail.
-_RESTATED = re.compile("copied ahead by .* into shared|a ring of|a tile changes its layout|leaves as")
+_RESTATED = re.compile("copied ahead by .* into shared|a pipeline of|a tile changes its layout|leaves as")
 
 
 def gather_facts(kernel: Scheduled, remarks: Iterable[Remark]) -> list[Fact]:
@@ -39,7 +39,11 @@ def _from_remarks(kernel: Scheduled, remarks: Iterable[Remark]) -> Iterator[Fact
     for remark in remarks:
         if remark.level == "chose" and (remark.message.startswith(tilings) or _RESTATED.match(remark.message)):
             continue
-        subject = subjects.get(remark.span) if remark.topic in ("pipeline", "order", "restage") else None
+        subject = (
+            subjects.get(remark.span)
+            if remark.topic in ("pipeline", "order", "restage", "scheduler", "prepass")
+            else None
+        )
         message = f"{subject}: {remark.message}" if subject else remark.message
         place = Place.of(remark.span) if remark.span else kernel.start
         yield Fact(place, remark.topic, message, remark.level, remark.help)
@@ -47,9 +51,9 @@ def _from_remarks(kernel: Scheduled, remarks: Iterable[Remark]) -> Iterator[Fact
 
 def _of(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
     if isinstance(op, ops.DotOp):
-        yield product_fact(kernel, op)
+        yield dot_fact(kernel, op)
     elif isinstance(op, ScaledDotOp):
-        yield from scaled_product_facts(kernel, op)
+        yield from scaled_dot_facts(kernel, op)
     elif isinstance(op, ops.SliceOp):
         yield from slice_facts(kernel, op)
     elif isinstance(op, GetRunOp | SetRunOp):
@@ -66,7 +70,7 @@ def _of(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
             op, "layout", f"{tile_name(op.source)} takes its new shape in the same registers, which is free"
         )
     elif isinstance(op, ConsumerWaitOp):
-        yield from ring_facts(kernel, op)
+        yield from pipeline_facts(kernel, op)
     elif isinstance(op, BarrierOp):
         yield kernel.fact(op, "barrier", "a barrier, because the program asks for one")
     elif isinstance(op, ops.GatherOp):

@@ -1,4 +1,4 @@
-"""Facts about work on tiles: where they live, and their products, reductions and changes of layout."""
+"""Facts about work on tiles: where they live, and their dots, reductions and changes of layout."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.types import is_shared, layout_of, memory_of, shape_of, shared_layout_of
 from phobos.layout.registers import COL, ROW
 
-_PRODUCTS = ("wgmma.mma", "mma.", "fma.", "mad.", "dp4a.")
+_MULTIPLIES = ("wgmma.mma", "mma.", "fma.", "mad.", "dp4a.")
 
 
 def home_facts(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
@@ -31,7 +31,7 @@ def home_facts(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
         yield kernel.fact(op, "tile", message, space="shared", bytes=size)
     elif isinstance(op, LocalAllocOp):
         layout = shared_layout_of(op.result)
-        message = f"{tile_name(op.result)} is put in shared memory {swizzle_name(layout)}, for a product"
+        message = f"{tile_name(op.result)} is put in shared memory {swizzle_name(layout)}, for a dot"
         yield kernel.fact(op, "tile", message, space="shared", bytes=layout.bytes)
     elif not op.regions and not isinstance(op, MmaWaitOp):
         for tile in filter(in_registers, op.results):
@@ -40,9 +40,9 @@ def home_facts(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
                 yield kernel.fact(op, "tile", message, space="registers", registers=registers_of(tile))
 
 
-def product_fact(kernel: Scheduled, op: ops.DotOp) -> Fact:
+def dot_fact(kernel: Scheduled, op: ops.DotOp) -> Fact:
     tiling, (rows, cols) = marks.TILING.of(op), shape_of(op.result)
-    emitted = Counter(code.opcode for code in kernel.emitted(op, *_PRODUCTS))
+    emitted = Counter(code.opcode for code in kernel.emitted(op, *_MULTIPLIES))
     on_tensor_cores = tiling.atom != "fma"
     names = [name for name, _ in emitted.most_common() if ("mma" in name) == on_tensor_cores] or [tiling.atom]
     padded = tiling.layout.extent(ROW), tiling.layout.extent(COL)
@@ -56,19 +56,19 @@ def product_fact(kernel: Scheduled, op: ops.DotOp) -> Fact:
     )
     warps = [tiling.warp_rows, tiling.warp_cols]
     return kernel.fact(
-        op, "product", message, instruction=names[0], tensor_cores=on_tensor_cores, warps=warps, warp_tile=each
+        op, "dot", message, instruction=names[0], tensor_cores=on_tensor_cores, warps=warps, warp_tile=each
     )
 
 
-def scaled_product_facts(kernel: Scheduled, op: ScaledDotOp) -> Iterator[Fact]:
+def scaled_dot_facts(kernel: Scheduled, op: ScaledDotOp) -> Iterator[Fact]:
     """It reads its own operands. Its pass says how it is tiled."""
-    if emitted := kernel.emitted(op, "wgmma.mma", "mma.") or kernel.emitted(op, *_PRODUCTS):
+    if emitted := kernel.emitted(op, "wgmma.mma", "mma.") or kernel.emitted(op, *_MULTIPLIES):
         name = next((code.opcode for code in emitted if code.opcode.startswith("dp4a")), emitted[0].opcode)
         message = f"{name} on {'tensor cores' if 'mma' in name else 'the ordinary units'}"
-        yield kernel.fact(op, "product", message, instruction=name, tensor_cores="mma" in name)
+        yield kernel.fact(op, "dot", message, instruction=name, tensor_cores="mma" in name)
     for prefix, how in ("cp.async.c", "by cp.async"), ("ld.global", "into registers"):
         if sizes := sorted(set(filter(None, map(access_bytes, kernel.emitted(op, prefix)))), reverse=True):
-            message = f"the product reads operands {how}, {listed(list(map(str, sizes)))} bytes at a time"
+            message = f"the dot reads operands {how}, {listed(list(map(str, sizes)))} bytes at a time"
             yield kernel.fact(op, "load", message, widths_bytes=sizes)
 
 
@@ -80,8 +80,10 @@ def reduction_fact(kernel: Scheduled, op: ops.ReduceOp | ops.CumsumOp) -> Fact:
     for mode in layout.warp:
         warps *= mode.size if mode.axis == axis else 1
     steps = ["within each thread"]
-    steps += [f"among {lanes} lanes by shuffles"] * (lanes > 1)
-    steps += [f"among {warps} warps, which takes shared memory and a barrier"] * (warps > 1)
+    if lanes > 1:
+        steps.append(f"among {lanes} lanes by shuffles")
+    if warps > 1:
+        steps.append(f"among {warps} warps, which takes shared memory and a barrier")
     kind = op.kind.data if isinstance(op, ops.ReduceOp) else "running sum"
     message = f"the {kind} of {tile_name(op.source)}: {', then '.join(steps)}"
     return kernel.fact(op, "reduction", message, lanes=lanes, warps=warps)
@@ -105,9 +107,11 @@ def _anchor(kernel: Scheduled, tile: SSAValue, neighbours: Iterable[Any]) -> str
     for op in [*neighbours, *kernel.ops]:
         if isinstance(op, ops.DotOp | ops.LoadOp | ops.StoreOp | ops.ReduceOp):
             held = op.tile if isinstance(op, ops.SliceOp) else op.result
-            layouts = [layout_of(held), *[layout_of(held).transposed()] * (len(shape_of(held)) == 2)]
+            layouts = [layout_of(held)]
+            if len(shape_of(held)) == 2:
+                layouts.append(layout_of(held).transposed())
             if op in neighbours or any(layout.renames(layout_of(tile)) for layout in layouts):
-                kinds = {ops.DotOp: "product", ops.ReduceOp: "reduction"}
+                kinds = {ops.DotOp: "dot", ops.ReduceOp: "reduction"}
                 what = kinds.get(type(op)) or f"{'load from' if op.results else 'store to'} "
                 what += memory_name(kernel.job, op.memory) if isinstance(op, ops.SliceOp) else ""
                 return f"the {what} on line {kernel.line(op)}"

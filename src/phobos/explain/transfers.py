@@ -68,7 +68,7 @@ def run_facts(kernel: Scheduled, op: GetRunOp | SetRunOp) -> Iterator[Fact]:
         yield kernel.fact(op, topic, message, memory=name.strip("`"), widths_bytes=widths, tma=False, masks=[])
 
 
-def ring_facts(kernel: Scheduled, op: ConsumerWaitOp) -> Iterator[Fact]:
+def pipeline_facts(kernel: Scheduled, op: ConsumerWaitOp) -> Iterator[Fact]:
     spec = pipeline_of(op).spec
     loads = [other for other in kernel.ops if isinstance(other, PipelinedLoadOp) and other.pipeline is op.pipeline]
     names = listed(list(dict.fromkeys(memory_name(kernel.job, load.memory) for load in loads)))

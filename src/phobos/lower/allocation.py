@@ -70,7 +70,7 @@ def allocate(job: Job) -> None:
     for buffer in buffers:
         if buffer.pipeline:
             spec = buffer.pipeline.spec
-            job.remark(buffer.op, "memory", f"a ring of {spec.stages} stages of {spec.stage_bytes} bytes")
+            job.remark(buffer.op, "memory", f"a pipeline of {spec.stages} stages of {spec.stage_bytes} bytes")
 
 
 def _set_staging_copies(job: Job, copies: int) -> None:
