@@ -1,6 +1,9 @@
 """Calls that leave out their outputs, and get them back."""
 
 import ctypes
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -124,6 +127,14 @@ COVERAGE = [
     (f"Y[{ROWS}, ctx.block.x * 8 :+ 8] = 1.0", 3, False),
     (f"Y[{ROWS}, 0 :+ 8] = 1.0; Y[{ROWS}, 8 :+ 16] = 1.0", 3, True),
     (f"Y[{ROWS}, 0 :+ 8] = 1.0; Y[{ROWS}, 9 :+ 16] = 1.0", 3, False),
+    ("Y[(ctx.blocks.x - 1 - ctx.block.x) * 4 :+ 4, 0 :+ 32] = 1.0", 3, True),
+    ("Y[(ctx.blocks.x - ctx.block.x) * 4 :+ 4, 0 :+ 32] = 1.0", 3, False),
+    ("let n = cdiv(N, 8); Y[ctx.block.x / n * 4 :+ 4, ctx.block.x % n * 8 :+ 8] = 1.0", 9, True),
+    ("let n = cdiv(N, 8); Y[ctx.block.x / n * 4 :+ 4, ctx.block.x % n * 8 :+ 8] = 1.0", 8, False),
+    ("let n = N / 8; Y[ctx.block.x / n * 4 :+ 4, ctx.block.x % n * 8 :+ 8] = 1.0", 9, False),
+    ("Y[ctx.block.x / 2 * 4 :+ 4, ctx.block.x % 3 * 8 :+ 8] = 1.0", 9, False),
+    (f"for j in range(0, cdiv(N, 8)) {{ Y[{ROWS}, j * 8 :+ 8] = 1.0 }}", 3, True),
+    (f"for j in range(0, N / 8) {{ Y[{ROWS}, j * 8 :+ 8] = 1.0 }}", 3, False),
     ("Y[ctx.block.x, ctx.block.y] = 1.0", (10, 20), True),
     (f"for n in range(0, N, 8) {{ Y[{ROWS}, n :+ 8] = 1.0 }}", 3, True),
     (f"for n in range(0, N - 4, 8) {{ Y[{ROWS}, n :+ 8] = 1.0 }}", 3, False),
@@ -204,6 +215,31 @@ def test_jax_gets_arrays_of_its_own(device, monkeypatch):
     wide = phobos.parse("kernel k(X: tensor<f32>[N], Y: tensor<i64>[1]) { Y[0] = N }").k
     with pytest.raises(LaunchError, match="jax_enable_x64"):
         wide(x)
+
+
+class CupyArray:
+    """As much of CuPy's array as a launch uses."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.dtype, self.strides = array, array.shape, array.dtype, (array.dtype.itemsize,)
+        self.data = SimpleNamespace(ptr=array.address, device_id=array.ordinal)
+
+    @property
+    def __cuda_array_interface__(self):
+        return {**self.array.__cuda_array_interface__, "stream": 4096}
+
+
+def test_a_known_layout_of_cupy_is_launched_on_its_stream(gpu, monkeypatch):
+    cuda = SimpleNamespace(Device=nullcontext, get_current_stream=lambda ordinal: SimpleNamespace(ptr=4096))
+    cupy = SimpleNamespace(ndarray=CupyArray, empty=lambda *layout: CupyArray(DeviceArray(*layout)), cuda=cuda)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    kernel = fresh().saxpy
+    for size, factor in [(100, 1), (40, 1), (100, 2), (40, 3)]:
+        if factor > 1:
+            monkeypatch.setattr(path, "match", None)
+        out = kernel(CupyArray(DeviceArray.from_numpy(X[:size])), DeviceArray.zeros(size), factor)
+        assert type(out) is CupyArray and np.array_equal(out.array.numpy(), factor * X[:size])
+    assert [launch.stream for launch in gpu.launches] == [4096] * 4
 
 
 @pytest.mark.on("cuda")

@@ -8,8 +8,9 @@ unless its stores cover it. They do if their offsets count through it with no ga
     }                                             axis 0: 8 from 0, then steps of 8, counts[0] times
                                                   axis 1: 32 from 0, then steps of 32, counts[1] times
 
-Only stores that every CTA makes are described: none under a branch, none through a view, none that adds. The launcher
-puts in the numbers. Offsets are taken modulo the index's width, which is exact for a position inside the tensor.
+A block index may also run backwards, or be split into a quotient and a remainder. Only stores that every CTA makes
+are described: none under a branch, none through a view, none that adds. The launcher puts in the numbers. Offsets are
+taken modulo the index's width, which is exact for a position inside the tensor.
 """
 
 from __future__ import annotations
@@ -27,6 +28,9 @@ from phobos.ir.tile import ops
 from phobos.ir.tile.threads import AtomicOp
 from phobos.ir.types import dtype_of
 from phobos.ir.walking import Access, accesses_in, enclosing
+from phobos.options import Options, TensorClass
+
+MOST_QUOTIENTS = 3  # nested in one bound
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,9 @@ def find_outputs(kernel: Kernel) -> dict[str, list[dict[str, Any]]]:
     for access in accesses_in(kernel.func):
         if isinstance(access.root, BlockArgument):
             accesses.setdefault(access.root.index, []).append(access)
-    bounds, outputs = Bounds(kernel), {}
+    # With options, the ranges take in that the launcher widens the index for a large extent.
+    bounds = Bounds(kernel, Options({parameter.name: TensorClass() for parameter in kernel.parameters}))
+    outputs = {}
     for index in sorted(accesses):
         if all(map(_only_writes, accesses[index])):
             stores = [_describe(kernel, bounds, access) for access in accesses[index]]
@@ -70,14 +76,15 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
     counters = _counters(kernel, bounds, op)
     if counters is None:
         return None
+    if any(dtype_of(offset) != kernel.index for offset in op.offsets):
+        return None
+    forms = [_forwards(bounds.modular(offset)) for offset in op.offsets]
+    _split_blocks(kernel, bounds, [atom for form in forms for atom in form.terms], counters)
     counts = [counter.count for counter in counters.values()]
     numbers = {atom: number for number, atom in enumerate(counters)}
-    lengths = op.lengths if isinstance(op, ops.StoreOp) else [1] * len(op.offsets)
+    lengths = op.lengths if isinstance(op, ops.StoreOp) else [1] * len(forms)
     axes = []
-    for offset, length in zip(op.offsets, lengths, strict=True):
-        if dtype_of(offset) != kernel.index:
-            return None
-        form = bounds.modular(offset)
+    for form, length in zip(forms, lengths, strict=True):
         first, steps = form.constant, []
         for atom, scale in form.terms.items():
             # An atom serves one axis. On two, it would walk a diagonal.
@@ -88,6 +95,33 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
             steps.append([scale * counter.step, numbers[atom]])
         axes.append({"first": first, "length": length, "steps": sorted(steps)})
     return {"counts": counts, "axes": axes}
+
+
+def _forwards(form: Affine) -> Affine:
+    """With `block` in place of each `blocks - 1 - block`, which takes the same values."""
+    for axis in "xyz":
+        block, blocks = Affine.of(f"ctx.block.{axis}"), Affine.of(f"ctx.blocks.{axis}")
+        scale = form.terms.get(f"ctx.blocks.{axis}", 0)
+        if scale and form.terms.get(f"ctx.block.{axis}") == -scale:
+            form += (block - (blocks - 1 - block)) * scale
+    return form
+
+
+def _split_blocks(kernel: Kernel, bounds: Bounds, atoms: list[Atom], counters: dict[Atom, _Counter]) -> None:
+    """Where both `block / n` and `block % n` are among the atoms, puts a counter for each in place of the block's."""
+    parts: dict[tuple[str, Atom], tuple[Atom, Formula | None]] = {}
+    for atom in atoms:
+        op = None if isinstance(atom, str) else atom.owner
+        if isinstance(op, ops.ElementwiseOp) and op.fn.data in ("div", "rem"):
+            for block in (f"ctx.block.{axis}" for axis in "xyz"):
+                if bounds.form(op.args[0]) == Affine.of(block):
+                    parts[op.fn.data, block] = atom, _formula(kernel, bounds, bounds.form(op.args[1]))
+    for block in list(counters):
+        if ("div", block) in parts and ("rem", block) in parts:
+            (quotient, divisor), (remainder, modulus) = parts["div", block], parts["rem", block]
+            if divisor is not None and divisor == modulus:
+                whole_rows: Formula = ["div", counters.pop(block).count, ["max", divisor, 1]]
+                counters[quotient], counters[remainder] = _Counter(0, 1, whole_rows), _Counter(0, 1, divisor)
 
 
 def _counters(kernel: Kernel, bounds: Bounds, op: Operation) -> dict[Atom, _Counter] | None:
@@ -106,7 +140,7 @@ def _counters(kernel: Kernel, bounds: Bounds, op: Operation) -> dict[Atom, _Coun
             if is_grid_stride and block in counters:
                 del counters[block]
                 first, step = Affine(first.constant), Affine(size)
-        end = _formula(kernel, bounds.form(loop.ub))
+        end = _formula(kernel, bounds, bounds.form(loop.ub))
         if first.terms or step.terms or step.constant <= 0 or end is None:
             return None
         count: Formula = ["cdiv", ["sub", end, first.constant], step.constant]
@@ -114,16 +148,32 @@ def _counters(kernel: Kernel, bounds: Bounds, op: Operation) -> dict[Atom, _Coun
     return counters
 
 
-def _formula(kernel: Kernel, form: Affine) -> Formula | None:
-    """Of a form over extents alone."""
-    sizes: dict[Atom | int, Formula] = {
-        size: ["size", parameter.name, axis]
-        for parameter in kernel.parameters
-        for axis, size in enumerate(parameter.shape or ())
-    }
+def _formula(kernel: Kernel, bounds: Bounds, form: Affine, quotients: int = MOST_QUOTIENTS) -> Formula | None:
+    """Of a form over extents, and over quotients of such forms by constants."""
     formula: Formula = form.constant
     for atom, scale in form.terms.items():
-        if atom not in sizes:
+        if isinstance(atom, str):
+            term = _size_of(kernel, atom)
+        else:
+            term = _quotient(kernel, bounds, atom.owner, quotients - 1) if quotients else None
+        if term is None:
             return None
-        formula = ["add", formula, ["mul", sizes[atom], scale]]
+        formula = ["add", formula, ["mul", term, scale]]
     return formula
+
+
+def _size_of(kernel: Kernel, extent: str) -> Formula | None:
+    for parameter in kernel.parameters:
+        if parameter.shape and extent in parameter.shape:
+            return ["size", parameter.name, parameter.shape.index(extent)]
+    return None
+
+
+def _quotient(kernel: Kernel, bounds: Bounds, op: object, quotients: int) -> Formula | None:
+    """A formula rounds down and a kernel toward zero, so nothing may be negative."""
+    if not isinstance(op, ops.ElementwiseOp) or op.fn.data != "div" or not bounds.never_negative(op.args[0]):
+        return None
+    dividend, divisor = _formula(kernel, bounds, bounds.form(op.args[0]), quotients), bounds.form(op.args[1])
+    if dividend is None or divisor.terms or divisor.constant <= 0:
+        return None
+    return ["div", dividend, divisor.constant]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +16,7 @@ from phobos.syntax import Header, tree
 # A result may be off by this share of its own size plus that of the tensor's typical element. The coarsest
 # type that the kernel names decides, since sums may be reordered and extra precision kept anywhere.
 TOLERANCES = {"f64": 1e-9, "f32": 2e-4, "tf32": 1e-2, "f16": 2e-2, "bf16": 5e-2, "f8e4m3": 0.13, "f8e5m2": 0.26}
+CHUNK = 1 << 17  # elements
 
 
 def is_float(array: np.ndarray) -> bool:
@@ -48,11 +49,23 @@ def compare(found: np.ndarray, expected: np.ndarray, tolerance: float) -> tuple[
     )
 
 
+def _chunks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """The arrays' elements side by side, in runs whose temporaries fit in the processor's cache."""
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, arrays[0].size, CHUNK):
+        yield [array[start : start + CHUNK] for array in flat]
+
+
 def _typical(array: np.ndarray) -> float:
-    values = array.astype(np.float64)
-    finite = values[np.isfinite(values)]
-    with np.errstate(over="ignore"):
-        return float(np.sqrt(np.dot(finite, finite) / finite.size)) if finite.size else 0.0
+    """The root of the mean square of the finite elements."""
+    total, count = 0.0, 0
+    for (chunk,) in _chunks(array):
+        values = chunk.astype(np.float64)
+        finite = values[np.isfinite(values)]
+        with np.errstate(over="ignore"):
+            total += float(np.square(finite).sum())
+        count += finite.size
+    return math.sqrt(total / count) if count else 0.0
 
 
 def _errors(found: np.ndarray, expected: np.ndarray, tolerance: float, typical: float) -> tuple[np.ndarray, np.ndarray]:
@@ -76,18 +89,19 @@ class Expected:
 
     def difference(self, found: np.ndarray) -> str | None:
         """What `compare` says, if they disagree."""
-        expected = self.array
-        if is_float(found) and found.dtype == expected.dtype and found.ndim:
-            # Two floats that differ only in their lowest n bits are within 2^n epsilons of each other.
-            epsilons = self.tolerance / float(ml_dtypes.finfo(found.dtype).eps)
-            harmless = 1 << max(0, math.floor(math.log2(epsilons)))
-            bits = f"u{found.itemsize}"
-            doubtful = (found.view(bits) ^ expected.view(bits)) >= harmless
-            if not doubtful.any():
-                return None
-            found_there, expected_there = found[doubtful], expected[doubtful]
-            _, wrong = _errors(found_there, expected_there, self.tolerance, self._typical)
-            if not wrong.any():
-                return None
-        agree, numbers = compare(found, expected, self.tolerance)
+        if is_float(found) and found.dtype == self.array.dtype and all(map(self._agrees, _chunks(found, self.array))):
+            return None
+        agree, numbers = compare(found, self.array, self.tolerance)
         return None if agree else numbers
+
+    def _agrees(self, chunks: list[np.ndarray]) -> bool:
+        """Two floats that differ only in their lowest n bits are within 2^n epsilons of each other."""
+        found, expected = chunks
+        epsilons = self.tolerance / float(ml_dtypes.finfo(found.dtype).eps)
+        harmless = 1 << max(0, math.floor(math.log2(epsilons)))
+        bits = f"u{found.itemsize}"
+        doubtful = np.flatnonzero((found.view(bits) ^ expected.view(bits)) >= harmless)
+        if not doubtful.size:
+            return True
+        _, wrong = _errors(found[doubtful], expected[doubtful], self.tolerance, self._typical)
+        return not wrong.any()
