@@ -38,6 +38,7 @@ def either(then, otherwise):
         [READ],
         [READ, ACQUIRE],
         [loop(READ), ACQUIRE],
+        [loop(loop(READ), ACQUIRE)],  # the next iteration reads the same whatever the count is
         [either(ACQUIRE, READ)],
         [COUNT, READ],  # it shows only the writes of this kernel, which has none to X
         ["grid_barrier(F)", READ],
@@ -70,7 +71,13 @@ def test_a_load_before_all_that_may_change_its_tensor(lines):
         ["F[1] = load_acquire(F, 0)", READ],
         [either(ACQUIRE, "Z[0] = 1.0"), READ],
         [loop(READ, WRITE)],
-        [loop(loop(READ), ACQUIRE)],
+        [loop(loop(READ), "F[1] = load_acquire(F, 0)")],
+        [loop(READ, "F[1] = atomic_add(F, 0, 0)")],
+        [loop(ACQUIRE, READ)],
+        [loop(READ, loop(ACQUIRE))],
+        [loop(f"if F[1] > 0 {{ {READ} }}", ACQUIRE)],
+        ["var at = 0", loop("Y[:] = X[at :+ 64]", "at = atomic_add(F, 0, 1)")],
+        [loop(READ, "while atomic_add(F, 0, 1) < n { }")],
         [loop(either(WRITE, READ))],
         ["grid_barrier(F)", READ, WRITE],  # another CTA's write
         ["var x = X[:]", WRITE, "Y[:] = x"],  # a pass may move the load down to its use
@@ -93,7 +100,9 @@ def test_a_write_counts_for_every_tensor_that_it_overlaps():
         ([ACQUIRE], False),
         (["store_release(F, 0, 1)"], False),
         ([loop(COUNT)], False),
-        ([loop(ACQUIRE)], True),
+        ([loop(ACQUIRE)], False),
+        ([loop("F[1] = atomic_add(F, 0, 0)")], True),
+        ([loop("F[1] = load_acquire(F, 0)")], True),
         (["grid_barrier(F)"], True),
         (["while load_acquire(F, 0) < n { }"], True),
         (["while atomic_cas(F, 0, 0, 1) != 0 { }"], True),

@@ -106,6 +106,37 @@ def test_the_last_cta_of_a_split_product_sees_every_part(device):
     assert fast_paths(SPLIT_K, *args, grid=(4, 3)) >= {"tma loads", "mmas in flight", "persistent"}
 
 
+STREAM_K = """@launch(128) kernel test(
+  A: tensor<f16>[M, K], B: tensor<f16>[64, K], W: tensor<f32>[M, 64], Done: tensor<i32>[T], C: tensor<f16>[M, 64]
+) {
+  let steps = K / 64
+  let share = cdiv(T * steps, ctx.blocks.x)
+  let first = ctx.block.x * share
+  let end = min(first + share, T * steps)
+  for tile in range(first / steps, cdiv(end, steps)) {
+    let low = max(first - tile * steps, 0)
+    let high = min(end - tile * steps, steps)
+    var acc: tile<f32>[64, 64] = 0.0
+    for step in range(low, high) {
+      acc += dot_t(A[tile * 64 :+ 64, step * 64 :+ 64], B[:, step * 64 :+ 64])
+    }
+    atomic_add(W[tile * 64 :+ 64, :], acc)
+    if atomic_add(Done, tile, high - low) + high - low == steps {
+      C[tile * 64 :+ 64, :] = W[tile * 64 :+ 64, :]
+    }
+  }
+}"""
+
+
+def test_stream_k_keeps_its_producer_across_the_fix_up(device):
+    rng = np.random.default_rng(2)
+    a, b, c = whole(rng, 320, 192), whole(rng, 64, 192), np.zeros((320, 64), np.float16)
+    args = a, b, np.zeros((320, 64), np.float32), np.zeros(5, np.int32), c
+    launch(STREAM_K, device, *args, grid=(4,))
+    assert_same(c, exact(a, b).astype(np.float16))
+    assert fast_paths(STREAM_K, *args, grid=(4,)) >= {"tma loads", "mmas in flight"}
+
+
 def test_ctas_that_wait_for_each_other_keep_tma_and_their_order(device):
     """Each CTA adds to the first tile when the one before it has done so."""
     own = "ctx.block.y * ctx.blocks.x + ctx.block.x"

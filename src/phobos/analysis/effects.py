@@ -14,10 +14,13 @@ What runs later does not matter, so a split-K product keeps its producer:
     if atomic_add(Done, tile, 1) == last:    an acquire
         C[..] = W[0, ..] + W[1, ..]          these stay where they are
 
-In a loop, each op may run before every other. The tile scheduler's loop is an exception. Its tiles are different CTAs
-of the author's grid, and nothing that one CTA does orders the start of another. So a persistent producer may run into
-the next tile while the consumers still store and count the last. That fails only if CTAs wait for each other: see
-`Effects.ctas_may_wait`.
+In a loop, each op may run before every other. There are two exceptions.
+
+- The tile scheduler's loop. Its tiles are different CTAs of the author's grid, and nothing that one CTA does orders the
+  start of another. So a persistent producer may run into the next tile while the consumers still store and count the
+  last. That fails only if CTAs wait for each other: see `Effects.ctas_may_wait`.
+- The author's own loop over tiles, as in stream-K. A count that ends one iteration waits for nothing. If the next loads
+  the same slices whatever the count was, of a tensor that the kernel never writes, it cannot be relying on that count.
 """
 
 from __future__ import annotations
@@ -27,9 +30,10 @@ from collections.abc import Iterable
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from phobos.analysis.regions import may_run_after, may_run_before
+from phobos.analysis.regions import may_run_after, may_run_after_in_iteration, may_run_before
 from phobos.contract import Parameter
-from phobos.ir.editing import find, in_loop, users
+from phobos.ir.builder import constant_of
+from phobos.ir.editing import closure, controls, find, in_loop, users
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import flags, ops, threads
 from phobos.ir.types import MemoryType, is_tile
@@ -62,6 +66,19 @@ def describe_parameters(kernel: Kernel) -> list[Parameter]:
 
 def is_acquire(op: Operation) -> bool:
     return bool(op.results) and flags.SYNCHRONIZES.of(op)
+
+
+def _is_count(op: Operation) -> bool:
+    """Whether it adds to a counter. Adding 0 is a way to poll."""
+    return isinstance(op, threads.AtomicOp) and op.kind.data == "add" and constant_of(op.values[0]) != 0
+
+
+def _is_steered_by(read: Operation, written: set[SSAValue]) -> bool:
+    """Whether what was read from these roots decides where the read is, or whether it is made or used."""
+    conditions = [value for op in _lifetime(read) for outer in enclosing(op) for value in controls(outer)]
+    owners = [value.owner for value in closure([*read.operands, *conditions])]
+    accesses = [access_of(owner) for owner in owners if isinstance(owner, Operation)]
+    return any(access and (access.root in written or is_acquire(access.op)) for access in accesses)
 
 
 def _lifetime(read: Operation) -> list[Operation]:
@@ -118,11 +135,12 @@ class Effects:
         """Whether a CTA may wait for another: at a grid barrier, or in a loop that polls.
 
         The grid must then be launched as it is. In another order, or with several tiles to a CTA, the tile that is
-        waited for might never start. A counter that is read once lets each CTA end whatever the others do.
+        waited for might never start. A count that no `while` repeats lets each CTA end whatever the others do.
         """
         for op in find(self._kernel.func, threads.AtomicOp):
             in_while = any(isinstance(outer, scf.WhileOp) for outer in enclosing(op))
-            if (is_acquire(op) and in_loop(op)) or (op.results and in_while):
+            polls = is_acquire(op) and in_loop(op) and not _is_count(op)
+            if polls or (op.results and in_while):
                 return True
         return bool(find(self._kernel.func, threads.GridBarrierOp))
 
@@ -140,9 +158,17 @@ class Effects:
         accesses = list(accesses_in(self._kernel.func))
         written = {access.root for access in accesses if access.writes}
         changing = {root for root in roots if any(self.may_alias(other, root) for other in written)}
-        if acquires := [access.op for access in accesses if is_acquire(access.op)]:
-            late = may_run_after(acquires) | set(acquires)
-            for access in accesses:
-                if access.root in roots and not late.isdisjoint(_lifetime(access.op)):
+        acquires = [access.op for access in accesses if is_acquire(access.op)]
+        if not acquires:
+            return changing
+        after_any = may_run_after(acquires)
+        informed = may_run_after(op for op in acquires if not _is_count(op)) | set(acquires)
+        for count in filter(_is_count, acquires):
+            informed |= may_run_after_in_iteration(count)
+        for access in accesses:
+            if access.root in roots and access.root not in changing:
+                lifetime = _lifetime(access.op)
+                is_steered = not after_any.isdisjoint(lifetime) and _is_steered_by(access.op, written)
+                if is_steered or not informed.isdisjoint(lifetime):
                     changing.add(access.root)
         return changing

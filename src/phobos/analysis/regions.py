@@ -19,6 +19,18 @@ def may_run_after(anchors: Iterable[Operation]) -> set[Operation]:
     return _on_one_side(anchors, lambda op: op.next_op)
 
 
+def may_run_after_in_iteration(op: Operation) -> set[Operation]:
+    """Leaves out what comes after the op only in a later iteration of its innermost loop."""
+    found: set[Operation] = set()
+    for inner in (op, *enclosing(op)):
+        if isinstance(inner, Loop):
+            return found | may_run_after([inner])
+        while following := inner.next_op:
+            found.update(following.walk())
+            inner = following
+    return found
+
+
 def _on_one_side(anchors: Iterable[Operation], neighbour: Callable[[Operation], Operation | None]) -> set[Operation]:
     found: set[Operation] = set()
     passed: set[Operation] = set()  # the rest of their blocks has been found
