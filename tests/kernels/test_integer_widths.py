@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 from support.checking import checked, in_kernel
-from support.launching import launch
+from support.launching import check_expressions, launch
 
 import phobos
 
@@ -44,13 +44,13 @@ def test_a_tile_meets_all_bits_of_a_scalar(device):
         "where(t == a, 1, 0)": lambda t, a: t == a,
         "t / a": lambda t, a: low_word(quotient(t, a)),
         "t % a": lambda t, a: t - quotient(t, a) * a,
-        "min(t, a)": lambda t, a: low_word(min(t, a)),
-        "max(a, t)": lambda t, a: low_word(max(t, a)),
+        "min(t, a)": lambda t, a: min(t, a),
+        "max(a, t)": lambda t, a: max(t, a),
         "where(t < 3000000000, 1, 0)": lambda t, a: 1,
         "where(t == 0xFFFFFFFD, 1, 0)": lambda t, a: t == -3,
-        "a >> (t & 63)": lambda t, a: low_word(a >> (t & 63)),
-        "t ^ a": lambda t, a: low_word(t ^ a),
-        "i64(t + a)": lambda t, a: low_word(t + a),
+        "a >> (t & 63)": lambda t, a: a >> (t & 63),
+        "t ^ a": lambda t, a: t ^ a,
+        "i32(t + a)": lambda t, a: low_word(t + a),
     }
     tile = [-(2**31), -7, -3, -2, 0, 3, 2**31 - 2, 2**31 - 1]
     got = rows_of(device, cases, [(a, 0) for a in EDGES], tile)
@@ -75,6 +75,29 @@ def test_a_wide_target_gets_the_whole_result(device):
     np.testing.assert_array_equal(
         rows_of(device, cases, [(a, b)], t)[0], [t * a, b - t * a, np.where(t > 3, b + t, -1)]
     )
+
+
+def test_a_tile_keeps_all_bits_of_an_i64_through_a_quotient_or_a_conversion(device):
+    cases = {
+        "(a + iota(-1)) % 1000": lambda i, a: a + i - quotient(a + i, 1000) * 1000,
+        "i32((a + 4 * t) / 1024)": lambda i, a: quotient(a + 4 * i, 1024),
+        "a / (iota(-1) + 1)": lambda i, a: quotient(a, i + 1),
+        "(t | a) >> 3": lambda i, a: (i | a) >> 3,
+        "i64(a + t)": lambda i, a: a + i,
+        "f64(a + t)": lambda i, a: a + i,
+        "(a + t) * f64(2.0)": lambda i, a: 2 * (a + i),
+        "where(a + t > 5, 1, 0)": lambda i, a: a + i > 5,
+        "where(max(iota(-1), a) > 5, 1, 0)": lambda i, a: max(i, a) > 5,
+    }
+    starts = [2, 2**31 - 3, 2**33 + 3, -(2**35)]
+    wanted = [[[want(i, a) for i in range(8)] for want in cases.values()] for a in starts]
+    np.testing.assert_array_equal(rows_of(device, cases, [(a, 0) for a in starts], range(8)), wanted)
+
+
+@pytest.mark.on("cpu")
+def test_a_hash_with_an_i64_seed_still_wraps(device):
+    got = rows_of(device, ["(t * 1103515245 + a) >> 16"], [(10**9, 0)], range(8))
+    assert got[0, 0].tolist() == [low_word(t * 1103515245 + 10**9) >> 16 for t in range(8)]
 
 
 @pytest.mark.on("cpu", "sim")
@@ -105,6 +128,8 @@ def test_unsigned_scalars_zero_extend(device, bits):
         "where(U[0] < 0xF8000000, 1, 0)": 1,
         "where(U[0] == 0xF0000100, 1, 0)": 1,
         "U[1] - 9": -2,
+        "cdiv(U[0], 1000)": -(-big // 1000),
+        "round_up(U[0], 1000)": -(-big // 1000) * 1000,
         "i32(U[0]) >> 28": -1,
         "word(B[0 :+ 4]) >> 28": 15,
         "u32(-1) >> 31": 1,
@@ -128,6 +153,46 @@ def test_unsigned_scalars_zero_extend(device, bits):
     y = np.zeros(len(cases), i64)
     launch(source, device, np.array([big, 7], u32), np.full(4, 0xF0, np.uint8), y, grid=(1,))
     assert dict(zip(cases, y.tolist(), strict=True)) == cases
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_a_u32_beside_iota(device, bits):
+    source = f"""@index_bits({bits}) kernel test(U: tensor<u32>[1], Y: tensor<i64>[2, 4]) {{
+      Y[0, :] = iota(1) + U[0]
+      Y[1, :] = (U[0] + iota(1)) / 2
+    }}"""
+    y, counted = np.zeros((2, 4), i64), np.arange(4) + 4 * 10**9
+    launch(source, device, np.array([4 * 10**9], u32), y, grid=(1,))
+    np.testing.assert_array_equal(y, [counted, counted // 2])
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("bits", [32, 64])
+def test_constants_keep_their_bits_beside_an_i64_or_a_float(device, bits):
+    big = 2**40 + 5
+    cases = {
+        "t & ((1 << 32) - 1)": 5,
+        "t + (1 << 31)": big + 2**31,
+        "t / gibi / 4 + t / (4 * gibi)": 512,
+        "t + 65536 * 65536": big + 2**32,
+        "t & ~0xFFFFFFFF": 2**40,
+        "where(t > 0, 1 << 33, t)": 2**33,
+        "4294967295": 2**32 - 1,
+        "f64(t) / (1 << 32)": 256,
+        "f64(4294967295)": 2**32 - 1,
+        "t + i32(1 << 31)": big - 2**31,
+    }
+    lines = "\n".join(f"Y[{row} :+ 1] = {text}" for row, text in enumerate(cases))
+    source = f"@index_bits({bits}) kernel test(L: tensor<i64>[1], Y: tensor<i64>[R]) {{"
+    y = np.zeros(len(cases), i64)
+    launch(f"{source} let t = L[:]; let gibi = 1 << 30; {lines} }}", device, np.array([big]), y, grid=(1,))
+    assert dict(zip(cases, y.tolist(), strict=True)) == cases
+
+
+def test_an_i64_parameter_that_fits_32_bits_meets_a_constant_that_does_not():
+    out = np.zeros(1, i32)
+    phobos.parse("kernel test(O: tensor<i32>[1], a: i64) { O[0] = min(a, 1 << 32) }").test(out, 7, device="cpu")
+    assert out[0] == 7
 
 
 def test_a_literal_beside_an_i64_keeps_its_value(device):
@@ -160,6 +225,36 @@ def test_a_sum_of_bytes_fills_a_wider_target(device):
     np.testing.assert_array_equal(running, x.cumsum(0))
 
 
+@pytest.mark.parametrize(("dtype", "value"), [(i8, 100), (i32, 2**30)])
+def test_sums_and_means_do_not_wrap_on_the_way_to_a_wider_target(device, dtype, value):
+    x = np.full((8, 8), value, dtype)
+    column, row = np.full((8, 1), value, i64), np.full((1, 8), value, i64)
+    cases = {"rowsum(x)": 8 * column, "colsum(x)": 8 * row, "rowmean(x)": column, "colmean(x)": row}
+    check_expressions(device, {"x": x}, {**cases, "cumsum(x)": x.cumsum(0, i64)})
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_a_slice_whose_length_wraps_is_clipped_to_its_tensor(device, bits):
+    source = f"""@index_bits({bits}) @launch(32)
+    kernel test(X: tensor<i32>[P, N], Y: tensor<i32>[P, N], B: tensor<i{bits}>[P, 2]) {{
+      let p = ctx.block.x
+      Y[p, B[p, 0] : B[p, 1]] = X[p, B[p, 0] : B[p, 1]] + 1
+    }}"""
+    top = 2 ** (bits - 1)
+    bounds = [(8 - top, top // 2), (-top, top - 1), (3, top - 8), (-300, 290), (top - 8, 8 - top), (-3, -top), (9, 2)]
+    x, at = np.arange(len(bounds) * 300, dtype=i32).reshape(-1, 300), np.arange(300)
+    launch(source, device, x, y := np.zeros_like(x), np.array(bounds, f"i{bits // 8}"), grid=(len(bounds),))
+    np.testing.assert_array_equal(y, np.where([(low <= at) & (at < high) for low, high in bounds], x + 1, 0))
+
+
+@pytest.mark.parametrize(("before", "rows"), [("", "M"), ("@autotune(R in [1, 4])", "R"), ("@const(R = 64)", "R / 64")])
+def test_a_size_that_happens_to_be_1_draws_no_warning(before, rows):
+    source = (
+        f"{before} kernel test(Y: tensor<f32>[M, 4]) {{ var t = Y[0 :+ {rows}, :]; Y[0 :+ {rows}, :] = cumsum(t) }}"
+    )
+    assert not checked(source, {"M": 1} if rows == "M" else {}).remarks
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -168,6 +263,14 @@ def test_a_sum_of_bytes_fills_a_wider_target(device):
         ("X[0, 0 :+ 8] = cumsum(X[0, 0 :+ 8])", "this `cumsum` does nothing"),
         ("for i in range(88, -1, n) { X[i, 0] = 0.0 }", "this loop never runs"),
         ("let at = i64(I[0 :+ 8] * i64(n))", "wraps before it is converted"),
+        ("let s = colsum(B[:, :])", "a sum of `i8` elements is an `i8`"),
+        ("I[0 :+ 8] = (I[0 :+ 8] * 1103515245 + i64(n)) % 1000", "wraps here"),
+        ("X[0, 0] = a * (65536 * 65536 / 3)", "this constant wraps"),
+        ("X[0, 0] = 65536 * 65536", "this constant wraps"),
+        ("H[:, :] = where(iota(1) < n, H[:, :], -1.0e9)", "-1e+09 is infinite as an `f16`"),
+        ("H[:, :] += where(iota(1) < n, 0.0, -1.0e9)", "-1e+09 is infinite as an `f16`"),
+        ("H[:, :] = exp(where(iota(1) < n, H[:, :], -1.0e9))", None),
+        ("causal_mask(H[:, :], n, 0)", None),
         ("B[:, 0] = rowsum(B[:, :])", None),
         ("X[0 :+ 64, 0] = rowsum(B[:, :]) * a", None),
     ],

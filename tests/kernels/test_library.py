@@ -151,6 +151,34 @@ def test_random_numbers_use_all_64_bits(device):
         assert abs(numbers.mean() - mean) < 0.08 * spread and abs(numbers.std() - spread) < 0.08 * spread
 
 
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("bits", [32, 64])
+def test_arithmetic_on_i32_seeds_and_counters_wraps_at_either_index_width(device, bits):
+    source = f"""@index_bits({bits}) kernel test(Y: tensor<f32>[3, 4], seed: i32) {{
+      var mixed = seed
+      mixed = mixed * 1000003 + 1
+      Y[0, :] = uniform(mixed, iota(1))
+      Y[1, :] = uniform(7, mixed + iota(1))
+      for i in range(4) {{ Y[2, i] = uniform(123456 * 1000003 + 1, mixed + i) }}
+    }}"""
+    launch(source, device, y := blank((3, 4)), 123456, grid=(1,))
+    mixed, at = (123456 * 1000003 + 1) % 2**32, np.arange(4)
+    assert_same(y, [uniform(mixed, at), uniform(7, mixed + at), uniform(mixed, mixed + at)])
+
+
+@pytest.mark.parametrize("first", [5, 2**31, 2**32 - 32])
+def test_an_i64_offset_beside_iota_counts_in_64_bits(device, first):
+    source = """@index_bits(64) @launch(64) kernel test(Y: tensor<f32>[3, 64], first: i64) {
+      Y[0, :] = uniform(7, first + iota(1))
+      Y[1, :] = randn(7, first + iota(1))
+      var counter = ctx.thread
+      counter += first
+      Y[2, ctx.thread] = uniform(7, counter)
+    }"""
+    launch(source, device, y := blank((3, 64)), first, grid=(1,))
+    assert_same(y, drawn(device, 7, first + np.arange(64))[[0, 1, 0]])
+
+
 def rows(fold, t):
     return fold(t, axis=1, keepdims=True)
 
@@ -231,6 +259,12 @@ def test_masks_and_top_k(device, data):
     assert_same(columns, order)
     assert_same(values, np.take_along_axis(t, order, 1))
     assert_same(c, np.where((j[:, :, None] == order[:, None]).any(2), NEG, t))
+
+
+@pytest.mark.parametrize("padding", [np.finfo(np.float32).min, NEG])
+def test_causal_mask_hides_the_future_from_a_row_of_padding(device, padding):
+    (t,) = after(device, "causal_mask(t, 1, 0); softmax(t)", t=np.float32([[padding, padding, 0, 0]] * 2))
+    assert_close(t, [[0.5, 0.5, 0, 0], [0, 0, 1, 0]], 1e-6)
 
 
 def test_quantization(device):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.checking import checked
 from support.launching import kernel_of, launch
 from support.quantized import BUILTINS, assert_near, operands, product, random_blocks, weights_of
 
@@ -90,3 +91,14 @@ def test_ahead_of_time_a_part_is_loaded_in_vectors():
 def test_a_start_that_ignores_the_interleaving_draws_a_warning():
     with pytest.warns(phobos.PerformanceWarning, match="starts at another block"):
         kernel_of(split_kernel("q4k_qdot_i8_t", 1, "ctx.block.y * 8", "8", interleaving=1)).compile(chip="sm_80")
+
+
+@pytest.mark.parametrize(("columns", "warns"), [(288, True), (144, False)])
+def test_a_copy_of_a_part_of_the_rows_draws_a_warning(columns, warns):
+    source = f"""
+    kernel test(A: tensor<i8>[1, 256], AS: tensor<f32>[1, 8], W: tensor<i8>[8, {columns}], S: tensor<f16>[8, 1],
+                Y: tensor<f32>[1, 8]) {{
+      var w = W[:, 0 :+ 144]
+      Y[:, :] = q4k_qdot_i8_t(A, AS, w, S)
+    }}"""
+    assert ["`w` is a copy" in remark.message for remark in checked(source).remarks] == [True] * warns

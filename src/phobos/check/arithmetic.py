@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
-from phobos.check import widths
+from phobos.check import maxima, widths
 from phobos.check.constants import fold
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Mapped, Scalar, Size, Tile, Value, describe, retyped, shape_text
 from phobos.diagnostics import Span
-from phobos.dtypes import BOOL, F32, F64, I8, I32, I64, U32, DType
+from phobos.dtypes import BOOL, F16, F32, F64, I8, I32, I64, U32, DType
+from phobos.ir.builder import wrap
 from phobos.ir.tile.functions import FUNCTIONS
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 # The low bits of their results do not depend on the high bits of their operands.
 _MODULAR = frozenset({"add", "sub", "mul", "and", "or", "xor", "select"})
+_F16_OVERFLOW = 65520  # the least number that rounds to infinity
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,14 @@ def apply(cx: Context, fn: str, args: Sequence[Value], dtype: DType, held: DType
             shape = joint_shape(cx, shape, shape_of(arg)) or ()
             if isinstance(arg, Constant):
                 cx.number(arg)
-        return Mapped(dtype, held, shape, fn, tuple(args), cx.site)
+        is_hashed = dtype == I32 and widths.gives_hash(fn, args)
+        return Mapped(dtype, held, shape, fn, tuple(args), cx.site, is_hashed=is_hashed)
+    result = _apply_to_scalars(cx, fn, args, dtype, held)
+    keeps_bits = held == I64 or (held == cx.index and fn != "convert")
+    return widths.as_from_i64(result, keeps_bits and widths.gives_i64(fn, args))
+
+
+def _apply_to_scalars(cx: Context, fn: str, args: Sequence[Value], dtype: DType, held: DType) -> Value:
     constants = [arg for arg in args if isinstance(arg, Constant)]
     if len(constants) == len(args) and (folded := fold(cx, fn, constants, dtype, held)):
         return folded
@@ -95,21 +105,83 @@ def convert(cx: Context, value: Value, dtype: DType) -> Value:
     if isinstance(value, Computed) and value.dtype == dtype == I8 != value.held:
         help = "convert the bytes before they are added, as in `rowsum(i32(t))`"
         cx.warn(cx.site, "overflow", "a sum of `i8` elements is an `i8`, and here it wraps beyond 127", help)
+    if dtype.is_half:
+        maxima.note_rounding(cx, value)
+    if dtype == F16 and isinstance(value, Mapped):
+        _warn_of_infinite_masks(cx, value)
     if value.held != dtype:
         return apply(cx, "convert", [value], dtype)
     return retyped(value, dtype)
 
 
+def _warn_of_infinite_masks(cx: Context, root: Mapped) -> None:
+    """`root` is about to be rounded to `f16`."""
+    seen, pending = set[Value](), [root]
+    while pending:
+        part = pending.pop()
+        if part in seen or part.fn not in ("select", "add", "sub") or part.site.prefix:
+            continue
+        seen.add(part)
+        pending += [arg for arg in part.args if isinstance(arg, Mapped)]
+        for arg in part.args:
+            if isinstance(arg, Constant) and arg.dtype.is_float and _F16_OVERFLOW <= abs(arg.number) < math.inf:
+                message = f"{arg.number:g} is infinite as an `f16`, so the softmax of a row that it fills is NaN"
+                help = "compute in `f32`, or stay within 65504; write `inf` if that is meant"
+                cx.warn(part.site, "overflow", message, help)
+
+
+def with_all_bits(cx: Context, value: Value) -> Value:
+    """The 64-bit twin of an exact tile, for a step that would see its high bits."""
+    if not (isinstance(value, Mapped) and value.wide and value.is_exact):
+        return value
+    if value.is_hashed:
+        help = "for all 64 bits, convert the tile first, as in `i64(t) * n`; to let it wrap, write `i32(n)`"
+        cx.warn(cx.site, "overflow", "an `i32` tile wraps here, although it is computed from an `i64`", help)
+        return value
+    return value.wide
+
+
+def as_written(cx: Context, value: Value, is_assigned: bool = False) -> Value:
+    """For an `i64` or a float: a constant with the bits that a 32-bit index has dropped.
+
+    Arithmetic that is assigned as it stands wraps, as it would at run time.
+    """
+    if not isinstance(value, Constant) or value.whole in (None, value.number) or value.is_word:
+        return value
+    assert value.whole is not None
+    if wrap(value.whole, 32) == value.number and (value.is_pattern or value.from_i64 or not is_assigned):
+        return Constant(I64, I64, value.whole)
+    message = f"this constant wraps at the index's 32 bits, to {value.number}; at 64 bits it is {value.whole}"
+    cx.warn(cx.site, "overflow", message, "start from an `i64`, as in `i64(1) << 40`; to let it wrap, write `i32(..)`")
+    return value
+
+
+def _met(cx: Context, fn: str, values: Sequence[Value]) -> list[Value]:
+    """The operands of one function, each with the bits that the others can tell."""
+    has_float = I32 not in FUNCTIONS[fn].dtypes or any(value.dtype.is_float for value in values)
+    if has_float:
+        values = [with_all_bits(cx, value) for value in values]
+    # The launcher widens the index for a sum or a product of an `i64` parameter, but for nothing else.
+    is_narrowed = fn not in ("add", "sub", "mul", "shl") and not cx.header.index_bits
+    if has_float or any(value.dtype == I64 or (is_narrowed and widths.is_from_i64(value)) for value in values):
+        values = [as_written(cx, value) for value in values]
+    return widths.patterns_as_written(values)
+
+
 def settle(cx: Context, value: Value) -> Value:
     """The value rounded to its own type."""
     if isinstance(value, Mapped) and value.wide:
+        value = replace(value, wide=None, from_i64=False)
+    elif isinstance(value, Computed) and value.wide:
         value = replace(value, wide=None)
     return convert(cx, value, value.dtype)
 
 
 def _promote(cx: Context, value: Value, dtype: DType) -> Value:
     """A conversion that the author did not write. On its way to `i64`, a tile keeps all bits of its scalars."""
-    return value.wide if dtype == I64 and isinstance(value, Mapped) and value.wide else convert(cx, value, dtype)
+    if dtype == I64 and isinstance(value, Mapped | Computed) and value.wide:
+        return value.wide
+    return convert(cx, value, dtype)
 
 
 def assignable(cx: Context, source: Operand, dtype: DType) -> Value:
@@ -117,8 +189,13 @@ def assignable(cx: Context, source: Operand, dtype: DType) -> Value:
         if dtype == BOOL:
             raise cx.error(f"{source.described}, which does not convert to `bool`", "compare it, as in `x != 0`")
         raise cx.error(f"{source} is a `bool`, which converts to nothing", "choose a number with `where(c, 1, 0)`")
-    is_byte_sum = source.value.dtype == I8 != source.value.held  # to assign it to bytes needs no warning
-    return widths.as_word(_promote(cx, retyped(source.value, I32) if is_byte_sum else source.value, dtype), False)
+    value = with_all_bits(cx, source.value) if dtype.is_float else source.value
+    if dtype.is_float or dtype == I64:
+        value = as_written(cx, value, is_assigned=True)
+    if value.dtype == I8 != value.held:  # to assign a sum of bytes to bytes needs no warning
+        value = retyped(value, I32)
+    value = widths.as_from_i64(widths.as_word(_promote(cx, value, dtype), False), dtype == I64)
+    return replace(value, whole=None) if isinstance(value, Constant) else value
 
 
 def as_index(cx: Context, value: Value) -> Value:
@@ -126,6 +203,11 @@ def as_index(cx: Context, value: Value) -> Value:
     if value.dtype.kind not in ("int", "uint"):
         return value
     return widths.as_word(convert(cx, value, cx.index), value.dtype == U32)
+
+
+def as_read(cx: Context, value: Value) -> Value:
+    """A scalar parameter or element."""
+    return widths.as_from_i64(as_index(cx, value), value.dtype == I64)
 
 
 def readable(cx: Context, value: Value) -> Value:
@@ -184,14 +266,46 @@ def _keep_bits(cx: Context, fn: str, values: Sequence[Value], result: Value, *te
     args = [*test, *(_promote(cx, value, I64) for value in values)]
     wide = apply(cx, fn, args, BOOL if result.dtype == BOOL else I64)
     assert isinstance(wide, Mapped)
-    return replace(result, wide=wide)
+    return _with_twin(result, wide, fn, values)
+
+
+def _with_twin(result: Mapped, wide: Mapped, fn: str, values: Sequence[Value]) -> Mapped:
+    is_exact, is_hashed = widths.gives_exact(fn, values), widths.gives_hash(fn, values)
+    from_i64 = any(map(widths.is_from_i64, values))
+    return replace(result, wide=wide, from_i64=from_i64, is_exact=is_exact, is_hashed=is_hashed)
+
+
+def _in_64_bits(cx: Context, fn: str, values: Sequence[Value]) -> Value | None:
+    """A function of `i32` tiles that sees high bits, if an operand has a twin that it should take."""
+    if not widths.sees_high_bits(fn) or common_type(values) != I32:
+        return None
+    twins = [with_all_bits(cx, value) for value in values]
+    if fn == "div" and isinstance(values[0], Computed) and values[0].wide:  # a mean
+        twins[0] = values[0].wide
+    if twins == list(values):
+        return None
+    wide = apply(cx, fn, [convert(cx, value, I64) for value in twins], I64)
+    result = convert(cx, wide, I32)
+    assert isinstance(result, Mapped) and isinstance(wide, Mapped)
+    return _with_twin(result, wide, fn, values)
+
+
+def _cancelling(cx: Context, fn: str, values: list[Value]) -> list[Value]:
+    """The operands, with a half-precision tile rounded where it meets what may be its rounded maximum."""
+    if fn in ("exp", "exp2") and (shifted := maxima.shifted_rows(values[0])):
+        x, top = shifted
+        return [apply(cx, "sub", [convert(cx, settle(cx, x), F32), top], x.dtype, F32)]
+    if maxima.are_rounded(cx) and (fn == "sub" or fn in widths.COMPARISONS):
+        pairs = zip(values, values[::-1], strict=True)
+        return [settle(cx, value) if maxima.may_miss(value, other) else value for value, other in pairs]
+    return values
 
 
 def operate(cx: Context, fn: str, operands: Sequence[Operand], what: str) -> Value:
     """An elementwise function of the author's operands. `what` names it in errors."""
     row = FUNCTIONS[fn]
     check_shapes(cx, operands)
-    values = widths.patterns_as_written([operand.value for operand in operands])
+    values = _cancelling(cx, fn, _met(cx, fn, [operand.value for operand in operands]))
     if BOOL in row.dtypes and all(value.dtype == BOOL for value in values):
         return apply(cx, fn, values, BOOL)
     for operand in operands:
@@ -200,8 +314,10 @@ def operate(cx: Context, fn: str, operands: Sequence[Operand], what: str) -> Val
             raise cx.error(f"{what} takes integers, but {operand.described}", "`bitcast(x, i32)` gives a float's bits")
     if I32 not in row.dtypes and not any(value.dtype.is_float for value in values):
         if row.keeps_integers:
-            return values[0]
+            return operands[0].value
         values = [convert(cx, value, F32) for value in values]
+    if exact := _in_64_bits(cx, fn, values):
+        return exact
     args, dtype, held = _unify(cx, fn, values)
     if held == F64 and F64 not in row.dtypes:
         raise cx.error(f"{what} has no `f64` form", "if `f32` accuracy will do, convert the argument with `f32(x)`")
@@ -230,7 +346,7 @@ def select(cx: Context, test: Value, a: Operand, b: Operand, what: str) -> Value
         return apply(cx, "select", [test, a.value, b.value], a.value.dtype)
     check_number(cx, a, what)
     check_number(cx, b, what)
-    values = widths.patterns_as_written([a.value, b.value])
+    values = _met(cx, "select", [a.value, b.value])
     args, dtype, held = _unify(cx, "select", values)
     return _keep_bits(cx, "select", values, apply(cx, "select", [test, *args], dtype, held), test)
 

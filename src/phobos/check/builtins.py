@@ -191,6 +191,8 @@ BUILTINS = by_name(
     Builtin("_like(x: Value, other: Value) -> Number", "`x` in the type of `other`.", elementwise.like),
     Builtin("_widened(x: Value) -> Number", "`x` in the type that it is computed in.", elementwise.widened),
     Builtin("_i64_or_zero(x: Value) -> Int", "`x` if it is an `i64`, and else 0.", elementwise.i64_or_zero),
+    Builtin("_unsigned_like(x: Value, other: Value) -> Number", "`x`, signed as `other`.", elementwise.unsigned_like),
+    Builtin("_has_whole_rows(t: Tile) -> Int", "Whether a softmax may take `t` alone.", whole_tiles.has_whole_rows),
     Builtin("_rowmin(t: Tile) -> Tile", "The smallest of each row.", partial(whole_tiles.reduce, "min", -1)),
     Builtin("_colsum(t: Tile) -> Tile", "The sum of each column.", partial(whole_tiles.reduce, "sum", -2)),
     Builtin("_colmax(t: Tile) -> Tile", "The largest of each column.", partial(whole_tiles.reduce, "max", -2)),

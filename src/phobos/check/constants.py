@@ -9,7 +9,7 @@ import numpy as np
 
 from phobos.check.context import Context
 from phobos.check.values import Constant
-from phobos.dtypes import BOOL, F32, F64, DType, converted
+from phobos.dtypes import BOOL, F32, F64, I32, I64, DType, converted
 from phobos.ir.builder import wrap
 from phobos.ir.tile.functions import FUNCTIONS
 from phobos.syntax.integers import FOLDS
@@ -26,13 +26,22 @@ def literal(cx: Context, number: bool | int | float) -> Constant:
     if not -(2 ** (bits - 1)) <= number < 2**bits:
         help = "put `@index_bits(64)` before the kernel" if bits == 32 else None
         raise cx.error(f"{number} does not fit in the {bits}-bit index", help)
-    return Constant(cx.index, cx.index, wrap(number, bits), is_pattern=bits == 32 and number >= 2**31)
+    if bits == 32:
+        return Constant(I32, I32, wrap(number, bits), is_pattern=number >= 2**31, whole=number)
+    return Constant(I64, I64, wrap(number, bits), from_i64=not -(2**31) <= number < 2**32)
 
 
 def _converted(number: int | float, dtype: DType) -> int | float:
     with np.errstate(all="ignore"):
         result = converted(np.array(number), dtype)
     return float(result) if dtype.is_float else int(result)
+
+
+def _whole(fn: str, args: Sequence[Constant]) -> int | None:
+    """What a 64-bit index would give."""
+    if all(arg.whole is None for arg in args) or any(arg.is_word for arg in args):
+        return None
+    return wrap(int(FOLDS[fn](*(arg.number if arg.whole is None else arg.whole for arg in args))), 64)
 
 
 def fold(cx: Context, fn: str, args: Sequence[Constant], dtype: DType, held: DType) -> Constant | None:
@@ -45,7 +54,7 @@ def fold(cx: Context, fn: str, args: Sequence[Constant], dtype: DType, held: DTy
     numbers = [cx.number(arg) for arg in args]
     if fn == "select":
         chosen = args[1 if first.number else 2]
-        return Constant(dtype, held, chosen.number, chosen.digits)
+        return Constant(dtype, held, chosen.number, chosen.digits, whole=chosen.whole)
     if fn == "convert":
         is_exact = held == F32 and not first.held.is_float
         return Constant(dtype, held, _converted(first.number, held), float(first.number) if is_exact else None)
@@ -54,8 +63,11 @@ def fold(cx: Context, fn: str, args: Sequence[Constant], dtype: DType, held: DTy
     if not first.held.is_float:
         if fn not in FOLDS:
             return None
-        whole = int(FOLDS[fn](*numbers))
-        return Constant(dtype, held, whole if held == BOOL else wrap(whole, held.bits))
+        number = int(FOLDS[fn](*numbers))
+        if held == BOOL:
+            return Constant(dtype, held, number)
+        cx.ones_may_vary |= number == 1 and bool(cx.header.constants)
+        return Constant(dtype, held, wrap(number, held.bits), whole=_whole(fn, args) if held == I32 else None)
     exact = FUNCTIONS[fn].fold
     if exact is None:
         return None

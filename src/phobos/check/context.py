@@ -82,6 +82,8 @@ class Context:
         self.statements = 0  # checked so far
         self.statement = 0  # the number of this one
         self.declaring: tuple[tree.Expr, DType, tuple[int, ...]] | None = None  # a value, and its declared type
+        self.ones_may_vary = 1 in header.constants.values()  # a size of 1 may be larger in another variant
+        self.has_dot = False  # so far
         self.in_sum = False  # slices are runs, and are widened as they are read
 
         self.memory_names: dict[SSAValue, str] = {}

@@ -17,6 +17,7 @@ from phobos.check import expressions, functions, statements
 from phobos.check.arithmetic import condition, constant_integer, integer_scalar
 from phobos.check.context import Context, Flag, Flow
 from phobos.check.values import Binding, Constant, Entity, Function, Scalar, Tile, Value, Variable
+from phobos.check.widths import as_from_i64, is_from_i64
 from phobos.diagnostics import Remark
 from phobos.dtypes import BOOL
 from phobos.ir.builder import constant_of, integer
@@ -204,7 +205,8 @@ def counted_loop(cx: Context, loop: tree.For) -> None:
     cx.at(loop.span)
     bounds = [cx.ssa(bound) for bound in (low, high, step)]
     block = Block(arg_types=[value_type(cx.index)])
-    counter = Binding(cx.scalar(block.args[0]), loop.name.span, "a loop's variable")
+    number = cx.scalar(block.args[0], form=cx.forms.counter(block.args[0]))
+    counter = Binding(as_from_i64(number, is_from_i64(low) or is_from_i64(step)), loop.name.span, "a loop's variable")
     body = _iteration(cx, block, _in_reach(cx, loop.body), loop.body, {loop.name.name: counter})
     cx.copies = outer
     if body.flow.loop is not True:

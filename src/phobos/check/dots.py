@@ -42,6 +42,7 @@ def dot(call: Call, transposed: bool) -> Value:
     cx, a, b = call.cx, call.tile(0), call.tile(1)
     check_number(cx, a, str(call))
     check_number(cx, b, str(call))
+    cx.has_dot = True
     dtype, tf32 = _operand_type(cx, a, b)
     if dtype.bits < 32 or tf32:
         cx.needs_wide_index()

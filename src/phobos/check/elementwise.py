@@ -8,8 +8,8 @@ from phobos.check import arithmetic
 from phobos.check.arithmetic import Operand, apply, assignable, check_shapes, convert, operate, readable, settle
 from phobos.check.calls import Call
 from phobos.check.context import Context
-from phobos.check.values import Constant, Iota, Mapped, Tile, Value, describe
-from phobos.check.widths import as_word
+from phobos.check.values import Computed, Constant, Iota, Mapped, Tile, Value, describe
+from phobos.check.widths import as_word, is_from_i64, is_word
 from phobos.dtypes import BOOL, F16, F32, I8, I32, I64, U16, DType
 
 
@@ -75,11 +75,16 @@ def popcount(call: Call) -> Value:
 
 def conversion(dtype: DType, call: Call) -> Value:
     operand = call[0]
-    is_multiplied = isinstance(operand.value, Mapped) and operand.value.wide and operand.value.fn == "mul"
+    value = operand.value
+    is_multiplied = isinstance(value, Mapped) and value.wide and value.fn == "mul" and value.is_hashed
     if dtype == I64 and is_multiplied and not call.cx.in_library:
         help = "convert the tile before it is multiplied, as in `i64(t) * n`"
         call.cx.warn(call.cx.site, "overflow", f"{operand} is an `i32` tile, which wraps before it is converted", help)
-    value = assignable(call.cx, replace(operand, value=settle(call.cx, operand.value)), dtype)
+    elif dtype == I64 and isinstance(value, Computed):
+        value = value.wide or value
+    elif dtype == I64 or dtype.is_float:
+        value = arithmetic.as_written(call.cx, arithmetic.with_all_bits(call.cx, value))
+    value = assignable(call.cx, replace(operand, value=settle(call.cx, value)), dtype)
     return readable(call.cx, replace(value, digits=None) if isinstance(value, Constant) else value)
 
 
@@ -95,9 +100,17 @@ def widened(call: Call) -> Value:
 
 
 def i64_or_zero(call: Call) -> Value:
-    """The argument if it is an `i64`, and else a constant. Work on its high bits then costs other types nothing."""
+    """The argument if the author gave it 64 bits, and else a constant, whose high bits cost nothing."""
     value = call[0].value
-    return value if value.dtype == I64 else Constant(I64, I64, 0)
+    if isinstance(value, Mapped) and value.wide and value.from_i64:
+        return value.wide
+    return value if value.dtype == I64 and (isinstance(value, Tile) or is_from_i64(value)) else Constant(I64, I64, 0)
+
+
+def unsigned_like(call: Call) -> Value:
+    """The first argument, read as unsigned if the second is a `u32` in a 32-bit index."""
+    value, other = call[0].value, call[1].value
+    return as_word(value) if is_word(other) and value.held == I32 else value
 
 
 def bitcast(call: Call) -> Value:

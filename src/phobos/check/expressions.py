@@ -65,7 +65,7 @@ def resolve(cx: Context, expr: tree.Expr) -> Entity:
                 constants |= {"blocks.x": cx.header.blocks} if cx.header.blocks else {}
             if field in constants:
                 return cx.integer(constants[field])
-            return cx.scalar(cx.builder.context(field, cx.index), form=cx.forms.atom(("ctx", field)))
+            return cx.scalar(cx.builder.context(field, cx.index), form=cx.forms.counter(("ctx", field)))
         case tree.Unary():
             return _unary(cx, expr)
         case tree.Binary():

@@ -10,6 +10,7 @@ from phobos.check.arithmetic import Operand, apply, calculate, check_number, com
 from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Value, shape_text
+from phobos.check.whole_tiles import summed
 from phobos.dtypes import BOOL, F32, I32, I64, U32
 
 
@@ -46,7 +47,7 @@ def _axes(call: Call, tile: Computed) -> list[int]:
     axes = [shapes.axis_of(call, axis, rank) for axis in call.integers([position], "an axis")]
     if len(set(axes)) < len(axes) or not axes:
         raise call.cx.error(f"{call} takes distinct axes, and at least one, but is given {call.text(position)}")
-    if axes == [0] and rank == 2 and tile.shape[0] == 1 and tile.shape[1] != 1:
+    if axes == [0] and rank == 2 and tile.shape[0] == 1 and tile.shape[1] != 1 and not call.cx.ones_may_vary:
         message = f"this {call} folds nothing: {call.text(0)} is {shape_text(tile.shape)}"
         call.cx.warn(call.cx.site, "axis", message, "a point keeps its axis, as in `X[i, :]`; the last axis is -1")
     return axes
@@ -86,7 +87,11 @@ def fold(kind: str, call: Call) -> Value:
     """`kind` is `sum`, `max` or `min`."""
     tile = _addable(call) if kind == "sum" else _comparable(call)
     axes = _axes(call, tile)
-    return _result(call, _reduced(call.cx, kind, tile, axes), axes)
+
+    def folded(tile: Computed) -> Value:
+        return _result(call, _reduced(call.cx, kind, tile, axes), axes)
+
+    return summed(call.cx, tile, folded) if kind == "sum" else folded(tile)
 
 
 def mean(call: Call) -> Value:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 MOST_TERMS = 64  # a longer sum becomes an atom, or each step of it would cost more than the last
 LARGEST_CONSTANT = 2**64  # or repeated squaring would double its digits at each step
+_MODERATE = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +18,7 @@ class Atom:
     """An integer that is not a sum of others."""
 
     extents: frozenset[str] | None = None  # fixing these would make it a constant; None if nothing would
+    counts: bool = False  # it is an extent, a field of `ctx` or a loop's variable
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Form:
         return self + other * -1
 
     @property
+    def is_moderate(self) -> bool:
+        """Whether it is a sum of small multiples of counters, and so about as large as the data."""
+        return abs(self.constant) <= _MODERATE and all(atom.counts and abs(by) <= _MODERATE for atom, by in self.terms)
+
+    @property
     def extents(self) -> frozenset[str] | None:
         return _union([atom.extents for atom, _ in self.terms])
 
@@ -54,8 +61,11 @@ class Forms:
     def atom(self, key: Hashable, extents: frozenset[str] | None = None) -> Form:
         return Form(0, frozenset({(self._atoms.setdefault(key, Atom(extents)), 1)}))
 
+    def counter(self, key: Hashable, extents: frozenset[str] | None = None) -> Form:
+        return Form(0, frozenset({(self._atoms.setdefault(key, Atom(extents, counts=True)), 1)}))
+
     def extent(self, name: str) -> Form:
-        return self.atom(("extent", name), frozenset({name}))
+        return self.counter(("extent", name), frozenset({name}))
 
     def opaque(self, key: Hashable, operands: list[Form]) -> Form:
         return self.atom((key, *operands), _union([form.extents for form in operands]))

@@ -12,7 +12,7 @@ from xdsl.ir import Region
 from xdsl.traits import Pure
 
 from phobos.check import persistent, statements, uniformity, views, workspaces
-from phobos.check.arithmetic import as_index
+from phobos.check.arithmetic import as_read
 from phobos.check.constants import literal
 from phobos.check.context import Context
 from phobos.check.promotion import promote
@@ -108,7 +108,7 @@ def attempt(cx: Context, definition: tree.KernelDef) -> None:
         cx.at(written.span)
         if parameter.shape is None:
             arg = cx.body.insert_arg(value_type(parameter.dtype), len(cx.body.args))
-            cx.scope[parameter.name] = Binding(as_index(cx, cx.scalar(arg)), written.span, "a parameter")
+            cx.scope[parameter.name] = Binding(as_read(cx, cx.scalar(arg)), written.span, "a parameter")
         else:
             arg = cx.body.insert_arg(MemoryType(Memory(parameter.shape, parameter.dtype, "global")), len(cx.body.args))
             cx.scope[parameter.name] = Binding(views.whole(cx, arg, parameter.name), written.span, "a tensor")

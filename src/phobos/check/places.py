@@ -7,22 +7,23 @@ from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
-from phobos.check import picks, tiles, views, widths
+from phobos.check import maxima, picks, tiles, views, widths
 from phobos.check.arithmetic import Operand, assignable, readable
 from phobos.check.context import Context
 from phobos.check.dots import accumulated
 from phobos.check.values import Computed, Constant, Entity, Tile, Tuple, Value, Variable, View, describe
-from phobos.dtypes import I32, DType
+from phobos.dtypes import I32, I64, DType
 from phobos.ir.types import dtype_of
 
 
 def read(cx: Context, entity: Entity, text: str) -> Value:
     if isinstance(entity, Variable):
         if entity.shape:
-            return Computed(entity.dtype, entity.dtype, entity.shape, entity.ssa)
+            return Computed(entity.dtype, dtype_of(entity.ssa), entity.shape, entity.ssa)
         if entity.known:
             return readable(cx, entity.known)
-        return readable(cx, widths.as_word(cx.scalar(entity.ssa), entity.is_word))
+        value = widths.as_from_i64(cx.scalar(entity.ssa), entity.from_i64)
+        return readable(cx, widths.as_word(value, entity.is_word))
     if not isinstance(entity, Value):
         help = None if isinstance(entity, str) else f"call it, as in `{text[1:-1]}(x)`"
         if isinstance(entity, Tuple):
@@ -52,6 +53,7 @@ def copy_of(cx: Context, name: str, key: Hashable, value: Value, is_typed: bool 
     new = variable(cx, name, key, value.dtype, (), cx.ssa(value))
     assert isinstance(new, Variable)
     new.is_word = not is_typed and holds_words(cx, key, value)
+    new.from_i64 = widths.is_from_i64(value) or ("takes an i64", key) in cx.buffered
     return new
 
 
@@ -64,7 +66,8 @@ def holds_words(cx: Context, key: Hashable, first: Value) -> bool:
 
 def frozen(cx: Context, name: str, key: Hashable, value: Value) -> Value | Variable:
     """A value that a name stands for from now on."""
-    value = tiles.settled(cx, value)
+    stays_unrounded = maxima.is_unrounded(value) and not maxima.are_rounded(cx) and key not in cx.buffered
+    value = tiles.compute(cx, value) if stays_unrounded else tiles.settled(cx, value)
     if isinstance(value, Constant):
         cx.number(value)
     if not isinstance(value, Computed):
@@ -129,6 +132,8 @@ def write(cx: Context, target: Entity, source: Operand, text: str) -> None:
             cx.buffered.add(("is assigned", target.key))
             target.known = None
         target.ssa = cx.ssa(scalar_for(cx, source, target.dtype, text))
+        if widths.is_from_i64(source.value) and target.dtype == I64 and not target.from_i64:
+            cx.buffered.add(("takes an i64", target.key))
         if widths.is_word(source.value) and cx.index == I32:
             cx.buffered.add(("takes a word", target.key))
         elif target.is_word and not widths.is_unsigned(source.value):

@@ -15,6 +15,7 @@ from phobos.check.values import Computed, Size, Tile, Value, Variable, View, des
 from phobos.dtypes import F16, F32, I8, U8, DType
 from phobos.ir.tile import ops, quantized
 from phobos.ir.types import memory_of
+from phobos.ir.walking import root_of
 from phobos.quant.decoder import RUN
 from phobos.quant.formats import FILE_FORMATS
 from phobos.quant.products import GROUP, PRODUCTS, Product
@@ -117,6 +118,18 @@ def _warn_if_not_interleaved(call: Call, a: _Operand, w: _Operand, product: Prod
         cx.warn(cx.site, "quantized", message, help)
 
 
+def _warn_if_copied_in_part(call: Call, operand: _Operand) -> None:
+    """A copy takes the bytes that its slice names, and those of a part of K lie elsewhere."""
+    memory = operand.view.memory
+    stores = [use.operation for use in memory.uses if isinstance(use.operation, ops.StoreOp)]
+    for store in stores if isinstance(memory.owner, ops.AllocOp) else ():
+        load = store.value.owner
+        if isinstance(load, ops.LoadOp) and load.lengths[-1] != memory_of(root_of(load.memory)).shape[-1]:
+            message = f"{operand.text} is a copy of rows that are interleaved in {GROUP}s, so it must hold whole rows"
+            help = f"for a part of K, give {call} a plain slice of the tensor, or name one with `let`"
+            call.cx.warn(call.cx.site, "quantized", message, help)
+
+
 def _check_tables(call: Call, product: Product) -> None:
     for position, role in enumerate(product.table_names, 4):
         table = product.table(role)
@@ -164,6 +177,8 @@ def _product(product: Product, call: Call) -> Value:
         _check_grouped(call, w, decoder.block_bytes)
         _check_grouped(call, scales, 1)
         _warn_if_not_interleaved(call, a, w, product)
+        _warn_if_copied_in_part(call, w)
+        _warn_if_copied_in_part(call, scales)
     _check_tables(call, product)
 
     read = operands if product.format.scale_at is not None else operands[:3]

@@ -43,14 +43,27 @@ def parts_of(root: Value) -> Iterator[Value]:
 
 def emit(cx: Context, root: Value, frame: Frame) -> SSAValue:
     """The value in the type that it is held in. Its shape broadcasts to the frame's."""
-    site, done, loaded = cx.site, dict[Value, SSAValue](), dict[Hashable, SSAValue]()
+    site = cx.site
+    ssa = _emit(cx, root, frame, {}, {})
+    cx.at(site)
+    return ssa
+
+
+def _emit(
+    cx: Context, root: Value, frame: Frame, done: dict[Value, SSAValue], loaded: dict[Hashable, SSAValue]
+) -> SSAValue:
     for value in parts_of(root):
+        if value in done:
+            continue
         if isinstance(value, Mapped | Iota | View):
             cx.at(value.site)
         if isinstance(value, Mapped):
             done[value] = cx.builder.elementwise(value.fn, *(done[arg] for arg in value.args), dtype=value.held)
             if value.dtype == BOOL and value.wide:
-                done[value] = positions.compare(cx, parts_of(value.wide), frame.shape, frame.starts) or done[value]
+                exact = positions.compare(cx, parts_of(value.wide), frame.shape, frame.starts)
+                if not exact and value.is_exact and not value.is_hashed:
+                    exact = _emit(cx, value.wide, frame, done, loaded)
+                done[value] = exact or done[value]
         elif isinstance(value, Iota):
             done[value] = _iota(cx, value, frame)
         elif isinstance(value, View):
@@ -58,7 +71,6 @@ def emit(cx: Context, root: Value, frame: Frame) -> SSAValue:
             done[value] = loaded[place] = loaded.get(place) or _load(cx, value, frame)
         else:
             done[value] = value.ssa if isinstance(value, Computed) else cx.ssa(value)
-    cx.at(site)
     return done[root]
 
 
@@ -225,13 +237,30 @@ def _chunk_shape(cx: Context, shape: tuple[Size, ...]) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+def _inside_part(cx: Context, view: View, axis: int, step: int) -> tuple[Value | int, Value | Size]:
+    """How many positions to skip, in whole chunks, and how many to visit, so as to cover what is in the tensor.
+
+    The slice's own length may have wrapped. So may the first of these, but not its sum with the slice's start.
+    """
+    start, length = view.offsets[axis], view.shape[axis]
+    if cx.form(start).is_moderate and cx.form(length).is_moderate:
+        return 0, length
+    skipped: Value | int = 0
+    if not cx.form(start).is_moderate:
+        skipped = calculate(cx, "mul", calculate(cx, "div", calculate(cx, "min", start, 0), step), -step)
+    size = views.whole(cx, view.memory, view.name).shape[axis]
+    end = calculate(cx, "max", calculate(cx, "min", views.ends_of(cx, view)[axis], size), 0)
+    return skipped, calculate(cx, "sub", end, calculate(cx, "add", start, skipped))
+
+
 def _store_chunks(cx: Context, view: View, value: Value, frame: Frame, atomic: bool) -> None:
     """A loop over each axis of run-time length, around the store of one chunk."""
     for axis in range(-len(view.shape), 0):
         if isinstance(view.shape[axis], Scalar) and axis not in frame.starts:
-            loop = cx.builder.loop(cx.ssa(0), cx.ssa(view.shape[axis]), cx.ssa(frame.shape[axis]))
+            skipped, count = _inside_part(cx, view, axis, frame.shape[axis])
+            loop = cx.builder.loop(cx.ssa(0), cx.ssa(count), cx.ssa(frame.shape[axis]))
             with cx.builder.inside(loop.body.block):
-                starts = {**frame.starts, axis: cx.scalar(loop.body.block.args[0])}
+                starts = {**frame.starts, axis: calculate(cx, "add", skipped, cx.scalar(loop.body.block.args[0]))}
                 _store_chunks(cx, view, value, replace(frame, starts=starts), atomic)
                 cx.builder.finish()
             return

@@ -43,15 +43,18 @@ class Constant(Value):
     number: int | float
     digits: float | None = None  # of a float literal, or of arithmetic on literals: the value in `f64`
     misfit: Site | None = None  # a literal that only an `f64` can hold
-    is_word: bool = False  # `widths` explains these two
+    is_word: bool = False  # `widths` explains these
     is_pattern: bool = False
+    from_i64: bool = False
+    whole: int | None = None  # of an integer literal, or of arithmetic on literals: the value at 64 bits
 
 
 @dataclass(frozen=True, eq=False)
 class Scalar(Value):
     ssa: SSAValue
     form: Form
-    is_word: bool = False  # see `widths`
+    is_word: bool = False  # `widths` explains these two
+    from_i64: bool = False
 
 
 Size = int | Scalar
@@ -65,6 +68,7 @@ class Tile(Value):
 @dataclass(frozen=True, eq=False)
 class Computed(Tile):
     ssa: SSAValue
+    wide: Computed | None = None  # the same in 64 bits, if it is a sum of `i32` elements
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +79,9 @@ class Mapped(Tile):
     args: tuple[Value, ...]
     site: Site
     wide: Mapped | None = None  # the same in 64 bits, if it is on `i32` tiles and has 64-bit scalars
+    from_i64: bool = False  # `widths` explains these three
+    is_exact: bool = False
+    is_hashed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +127,7 @@ class Variable:
     mutable: bool = True
     typed: bool = False  # its declaration gives the type
     is_word: bool = False  # a scalar that is only ever given words
+    from_i64: bool = False  # see `widths`
     known: Value | None = None  # of a scalar that nothing assigns: its value, which may be a constant
     buffer: View | None = None  # a copy of a tile that never changes, for subscripts to read
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
-from phobos.check.arithmetic import apply, as_index, calculate
+from phobos.check.arithmetic import apply, as_read, calculate
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Scalar, Size, Value, View, Window, counted, shape_text
 from phobos.contract import Formula
@@ -224,7 +224,7 @@ def _behind_window(cx: Context, view: View) -> SSAValue:
 
 
 def read_element(cx: Context, view: View) -> Value:
-    return as_index(cx, cx.scalar(cx.builder.get(view.memory, offsets_of(cx, view))))
+    return as_read(cx, cx.scalar(cx.builder.get(view.memory, offsets_of(cx, view))))
 
 
 def read_run(cx: Context, memory: SSAValue, offsets: Sequence[SSAValue], axis: int, length: int) -> list[SSAValue]:

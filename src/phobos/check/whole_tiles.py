@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from phobos.check import arithmetic, places, tiles, views
 from phobos.check.arithmetic import assignable, check_number, computed_in, convert
 from phobos.check.calls import Call
-from phobos.check.values import Computed, Entity, Tile, Value, View, describe, has_axes, shape_text
-from phobos.dtypes import F32, I8, I32, I64, U32
+from phobos.check.context import Context
+from phobos.check.values import Computed, Constant, Entity, Tile, Value, View, describe, has_axes, shape_text
+from phobos.dtypes import BF16, BOOL, F32, F64, I8, I32, I64, U32
 from phobos.ir.types import memory_of
 
 
@@ -22,28 +24,43 @@ def _summable(call: Call) -> tuple[Computed, int, int]:
 
 def _with_room(call: Call, tile: Computed) -> Computed:
     """Bytes are added up in `i32`, so that an assignment to a wider type gets the whole sum."""
-    if tile.held != I8 or call.cx.in_library:
+    if tile.held != I8:
         return tile
     return replace(tile, held=I32, ssa=call.cx.builder.convert(tile.ssa, I32))
 
 
+def summed(cx: Context, tile: Computed, add_up: Callable[[Computed], Value]) -> Value:
+    """A sum of `i32` elements comes with its twin, so that an assignment to `i64` gets the whole of it."""
+    total = add_up(tile)
+    if tile.dtype != I32 or not isinstance(total, Computed):
+        return total
+    return replace(total, wide=tiles.compute(cx, add_up(tiles.compute(cx, convert(cx, tile, I64)))))
+
+
 def reduce(kind: str, axis: int, call: Call) -> Value:
     tile, rows, cols = _summable(call)
-    tile = _with_room(call, tile) if kind == "sum" else tile
-    dtype, held = (I32, I32) if kind == "argmax" else (tile.dtype, tile.held)
-    return Computed(dtype, held, (rows, 1) if axis == -1 else (1, cols), call.cx.builder.reduce(kind, tile.ssa, axis))
+    shape = (rows, 1) if axis == -1 else (1, cols)
+
+    def reduced(tile: Computed) -> Computed:
+        dtype, held = (I32, I32) if kind == "argmax" else (tile.dtype, tile.held)
+        return Computed(dtype, held, shape, call.cx.builder.reduce(kind, tile.ssa, axis))
+
+    return summed(call.cx, _with_room(call, tile), reduced) if kind == "sum" else reduced(tile)
 
 
 def cumsum(call: Call) -> Value:
     tile, rows, cols = _summable(call)
-    tile = _with_room(call, tile)
-    if len(tile.shape) == 1:  # a vector's axis 0 is its row
-        build = call.cx.builder
-        return replace(tile, ssa=build.transpose(build.cumsum(build.transpose(tile.ssa))))
-    if rows == 1 and cols > 1 and not call.cx.in_library:
+    cx, build, is_vector = call.cx, call.cx.builder, len(tile.shape) == 1
+
+    def running(tile: Computed) -> Computed:
+        if is_vector:  # its axis 0 is its row
+            return replace(tile, ssa=build.transpose(build.cumsum(build.transpose(tile.ssa))))
+        return replace(tile, shape=(rows, cols), ssa=build.cumsum(tile.ssa))
+
+    if rows == 1 and cols > 1 and not (is_vector or cx.in_library or cx.ones_may_vary):
         message = f"this `cumsum` does nothing: it runs along axis 0, and {call.text(0)} is [1, {cols}]"
-        call.cx.warn(call.cx.site, "cumsum", message, "along a row, it is `transpose(cumsum(transpose(t)))`")
-    return replace(tile, shape=(rows, cols), ssa=call.cx.builder.cumsum(tile.ssa))
+        cx.warn(cx.site, "cumsum", message, "along a row, it is `transpose(cumsum(transpose(t)))`")
+    return summed(cx, _with_room(call, tile), running)
 
 
 def tril(call: Call) -> Value:
@@ -116,6 +133,18 @@ def window(call: Call) -> Entity:
     if not isinstance(view, View) or view.is_element or not views.is_tensor(view):
         raise cx.error(f"`window` takes a slice of a tensor, but {call.text(0)} is {describe(view)}")
     return views.windowed(cx, view, assignable(cx, call.scalar(1), view.dtype) if len(call) > 1 else None)
+
+
+def has_whole_rows(call: Call) -> Value:
+    """Whether it is a matrix of floats that reach below -1e30, other than one step of a loop over a product's columns.
+
+    In such a loop, no fill that depends on one tile is right for the whole row.
+    """
+    cx, value = call.cx, call[0].value
+    shape = arithmetic.shape_of(value)
+    is_matrix = len(shape) > 1 and all(isinstance(size, int) for size in shape) and set(shape[:-2]) <= {1}
+    is_step = cx.has_dot and cx.builder.block is not cx.body
+    return Constant(BOOL, BOOL, int(value.dtype in (BF16, F32, F64) and is_matrix and not is_step))
 
 
 def stray_pick(call: Call) -> Value:

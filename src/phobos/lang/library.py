@@ -392,7 +392,7 @@ def mask_cols(t: Value, n: Value, fill: Value) -> None:
     """Fills the columns of `t` from `n` on."""
 
 @declared
-def causal_mask(t: Value, q0: Value, k0: Value) -> None:
+def causal_mask(t: Tile, q0: Value, k0: Value) -> None:
     """Makes `t[i, j]` hugely negative where `k0 + j > q0 + i`."""
 
 @declared

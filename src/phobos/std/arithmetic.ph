@@ -1,10 +1,10 @@
 // Arithmetic on scalars and tiles
 
 /// `a / b` rounded up, for positive integers.
-fn cdiv(a, b) = (a + b - 1) / b
+fn cdiv(a, b) = _unsigned_like(a + b - 1, a) / b
 
 /// The multiple of `b` at or above `a`.
-fn round_up(a, b) = b * cdiv(a, b)
+fn round_up(a, b) = _unsigned_like(b * cdiv(a, b), a)
 
 /// `x * x`.
 fn square(x) = x * x

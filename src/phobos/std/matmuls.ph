@@ -28,8 +28,15 @@ fn mask_cols(t, n, fill) {
 
 /// Makes `t[i, j]` hugely negative where `k0 + j > q0 + i`.
 fn causal_mask(t, q0, k0) {
-  t = where(k0 + iota(-1) <= q0 + iota(-2), t, _like(-1.0e30, t))
+  if _has_whole_rows(t) {
+    let top = rowmax(_hide_future(t, q0, k0, -inf))
+    t = _hide_future(t, q0, k0, where(top <= _like(-1.0e30, t) && top > -inf, -inf, -1.0e30))
+  } else {
+    t = _hide_future(t, q0, k0, -1.0e30)
+  }
 }
+
+fn _hide_future(t, q0, k0, fill) = where(k0 + iota(-1) <= q0 + iota(-2), t, _like(fill, t))
 
 /// One step of attention: folds the scores `s` and the values `v` into `acc`, `m` and `total`.
 fn online_softmax(acc, m, total, s, v) {
