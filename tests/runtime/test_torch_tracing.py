@@ -52,6 +52,22 @@ def test_a_bare_kernel_is_part_of_a_trace(place, tracer):
     assert torch.equal(TRACERS[tracer](function, x)(y), 24 * y + 1)
 
 
+@pytest.mark.parametrize("part", ["grid", "scalar", "quotient"])
+def test_a_size_in_a_grid_or_a_scalar_is_not_frozen(place, part):
+    source = "kernel k(Y: tensor<f32>[N], s: f32) { Y[ctx.block.x * 4 :+ 4] = s }"
+    kernel = phobos.parse(source).k
+
+    def function(x):
+        y, n = torch.zeros_like(x), x.shape[0]
+        kernel[phobos.cdiv(n, 4) if part == "grid" else 2](y, {"grid": 2.0, "scalar": n, "quotient": n / 4}[part])
+        return y
+
+    short, long = torch.ones(2, device=place), torch.ones(6, device=place)
+    assert torch.equal(TRACERS["symbolic"](function, short)(long), function(long))
+    with pytest.raises(LaunchError, match="comes from a tensor or its size"):
+        TRACERS["jit"](function, short)
+
+
 def test_what_a_graph_cannot_hold_is_refused(place):
     kernel, x = phobos.parse(COPY).copy, torch.zeros(8, device=place)
     with pytest.raises(LaunchError, match="cannot hold `stream=`"):

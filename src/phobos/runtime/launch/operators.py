@@ -42,6 +42,7 @@ class Recipe(NamedTuple):
     returns: tuple[str, ...] = ()
     symbolic_sizes: tuple[str, ...] = ()
     symbolic_axes: int = 0  # of the grid
+    symbolic_scalars: tuple[str, ...] = ()  # a `float` in a schema would fix their values
 
 
 def operator_of(launchable: Any, recipe: Recipe) -> Operator:
@@ -92,12 +93,22 @@ def call_as_operator(
     matched.binder.read_tensors(matched.values)
 
     axes = list(grid) if isinstance(grid, tuple | list) else [grid]
+    parameters = variants.signature(constants).parameters
+    scalars = {p.name: matched.values[p.name] for p in parameters if p.shape is None and p.name in matched.values}
+    if torch.jit.is_tracing():  # it gives each size as a tensor, and records a number for it
+        numbers = [("a grid", size) for size in axes]
+        numbers += [(f"a value of `{name}`", value) for name, value in (*scalars.items(), *sizes.items())]
+        for what, value in numbers:
+            if isinstance(value, torch.Tensor):
+                cure = "read the size in the kernel, and leave the grid out or give a function; or fix it with `int(n)`"
+                raise refusal(f"{what} that comes from a tensor or its size", cure)
     if any(isinstance(size, torch.SymInt) for size in axes):
         grid = None
     else:
         axes = []
         grid = grid if grid is None or callable(grid) else checked_grid(grid)
-    recipe = Recipe(grid, constants, fixed, device, tuple(matched.outputs), tuple(symbolic), len(axes))
+    varying = tuple(name for name, value in scalars.items() if isinstance(value, torch.SymInt | torch.SymFloat))
+    recipe = Recipe(grid, constants, fixed, device, tuple(matched.outputs), tuple(symbolic), len(axes), varying)
     values = [matched.values[name] for name in variants.parameters if name in matched.values]
     plain = [value.item() if isinstance(value, np.generic | np.ndarray) else value for value in values]
     return operator_of(launchable, recipe)._opoverload(*plain, *symbolic.values(), *axes)
@@ -175,6 +186,8 @@ def _register(name: str, kernel: Any, recipe: Recipe) -> Operator:
             continue
         word = parameter.name if _is_legal(parameter.name) else f"argument{position}"
         kind = _SCALAR_TYPES[parameter.dtype.kind] if parameter.shape is None else "Tensor"
+        if kind == "float" and parameter.name in recipe.symbolic_scalars:
+            kind = "Scalar"
         if parameter.name in written:
             kind = f"Tensor(a{position}!)"
             mutated.append(word)
