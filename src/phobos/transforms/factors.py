@@ -1,4 +1,4 @@
-"""Takes signs and factors off the products that a loop adds up, so that the tensor cores can do the adding.
+"""Takes signs and factors off the dots that a loop adds up, so that the tensor cores can do the adding.
 
 acc = first                            sum = 0
 for k: acc -= alpha * dot(..)    to    for k: sum = dot(.., sum)         x - dot(a, b)  to  dot(a, b, x), which
@@ -49,17 +49,17 @@ def take_out_factors(job: Job) -> None:
 
 
 def _is_open(value: SSAValue, user: Operation) -> bool:
-    """Whether it is a sum of half-precision products that starts from zero, and that only `user` needs."""
+    """Whether it is a chain of half-precision dots that starts from zero, and that only `user` needs."""
     dot = value.owner
     if not isinstance(dot, ops.DotOp) or not dtype_of(dot.a).is_half or value.type != user.results[0].type:
         return False
     return dot.parent is user.parent and value.has_one_use() and (is_zero(dot.acc) or _is_open(dot.acc, user))
 
 
-def _subtracted(place: Operation, first: SSAValue, product: SSAValue) -> SSAValue:
-    dot, builder = product.owner, Builder.before(place)
+def _subtracted(place: Operation, first: SSAValue, chain: SSAValue) -> SSAValue:
+    dot, builder = chain.owner, Builder.before(place)
     assert isinstance(dot, ops.DotOp)
-    acc = builder.broadcast(first, shape_of(product)) if is_zero(dot.acc) else _subtracted(place, first, dot.acc)
+    acc = builder.broadcast(first, shape_of(chain)) if is_zero(dot.acc) else _subtracted(place, first, dot.acc)
     new = builder.insert(dot.clone())
     new.operands[2] = acc
     new.negate = None if dot.negate else UnitAttr()
@@ -101,7 +101,7 @@ def _take_out(job: Job, loop: scf.ForOp, index: int) -> None:
 
 
 def _scaled_sum(builder: Builder, loop: scf.ForOp, term: SSAValue, dot: ops.DotOp, total: SSAValue) -> SSAValue:
-    """The term of one iteration, with the sum of all products in the place of `dot`, and multiplied in the same order.
+    """The term of one iteration, with the sum of all dots in the place of `dot`, and multiplied in the same order.
 
     In `a * (b * sum)` the inner product could overflow though no `b * dot` did. So the sum is first divided by a power
     of two that is no less than the number of iterations, and multiplied by it last.

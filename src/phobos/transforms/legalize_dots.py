@@ -1,4 +1,4 @@
-"""Gives each product operands that the chip's tensor cores take, or else leaves it to the FMA units."""
+"""Gives each dot operands that the chip's tensor cores take, or else leaves it to the FMA units."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def legalize_dots(job: Job) -> None:
         if (dot.tf32 and not job.target.tf32) or (dtype_of(dot.a) == BF16 and not job.target.bf16):
             dot.operands = [builder.convert(dot.a, F32), builder.convert(dot.b, F32), dot.acc]
             dot.tf32 = None
-            message = f"this product runs on the FMA units: {job.target.name} has no {name} tensor cores"
+            message = f"this dot runs on the FMA units: {job.target.name} has no {name} tensor cores"
             job.remark(dot, "dot", message, "warning", "use f16 operands, or compile for sm_80 or later")
 
 

@@ -1,9 +1,9 @@
-"""Finds sums of scaled int8 products, and makes each one op, the same that the quantized built-ins are.
+"""Finds sums of scaled int8 dots, and makes each one op, the same that the quantized built-ins are.
 
     for k in range(0, K, 32):
         acc += f32(dot_t(A[m :+ M, k :+ 32], W[n :+ N, k :+ 32])) * S[m :+ M, k / 32] * T[k / 32, n :+ N]
 
-A turn of such a loop is too short to load or multiply well, and the op takes many runs in a step.
+An iteration of such a loop is too short to load or multiply well, and the op takes many runs in a step.
 Whatever else the loop does stays in it.
 """
 
@@ -41,7 +41,7 @@ from phobos.transforms.cleanup import clean_up
 
 @dataclass(frozen=True)
 class _Walk:
-    """A load that moves on by its own length in each turn, along `axes[1]` of its tensor."""
+    """A load that moves on by its own length in each iteration, along `axes[1]` of its tensor."""
 
     load: ops.LoadOp
     axes: tuple[int, int]
@@ -92,15 +92,16 @@ def _join(job: Job, loop: scf.ForOp, index: int, factors: list[SSAValue]) -> boo
         return builder.elementwise(fn, a, builder.constant(b, dtype_of(a)) if isinstance(b, int) else b)
 
     rounded_up = calculate("add", calculate("sub", loop.ub, loop.lb), calculate("sub", loop.step, 1))
-    turns, operands = calculate("max", calculate("div", rounded_up, loop.step), 0), []
+    trips = calculate("max", calculate("div", rounded_up, loop.step), 0)
+    operands = []
     for walk in walks:
         first: dict[SSAValue, SSAValue] = {loop.body.block.args[0]: loop.lb}
         clone_ops(builder, backward_slice(loop, walk.load.offsets), first)
-        offsets, length = [first.get(at, at) for at in walk.load.offsets], calculate("mul", turns, walk.length)
+        offsets, length = [first.get(at, at) for at in walk.load.offsets], calculate("mul", trips, walk.length)
         operands.append(quantized.lines(builder, walk.load.memory, offsets, walk.axes, walk.count, length, walk.length))
-    total = builder.elementwise("add", loop.iter_args[index], quantized.scaled_dot(builder, "Q8_0", turns, operands))
+    total = builder.elementwise("add", loop.iter_args[index], quantized.scaled_dot(builder, "Q8_0", trips, operands))
     loop.results[index].replace_all_uses_with(total)
-    job.remark(dot, "dot", "the loop's scaled products are one quantized product")
+    job.remark(dot, "dot", "the loop's scaled dots are one quantized dot")
     return True
 
 
@@ -125,7 +126,7 @@ def _walk(job: Job, loop: scf.ForOp, value: SSAValue, lines_axis: int) -> _Walk 
 
 
 def _advance(bounds: Bounds, loop: scf.ForOp, value: SSAValue) -> int | None:
-    """What each turn adds to an integer, if that is a constant."""
+    """What each iteration adds to an integer, if that is a constant."""
     counter = loop.body.block.args[0]
 
     @cache

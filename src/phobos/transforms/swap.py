@@ -21,11 +21,11 @@ def swap_operands(job: Job) -> None:
     for dot in find(job.kernel.func, ops.DotOp):
         if _gains(job, dot) and job.schedule.swap_operands:
             builder = Builder.before(dot)
-            product = builder.dot(builder.transpose(dot.b), builder.transpose(dot.a), builder.transpose(dot.acc))
-            assert isinstance(product.owner, ops.DotOp)
-            flags.SWAPPED.set(product.owner)
+            swapped = builder.dot(builder.transpose(dot.b), builder.transpose(dot.a), builder.transpose(dot.acc))
+            assert isinstance(swapped.owner, ops.DotOp)
+            flags.SWAPPED.set(swapped.owner)
             job.remark(dot, "dot", "computed transposed, so that the operand that is computed stays in registers")
-            replace(dot, builder.transpose(product))
+            replace(dot, builder.transpose(swapped))
 
 
 def _gains(job: Job, dot: ops.DotOp) -> bool:
