@@ -8,8 +8,8 @@ import phobos
 from phobos import compiler
 from phobos.ir.gpu.verify import verify_ops
 from phobos.reference.transformed import run_transformed
-from phobos.runtime.arguments.call import bind
 from phobos.runtime.devices.device import choose_device
+from phobos.runtime.launch.matching import match
 
 
 class Blamed(Exception):
@@ -20,7 +20,7 @@ def blame(case, device, declined=(), run_on_cpu=True):
     """A fault whose kind names the pass, or None. Without `run_on_cpu` the IR is only verified."""
     kernel, target = phobos.parse(case.source).test, choose_device(device, None).target
     variants = kernel._current
-    call = bind(variants.signature({}), (*arguments(case).values(), *case.scalars))
+    call = match(variants, (*arguments(case).values(), *case.scalars), (), {}, {}, None).call(None)
     variant = variants.describe(call, variants.fixed_by(call, {}), target, declined)
     job, watch = variant.job, Watch(case, Judge(case, run(kernel, case, "cpu")[0]) if run_on_cpu else None)
     try:
