@@ -5,13 +5,12 @@
 It needs a GPU, PyTorch and Triton. The exit status is 1 if a target is missed.
 """
 
-from __future__ import annotations
-
 import os
 import statistics
 import subprocess
 import sys
 import time
+from typing import Annotated
 
 import torch
 import triton
@@ -45,11 +44,13 @@ print(time.perf_counter() - started, *sorted({{"xdsl", "llvmlite"}} & set(sys.mo
 """
 
 
+Vector = Annotated[ph.Tensor, ph.f32, "N"]
+
+
 @ph.kernel
-@ph.autotune(TILE=[1024, 2048])
-def python_add(X: ph.tensor[ph.f32][N], Y: ph.tensor[ph.f32][N], Z: ph.tensor[ph.f32][N]):
+def python_add(X: Vector, Y: Vector, Z: Vector, *, TILE: int = ph.tuned(1024, 2048)) -> None:
     at = ph.ctx.block.x * TILE
-    Z[at:+TILE] = X[at:+TILE] + Y[at:+TILE]
+    Z[at : at + TILE] = X[at : at + TILE] + Y[at : at + TILE]
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from support.python import PRELUDE, define
 import phobos
 from phobos import CompileError
 from phobos.dtypes import DTYPES
+from phobos.tools.cli import main
 
 BOTH = pytest.mark.parametrize("prelude", [PRELUDE, "import phobos.lang as ph\n"], ids=["postponed", "evaluated"])
 
@@ -62,6 +63,37 @@ def test_the_arguments_bind_a_type_and_an_extent_hides_no_global(dtype, device):
     assert kernel.compile(pins={"T": dtype}).contract["parameters"][0]["dtype"] == dtype
 
 
+SHIFT = """
+@ph.kernel
+def k(
+    X: Annotated[ph.Tensor, "T", "N"], Y: Annotated[ph.Tensor, "T", "N"],
+    *, TILE: int = ph.tuned(32, 64), gain: float = 1, shift: float = -0.1, NEGATE: bool = False, device: int = 0,
+) -> None:
+    at = ph.ctx.block.x * TILE
+    y = X[at : at + TILE] * gain + shift + device
+    Y[at : at + TILE] = -y if NEGATE else y
+"""
+
+
+def test_a_call_sets_constants_by_their_keywords(device):
+    kernel, x = define(SHIFT).k, np.arange(40.0)
+    assert np.array_equal(kernel(x, device=device), x - 0.1)
+    assert np.array_equal(kernel(x, device=device, gain=0.5, shift=2, TILE=8), x / 2 + 2)
+    assert np.array_equal(kernel(x, device=device, gain=0.25, NEGATE=True, pins={"device": 3}, shift=0), -x / 4 - 3)
+    pins = kernel.prepare(x, x.copy(), device=device, tune=False, pins={"gain": 0.5}).pins
+    assert (pins["gain"], pins["shift"]) == (0.5, -0.1)
+    assert np.array_equal(kernel(x, device=device, pins=pins), x / 2 - 0.1)
+    with pytest.raises(phobos.LaunchError, match="`gain` must be pinned to a number"):
+        kernel(x, device=device, gain=None)
+
+
+def test_the_commands_set_types_and_floats(tmp_path, capsys):
+    (path := tmp_path / "k.py").write_text(f"from typing import Annotated\nimport phobos.lang as ph\n{SHIFT}")
+    settings = ["--set", "T=f32", "--set", "gain=2.5"]
+    assert main(["compile", str(path), *settings]) == 0 and "0f40200000" in capsys.readouterr().out
+    assert main(["run", str(path), "T=f32", "gain=2.5", "--device", "sim:sm_80", "--check"]) == 0
+
+
 @BOTH
 def test_a_factory_gives_types_and_defaults(prelude):
     text = """
@@ -91,7 +123,8 @@ def test_a_factory_gives_types_and_defaults(prelude):
         ('X: Annotated[ph.Tensor, ph.f32, "N"] | None', "always pass it"),
         ('X: Annotated[ph.Tile, ph.f32, "4"]', "device memory"),
         ("*, BM: int", "ph.tuned(64, 128)"),
-        ("*, eps: float = 1e-5", "before the `*`"),
+        ("*, eps: float = ph.tuned(0.5, 1.5)", "a tuned one is an integer"),
+        ("*, dtype=ph.f16", "annotation names a type"),
         ("BM: int = ph.tuned(1, 2)", "after `*`"),
     ],
 )

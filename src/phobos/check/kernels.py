@@ -98,7 +98,7 @@ def attempt(cx: Context, definition: tree.KernelDef) -> None:
     """Builds the body. It is thrown away if it finds that a tile declared earlier needs a buffer."""
     span = definition.span
     cx.at(span)
-    for name, number in cx.header.constants.items():
+    for name, number in (*cx.header.constants.items(), *cx.header.floats.items()):
         cx.scope[name] = Binding(literal(cx, number), span, "a constant")
     for name, dtype in cx.header.bound_types.items():
         cx.scope[name] = Binding(dtype, span, "a type")

@@ -57,10 +57,10 @@ class Plan(Launchable):
             self._workspace = driver.Buffer(device.gpu, launches.workspace_bytes)
 
     @property
-    def pins(self) -> dict[str, int]:
+    def pins(self) -> dict[str, Any]:
         """The tuned and `@const` names. Passing them as `pins` gives these constants again."""
         found = self._variants.header(self._variant.job.constants)
-        return {name: found.constants[name] for name in (*found.tuned, *found.consts)}
+        return {name: found.constants[name] for name in (*found.tuned, *found.consts)} | found.floats
 
     @property
     def declined(self) -> frozenset[str]:

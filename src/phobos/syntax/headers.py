@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +15,7 @@ from phobos.syntax import habits, tree
 from phobos.syntax.integers import BINARY, FOLDS
 
 # Integers for tuned names, `@const` names and fixed extents. An element type, or its name, for `@types`.
+# A float constant is given as its text, which tells -0.0 from 0.0 in a key.
 Constants = Mapping[str, int | str | DType]
 
 _CALLS: dict[str, Callable[[int, int], int]] = {
@@ -43,6 +45,7 @@ class Header:
     parameters: tuple[Parameter, ...] = ()
     tuned: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the values to search, in order
     consts: dict[str, int] = field(default_factory=dict)  # the defaults of `@const`
+    floats: dict[str, float] = field(default_factory=dict)  # this variant's float constants
     types: dict[str, tuple[DType, ...]] = field(default_factory=dict)  # the choices of `@types`
     constants: dict[str, int] = field(default_factory=dict)  # this variant's tuned and `@const` names, and extents
     bound_types: dict[str, DType] = field(default_factory=dict)  # this variant's types
@@ -167,6 +170,13 @@ class _Reader:
             raise CompileError(name.span, f"`{name.name}` must be a 64-bit integer, not {value}")
         return int(value)
 
+    def given_float(self, name: tree.Name, default: float) -> float:
+        text = str(self.given.get(name.name, default))
+        with suppress(ValueError):
+            if not math.isnan(number := float(text)):
+                return number
+        raise CompileError(name.span, f"`{name.name}` must be a number, not {text}")
+
     def integer(self, expr: tree.Expr) -> int:
         match expr:
             case tree.Constant(value=int(value)):
@@ -232,7 +242,7 @@ class _Reader:
         return None
 
     def declare(self, name: tree.Name) -> str:
-        if name.name in self.header.constants or name.name in self.header.types:
+        if name.name in {*self.header.constants, *self.header.floats, *self.header.types}:
             raise CompileError(name.span, f"`{name.name}` is declared twice")
         return name.name
 
@@ -247,7 +257,10 @@ class _Reader:
                 raise CompileError(name.span, message, "list fewer values, or fix some names with `@const`")
 
     def const(self, attribute: tree.Attribute) -> None:
-        for name, value in self.pairs(attribute):
+        for argument, (name, value) in zip(attribute.args, self.pairs(attribute), strict=True):
+            if isinstance(argument, tree.FloatDefault) and isinstance(value, tree.Constant):
+                self.header.floats[self.declare(name)] = self.given_float(name, value.value)
+                continue
             self.header.consts[self.declare(name)] = default = self.integer(value)
             self.header.constants[name.name] = self.given_integer(name, default)
 

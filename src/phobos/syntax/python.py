@@ -108,12 +108,15 @@ class _KernelReader(StatementReader):
         if default is MISSING:
             cure = f"write `{name.name}: int = 64` or `{name.name}: int = ph.tuned(64, 128)`, or move it before the `*`"
             raise CompileError(span, f"the constant `{name.name}` needs a default", cure)
+        self.declare([name.name])
+        is_float = parameter.annotation is not None and self.outside(self.unquoted(parameter.annotation)) is float
+        if isinstance(default, numbers.Real) and (is_float or not isinstance(default, numbers.Integral)):
+            return tree.Attribute(span, "const", (tree.FloatDefault(span, name, tree.Constant(span, float(default))),))
         values = default.values if isinstance(default, Tuned) else (default,)
         for value in values:
             if not isinstance(value, numbers.Integral):
-                message = f"a keyword-only parameter is an integer constant, but `{name.name}` is {value!r}"
-                raise CompileError(span, message, "move it before the `*`, without a default, and pass it in each call")
-        self.declare([name.name])
+                cure = "a constant is a number, a tuned one is an integer, and a tensor's annotation names a type"
+                raise CompileError(span, f"the constant `{name.name}` cannot be {value!r}", cure)
         choices = tuple(self.literal(span, int(value)) for value in values)
         if isinstance(default, Tuned):
             return tree.Attribute(span, "autotune", (tree.Listed(span, name, choices=choices),))

@@ -211,6 +211,11 @@ class Listed(Argument):
 
 
 @dataclass(frozen=True)
+class FloatDefault(Argument):
+    """Of `@const`, for Python's `*, eps: float = 1e-5`. Its value is one `Constant`, whatever its sign."""
+
+
+@dataclass(frozen=True)
 class Attribute(Node):
     name: str
     args: tuple[Argument, ...] = ()

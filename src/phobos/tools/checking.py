@@ -59,8 +59,10 @@ def _settings(words: list[str], definitions: list[tree.KernelDef], path: str) ->
         for attribute in definition.attributes:
             if attribute.name in DECLARING:
                 kinds |= {argument.name.name: attribute.name for argument in attribute.args if argument.name}
+                floats = [argument for argument in attribute.args if isinstance(argument, tree.FloatDefault)]
+                kinds |= {argument.name.name: "float" for argument in floats if argument.name}
     given = assignments(split_settings(words), kinds, path)
-    return {name: text if kinds[name] == "types" else integer(name, text) for name, text in given.items()}
+    return {name: text if kinds[name] in ("types", "float") else integer(name, text) for name, text in given.items()}
 
 
 def report_remarks(remarks: Iterable[Remark], options: argparse.Namespace) -> bool:

@@ -29,10 +29,10 @@ class Inputs:
 def make_inputs(kernel: Kernel, words: Sequence[str], seed: int) -> Inputs:
     first = kernel.header
     names = [parameter.name for parameter in first.parameters]
-    constants = [*first.tuned, *first.consts, *first.types]
+    constants = [*first.tuned, *first.consts, *first.floats, *first.types]
     texts = assignments(words, [*names, *first.extents, *constants], f"`{kernel.name}`")
     pins: dict[str, Any] = {
-        name: text if name in first.types else integer(name, text)
+        name: text if name in first.types or name in first.floats else integer(name, text)
         for name, text in texts.items()
         if name in constants and name not in names
     }

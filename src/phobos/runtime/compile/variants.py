@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import numbers
 import operator
 import sys
 import warnings
@@ -134,6 +135,11 @@ class Variants:
         return [argument.name.name for attribute in self._declaring for argument in attribute.args if argument.name]
 
     @functools.cached_property
+    def _float_names(self) -> set[str]:
+        arguments = [argument for attribute in self._declaring for argument in attribute.args]
+        return {found.name.name for found in arguments if isinstance(found, tree.FloatDefault) and found.name}
+
+    @functools.cached_property
     def extent_names(self) -> list[str]:
         return self.signature({}).extents
 
@@ -202,6 +208,10 @@ class Variants:
             if name not in known:
                 cure = tree.suggestion(str(name), known) or f"its constants are: {', '.join(known) or 'none'}"
                 raise LaunchError(f"`{self.name}` has no constant `{name}` to pin\nhelp: {cure}")
+            if name in self._float_names:
+                if not isinstance(value, numbers.Real | str):
+                    raise LaunchError(f"`{name}` must be pinned to a number, not {value!r}")
+                value = value if isinstance(value, str) else repr(float(value))
             try:
                 checked[name] = value if isinstance(value, str) else operator.index(value)
             except TypeError:
@@ -224,6 +234,7 @@ class Variants:
         """Checks the kernel. Its constants are the header's, and those of the extents that it needs as constants."""
         constants: dict[str, int | str] = dict(found.constants)
         constants |= {name: dtype.name for name, dtype in found.bound_types.items()}
+        constants |= {name: repr(number) for name, number in found.floats.items()}
         requested = environment.index_bits()
         while True:
             key = (*constants.items(), requested, wide)
