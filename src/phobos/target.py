@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from phobos.limits import MAX_EXTENT as MAX_EXTENT
+
 KB = 1024
 STATIC_SHARED_BYTES = 48 * KB
 REGISTERS_PER_SM = 65536
 MAX_THREADS = 1024
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
-MAX_EXTENT = 2**46 - 1  # of any tensor's axis. Only a broadcast view could be longer. It keeps positions from wrapping.
 # Under a 32-bit index or a tensor map. A tile may reach past its tensor, and its last position must not wrap either.
 MAX_NARROW_EXTENT = 2**31 - 2**20
 

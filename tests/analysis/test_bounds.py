@@ -12,9 +12,10 @@ from phobos.check import check_kernel
 from phobos.dtypes import I8, I32
 from phobos.ir.editing import find
 from phobos.ir.tile import ops
+from phobos.limits import MAX_EXTENT
 from phobos.options import Options, TensorClass
 from phobos.reference.numbers import function
-from phobos.target import MAX_EXTENT, MAX_NARROW_EXTENT
+from phobos.target import MAX_NARROW_EXTENT
 
 ANY = Interval.of(I32)
 

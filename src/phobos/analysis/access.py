@@ -18,8 +18,8 @@ from phobos.ir.types import memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import root_of
 from phobos.layout.blocked import blocked
 from phobos.layout.registers import COL, ROW, Layout
+from phobos.limits import MAX_EXTENT
 from phobos.options import TensorClass
-from phobos.target import MAX_EXTENT
 
 VECTOR_BYTES = 16
 

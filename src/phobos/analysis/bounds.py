@@ -32,8 +32,9 @@ from phobos.ir.editing import feeds_of
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of
+from phobos.limits import MAX_EXTENT
 from phobos.options import Options
-from phobos.target import GRID_LIMITS, MAX_EXTENT, MAX_NARROW_EXTENT
+from phobos.target import GRID_LIMITS, MAX_NARROW_EXTENT
 
 Atom = str | SSAValue
 T = TypeVar("T")

@@ -18,8 +18,8 @@ from phobos.dtypes import DType
 from phobos.ir.builder import integer
 from phobos.ir.tile import threads
 from phobos.ir.types import Memory, MemoryType, memory_of, value_type
-from phobos.limits import MAX_RANK, MAX_TILE_ELEMENTS
-from phobos.target import MAX_EXTENT, MAX_NARROW_EXTENT
+from phobos.limits import MAX_EXTENT, MAX_RANK, MAX_TILE_ELEMENTS
+from phobos.target import MAX_NARROW_EXTENT
 
 
 @dataclass(frozen=True)

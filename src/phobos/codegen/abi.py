@@ -11,9 +11,9 @@ from phobos.contract import Argument, Formula
 from phobos.diagnostics import CompileError
 from phobos.dtypes import BOOL, DType
 from phobos.ir.types import MemoryType, dtype_of
-from phobos.limits import MAX_PARAMETER_BYTES
+from phobos.limits import MAX_EXTENT, MAX_PARAMETER_BYTES
 from phobos.options import TensorClass
-from phobos.target import MAX_EXTENT, MAX_NARROW_EXTENT
+from phobos.target import MAX_NARROW_EXTENT
 
 
 class Signature:

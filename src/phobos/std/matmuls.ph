@@ -30,7 +30,8 @@ fn mask_cols(t, n, fill) {
 fn causal_mask(t, q0, k0) {
   if _has_whole_rows(t) {
     let top = rowmax(_hide_future(t, q0, k0, -inf))
-    t = _hide_future(t, q0, k0, where(top <= _like(-1.0e30, t) && top > -inf, -inf, -1.0e30))
+    let low = _like(-1.0e30, t)
+    t = _hide_future(t, q0, k0, where(top <= low && top > -inf, -inf, low))
   } else {
     t = _hide_future(t, q0, k0, -1.0e30)
   }
