@@ -22,7 +22,6 @@ from phobos.ir.gpu.verify import verify_module
 from phobos.ir.kernel import Kernel
 from phobos.ir.text import parse_module, tile_text
 from phobos.lower.allocation import allocate, fits_shared_memory
-from phobos.lower.async_copies import expand_async_copies
 from phobos.lower.barriers import place_barriers
 from phobos.lower.chosen import taken_schedule
 from phobos.lower.costs import note_costs
@@ -31,13 +30,13 @@ from phobos.lower.gather_indices import lay_out_gather_indices
 from phobos.lower.layouts import assign_layouts
 from phobos.lower.legalize import legalize
 from phobos.lower.mma import select_mma
-from phobos.lower.overlap import overlap
-from phobos.lower.pipeline import pipeline
-from phobos.lower.prefetch import prefetch
+from phobos.lower.pipeliner.ahead import expand_async_copies, prefetch
+from phobos.lower.pipeliner.behind import overlap
+from phobos.lower.pipeliner.operands import pipeline
+from phobos.lower.pipeliner.streams import stream_epilogue_loads, stream_loads
 from phobos.lower.proofs import record_proofs
 from phobos.lower.quantized import plan_quantized
 from phobos.lower.scratch import plan_scratch
-from phobos.lower.streams import stream_epilogue_loads, stream_loads
 from phobos.lower.sums import defer_sums, free_sums
 from phobos.lower.threads import plan_threads
 from phobos.lower.tile_scheduler import choose_tile_order

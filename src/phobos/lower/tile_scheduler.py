@@ -27,7 +27,7 @@ from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import enclosing, post_order
 from phobos.layout.boxes import boxes_of
-from phobos.lower.pipeline import producer_inputs
+from phobos.lower.pipeliner.obstacles import producer_inputs
 
 BAND_ELEMENTS = 2048  # rows of the result in a band
 BAND_STEP_BYTES = 2 << 20  # what a band of CTAs that share nothing may read in one turn

@@ -25,7 +25,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
-from phobos.dtypes import BOOL, I32
+from phobos.dtypes import I32
 from phobos.ir.builder import Builder, flag, integer, integers
 from phobos.ir.editing import find, replace, users
 from phobos.ir.gpu import marks
@@ -50,8 +50,8 @@ from phobos.ir.types import Shape, dtype_of, shape_of, shared_layout_of, value_t
 from phobos.ir.walking import blocks_of, enclosing
 from phobos.layout.boxes import boxes_of
 from phobos.layout.shared import SharedLayout
-from phobos.lower.async_copies import async_copy, stage_tile
-from phobos.lower.pipeline import producer_inputs
+from phobos.lower.pipeliner.ahead import async_copy, stage_tile
+from phobos.lower.pipeliner.obstacles import producer_inputs
 from phobos.lower.tile_scheduler import for_each_tile, reload_thread_id
 
 
@@ -125,7 +125,7 @@ def _expand_consumer(job: Job) -> None:
         if isinstance(op, ConsumerWaitOp) and pipeline_of(op).spec.async_copies:
             Builder.after(op).make(gpu.ProxyFenceOp)
         elif isinstance(op, PipelinedLoadOp):
-            replace(op, stage_tile(Builder.before(op), op, op.pipeline, op.stage))
+            replace(op, stage_tile(Builder.before(op), op, op.stage))
         elif isinstance(op, StreamedLoadOp):
             builder, stages, tiles = Builder.before(op), list[SSAValue](), list[SSAValue]()
             for shape in op.pieces.data.shapes(shape_of(op.result)):
@@ -240,9 +240,9 @@ class _Producer:
 
     def _copy(self, builder: Builder, load: PipelinedLoadOp) -> None:
         stage = self.mapping[load.stage]
-        tile = stage_tile(builder, load, load.pipeline, stage)
+        tile = stage_tile(builder, load, stage)
         if load.gathered:
-            copy = async_copy(self.job, builder, load, tile, builder.constant(1, BOOL))
+            copy = async_copy(self.job, builder, load, tile)
             copy.operands = self._now(copy.operands)
             builder.make(ProducerCommitOp, [load.pipeline, stage])
         else:

@@ -1,4 +1,4 @@
-"""Has the producer also copy ahead the tiles that end up in registers, such as a bias or a tile to add to."""
+"""Has the producer also bring the tiles that end up in registers, such as a bias or a tile to add to."""
 
 from __future__ import annotations
 
@@ -14,17 +14,7 @@ from phobos.analysis.job import Job
 from phobos.analysis.resources import least_pipeline_bytes, shared_bytes_for_pipelines
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder
-from phobos.ir.editing import (
-    ancestor_in,
-    find,
-    in_loop,
-    is_pure,
-    move_before,
-    positions,
-    replace,
-    terminator,
-    users,
-)
+from phobos.ir.editing import ancestor_in, find, in_loop, is_pure, move_before, positions, replace, terminator, users
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Pieces, PiecesAttr, Stages
 from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelineOp, StreamedLoadOp, pipeline_of
@@ -34,27 +24,27 @@ from phobos.layout.blocked import round_up
 from phobos.layout.boxes import MOST_ELEMENTS, boxes_of
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
-from phobos.lower.pipeline import picked_ids, why_not_boxed
+from phobos.lower.pipeliner.obstacles import Obstacles
 
 MOST_PIECES = 4
 
 
 def stream_loads(job: Job) -> None:
-    """In a loop that has a TMA ring, gives each other load a ring of its own, as long as two stages of all fit."""
-    bounds = Bounds(job.kernel, job.options)
-    blocks = [op.parent for op in find(job.kernel.func, ConsumerWaitOp) if pipeline_of(op).by_tma]
+    """In a loop that has a TMA pipeline, gives each other load one of its own, as long as two stages of all fit."""
     if not job.schedule.stream_loop_loads or job.has_async_producer:
         return
+    obstacles = Obstacles(job)
+    blocks = [op.parent for op in find(job.kernel.func, ConsumerWaitOp) if pipeline_of(op).by_tma]
     for load in find(job.kernel.func, ops.LoadOp):
         if load.parent not in blocks or not in_loop(load) or not isinstance(load.memory, BlockArgument):
             continue
-        if not _can_travel(job, bounds, load := _along_rows(job, bounds, load)):
+        load = _along_rows(job, obstacles.bounds, load)
+        if not obstacles.can_stream(load):
             continue
         buffer = _buffer_for(load)
-        boxes = boxes_of(shape_of(load.result), buffer)
         stages = Stages("tma", round_up(buffer.bytes, buffer.alignment_bytes))
         fits = least_pipeline_bytes(job, [stages]) <= shared_bytes_for_pipelines(job)
-        if boxes and fits:
+        if fits and boxes_of(shape_of(load.result), buffer):
             assert load.parent
             readers = [ancestor_in(load.parent, user) for user in users(load.result)]
             move_before(load, min(readers, key=positions(load.parent).__getitem__))
@@ -63,31 +53,35 @@ def stream_loads(job: Job) -> None:
 
 
 def stream_epilogue_loads(job: Job) -> None:
-    """Lets the loads before and after a loop travel in that loop's ring, so that nothing waits for them.
+    """Sends the loads before and after a loop through that loop's pipeline, so that nothing waits for them.
 
     A tile that is larger than a stage is cut into pieces, which take one stage each. That needs its layout.
     """
-    rings = [ring for ring in job.pipelines if ring.by_tma and ring.spec.in_loop and not ring.spec.async_copies]
-    if not job.schedule.stream_epilogue_loads or not rings:
+    pipelines = [one for one in job.pipelines if one.by_tma and one.spec.in_loop and not one.spec.async_copies]
+    if not job.schedule.stream_epilogue_loads or not pipelines:
         return
-    bounds = Bounds(job.kernel, job.options)
-    held_bytes = sum(ring.spec.stage_bytes for ring in job.pipelines if not ring.spec.in_loop)
-    fitting = (shared_bytes_for_pipelines(job) - held_bytes) // sum(ring.spec.stage_bytes for ring in rings)
-    for acquire in find(job.kernel.func, ConsumerWaitOp):
-        ring, loop = pipeline_of(acquire), acquire.parent_op()
-        if ring not in rings or not isinstance(loop, scf.ForOp):
-            continue
-        most = min(MOST_PIECES, job.kernel.pipeline_depth or fitting)
-        for beside in _beside(loop, "prev_op")[::-1], _beside(loop, "next_op"):
-            used = sum(len(op.stages) for op in beside if isinstance(op, StreamedLoadOp) and pipeline_of(op) is ring)
-            for load in [op for op in beside if isinstance(op, ops.LoadOp)]:
-                pieces = _cut(load, ring) if _can_travel(job, bounds, load) else None
-                count = len(pieces.shapes(shape_of(load.result))) if pieces else 0
-                if pieces and used + count <= most:
-                    used += count
-                    ring.needs_stages(used)
-                    job.remark(load, "pipeline", f"copied ahead by TMA, in {count} of the loop's stages")
-                    _stream(load, ring, pieces, _after_arithmetic(load))
+    obstacles = Obstacles(job)
+    held_bytes = sum(one.spec.stage_bytes for one in job.pipelines if not one.spec.in_loop)
+    fitting = (shared_bytes_for_pipelines(job) - held_bytes) // sum(one.spec.stage_bytes for one in pipelines)
+    most_stages = min(MOST_PIECES, job.kernel.pipeline_depth or fitting)
+    for wait in find(job.kernel.func, ConsumerWaitOp):
+        pipeline, loop = pipeline_of(wait), wait.parent_op()
+        if pipeline in pipelines and isinstance(loop, scf.ForOp):
+            _stream_run(obstacles, _beside(loop, "prev_op")[::-1], pipeline, most_stages)
+            _stream_run(obstacles, _beside(loop, "next_op"), pipeline, most_stages)
+
+
+def _stream_run(obstacles: Obstacles, run: list[Operation], pipeline: PipelineOp, most_stages: int) -> None:
+    """The loads of one run of ops may all hold their stages at once."""
+    used = sum(len(op.stages) for op in run if isinstance(op, StreamedLoadOp) and pipeline_of(op) is pipeline)
+    for load in [op for op in run if isinstance(op, ops.LoadOp)]:
+        pieces = _cut(load, pipeline.spec.stage_bytes) if obstacles.can_stream(load) else None
+        count = len(pieces.shapes(shape_of(load.result))) if pieces else 0
+        if pieces and used + count <= most_stages:
+            used += count
+            pipeline.needs_stages(used)
+            obstacles.job.remark(load, "pipeline", f"copied ahead by TMA, in {count} of the loop's stages")
+            _stream(load, pipeline, pieces, _after_arithmetic(load))
 
 
 def _beside(loop: Operation, direction: str) -> list[Operation]:
@@ -110,16 +104,6 @@ def _along_rows(job: Job, bounds: Bounds, load: ops.LoadOp) -> ops.LoadOp:
     return plain.owner
 
 
-def _can_travel(job: Job, bounds: Bounds, load: ops.LoadOp) -> bool:
-    if not isinstance(load.memory, BlockArgument) or len(shape_of(load.result)) > 2:
-        return False
-    if load.result in picked_ids(job):
-        return False
-    if width_of(job, bounds, load).axis != COL or why_not_boxed(job, bounds, load):
-        return False
-    return job.effects.may_run_ahead(load)
-
-
 def _buffer_for(load: ops.LoadOp) -> SharedLayout:
     (rows, cols), element_bytes = shape_of(load.result), dtype_of(load.result).bytes
     if rows == 1 and cols <= MOST_ELEMENTS:
@@ -127,15 +111,15 @@ def _buffer_for(load: ops.LoadOp) -> SharedLayout:
     return SharedLayout.swizzled((round_up(rows, 8), cols), element_bytes, COL)
 
 
-def _cut(load: ops.LoadOp, ring: PipelineOp) -> Pieces | None:
+def _cut(load: ops.LoadOp, stage_bytes: int) -> Pieces | None:
     shape, layout = shape_of(load.result), layout_of(load.result)
     whole = _buffer_for(load)
     padded = whole.shape
     found = []
     for axis, unit in (COL, whole.panel), (ROW, 8):
         step = math.lcm(unit, layout.thread_period(axis), layout.run(axis))
-        length = min(padded[axis], ring.spec.stage_bytes * padded[axis] // whole.bytes // step * step)
-        if whole.bytes <= ring.spec.stage_bytes:
+        length = min(padded[axis], stage_bytes * padded[axis] // whole.bytes // step * step)
+        if whole.bytes <= stage_bytes:
             length = padded[axis]
         if not length:
             continue

@@ -1,0 +1,214 @@
+"""Chooses who copies each dot's operands into shared memory, and through which pipeline.
+
+    a = load A[k]                               s = consumer_wait
+    shared = local_alloc a        becomes       shared = pipelined_load A[k], s
+    acc = dot(shared, ..)                       acc = dot(shared, ..)
+                                                consumer_release s                under TMA only
+
+The first choice is a producer, with TMA. The second is the kernel's own threads, with `cp.async`. What neither can copy
+is left as it is, for `ahead.prefetch`.
+
+Needs: dots have their MMA atoms.
+Ensures: each pipeline is declared, with the size of a stage. The number of stages is still open.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import BlockArgument, Operation
+
+from phobos.analysis.job import Job, Obstacle
+from phobos.analysis.resources import MOST_CONSUMER_REGISTERS, registers
+from phobos.dtypes import I32
+from phobos.ir.builder import Builder, integer
+from phobos.ir.editing import Loop, ancestor_in, find, in_loop, move_before, operands_if, positions, replace, users
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.attributes import Engine, Stages
+from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp
+from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelinedLoadOp, PipelineOp, pipeline_of
+from phobos.ir.tile import ops
+from phobos.ir.types import dtype_of, memory_of, shared_layout_of, value_type
+from phobos.ir.walking import enclosing
+from phobos.layout.blocked import round_up
+from phobos.lower.mma import atoms_reading
+from phobos.lower.pipeliner.obstacles import Obstacles, picked_ids
+from phobos.target import MAX_THREADS
+from phobos.transforms.cleanup import remove_dead
+
+_NO_LOOP_TO_FEED = Obstacle("a producer would have no loop to feed", "see the loop's loads")
+_INNER_LOOP_HAS_IT = Obstacle("an inner loop has the pipeline", "load it in the inner loop")
+
+
+class _Operand(NamedTuple):
+    load: ops.LoadOp
+    alloc: LocalAllocOp
+
+    @property
+    def is_view(self) -> bool:
+        return not isinstance(self.load.memory, BlockArgument)
+
+    @property
+    def room_bytes(self) -> int:
+        return round_up(shared_layout_of(self.alloc.result).bytes, 1024)
+
+
+def pipeline(job: Job) -> None:
+    if job.kernel.pipeline == "off":
+        job.remark(None, "pipeline", "no loop prefetches: the kernel forbids it", "declined", "remove `@pipeline(off)`")
+        return
+    obstacles, allocs = Obstacles(job), find(job.kernel.func, LocalAllocOp)
+    if job.target.cp_async:
+        _note_converted(job, allocs)
+    operands = [_Operand(load, alloc) for alloc in allocs if isinstance(load := alloc.source.owner, ops.LoadOp)]
+    operands = _unless(job, operands, "asynchronous copy", obstacles.to_async_copy)
+
+    has_producer = job.target.tma and job.target.warp_specialization
+    produced = _unless(job, operands, "TMA", obstacles.to_producer) if has_producer else []
+    if any(in_loop(load) for load, _ in operands) and not any(in_loop(load) for load, _ in produced):
+        produced = _unless(job, produced, "TMA", lambda *_: _NO_LOOP_TO_FEED)
+    if produced:
+        _give_to_producer(job, produced)
+    if job.target.cp_async:
+        _give_to_threads(job, obstacles, [operand for operand in operands if operand not in produced])
+    remove_dead(job)
+
+
+def _note_converted(job: Job, allocs: Sequence[LocalAllocOp]) -> None:
+    for alloc in allocs:
+        for load in [value.owner for value in operands_if(alloc.source, "convert")]:
+            if isinstance(load, ops.LoadOp) and in_loop(load) and memory_of(load.memory).space == "global":
+                message = "no asynchronous copy: it is converted on its way to the dot"
+                job.remark(load, "pipeline", message, "declined", f"store it as {dtype_of(alloc.source)}")
+
+
+def _unless(
+    job: Job, operands: Sequence[_Operand], engine: str, why_not: Callable[[ops.LoadOp, LocalAllocOp], Obstacle | None]
+) -> list[_Operand]:
+    """The operands that meet no obstacle. Each of the others gets a remark."""
+    accepted = []
+    for operand in operands:
+        if obstacle := why_not(*operand):
+            job.remark(operand.load, "pipeline", f"no {engine}: {obstacle}", "declined", obstacle.cure)
+        else:
+            accepted.append(operand)
+    return accepted
+
+
+def _give_to_producer(job: Job, operands: Sequence[_Operand]) -> None:
+    """Tiles that the same ops read first and last share a stage, and so a pair of mbarriers."""
+    groups: dict[tuple[Operation, Operation], list[_Operand]] = {}
+    for operand in operands:
+        groups.setdefault(_first_and_last_readers([operand]), []).append(operand)
+    for group in sorted(groups.values(), key=lambda group: not in_loop(group[0].load)):
+        _read_back(job, group)
+        _, last = _first_and_last_readers(group)
+        is_read_by_threads = any(atoms_reading(alloc.result) != {"wgmma"} for _, alloc in group)
+        wait = _load_through_pipeline(job, "tma", group)
+        release = Builder.after(last).make(ConsumerReleaseOp, [wait.pipeline, wait.stage])
+        marks.READ_BY_THREADS.set(release, is_read_by_threads)
+    job.producer_threads = _producer_threads(job)
+
+
+def _producer_threads(job: Job) -> int:
+    """A whole warpgroup if it copies by `cp.async` or has registers to hand to the others, and else one warp."""
+    kernel = job.kernel
+    has_room = kernel.threads % 128 == 0 and kernel.threads + 128 <= MAX_THREADS
+    is_short = registers(job, producer_threads=128).at_launch < MOST_CONSUMER_REGISTERS and not kernel.max_registers
+    return 128 if job.has_async_producer or (has_room and is_short) else 32
+
+
+def _give_to_threads(job: Job, obstacles: Obstacles, operands: Sequence[_Operand]) -> None:
+    """A loop's tiles share a stage. Groups of copies finish in order, so of nested loops only the inner has any."""
+    groups: dict[scf.ForOp, list[_Operand]] = {}
+    for operand in operands:
+        loop = operand.load.parent_op()
+        if isinstance(loop, scf.ForOp) and not obstacles.to_running_ahead(loop, operand.load):
+            groups.setdefault(loop, []).append(operand)
+    for loop, group in groups.items():
+        if any(other is not loop and loop.is_ancestor(other) for other in groups):
+            _unless(job, group, "cp.async", lambda *_: _INNER_LOOP_HAS_IT)
+        else:
+            _read_back(job, group)
+            _load_through_pipeline(job, "cp.async", group)
+
+
+def _first_and_last_readers(group: Sequence[_Operand]) -> tuple[Operation, Operation]:
+    """Of the shared tiles, in their own block. A transpose only renames a tile."""
+    block = group[0].alloc.parent
+    assert block
+    readers = [
+        ancestor_in(block, reader)
+        for _, alloc in group
+        for user in users(alloc.result)
+        for reader in (users(user.result) if isinstance(user, ops.TransposeOp) else [user])
+    ]
+    readers.sort(key=positions(block).__getitem__)
+    return readers[0], readers[-1]
+
+
+def _read_back(job: Job, group: Sequence[_Operand]) -> None:
+    """Where an operand is also needed in registers, has it read from the stage, and not loaded again."""
+    for load, alloc in group:
+        assert load.parent
+        others = [ancestor_in(load.parent, user) for user in users(load.result) if not isinstance(user, LocalAllocOp)]
+        if others and in_loop(load) and load.result not in picked_ids(job):
+            builder = Builder.before(min(others, key=positions(load.parent).__getitem__))
+            builder.location = load.location
+            copy = builder.make(LocalLoadOp, [alloc.result], [load.result.type]).result
+            load.result.replace_uses_with_if(copy, lambda use: not isinstance(use.operation, LocalAllocOp))
+
+
+def _load_through_pipeline(job: Job, engine: Engine, group: Sequence[_Operand]) -> ConsumerWaitOp:
+    chosen, (first_reader, _) = _pipeline_for(job, engine, group), _first_and_last_readers(group)
+    assert first_reader.parent
+    order, offset_bytes = positions(first_reader.parent), 0
+    wait = Builder.before(first_reader).make(ConsumerWaitOp, [chosen.result], [value_type(I32)])
+    for operand in group:
+        (load, alloc), (reader, _) = operand, _first_and_last_readers([operand])
+        builder = Builder.before(reader)
+        builder.location = load.location
+        attributes = {"axes": load.axes_attr, "offset_bytes": integer(offset_bytes)}
+        new = builder.make(
+            PipelinedLoadOp, [*load.operands, chosen.result, wait.stage], alloc.result_types, **attributes
+        )
+        offset_bytes += operand.room_bytes
+        how: str = "TMA" if engine == "tma" else engine
+        if engine == "tma" and operand.is_view:
+            how = "the producer's cp.async"
+            new.gathered = UnitAttr()
+            chosen.update(async_copies=chosen.spec.async_copies + 1)
+        for user in users(alloc.result):
+            if isinstance(user, ops.TransposeOp) and order.get(user, len(order)) < order[reader]:
+                move_before(user, reader)
+        replace(alloc, new.result)
+        job.remark(load, "pipeline", f"copied ahead by {how} into {shared_layout_of(new.result)}")
+    return wait
+
+
+def _pipeline_for(job: Job, engine: Engine, group: Sequence[_Operand]) -> PipelineOp:
+    """Loops that never run together use the same TMA pipelines, which can then be deeper. So does a dot beside them."""
+    load, free = group[0].load, list[PipelineOp]()
+    stage_bytes = sum(operand.room_bytes for operand in group)
+    if engine == "tma" and not any(operand.is_view for operand in group):
+        free = [other for other in job.pipelines if other.spec.in_loop and not other.spec.async_copies]
+    if free and in_loop(load):
+        own = _innermost_loop(load)
+        waits = [op for op in find(job.kernel.func, ConsumerWaitOp) if in_loop(op)]
+        busy = {pipeline_of(op) for op in waits if own.is_ancestor(op) or _innermost_loop(op).is_ancestor(own)}
+        free = [other for other in free if other not in busy]
+    elif free:
+        first, last = _first_and_last_readers(group)
+        free = [other for other in free if other.spec.stage_bytes >= stage_bytes and first is last and not last.regions]
+    if not free:
+        return job.add_pipeline(Stages(engine, stage_bytes, in_loop=in_loop(load)))
+    nearest = min(free, key=lambda other: abs(other.spec.stage_bytes - stage_bytes))
+    nearest.update(stage_bytes=max(nearest.spec.stage_bytes, stage_bytes))
+    return nearest
+
+
+def _innermost_loop(op: Operation) -> Operation:
+    return next(outer for outer in enclosing(op) if isinstance(outer, Loop))

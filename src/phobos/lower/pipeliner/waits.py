@@ -1,0 +1,101 @@
+"""Places the waits for `wgmma`. MMAs finish in order, so a wait says only how many of the latest may still run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+
+from phobos.ir.builder import Builder, integer
+from phobos.ir.editing import Loop, is_pure
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import MmaWaitOp, PingPongOp
+from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, pipeline_of
+from phobos.ir.tile import ops
+from phobos.ir.walking import access_of
+
+
+def needs_no_barrier(op: Operation) -> bool:
+    if isinstance(op, ConsumerWaitOp):
+        return pipeline_of(op).by_tma
+    access = access_of(op)
+    if access:
+        return not access.writes and isinstance(access.root, BlockArgument)
+    is_plain = is_pure(op) or bool(op.regions) or isinstance(op, ConsumerReleaseOp | scf.YieldOp | scf.ConditionOp)
+    return is_plain and not marks.BUFFER.get(op) and "barrier" not in op.attributes
+
+
+def pipelined_load_of(operand: SSAValue) -> PipelinedLoadOp | None:
+    """The load, if a dot reads this operand from a pipeline's stage."""
+    source = operand.owner.source if isinstance(operand.owner, ops.TransposeOp) else operand
+    return source.owner if isinstance(source.owner, PipelinedLoadOp) else None
+
+
+def wait_for_mmas(builder: Builder, futures: Sequence[SSAValue], pending: int = 0) -> MmaWaitOp:
+    """The wait's results take over all uses of the futures."""
+    wait = builder.make(MmaWaitOp, futures, [future.type for future in futures], pending=integer(pending))
+    for future, finished in zip(futures, wait.results, strict=True):
+        future.replace_uses_with_if(finished, lambda use: use.operation is not wait)
+    return wait
+
+
+def count_pending(part: Sequence[Operation]) -> None:
+    """Lets each wait in one part of an expanded loop leave running the MMAs that start after those it is for."""
+    running: list[SSAValue] = []
+    for op in part:
+        if isinstance(op, ops.DotOp):
+            running.append(op.result)
+        elif isinstance(op, MmaWaitOp):
+            finished = max((running.index(future) + 1 for future in op.futures), default=0)
+            del running[:finished]
+            op.pending = integer(len(running))
+
+
+def postpone_waits(block: Block) -> None:
+    """Waits for each MMA as late as the block allows. The release of a stage that it reads moves down with the wait."""
+    running: list[ops.DotOp] = []
+    releases: list[ConsumerReleaseOp] = []
+
+    def is_read(release: ConsumerReleaseOp) -> bool:
+        loads = [pipelined_load_of(operand) for dot in running for operand in (dot.a, dot.b)]
+        return any(load and load.stage is release.stage for load in loads)
+
+    for op in list(block.ops):
+        if isinstance(op, ConsumerReleaseOp) and is_read(op):
+            releases.append(op)
+            op.detach()
+            continue
+        if running and (count := _count_awaited(op, running, releases)):
+            finished, builder = running[:count], Builder.before(op)
+            del running[:count]
+            if finished == [op.prev_op] and not running:
+                marks.IN_FLIGHT.set(finished[0], False)
+            else:
+                wait_for_mmas(builder, [dot.result for dot in finished], len(running))
+            for release in [release for release in releases if not is_read(release)]:
+                releases.remove(builder.insert(release))
+        if isinstance(op, ops.DotOp) and _may_pass(op):
+            marks.IN_FLIGHT.set(op)
+            running.append(op)
+
+
+def _count_awaited(op: Operation, running: Sequence[ops.DotOp], releases: Sequence[ConsumerReleaseOp]) -> int:
+    """How many of the running MMAs must finish before the op."""
+    # A stage that is still held could be the very one that the op waits for.
+    held = {pipeline_of(release) for release in releases}
+    awaited = {pipeline_of(inner) for inner in op.walk() if isinstance(inner, ConsumerWaitOp | StreamedLoadOp)}
+    if held & awaited or not _may_pass(op):
+        return len(running)
+    used = {operand.owner for inner in op.walk() for operand in inner.operands}
+    return max((count for count, dot in enumerate(running, 1) if dot in used), default=0)
+
+
+def _may_pass(op: Operation) -> bool:
+    """Whether MMAs can stay in flight across the op, if it does not use their results."""
+    if isinstance(op, PingPongOp):
+        return not op.waits
+    if isinstance(op, ops.DotOp):
+        return marks.TILING.of(op).atom == "wgmma" and not marks.IN_FLIGHT.of(op)
+    is_short = not any(isinstance(inner, ops.DotOp | Loop) for inner in op.walk())
+    return is_short and op.next_op is not None and all(map(needs_no_barrier, op.walk()))
