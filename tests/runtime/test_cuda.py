@@ -99,6 +99,48 @@ def test_a_layout_seen_before_takes_the_fast_path(gpu, data, monkeypatch):
         kernel(*arguments, "3")
 
 
+def test_a_new_size_of_a_known_specialization_follows_the_earlier_call(gpu, data, monkeypatch):
+    kernel = fresh().product
+
+    def check(rows, columns):
+        a, b = data.whole((rows, 64)), data.whole((64, columns))
+        c = kernel[phobos.cdiv(rows, 64), 2](*on_gpu(a, b))
+        assert np.array_equal(c.numpy(), a @ b)
+
+    check(200, 72), check(100, 72)
+    monkeypatch.setattr(path, "match", None)
+    check(130, 80), check(70, 128), check(130, 80)
+
+
+def test_a_new_size_gets_every_check_that_the_earlier_call_got(gpu, compiles, cache_dir):
+    kernels, (x, y, z) = fresh(), on_gpu(*np.ones((3, 64), np.float32))
+    kernels.saxpy(x, y, z, 1.0)
+    a, b, c = (DeviceArray.from_numpy(np.ones(60, np.float32)) for _ in range(3))
+    refused = {
+        "`N` is 60 in axis 0 of `x`, but 64": (a, y, c, 1.0),
+        "must have the shape": (DeviceArray((60, 1)), b, c, 1.0),
+        "different devices": (a, DeviceArray(60, device=1), c, 1.0),
+        "`alpha` must be a number": (a, b, c, "1"),
+        "`y` must be a tensor": (a, 1.0, c, 1.0),
+    }
+    for message, arguments in refused.items():
+        with pytest.raises(LaunchError, match=message):
+            kernels.saxpy(*arguments)
+    kernels.saxpy(a, b, c, 2.0), kernels.saxpy(a, b, a, 2.0), kernels.saxpy(*on_gpu(*np.ones((3, 61), "f4")), 1.0)
+    assert (c.numpy() == 3).all() and (a.numpy() == 3).all() and len(compiles) == 3
+    kernels.saxpy[1](x, y, z, 1.0)
+    for grid in ((1.5,), -1, (1, 1, 1, 1)):
+        with pytest.raises(LaunchError, match="the grid"):
+            kernels.saxpy[grid](a, b, c, 1.0)
+
+
+def test_no_cache_keeps_an_argument_alive(gpu):
+    kernel, before = fresh().saxpy, gpu.free_bytes
+    for size in (64, 60, 60):
+        kernel(DeviceArray(size), DeviceArray(size), 1.0)
+        assert gpu.free_bytes == before
+
+
 def test_the_fast_path_notices_grids_pins_and_shapes(gpu):
     gpu.simulate = False
     kernel, x, pins, listed = fresh().bump, DeviceArray(256), {"TILE": 64}, [5]

@@ -9,6 +9,7 @@ import phobos
 from phobos import DeviceArray
 from phobos.runtime import driver
 from phobos.runtime.launch.cache import LaunchCache
+from phobos.runtime.launch.guards import MISS
 
 SIGNALS = """
 kernel wait(Flag: tensor<i32>[1]) { while load_acquire(Flag, 0) == 0 { } }
@@ -22,6 +23,7 @@ def copy(request, gpu, monkeypatch):
     gpu.simulate = False
     kernel = phobos.parse(COPY).copy
     if request.param == "general path":
+        monkeypatch.setattr(LaunchCache, "search", lambda *args: MISS)
         monkeypatch.setattr(LaunchCache, "add", lambda *args: None)
     elif request.param == "plan":
         kernel = kernel.prepare(*arrays(2))

@@ -101,6 +101,9 @@ def test_a_known_layout_is_still_seen_by_a_tracer(stream, watched):
         return x
 
     assert all("phobos.bump" in make_fx(function, pre_dispatch=early)(x).code for early in (False, True))
+    any_size = phobos.parse(f"kernel grow(X: tensor<f32>[N]) {{ X[0 :+ 8] += {int(watched)}.5 }}").grow
+    any_size(torch.zeros(16))
+    assert "phobos.grow" in make_fx(lambda x: any_size(x))(torch.zeros(12)).code
     assert "phobos::bump" in str(torch.jit.trace(function, x, check_trace=False).graph)
 
 
@@ -114,7 +117,7 @@ def test_a_known_layout_gets_fresh_outputs_unless_they_need_a_gradient(gpu, stre
     assert second.shape == (8, 32) and second.data_ptr() != first.data_ptr() and not second.requires_grad
     assert second.data_ptr().to_bytes(8, "little") in gpu.launches[1].arguments
     monkeypatch.setattr("phobos.runtime.launch.operators.call_as_operator", lambda *args: "recorded")
-    assert kernel(x) == "recorded"
+    assert kernel(x) == kernel(x[:7]) == "recorded"
 
 
 @pytest.mark.parametrize("stream", ["present"], indirect=True)

@@ -116,8 +116,8 @@ def _split_blocks(kernel: Kernel, bounds: Bounds, atoms: list[Atom], counters: d
             for block in (f"ctx.block.{axis}" for axis in "xyz"):
                 if bounds.form(op.args[0]) == Affine.of(block):
                     parts[op.fn.data, block] = atom, _formula(kernel, bounds, bounds.form(op.args[1]))
-    for block in list(counters):
-        if ("div", block) in parts and ("rem", block) in parts:
+    for block in (f"ctx.block.{axis}" for axis in "xyz"):
+        if block in counters and ("div", block) in parts and ("rem", block) in parts:
             (quotient, divisor), (remainder, modulus) = parts["div", block], parts["rem", block]
             if divisor is not None and divisor == modulus:
                 whole_rows: Formula = ["div", counters.pop(block).count, ["max", divisor, 1]]

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import statistics
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from phobos.runtime import driver
 from phobos.runtime.devices.launcher import CudaLauncher
-from phobos.runtime.devices.marshal import Input, Launches, Step
+from phobos.runtime.devices.marshal import one_launch
 from phobos.runtime.timer import Timer, Work
 
 SLOTS = 1024  # more than any GPU has SMs
@@ -51,9 +50,8 @@ class Stopwatch:
         self.gpu, self.stream = gpu, driver.Stream(gpu)
         self.timer = Timer(gpu, self.stream.handle)
         self._stamps = driver.Buffer(gpu, 2 * SLOTS * 16)
-        entry: Any = {"entry": "stamp", "threads": 1, "dynamic_shared_bytes": 0, "cluster": 1}
         grid = 4 * gpu.sm_count, 1, 1  # so that all or nearly all SMs get a CTA
-        self._stamper = CudaLauncher(gpu, STAMP, Launches([Step(entry, grid, [Input(0)])], ["Q"]))
+        self._stamper = CudaLauncher(gpu, STAMP, one_launch("stamp", grid))
 
     def _stamp(self, which: int) -> None:
         self._stamper.run([self._stamps.address + which * SLOTS * 16], self.stream.handle)

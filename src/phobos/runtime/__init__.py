@@ -24,7 +24,7 @@ The variant's contract has formulas for the grid and for each `.param`. The *bou
 So later calls cost as little as they differ:
 
     another x of 1000      a guard recognizes the layout, and its bound launch runs      microseconds
-    an x of 996            the same variant, in a new bound launch                       a tenth of a millisecond
+    an x of 996            the same variant in a new bound launch, by that precedent     a tenth of a millisecond
     an x of 997, or 2000   another variant, or another search                            up to seconds, once
 
 `import phobos` imports none of this, and a launch from the disk cache imports none of the compiler.

@@ -17,11 +17,11 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from phobos.runtime import driver
 from phobos.runtime.devices.launcher import CudaLauncher
-from phobos.runtime.devices.marshal import Input, Launches, Step
+from phobos.runtime.devices.marshal import one_launch
 
 ROUNDS = 11
 WARM_UP_SECONDS = 0.03  # an idle GPU's clock is low
@@ -86,8 +86,7 @@ class Timer:
 
     @functools.cached_property
     def _pause(self) -> CudaLauncher:
-        entry: Any = {"entry": "phobos_pause", "threads": 1, "dynamic_shared_bytes": 0, "cluster": 1}
-        return CudaLauncher(self.gpu, _PAUSE, Launches([Step(entry, (1, 1, 1), [Input(0)])], ["Q"]))
+        return CudaLauncher(self.gpu, _PAUSE, one_launch("phobos_pause", (1, 1, 1)))
 
     def seconds(self, lead_in: Work, work: Work, lead_out: Work = lambda: None) -> float:
         """How long the GPU takes over `work`. The other two run just before it and just after."""

@@ -86,14 +86,12 @@ class Binder:
 
     def read_tensors(self, arguments: Mapping[str, Any]) -> None:
         """Those of the arguments that have not been read yet."""
-        unread = [
-            parameter
-            for parameter in self.header.parameters
-            if parameter.shape is not None and parameter.name in arguments and parameter.name not in self.tensors
-        ]
+        unread = []
+        for position, parameter in enumerate(self.header.parameters):
+            if parameter.shape is not None and parameter.name in arguments and parameter.name not in self.tensors:
+                unread.append((interop.library_of(arguments[parameter.name].__class__).priority, position, parameter))
         # The first array that has a current stream names the launch's. Arrays that must be told it come last.
-        unread.sort(key=lambda parameter: interop.stream_priority(arguments[parameter.name]))
-        for parameter in unread:
+        for _, _, parameter in sorted(unread):
             name, type_name, declared = parameter.name, parameter.type_name, parameter.shape or ()
             if type_name is None:
                 dtypes: Sequence[DType] = (parameter.dtype,)

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,9 +21,36 @@ _BY_NAME = {dtype.numpy.name: dtype for dtype in DTYPES.values()}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 
 
+class Library(NamedTuple):
+    """What follows from an array's type alone."""
+
+    name: str | None  # "torch", "numpy", "ours", "cupy" or "jax"
+    is_plain: bool  # it is no subclass, which might mean something else by the same attributes
+    needs_stream: bool  # `describe` asks the library to order its work before the launch's stream
+    priority: int  # the launch goes on the current stream of the first array for which this is least
+
+
+@functools.lru_cache(maxsize=64)
+def library_of(kind: Any) -> Library:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and issubclass(kind, torch.Tensor):
+        return Library("torch", kind is torch.Tensor or kind is torch.nn.Parameter, False, 0)
+    for name, base in ("numpy", np.ndarray), ("ours", DeviceArray), ("cupy", cupy and cupy.ndarray):
+        if base and issubclass(kind, base):
+            return Library(name, kind is base, False, 1)
+    if kind.__module__.startswith(("jax.", "jaxlib")):
+        return Library("jax", False, True, 2)
+    if hasattr(kind, "__cuda_array_interface__"):
+        return Library(None, False, False, 1)
+    return Library(None, False, True, 2)
+
+
 def is_torch(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return library_of(value.__class__).name == "torch"
+
+
+def is_jax(value: Any) -> bool:
+    return library_of(value.__class__).name == "jax"
 
 
 @functools.cache
@@ -35,14 +62,15 @@ def _torch_element(dtype: Any) -> DType | str:
 
 def is_traced(args: Sequence[Any]) -> bool:
     """Whether a tracer of PyTorch is recording a call with these arguments, or they are fake."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    tensors = [value for value in args if isinstance(value, torch.Tensor)]
-    for tensor in tensors:
-        if type(tensor) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(tensor):
-            return True
-    return bool(tensors) and pytorch.is_tracing()
+    has_tensors = False
+    for kind in set(map(type, args)):
+        library = library_of(kind)
+        if library.name == "torch":
+            has_tensors = True
+            is_fake = sys.modules["torch"]._subclasses.fake_tensor.is_fake
+            if not library.is_plain and any(is_fake(value) for value in args if type(value) is kind):
+                return True
+    return has_tensors and pytorch.is_tracing()
 
 
 def needs_gradient(args: Sequence[Any]) -> bool:
@@ -87,36 +115,19 @@ def stream_handle(stream: Any) -> int:
     raise LaunchError(f"`stream` must be a CUDA stream or its handle, but is {stream!r}")
 
 
-def needs_stream(value: Any) -> bool:
-    """Whether `describe` asks the array's library to order its work before the launch's stream."""
-    return not (isinstance(value, np.ndarray | DeviceArray) or is_torch(value)) and (
-        is_jax(value) or not hasattr(type(value), "__cuda_array_interface__")
-    )
-
-
-def stream_priority(value: Any) -> int:
-    """The launch goes on the current stream of the array for which this is least."""
-    if is_torch(value):
-        return 0
-    return 2 if needs_stream(value) else 1
-
-
-def is_jax(value: Any) -> bool:
-    return type(value).__module__.startswith(("jax.", "jaxlib"))
-
-
 def describe(name: str, value: Any, dtypes: Sequence[DType], stream: int = 0) -> Tensor:
     """`value` as the tensor parameter `name`, which holds one of `dtypes`."""
-    reader = _Reader(name, dtypes)
+    library = library_of(value.__class__).name
     try:
-        if is_torch(value):
-            return reader.torch(value)
-        if isinstance(value, np.ndarray):
+        if library == "torch":
+            return _describe_torch(name, value, dtypes)
+        reader = _Reader(name, dtypes)
+        if library == "numpy":
             return reader.numpy(value)
-        if isinstance(value, DeviceArray):
+        if library == "ours":
             reader.check_type(_BY_NUMPY[value.dtype])
             return reader.tensor(value.address, value.shape, None, value.ordinal, True, None, value)
-        if not is_jax(value) and (interface := getattr(value, "__cuda_array_interface__", None)):
+        if library != "jax" and (interface := getattr(value, "__cuda_array_interface__", None)):
             return reader.cuda_array(value, interface)
         if hasattr(value, "__dlpack__"):
             return reader.dlpack(value, stream)
@@ -128,6 +139,43 @@ def describe(name: str, value: Any, dtypes: Sequence[DType], stream: int = 0) ->
     )
 
 
+def _describe_torch(name: str, tensor: Any, dtypes: Sequence[DType]) -> Tensor:
+    """Every new shape comes through here, so it makes few calls."""
+    dtype = _torch_element(tensor.dtype)
+    if not isinstance(dtype, DType) or dtype not in dtypes:
+        raise _Reader(name, dtypes).wrong_type(dtype)
+    ordinal = tensor.get_device() if tensor.is_cuda else None
+    if ordinal is None and not tensor.is_cpu:
+        raise LaunchError(f"`{name}` is on the device `{tensor.device}`, but must be on a GPU or the host")
+    if tensor.is_neg():
+        raise LaunchError(f"`{name}` is a negated view\nhelp: pass `{name}.resolve_neg()`")
+    if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise LaunchError(
+            f"`{name}` belongs to a `torch.func` transform, such as `vmap` or `grad`, and has no memory\n"
+            "help: launch the kernel from a `torch.autograd.Function` that has a rule for the transform"
+        )
+    address, shape, strides = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
+    stream = None if ordinal is None else pytorch.stream_reader()(ordinal)
+    if 0 in shape:
+        return Tensor(0, shape, significant_strides(shape, strides), dtype, ordinal, True, stream, tensor)
+    if not address:
+        raise LaunchError(f"`{name}` has no memory: its storage was freed, or it only wraps other tensors")
+    if address % dtype.bytes:
+        raise _misaligned(name, dtype)
+    if 1 in shape:
+        strides = significant_strides(shape, strides)
+    found = Tensor(address, shape, strides, dtype, ordinal, True, stream, tensor)
+    # `resize_` can shrink a storage and leave its tensors as they are.
+    needed = tensor.storage_offset() * dtype.bytes + found.bounds[1] - address
+    if (held := tensor.untyped_storage().nbytes()) < needed:
+        raise LaunchError(f"`{name}` reaches {needed} bytes into its storage, which has only {held}")
+    return found
+
+
+def _misaligned(name: str, dtype: DType) -> LaunchError:
+    return LaunchError(f"`{name}` does not start at a multiple of its element's {dtype.bytes} bytes")
+
+
 class _Reader:
     def __init__(self, name: str, dtypes: Sequence[DType]) -> None:
         self.name, self.dtypes = name, dtypes
@@ -137,19 +185,20 @@ class _Reader:
         return " or ".join(map(str, self.dtypes))
 
     def check_type(self, found: object) -> None:
-        if isinstance(found, np.dtype) and not found.isnative:
-            raise LaunchError(
-                f"`{self.name}` must hold {self.wanted}, but holds {found}, which is big-endian\n"
-                f"help: convert it with `.astype('{found.name}')`"
-            )
         if not isinstance(found, DType) or found not in self.dtypes:
-            raise LaunchError(f"`{self.name}` must hold {self.wanted}, but holds {found}")
+            raise self.wrong_type(found)
         self.dtype = found
+
+    def wrong_type(self, found: object) -> LaunchError:
+        message = f"`{self.name}` must hold {self.wanted}, but holds {found}"
+        if isinstance(found, np.dtype) and not found.isnative:
+            message += f", which is big-endian\nhelp: convert it with `.astype('{found.name}')`"
+        return LaunchError(message)
 
     def tensor(self, address: int, shape: Sequence[int], strides: Sequence[int] | None, *rest: Any) -> Tensor:
         shape = tuple(shape)
         if address % self.dtype.bytes and 0 not in shape:
-            raise LaunchError(f"`{self.name}` does not start at a multiple of its element's {self.dtype.bytes} bytes")
+            raise _misaligned(self.name, self.dtype)
         strides = significant_strides(shape, dense_strides(shape) if strides is None else strides)
         return Tensor(0 if 0 in shape else address, shape, strides, self.dtype, *rest)
 
@@ -165,30 +214,6 @@ class _Reader:
         address, read_only = array.__array_interface__["data"]
         strides = self.in_elements(array.shape, array.strides)
         return self.tensor(address, array.shape, strides, None, not read_only, None, array)
-
-    def torch(self, tensor: Any) -> Tensor:
-        self.check_type(_torch_element(tensor.dtype))
-        ordinal = tensor.get_device() if tensor.is_cuda else None
-        if ordinal is None and not tensor.is_cpu:
-            raise LaunchError(f"`{self.name}` is on the device `{tensor.device}`, but must be on a GPU or the host")
-        if tensor.is_neg():
-            raise LaunchError(f"`{self.name}` is a negated view\nhelp: pass `{self.name}.resolve_neg()`")
-        if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor):
-            raise LaunchError(
-                f"`{self.name}` belongs to a `torch.func` transform, such as `vmap` or `grad`, and has no memory\n"
-                "help: launch the kernel from a `torch.autograd.Function` that has a rule for the transform"
-            )
-        address = tensor.data_ptr()
-        if not address and tensor.numel():
-            raise LaunchError(f"`{self.name}` has no memory: its storage was freed, or it only wraps other tensors")
-        stream = None if ordinal is None else pytorch.stream_reader()(ordinal)
-        found = self.tensor(address, tensor.shape, tensor.stride(), ordinal, True, stream, tensor)
-        # `resize_` can shrink a storage and leave its tensors as they are.
-        needed = tensor.storage_offset() * self.dtype.bytes + found.bounds[1] - address
-        held = tensor.untyped_storage().nbytes()
-        if held < needed and not found.empty:
-            raise LaunchError(f"`{self.name}` reaches {needed} bytes into its storage, which has only {held}")
-        return found
 
     def cuda_array(self, value: Any, interface: dict[str, Any]) -> Tensor:
         kind = getattr(value, "dtype", None)  # the interface has no name for bf16

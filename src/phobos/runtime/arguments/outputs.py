@@ -51,7 +51,7 @@ def allocator(name: str, output: Output, first: Any, ordinal: int | None) -> All
     shape, dtype = output
     if interop.is_torch(first):
         return _torch_allocator(shape, torch_dtype(dtype), first.device)
-    if (cupy := sys.modules.get("cupy")) and isinstance(first, cupy.ndarray):
+    if interop.library_of(first.__class__).name == "cupy":
         return _cupy_allocator(shape, dtype.numpy, ordinal)
     if interop.is_jax(first) and sys.modules["jax"].dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
         raise LaunchError(

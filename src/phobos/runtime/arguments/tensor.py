@@ -78,8 +78,6 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 def significant_strides(shape: Sequence[int], strides: Iterable[int]) -> tuple[int, ...]:
     if 0 in shape:
         return (0,) * len(shape)
-    if 1 not in shape:
-        return tuple(strides)
     return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
 
 

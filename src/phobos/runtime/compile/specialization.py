@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection
 from itertools import combinations
 from typing import Any
 
-from phobos.dtypes import DTYPES
 from phobos.options import Options, TensorClass
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.scalars import fits_narrow_index
@@ -55,8 +53,9 @@ def overlaps_of(call: Call, written: Collection[str]) -> frozenset[tuple[str, st
     """The pairs that share bytes while one is written. A name beside itself has two positions at one address."""
     tensors = call.tensors
     found = [(name, name) for name in written if overlaps_itself(tensors[name])]
-    for a, b in combinations(tensors, 2):
-        if (a in written or b in written) and share_bytes(tensors[a], tensors[b]):
+    for (a, first), (b, second) in combinations(tensors.items(), 2):
+        may_meet = first.bounds[0] < second.bounds[1] and second.bounds[0] < first.bounds[1]
+        if may_meet and (a in written or b in written) and share_bytes(first, second):
             found.append((a, b))
     return frozenset(found)
 
@@ -85,15 +84,16 @@ def needs_wide_index(call: Call) -> str | None:
 
 def key_of(call: Call) -> tuple[Any, ...]:
     """Equal for calls of one specialization whose sizes are in the same buckets, but for their overlaps."""
-    tensors = [_facts(t.shape, t.strides, t.dtype.name, t.address % VECTOR_BYTES) for t in call.tensors.values()]
-    return *tensors, all(map(fits_narrow_index, call.scalars.values()))
-
-
-@functools.lru_cache(maxsize=256)
-def _facts(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, address: int) -> tuple[Any, ...]:
-    tensor = Tensor(address, shape, strides, DTYPES[dtype], None)
-    buckets = [bucket(size) if size else 0 for size in shape]
-    return dtype, _classify(tensor, True), *buckets, _span(tensor) > MAX_NARROW_EXTENT
+    key: list[Any] = [all(map(fits_narrow_index, call.scalars.values()))]
+    seen: tuple[Any, ...] = ()
+    for tensor in call.tensors.values():
+        layout = tensor.shape, tensor.strides, tensor.dtype, tensor.address % VECTOR_BYTES
+        if layout != seen:  # neighbours often have the same
+            seen = layout
+            is_wide = _span(tensor) > MAX_NARROW_EXTENT
+            facts = tensor.empty, is_wide, _classify(tensor, True), *map(bucket, tensor.shape)
+        key.append(facts)
+    return tuple(key)
 
 
 def bucket(extent: int) -> int:

@@ -46,7 +46,7 @@ class Cuda:
         """For tensors that are on the GPU."""
         compiled = variant.compiled
         assert compiled
-        launches = marshal.launches(compiled.contract, call, grid, lambda e: load(self.gpu, compiled.ptx, e).resident)
+        launches = marshal.launches(compiled, call, grid, lambda e: load(self.gpu, compiled.ptx, e).resident)
         return CudaLauncher(self.gpu, compiled.ptx, launches)
 
 

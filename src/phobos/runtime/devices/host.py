@@ -71,10 +71,10 @@ class Sim(_Host):
 
         compiled, written = variant.compiled, variant.summary.written
         assert compiled
-        launches = marshal.launches(compiled.contract, call, grid, lambda _: SIM_RESIDENT)
+        launches = marshal.launches(compiled, call, grid, lambda _: SIM_RESIDENT)
         workspace_names = [declared["name"] for declared in compiled.contract["scratch"]]
 
-        def argument(slot: marshal.Slot, inputs: list[Any]) -> bytes | sim.TensorMap:
+        def argument(slot: marshal.Slot | int, inputs: list[Any]) -> bytes | sim.TensorMap:
             if isinstance(slot, marshal.Input):
                 return struct.pack("<" + launches.formats[slot.position], inputs[slot.position])
             if isinstance(slot, marshal.Map):
@@ -107,7 +107,7 @@ class Sim(_Host):
                     threads=step.contract["threads"],
                     dynamic_shared_bytes=step.contract["dynamic_shared_bytes"],
                     cluster=step.contract["cluster"],
-                    arguments=[argument(slot, inputs) for slot in step.slots],
+                    arguments=[argument(step.slots.get(at, word), inputs) for at, word in enumerate(step.words)],
                     memory=memory,
                     step_limit=environment.sim_step_limit() or sim.DEFAULT_STEP_LIMIT,
                 )

@@ -46,32 +46,29 @@ class _Parameters:
         self.steps: list[tuple[driver.LaunchConfig, Callable[[], int]]] = []
         for step in launches.steps:
             function = load(gpu, ptx, step.contract)
-            config = driver.LaunchConfig(step.grid, (function.threads, 1, 1), function.shared_bytes)
+            config = driver.launch_config(step.grid, function.threads, function.shared_bytes)
             if step.contract.get("co_resident"):
                 config.attributes, config.attribute_count = ctypes.addressof(driver.COOPERATIVE), 1
-            pointers = ctypes.c_void_p.from_param(self._point_at(step.slots, gpu)) if step.slots else None
+            pointers = ctypes.c_void_p.from_param(self._point_at(step, gpu)) if step.words else None
             start = functools.partial(
                 driver.bare("cuLaunchKernelEx"), ctypes.byref(config), function.pointer, pointers, None
             )
             self.steps.append((config, start))
 
-    def _point_at(self, slots: Sequence[marshal.Slot], gpu: driver.Gpu) -> int:
+    def _point_at(self, step: marshal.Step, gpu: driver.Gpu) -> int:
         """Makes the list of pointers for one entry, and returns its address."""
-        constants, pointers = array("Q", [0] * len(slots)), array("Q")
+        constants = array("Q", step.words)
         inputs_at, constants_at = self._arrays[0].buffer_info()[0], constants.buffer_info()[0]
-        for index, slot in enumerate(slots):
-            address = constants_at + SLOT_BYTES * index
-            if isinstance(slot, int):
-                constants[index] = slot
-            elif isinstance(slot, marshal.Input):
-                address = inputs_at + SLOT_BYTES * slot.position
+        pointers = array("Q", range(constants_at, constants_at + SLOT_BYTES * len(constants), SLOT_BYTES))
+        for index, slot in step.slots.items():
+            if isinstance(slot, marshal.Input):
+                pointers[index] = inputs_at + SLOT_BYTES * slot.position
             elif isinstance(slot, marshal.Map):
                 tensor_map = TensorMap(slot, gpu)
                 self.updates.append(tensor_map.update)
-                address = tensor_map.location
+                pointers[index] = tensor_map.location
             else:
                 self.updates.append(functools.partial(_compute, constants, index, slot))
-            pointers.append(address)
         self._arrays += constants, pointers
         return pointers.buffer_info()[0]
 

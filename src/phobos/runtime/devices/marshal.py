@@ -7,7 +7,7 @@ an address or a number for each parameter, and then an address for each tensor o
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from phobos.contract import OPERATORS, Argument, Contract, Formula, Scratch, evaluate
@@ -16,9 +16,9 @@ from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import Grid, checked_grid
 from phobos.runtime.arguments.scalars import Number, scalar_format
 from phobos.runtime.arguments.tensor import Tensor, significant_strides
+from phobos.runtime.compile.build import Compiled
 
 WORKSPACE_ALIGNMENT = 256
-_INPUTS = ("address", "scalar")  # the formulas that each launch supplies
 _MASKS = {name: (1 << dtype.bits) - 1 for name, dtype in DTYPES.items() if dtype.kind in ("int", "uint")}
 
 
@@ -45,8 +45,7 @@ class Map(NamedTuple):
     swizzle_bytes: int
 
 
-Slot = int | Input | Computed | Map  # how one `.param` is filled; an integer is the bits of a constant
-_input = functools.cache(Input)
+Slot = Input | Computed | Map  # a `.param` that depends on the inputs
 
 
 class Step(NamedTuple):
@@ -54,7 +53,8 @@ class Step(NamedTuple):
 
     contract: Contract
     grid: Grid
-    slots: list[Slot]
+    words: list[int]  # the bits of each `.param`, or 0 if it is among the slots
+    slots: Mapping[int, Slot]  # by the index of the `.param`
 
 
 class Launches(NamedTuple):
@@ -70,12 +70,18 @@ class Launches(NamedTuple):
         return self.workspace[-1].stop if self.workspace else 0
 
 
-def launches(contract: Contract, call: Call, grid: Grid, resident: Callable[[Contract], int]) -> Launches:
+def one_launch(entry: str, grid: Grid) -> Launches:
+    """Of PTX that is written by hand, for CTAs of one thread and one 64-bit input."""
+    contract: Any = {"entry": entry, "threads": 1, "dynamic_shared_bytes": 0, "cluster": 1}
+    return Launches([Step(contract, grid, [0], {0: Input(0)})], ["Q"])
+
+
+def launches(compiled: Compiled, call: Call, grid: Grid, resident: Callable[[Contract], int]) -> Launches:
     """`resident` says how many CTAs of an entry the device holds at once."""
     if 0 in grid:
         return Launches([], [])
-    values = _Values(contract, call, grid, resident)
-    formats = ["Q" if p["kind"] == "tensor" else scalar_format(DTYPES[p["dtype"]]) for p in contract["parameters"]]
+    contract, template = compiled.contract, _template(compiled)
+    values = _Values(call, template, grid, resident)
     workspace, zeroed, start = [], [], 0
     for declared in contract["scratch"]:
         size_bytes = values.add_workspace(declared).bounds[1]
@@ -83,73 +89,111 @@ def launches(contract: Contract, call: Call, grid: Grid, resident: Callable[[Con
         workspace.append(range(start, end))
         if declared.get("zeroed"):
             zeroed.append(range(start, end))
-        formats.append("Q")
         start = end
     steps = []
-    for entry in [*contract["prepare"], contract]:
-        values.entry, values.grid = entry, grid
-        if entry is not contract:
-            assert entry["grid"] is not None
-            values.grid = [*map(values.of, entry["grid"]), 1, 1][:3]
-        if 0 not in values.grid:
-            launch_grid = checked_grid([*map(values.of, entry["launch_grid"])])
-            if 0 not in launch_grid:
-                steps.append(Step(entry, launch_grid, [*map(values.slot, entry["arguments"])]))
-    return Launches(steps, formats, workspace, zeroed)
+    for entry in template.entries:
+        values.entry, values.grid = entry.contract, grid
+        if entry.contract is not contract:
+            assert entry.contract["grid"] is not None
+            values.grid = [*map(values.fold, entry.contract["grid"]), 1, 1][:3]
+        if 0 not in values.grid and 0 not in (step := values.step(entry)).grid:
+            steps.append(step)
+    return Launches(steps, template.formats, workspace, zeroed)
+
+
+class _Entry(NamedTuple):
+    """The part of a `Step` that no layout changes."""
+
+    contract: Contract
+    words: list[int]
+    slots: dict[int, Slot]
+    rest: dict[int, Argument]
+
+
+class _Template:
+    """What all layouts of a variant share, so that a new one evaluates only the formulas that depend on it."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        contract = compiled.contract
+        self.unit_axes = {name: facts["unit_axis"] for name, facts in contract["assumptions"]["tensors"].items()}
+        self.inputs = [parameter["name"] for parameter in contract["parameters"]]
+        self.formats = [
+            "Q" if p["kind"] == "tensor" else scalar_format(DTYPES[p["dtype"]]) for p in contract["parameters"]
+        ]
+        for declared in contract["scratch"]:
+            self.inputs.append(declared["name"])
+            self.formats.append("Q")
+        self.entries = [self._entry(entry) for entry in [*contract["prepare"], contract]]
+
+    def _entry(self, contract: Contract) -> _Entry:
+        entry = _Entry(contract, [0] * len(contract["arguments"]), {}, {})
+        for index, argument in enumerate(contract["arguments"]):
+            match argument.get("value"):
+                case int(number):
+                    entry.words[index] = number & _mask(argument)
+                case ["address" | "scalar", name]:
+                    entry.slots[index] = Input(self.inputs.index(name))
+                case ["stride", name, axis] if self.unit_axes.get(name) == axis:
+                    entry.words[index] = 1
+                case _:
+                    entry.rest[index] = argument
+        return entry
+
+
+_template = functools.lru_cache(maxsize=1024)(_Template)
+
+
+def _mask(argument: Argument) -> int:
+    return _MASKS.get(argument["type"], 2**64 - 1)
 
 
 class _Values:
     """Evaluates the formulas of one entry at a time."""
 
-    def __init__(self, contract: Contract, call: Call, grid: Grid, resident: Callable[[Contract], int]) -> None:
-        self.entry, self.resident = contract, resident
+    def __init__(self, call: Call, template: _Template, grid: Grid, resident: Callable[[Contract], int]) -> None:
+        self.tensors, self.unit_axes, self.inputs = call.tensors, template.unit_axes, template.inputs
         self.grid: Sequence[int] = grid
-        self.tensors, self.inputs = dict(call.tensors), list(call.order)
-        self.unit_axes = {name: facts["unit_axis"] for name, facts in contract["assumptions"]["tensors"].items()}
+        self.entry, self.resident = template.entries[-1].contract, resident
 
-    def of(self, formula: Formula) -> int:
-        return formula if isinstance(formula, int) else int(evaluate(formula, self._leaf))
-
-    def _leaf(self, kind: str, name: Any = None, axis: int = 0) -> int:
+    def fold(self, formula: Formula) -> Any:
+        """A number, or the formula with only addresses and scalars left open."""
+        if isinstance(formula, int):
+            return formula
+        kind = formula[0]
         if kind == "size":
-            return self.tensors[name].shape[axis]
-        if kind == "stride":
-            return 1 if self.unit_axes.get(name) == axis else self.tensors[name].strides[axis]
+            return self.tensors[formula[1]].shape[formula[2]]
         if kind == "grid":
-            return self.grid[name]
-        assert kind == "resident", f"a {kind} is not known before the launch"
-        return self.resident(self.entry)
+            return self.grid[formula[1]]
+        if kind == "stride":
+            _, name, axis = formula
+            return 1 if self.unit_axes.get(name) == axis else self.tensors[name].strides[axis]
+        if kind == "resident":
+            return self.resident(self.entry)
+        if kind not in OPERATORS:
+            return formula
+        a, b = self.fold(formula[1]), self.fold(formula[2])
+        return OPERATORS[kind](a, b) if isinstance(a, int) and isinstance(b, int) else [kind, a, b]
 
     def add_workspace(self, declared: Scratch) -> Tensor:
-        name, shape = declared["name"], tuple(map(self.of, declared["shape"]))
-        strides = [*map(self.of, declared["strides"])]
-        self.tensors[name] = Tensor(0, shape, significant_strides(shape, strides), DTYPES[declared["dtype"]], None)
+        name, shape = declared["name"], tuple(map(self.fold, declared["shape"]))
+        strides = [*map(self.fold, declared["strides"])]
+        tensor = Tensor(0, shape, significant_strides(shape, strides), DTYPES[declared["dtype"]], None)
+        self.tensors = {**self.tensors, name: tensor}
         if strides and strides[-1] == 1:
-            self.unit_axes[name] = len(shape) - 1
-        self.inputs.append(name)
-        return self.tensors[name]
+            self.unit_axes = {**self.unit_axes, name: len(shape) - 1}
+        return tensor
 
-    def slot(self, argument: Argument) -> Slot:
-        inputs, formula = self.inputs, argument.get("value")
-        if formula is None:
-            return _tensor_map(argument, self.tensors[argument["tensor"]], inputs.index(argument["tensor"]))
-        if isinstance(formula, list):
-            if formula[0] in _INPUTS:
-                return _input(inputs.index(formula[1]))
-            formula = self._fold(formula)
-        mask = _MASKS.get(argument["type"], 2**64 - 1)
-        if isinstance(formula, int):
-            return formula & mask
-        return _computed(formula, inputs, mask)
-
-    def _fold(self, formula: Formula) -> Formula:
-        """The formula with only addresses and scalars left open."""
-        if isinstance(formula, int) or formula[0] in _INPUTS:
-            return formula
-        if formula[0] not in OPERATORS:
-            return self._leaf(*formula)
-        a, b = self._fold(formula[1]), self._fold(formula[2])
-        return OPERATORS[formula[0]](a, b) if isinstance(a, int) and isinstance(b, int) else [formula[0], a, b]
+    def step(self, entry: _Entry) -> Step:
+        words, slots = entry.words.copy(), entry.slots.copy()
+        for index, argument in entry.rest.items():
+            if "tensor" in argument:
+                name = argument["tensor"]
+                slots[index] = _tensor_map(argument, self.tensors[name], self.inputs.index(name))
+            elif isinstance(folded := self.fold(argument["value"]), int):
+                words[index] = folded & _mask(argument)
+            else:
+                slots[index] = _computed(folded, self.inputs, _mask(argument))
+        return Step(entry.contract, checked_grid([*map(self.fold, entry.contract["launch_grid"])]), words, slots)
 
 
 def _computed(formula: Formula, inputs: Sequence[str], mask: int) -> Computed:

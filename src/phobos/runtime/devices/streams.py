@@ -27,7 +27,11 @@ def wait_for_other_streams(gpu: driver.Gpu, call: Call) -> list[int]:
 
 def protect_arrays(gpu: driver.Gpu, call: Call, arguments: Mapping[str, Any]) -> None:
     """After a launch, for arrays whose library knows nothing of our stream, and would reuse their memory at once."""
-    owners = [tensor.owner for name, tensor in call.tensors.items() if interop.needs_stream(arguments[name])]
+    owners = [
+        tensor.owner
+        for name, tensor in call.tensors.items()
+        if interop.library_of(arguments[name].__class__).needs_stream
+    ]
     if not owners or gpu.is_capturing(call.stream):
         return
     if any(map(interop.is_jax, owners)):

@@ -41,6 +41,10 @@ class BoundLaunch:
         self._make_launcher = make_launcher or device.launcher
         self._launchers: dict[Any, Launcher] = {}
 
+    def like(self, call: Call) -> BoundLaunch:
+        """The same variant, bound to another layout that it fits."""
+        return BoundLaunch(self.device, self.variant, call, self.allocated, make_launcher=self._make_launcher)
+
     @functools.cached_property
     def _meta(self) -> dict[str, Any]:
         return self.variant.meta(self.call)

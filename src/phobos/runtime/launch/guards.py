@@ -20,22 +20,23 @@ microsecond of it shows. So the function has no loops. For `out = scale(x, y, 2.
         launch((v0, v1, v2, v3), handle)
         return a2
 
-The text depends only on a `_Form`. Shapes and all other values reach it by name, so a new shape compiles no Python.
+The text depends only on a `Form`. Shapes and all other values reach it by name, so a new shape compiles no Python.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
 from phobos.dtypes import DTYPES
 from phobos.runtime.arguments import interop, ordering, pytorch
-from phobos.runtime.arguments.array import DeviceArray
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import GridSpec, is_fixed
+from phobos.runtime.arguments.outputs import Allocator
 from phobos.runtime.arguments.scalars import fits_narrow_index, scalar_converter
 from phobos.runtime.arguments.tensor import Tensor
 from phobos.runtime.launch.bound import BoundLaunch
@@ -46,6 +47,7 @@ MISS = object()
 
 # Takes a call's arguments, settings, grid and stream. It launches and gives the results, or only gives `MISS`.
 GuardedLaunch = Callable[[Sequence[Any], Any, Any, Any], Any]
+_Pairs = tuple[tuple[int, int, bool], ...]  # tensors whose distance matters, and whether they lie apart
 
 _ADDRESSES = {"torch": "data_ptr()", "cupy": "data.ptr", "ours": "address"}
 _LAYOUT_FIELDS = {"cupy": ("dtype", "shape", "strides", "data.device_id"), "ours": ("dtype", "shape", "ordinal")}
@@ -61,13 +63,11 @@ class _Slot(NamedTuple):
     twin: int | None = None  # an earlier parameter that got the same object
 
 
-_slot = functools.cache(_Slot)
+class Form(NamedTuple):
+    """What the text of a guard depends on, beside which tensors overlap."""
 
-
-class _Form(NamedTuple):
     slots: tuple[_Slot, ...]
     given: tuple[int, ...]  # the parameter of each argument. The others are allocated.
-    pairs: tuple[tuple[int, int, bool], ...]  # tensors whose distance matters, and whether they lie apart
     library: str
     has_fixed_grid: bool
     signals: bool
@@ -79,66 +79,78 @@ def settings_of(grid: GridSpec, device: str | None, pins: Any, keywords: tuple[s
     return grid if is_fixed(grid) else str(callable(grid)), device, pins, keywords
 
 
+def frozen(settings: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+    """Equal settings, with nothing in them that the caller can still change."""
+    if settings is None:
+        return None
+    grid, device, pins, keywords = settings
+    if type(grid) is tuple:
+        grid = tuple(map(operator.index, grid))
+    if pins is not None:
+        pins = {name: value if isinstance(value, str) else operator.index(value) for name, value in pins.items()}
+    return grid, device, pins, keywords
+
+
 def has_guards(matched: Matched, call: Call) -> bool:
     """Whether the arrays are all PyTorch's or all CuPy's, but for any `DeviceArray`s."""
-    found = {_kind_of(type(matched.values[name])) for name in call.tensors}
-    return found <= {"torch", "ours"} or found <= {"cupy", "ours"}
+    libraries = set(map(interop.library_of, {matched.values[name].__class__ for name in call.tensors}))
+    names = {library.name if library.is_plain else None for library in libraries}
+    return names <= {"torch", "ours"} or names <= {"cupy", "ours"}
 
 
-def guarded_launch(matched: Matched, settings: Any, grid: GridSpec, bound: BoundLaunch) -> GuardedLaunch:
-    """For calls like this one, which must be one that `has_guards`."""
-    call = bound.call
-    slots, inputs, guarded = [], [], []
-    facts: list[tuple[Any, ...]] = []
-    library = "ours"
+def form_of(matched: Matched, grid: GridSpec, bound: BoundLaunch) -> Form:
+    """Of a call that `has_guards`."""
+    call, summary = bound.call, bound.variant.summary
+    slots, library = [], "ours"
     positions: dict[int, int] = {}
-    for at, parameter in enumerate(bound.variant.summary.parameters):
+    for at, parameter in enumerate(summary.parameters):
         name = parameter["name"]
-        value = matched.values[name]
         if name in call.scalars:
-            slots.append(_slot("index" if parameter["dtype"] in ("i64", "u32") else "scalar"))
-            facts.append((scalar_converter(name, DTYPES[parameter["dtype"]]), fits_narrow_index(call.scalars[name])))
+            slots.append(_Slot("index" if parameter["dtype"] in ("i64", "u32") else "scalar"))
             continue
-        tensor, kind = call.tensors[name], _kind_of(type(value))
+        value = matched.values[name]
+        kind = interop.library_of(value.__class__).name
         assert kind
         first = positions.setdefault(id(value), at)
-        slot = _slot(kind, parameter["written"], tensor.empty, None if first == at else first)
-        slots.append(slot)
+        slots.append(_Slot(kind, parameter["written"], call.tensors[name].empty, None if first == at else first))
         if kind != "ours":
             library = kind
-        if name in matched.allocators:
-            facts.append((matched.allocators[name],))
-            continue
-        facts.append(_array_facts(kind, value, tensor))
-        if kind == "torch" and slot.twin is None:
-            guarded.append(value)
-        if not slot.is_empty:
-            inputs.append((at, tensor, slot.is_written))
+    given = tuple(map(call.order.index, matched.names))
+    needs_no_grad = bool(matched.outputs) and any(getattr(v, "requires_grad", False) for v in matched.values.values())
+    return Form(tuple(slots), given, library, is_fixed(grid), summary.signals, needs_no_grad)
 
+
+def guarded_launch(
+    form: Form,
+    arguments: Mapping[str, Any],
+    allocators: Mapping[str, Allocator],
+    settings: Any,
+    grid: GridSpec,
+    bound: BoundLaunch,
+) -> GuardedLaunch:
+    """For calls with the layout of these arguments. `allocators` are for those that are left out."""
+    call, parameters = bound.call, bound.variant.summary.parameters
+    facts: list[tuple[Any, ...]] = []
+    inputs, guarded = [], []
+    for at, slot in enumerate(form.slots):
+        name = call.order[at]
+        if name in allocators:
+            facts.append((allocators[name],))
+        elif name in call.scalars:
+            facts.append(
+                (scalar_converter(name, DTYPES[parameters[at]["dtype"]]), fits_narrow_index(call.scalars[name]))
+            )
+        else:
+            facts.append(_array_facts(slot.kind, arguments[name], call.tensors[name]))
+            if slot.kind == "torch" and slot.twin is None:
+                guarded.append(arguments[name])
+            if not slot.is_empty:
+                inputs.append((at, call.tensors[name], slot.is_written))
     pairs, distances = _distances(inputs)
-    form = _Form(
-        tuple(slots),
-        tuple(map(call.order.index, matched.names)),
-        pairs,
-        library,
-        is_fixed(grid),
-        bound.variant.summary.signals,
-        bool(matched.outputs) and any(tensor.requires_grad for tensor in guarded),
-    )
     launch = bound.launcher(grid) if form.has_fixed_grid else bound.launch
     same_tensors = pytorch.guard(guarded) if guarded else None
-    return _maker(form)(settings, facts, distances, same_tensors, call.ordinal, launch, *_library_calls(library))
-
-
-def _kind_of(array_type: type) -> str | None:
-    """By exact type, since a subclass may mean something else by the same names."""
-    if array_type is DeviceArray:
-        return "ours"
-    if (torch := sys.modules.get("torch")) and array_type in (torch.Tensor, torch.nn.Parameter):
-        return "torch"
-    if (cupy := sys.modules.get("cupy")) and array_type is cupy.ndarray:
-        return "cupy"
-    return None
+    make = _maker(form, pairs)
+    return make(frozen(settings), facts, distances, same_tensors, call.ordinal, launch, *_library_calls(form.library))
 
 
 def _array_facts(kind: str, value: Any, tensor: Tensor) -> tuple[Any, ...]:
@@ -165,7 +177,7 @@ def _admit(known: set[int], low_bits: int, element_bytes: int, span_bytes: int, 
 
 def _distances(
     inputs: Sequence[tuple[int, Tensor, bool]],
-) -> tuple[tuple[tuple[int, int, bool], ...], list[tuple[int, int, int]]]:
+) -> tuple[_Pairs, list[tuple[int, int, int]]]:
     """For each pair of which one is written: the distance of their addresses, and those at which they share bytes."""
     pairs, distances = [], []
     for (a, first, writes_a), (b, second, writes_b) in combinations(inputs, 2):
@@ -192,12 +204,12 @@ def _library_calls(library: str) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def _maker(form: _Form) -> Callable[..., GuardedLaunch]:
-    body = [*_layout_tests(form), *_value_tests(form), *_launch(form)]
+def _maker(form: Form, pairs: _Pairs) -> Callable[..., GuardedLaunch]:
+    body = [*_layout_tests(form), *_value_tests(form, pairs), *_launch(form)]
     lines = [
         "def make(known_settings, facts, distances, same_tensors, ordinal, launch,",
         "         current_stream, dispatch_modes, grad_enabled, bump_versions):",
-        *(f"    {line}" for line in _names(form)),
+        *(f"    {line}" for line in _names(form, pairs)),
         "    def guarded_launch(args, settings, grid, stream):",
         *(f"        {line}" for line in body),
         "    return guarded_launch",
@@ -220,7 +232,7 @@ def _listed(items: Any) -> str:
     return "".join(f"{item}, " for item in items)
 
 
-def _names(form: _Form) -> Iterator[str]:
+def _names(form: Form, pairs: _Pairs) -> Iterator[str]:
     """Gives a name to each of `facts` and `distances`."""
     for at, slot in enumerate(form.slots):
         if at not in form.given:
@@ -230,11 +242,11 @@ def _names(form: _Form) -> Iterator[str]:
         else:
             names = ["known", "admit"] if slot.kind == "torch" else ["convert", "narrow"]
         yield f"{_listed(f'{name}{at}' for name in names)}= facts[{at}]"
-    for number, (a, b, _) in enumerate(form.pairs):
+    for number, (a, b, _) in enumerate(pairs):
         yield f"distance{a}_{b}, low{a}_{b}, high{a}_{b} = distances[{number}]"
 
 
-def _layout_tests(form: _Form) -> Iterator[str]:
+def _layout_tests(form: Form) -> Iterator[str]:
     differs, guarded = ["settings != known_settings"], []
     for at in sorted(form.given):
         slot = form.slots[at]
@@ -257,7 +269,7 @@ def _layout_tests(form: _Form) -> Iterator[str]:
     yield "except (AttributeError, ValueError): return MISS"
 
 
-def _value_tests(form: _Form) -> Iterator[str]:
+def _value_tests(form: Form, pairs: _Pairs) -> Iterator[str]:
     """Reads each address and scalar, and tests that they need the same variant."""
     for at in sorted(form.given):
         slot = form.slots[at]
@@ -271,14 +283,14 @@ def _value_tests(form: _Form) -> Iterator[str]:
             yield f"if v{at} not in known{at} and not admit{at}(a{at}, v{at}): return MISS"
         elif not slot.is_empty:
             yield f"if not v{at} or v{at} & 15 != low_bits{at}: return MISS"
-    for a, b, apart in form.pairs:
+    for a, b, apart in pairs:
         if apart:
             yield f"if low{a}_{b} < v{a} - v{b} < high{a}_{b}: return MISS"
         else:
             yield f"if v{a} - v{b} != distance{a}_{b}: return MISS"
 
 
-def _launch(form: _Form) -> Iterator[str]:
+def _launch(form: Form) -> Iterator[str]:
     slots = dict(enumerate(form.slots))
     outputs = [at for at in slots if at not in form.given]
     for at in outputs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -21,22 +20,11 @@ from phobos.runtime.devices.device import Device, choose_device
 from phobos.runtime.launch import registry
 from phobos.runtime.launch.bound import BoundLaunch
 from phobos.runtime.launch.cache import LaunchCache
-from phobos.runtime.launch.guards import MISS, guarded_launch, has_guards
+from phobos.runtime.launch.guards import MISS, form_of, guarded_launch, has_guards
 from phobos.runtime.launch.matching import Matched, checked_sizes, match
+from phobos.runtime.launch.precedent import Precedent, kinds_of
 
 Pins = Mapping[str, int | str] | None
-
-
-def _frozen(settings: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
-    """Equal settings, with nothing in them that the caller can still change."""
-    if settings is None:
-        return None
-    grid, device, pins, keywords = settings
-    if type(grid) is tuple:
-        grid = tuple(map(operator.index, grid))
-    if pins is not None:
-        pins = {name: value if isinstance(value, str) else operator.index(value) for name, value in pins.items()}
-    return grid, device, pins, keywords
 
 
 def through_dynamo() -> Callable[..., Any]:
@@ -98,11 +86,11 @@ class Launchable(ABC):
         if isinstance(place, Cuda) and stream is None:
             other_streams = streams.wait_for_other_streams(place.gpu, call)
 
-        if call.ordinal is not None and has_guards(matched, call):
+        is_guarded = call.ordinal is not None and has_guards(matched, call)
+        if is_guarded:
             bound = self._bind(matched, call, constants, place, grid)
-            launch = guarded_launch(matched, _frozen(settings), grid, bound)
             if not bound.provisional:
-                self._cache.add(given, launch)
+                self._remember(given, matched, constants, settings, grid, bound)
         else:
             modes = is_tunable, environment.index_bits(), environment.autotune()
             key = call.layout, place, tuple(constants.items()), tuple(matched.outputs), modes
@@ -112,12 +100,33 @@ class Launchable(ABC):
 
         try:
             _run(bound, grid, matched, call, stream)
+            if isinstance(place, Cuda) and call.ordinal is not None and not is_guarded:
+                streams.protect_arrays(place.gpu, call, matched.values)
         finally:
             call.release()  # the cache keeps its layout
         if isinstance(place, Cuda) and call.ordinal is not None:
             for other in other_streams:
                 place.gpu.order(call.stream, other)
         return matched.results()
+
+    def _remember(
+        self,
+        given: Sequence[Any],
+        matched: Matched,
+        constants: Constants,
+        settings: Any,
+        grid: GridSpec,
+        bound: BoundLaunch,
+    ) -> None:
+        """Puts the bound launch in the cache, for calls with this layout and as an example for other shapes."""
+        form, cache, kinds = form_of(matched, grid, bound), self._cache, kinds_of(given)
+        cache.add(given, guarded_launch(form, matched.values, matched.allocators, settings, grid, bound))
+        precedent = cache.precedents.get(kinds)
+        if precedent is None or not precedent.serves(settings, grid, bound.call):
+            precedent = cache.precedents[kinds] = Precedent(
+                self._variants, constants, matched, bound.call, settings, grid
+            )
+        precedent.add(form, bound)
 
     def _needs_autograd(self, given: Sequence[Any], stream: Any) -> bool:
         """Whether the call returns outputs of inputs that require gradients, and an operator can stand for it."""
@@ -138,8 +147,6 @@ def _run(bound: BoundLaunch, grid: GridSpec, matched: Matched, call: Call, strea
         ordering.launch_in_order(ours, functools.partial(bound.launch, grid), call.values, call.stream)
     else:
         bound.launch(grid, call.values, call.stream)
-    if isinstance(bound.device, Cuda) and call.ordinal is not None:
-        streams.protect_arrays(bound.device.gpu, call, arguments)
     note_writes([arguments[name] for name in summary.written if name not in matched.outputs])
 
 
