@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from phobos.limits import MAX_EXTENT as MAX_EXTENT
-
 KB = 1024
 STATIC_SHARED_BYTES = 48 * KB
 REGISTERS_PER_SM = 65536

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from phobos.contract import Formula, Parameter, Requirement, evaluate
 from phobos.diagnostics import LaunchError
 from phobos.dtypes import DType
+from phobos.limits import MAX_EXTENT
 from phobos.runtime.arguments import interop
 from phobos.runtime.arguments.grid import Grid
 from phobos.runtime.arguments.scalars import Number, fits_narrow_index, scalar_converter
 from phobos.runtime.arguments.tensor import Tensor, regions
 from phobos.syntax import Header
-from phobos.target import MAX_EXTENT
 
 # Turns an array into a `Tensor`, as `interop.describe` does.
 Describe = Callable[[str, Any, Sequence[DType], int], Tensor]

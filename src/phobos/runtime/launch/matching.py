@@ -17,13 +17,13 @@ from itertools import combinations
 from typing import Any
 
 from phobos.diagnostics import CompileError, LaunchError
+from phobos.limits import MAX_EXTENT
 from phobos.runtime.arguments import interop
 from phobos.runtime.arguments.call import Binder, Call, Describe, common_device, declared_shapes, extents_of
 from phobos.runtime.arguments.outputs import Allocator, Output, allocator, as_result, output_of
 from phobos.runtime.compile.build import Constants
 from phobos.runtime.compile.variants import Variants
 from phobos.syntax import tree
-from phobos.target import MAX_EXTENT
 
 _MISPLACED = {
     "grid": "index the kernel with its grid, as in `kernel[8, 4](...)`, or give `grid=` to `prepare`",
