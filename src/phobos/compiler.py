@@ -50,13 +50,11 @@ from phobos.transforms.cleanup import remove_dead
 from phobos.transforms.contraction import contract_multiplies
 from phobos.transforms.division import approximate_divisions
 from phobos.transforms.factors import take_out_factors
+from phobos.transforms.hoist_to_prepass import hoist_to_prepass
 from phobos.transforms.joins import join_rows
 from phobos.transforms.legalize_dots import legalize_dots
 from phobos.transforms.loops import normalize_loops
 from phobos.transforms.narrow_operands import narrow_operands
-from phobos.transforms.prepass_compute import compute_in_prepass
-from phobos.transforms.prepass_decode import decode_in_prepass
-from phobos.transforms.prepass_pack import pack_in_prepass
 from phobos.transforms.promotion import promote_buffers
 from phobos.transforms.redundancies import remove_redundancies
 from phobos.transforms.scaled_loops import join_scaled_loops
@@ -87,10 +85,8 @@ TRANSFORMS: tuple[Pass, ...] = (
     contract_multiplies,
     approximate_divisions,
     strip_mine,
-    pack_in_prepass,
+    hoist_to_prepass,
     legalize_dots,
-    decode_in_prepass,
-    compute_in_prepass,
     swap_operands,
     take_out_factors,
     version_on_alignment,
@@ -174,7 +170,7 @@ def lower_kernels(
         scheduled.append(job)
         expanded = _run(EXPANSION, replace(job, kernel=job.kernel.copy()), watch)
         functions.append(gpu_function(expanded, kernel, grid, taken_schedule(job).steps))
-        for prepass in job.prepare:
+        for prepass in job.prepasses:
             lower(prepass.kernel, prepass.options, prepass.grid)
 
     for kernel, options in jobs:

@@ -56,9 +56,11 @@ class Watch:
 
     def fault_on_cpu(self, kind):
         job, arrays = self.transformed["test"], arguments(self.case)
-        prepasses = [(self.transformed.get(first.kernel.name, first).kernel, first.grid) for first in job.prepare]
+        prepasses = [(self.transformed.get(first.kernel.name, first).kernel, first.grid) for first in job.prepasses]
         try:
-            run_transformed(job.kernel, (*arrays.values(), *self.case.scalars), self.case.grid, job.scratch, prepasses)
+            run_transformed(
+                job.kernel, (*arrays.values(), *self.case.scalars), self.case.grid, job.workspaces, prepasses
+            )
         except phobos.KernelError as error:
             return Fault(kind, str(error))
         return self.judge.fault(arrays, kind)

@@ -83,15 +83,15 @@ def test_the_longest_ctas_of_causal_attention_start_first():
 
 def test_wide_operands_are_rounded_by_launches_of_their_own():
     job = example("gemm_fp16tc_fp32acc")
-    assert [scratch["dtype"] for scratch in job.scratch] == ["f16", "f16"]
-    assert len(job.prepare) == 2
+    assert [scratch["dtype"] for scratch in job.workspaces] == ["f16", "f16"]
+    assert len(job.prepasses) == 2
 
 
 @pytest.mark.parametrize(("chip", "engines"), [("sm_75", []), ("sm_80", ["cp.async"]), ("sm_90", ["cp.async"])])
 def test_other_chips_keep_the_plain_abi(chip, engines):
     job = example("gemm_fp16", chip)
     assert [ring.spec.engine for ring in job.pipelines] == engines
-    assert (job.producer_threads, job.scratch, job.order.is_linear) == (0, [], False)
+    assert (job.producer_threads, job.workspaces, job.order.is_linear) == (0, [], False)
 
 
 @pytest.mark.parametrize(

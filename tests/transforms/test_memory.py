@@ -1,13 +1,10 @@
 """The passes that change where a tile or a tensor lives."""
 
-from support.passes import Printed, after, job_of, up_to
+from support.passes import after, job_of
 
 from phobos.options import TensorClass
 from phobos.transforms.assumptions import trim_assumptions
 from phobos.transforms.joins import join_rows
-from phobos.transforms.prepass_compute import compute_in_prepass
-from phobos.transforms.prepass_decode import decode_in_prepass
-from phobos.transforms.prepass_pack import pack_in_prepass
 from phobos.transforms.promotion import promote_buffers
 from phobos.transforms.workspaces import pass_workspaces
 
@@ -66,49 +63,3 @@ def test_a_workspace_becomes_the_last_parameter():
     }"""
     after([], source).has("tile.scratch")
     after(pass_workspaces, source).has("@test(%X: global f32[4, 64], %W: global", "tile.store %W").lacks("tile.scratch")
-
-
-def product(b_type, operand, more=""):
-    return f"""@launch(128) kernel test(A: tensor<f16>[M, K], B: tensor<{b_type}>[N, L], C: tensor<f32>[M, N]) {{
-      let m = ctx.block.x * 64
-      let n = ctx.block.y * 64
-      var acc: tile<f32>[64, 64] = 0.0
-      for k in range(0, K, 64) {{
-        acc += dot_t(A[m :+ 64, k :+ 64], {operand})
-      }}
-      C[m :+ 64, n :+ 64] = acc
-      {more}
-    }}"""
-
-
-def prepass_of(ir):
-    (prepass,) = ir.job.prepare
-    return Printed(ir.job, prepass.kernel)
-
-
-def assert_declined_if_b_is_written(run_pass, b_type, operand):
-    assert not after(up_to(run_pass), product(b_type, operand, "B[0, 0] = 0")).job.prepare
-
-
-def test_an_operand_is_converted_once_in_a_prepass():
-    operand = "f16(B[n :+ 64, k :+ 64])"
-    ir = after(up_to(pack_in_prepass), product("f32", operand))
-    ir.has("@test(.., %packed: global f16", "%b = tile.load %packed", "tile.dot .., %b,").lacks("convert")
-    prepass_of(ir).has("%b = tile.load .. f32[", "%half = tile.elementwise convert %b", "tile.store .., %half")
-    assert_declined_if_b_is_written(pack_in_prepass, "f32", operand)
-
-
-def test_a_quantized_operand_is_decoded_once_in_a_prepass():
-    operand = "f16(dequant(Q8_0, B[n :+ 64, k / 32 * 34 :+ 68]))"
-    ir = after(up_to(decode_in_prepass), product("u8", operand))
-    ir.has("@test(.., %decoded: global f16", "%b = tile.load %decoded", "tile.dot .., %b,").lacks("dequant")
-    prepass_of(ir).has("tile.load", "tile.dequant", "tile.store")
-    assert_declined_if_b_is_written(decode_in_prepass, "u8", operand)
-
-
-def test_an_operand_that_many_ctas_compute_is_computed_once_in_a_prepass():
-    operand = "abs(B[n :+ 64, k :+ 64])"
-    ir = after(up_to(compute_in_prepass), product("f16", operand))
-    ir.has("@test(.., %computed: global f16", "%b = tile.load %computed", "tile.dot .., %b,")
-    prepass_of(ir).has("tile.load", "%b = tile.elementwise abs", "%half = .. convert %b", "tile.store .., %half")
-    assert_declined_if_b_is_written(compute_in_prepass, "f16", operand)

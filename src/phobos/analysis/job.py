@@ -1,11 +1,11 @@
-"""One kernel on its way through the passes, with the decisions that concern it as a whole."""
+"""One kernel on its way through the passes: its IR, its schedule, and what its `pgpu.entry` will say."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from phobos.analysis.effects import Effects
 from phobos.contract import Formula, Scratch
@@ -13,11 +13,10 @@ from phobos.diagnostics import Remark
 from phobos.ir.builder import Builder
 from phobos.ir.gpu.attributes import Stages, StagesAttr, TileOrder
 from phobos.ir.gpu.pipelines import PipelineOp, PipelineType
-from phobos.ir.kernel import Kernel, Parameter, span_of
+from phobos.ir.kernel import Kernel, span_of
 from phobos.ir.tile import flags
-from phobos.ir.types import Memory, MemoryType
 from phobos.ir.walking import enclosing
-from phobos.options import Options, TensorClass
+from phobos.options import Options
 from phobos.schedule import Schedule
 from phobos.target import STATIC_SHARED_BYTES, Target
 
@@ -50,17 +49,18 @@ class Job:
     target: Target
     schedule: Schedule
 
+    # What the passes have decided about its launch
     producer_threads: int = 0
     order: TileOrder = field(default_factory=TileOrder)
     shared_bytes: int = 0
-    scratch: list[Scratch] = field(default_factory=list)  # the kernel's last parameters
-    prepare: list[Prepass] = field(default_factory=list)
+    workspaces: list[Scratch] = field(default_factory=list)  # the kernel's last parameters
+    prepasses: list[Prepass] = field(default_factory=list)
+
     _remarked: set[Remark] = field(default_factory=set)
 
     def with_schedule(self, schedule: Schedule) -> Job:
         """A copy of a job that has not been lowered."""
-        workspaces, prepasses = list(self.scratch), list(self.prepare)
-        return Job(self.kernel.copy(), self.options, self.target, schedule, scratch=workspaces, prepare=prepasses)
+        return replace(self, kernel=self.kernel.copy(), schedule=schedule, _remarked=set())
 
     @property
     def pipelines(self) -> list[PipelineOp]:
@@ -87,17 +87,6 @@ class Job:
     @property
     def effects(self) -> Effects:
         return Effects(self.kernel, self.options)
-
-    def add_tensor(self, parameter: Parameter, facts: TensorClass) -> SSAValue:
-        assert parameter.shape
-        kernel = self.kernel
-        tensor = kernel.body.insert_arg(
-            MemoryType(Memory(parameter.shape, parameter.dtype, "global")), len(kernel.parameters)
-        )
-        kernel.func.update_function_type()
-        kernel.parameters += (parameter,)
-        self.options = replace(self.options, tensors={**self.options.tensors, parameter.name: facts})
-        return tensor
 
     def remark(
         self,

@@ -34,7 +34,7 @@ def chosen_schedule(job: Job) -> Chosen:
         roles=_roles(job),
         cluster=2 if job.order.clustered else 1,
         tile_order=job.order,
-        prepasses=tuple(prepass.kernel.name for prepass in job.prepare),
+        prepasses=tuple(prepass.kernel.name for prepass in job.prepasses),
         shared_bytes=job.shared_bytes,
     )
 
@@ -44,7 +44,7 @@ def taken_schedule(job: Job) -> Schedule:
     everything = list(job.kernel.func.walk())
     running = [op for op in everything if isinstance(op, ops.DotOp) and marks.IN_FLIGHT.of(op)]
     in_loop, in_epilogue = _streamed_loads(everything)
-    prepasses = {prepass.step for prepass in job.prepare}
+    prepasses = {prepass.step for prepass in job.prepasses}
     is_taken = {
         "persistent": job.order.persistent,
         "pairs": job.order.clustered,

@@ -38,8 +38,8 @@ def gpu_function(job: Job, written: Kernel, grid: Sequence[Formula] | None, opti
         grid=None if grid is None else tuple(grid),
         order=job.order,
         co_resident=kernel.co_resident,
-        workspaces=tuple(job.scratch),
-        prepasses=tuple(prepass.kernel.name for prepass in job.prepare),
+        workspaces=tuple(job.workspaces),
+        prepasses=tuple(prepass.kernel.name for prepass in job.prepasses),
         constants=kernel.constants,
         optional=optional,
     )

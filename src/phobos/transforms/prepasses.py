@@ -1,49 +1,218 @@
-"""What the passes share that move work on a product's operand into a launch before the kernel."""
+"""The kernels that run before a kernel, each to fill one workspace. `hoist_to_prepass.py` decides which are wanted.
+
+A `Workspace` says all that there is to one: its tensor, and the grid and the body of the kernel that fills it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
+from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
 
+from phobos.analysis.access import class_of
 from phobos.analysis.job import Job, Prepass
 from phobos.contract import Formula
-from phobos.ir.builder import Builder
-from phobos.ir.editing import block_axes, closure, find, in_loop
+from phobos.dtypes import DType
+from phobos.ir.builder import Builder, constant_of
+from phobos.ir.editing import backward_slice, clone_ops
 from phobos.ir.kernel import Kernel, Parameter
 from phobos.ir.tile import ops
-from phobos.ir.types import Memory, MemoryType, shape_of, value_type
-from phobos.layout.registers import COL, ROW
-from phobos.options import Options
+from phobos.ir.tile.quantized import dequant
+from phobos.ir.types import Memory, MemoryType, dtype_of, memory_of, shape_of, value_type
+from phobos.options import Options, TensorClass
+from phobos.quant.decoder import Decoder
+from phobos.transforms.legalize_dots import round_to_tf32
 
-LEAST_ROWS = 64  # of the other operand. An author who takes fewer has few, and reading this one is the cost.
-
-
-def is_reread(job: Job, load: ops.LoadOp) -> bool:
-    """Whether a loop takes this slice in other CTAs too."""
-    used = block_axes(op.result for op in find(job.kernel.func, ops.ContextOp))
-    return in_loop(load) and bool(used - block_axes(closure(load.offsets)))
+LINE_BYTES = 128  # of the cache
+DECODED_ROWS, DECODED_UNITS = 8, 32  # by one CTA
+DENSE_ROWS = TensorClass(unit_axis=1, address_multiple=16, stride_multiple=16, extent_multiple=8, mappable=True)
 
 
-def serves_many_rows(dot: ops.DotOp, position: int) -> bool:
-    return shape_of(dot.result)[(COL, ROW)[position]] >= LEAST_ROWS
+@dataclass(frozen=True)
+class Workspace:
+    parameter: Parameter
+    sizes: list[Formula]
+    strides: list[Formula]
+    facts: TensorClass
+
+    # The prepass that fills it
+    suffix: str  # of its name
+    sources: Sequence[Parameter]
+    grid: list[Formula]
+    fill: Callable[[Builder, Sequence[SSAValue], SSAValue], None]  # builds its body, given the sources and the tensor
 
 
-@contextmanager
-def prepass(
-    job: Job, step: str, suffix: str, parameters: Sequence[Parameter], grid: list[Formula]
-) -> Iterator[tuple[Builder, Sequence[SSAValue]]]:
-    """Gives a builder for the body of a kernel that runs first, and its arguments, which are some of this kernel's."""
-    kernel, name = job.kernel, f"{job.kernel.name}__{suffix.replace('.', '_')}"
-    types: list[Attribute] = [
-        value_type(p.dtype) if p.shape is None else MemoryType(Memory(p.shape, p.dtype, "global")) for p in parameters
-    ]
+def add_workspace(job: Job, workspace: Workspace, step: str) -> SSAValue:
+    """Gives the workspace as the kernel's last parameter, which it becomes, with its prepass, if it is none yet."""
+    kernel, parameter = job.kernel, workspace.parameter
+    names = [other.name for other in kernel.parameters]
+    if parameter.name in names:
+        return kernel.body.args[names.index(parameter.name)]
+
+    tensor = kernel.body.insert_arg(_type_of(parameter), len(names))
+    kernel.func.update_function_type()
+    kernel.parameters += (parameter,)
+    job.options = replace(job.options, tensors={**job.options.tensors, parameter.name: workspace.facts})
+    job.workspaces.append(
+        {"name": parameter.name, "dtype": parameter.dtype.name, "shape": workspace.sizes, "strides": workspace.strides}
+    )
+    job.prepasses.append(Prepass(_prepass(kernel, workspace), Options(job.options.tensors), workspace.grid, step))
+    return tensor
+
+
+def _prepass(kernel: Kernel, workspace: Workspace) -> Kernel:
+    name = f"{kernel.name}__{workspace.suffix.replace('.', '_')}"
+    parameters = (*workspace.sources, workspace.parameter)
+    types = [_type_of(parameter) for parameter in parameters]
     body = Block(arg_types=types)
     builder = Builder(body).at(kernel.span)
-    yield builder, body.args
+    workspace.fill(builder, body.args[:-1], body.args[-1])
     builder.insert(ReturnOp())
     func = FuncOp(name, (types, []), Region(body))
-    first = Kernel(name, kernel.span, func, tuple(parameters), kernel.index_bits, aligned=kernel.aligned)
-    job.prepare.append(Prepass(first, Options(job.options.tensors), grid, step))
+    return Kernel(name, kernel.span, func, parameters, kernel.index_bits, aligned=kernel.aligned)
+
+
+def _type_of(parameter: Parameter) -> Attribute:
+    if parameter.shape is None:
+        return value_type(parameter.dtype)
+    return MemoryType(Memory(parameter.shape, parameter.dtype, "global"))
+
+
+def times(builder: Builder, value: SSAValue, factor: int) -> SSAValue:
+    return builder.elementwise("mul", value, builder.constant(factor, dtype_of(value)))
+
+
+def packed(job: Job, tensor: BlockArgument, dtype: DType, tf32: bool, unit_axis: int) -> Workspace:
+    """A copy of the tensor in another type, or with another contiguous axis. Its lines start on 128 bytes."""
+    source, facts, index = job.kernel.parameters[tensor.index], class_of(job, tensor), job.kernel.index
+    assert source.shape and facts.unit_axis is not None
+    transposes = unit_axis != facts.unit_axis
+    suffix = "tf32" if tf32 else dtype.name
+    if transposes:
+        suffix += f"_along_{unit_axis}"
+
+    # From the copy's fastest axis to its slowest. The CTAs lie along x alone, and walk the axes in this order too.
+    axes = list(dict.fromkeys([unit_axis, facts.unit_axis, *reversed(range(len(source.shape)))]))
+    sizes: list[Formula] = [["size", source.name, axis] for axis in range(len(axes))]
+    line = LINE_BYTES // dtype.bytes
+    strides: dict[int, Formula] = {axes[0]: 1, axes[1]: ["mul", ["cdiv", sizes[axes[0]], line], line]}
+    for inner, outer in pairwise(axes[1:]):
+        strides[outer] = ["mul", strides[inner], sizes[inner]]
+
+    lengths = dict.fromkeys(axes, 1)  # of a CTA's tile
+    lengths[axes[0]], lengths[axes[1]] = (line, LINE_BYTES // source.dtype.bytes) if transposes else (256, 8)
+    ctas: Formula = 1
+    for axis, length in lengths.items():
+        ctas = ["mul", ctas, ["cdiv", sizes[axis], length]]
+
+    def fill(builder: Builder, sources: Sequence[SSAValue], copy: SSAValue) -> None:
+        starts, walked = _tile_start(builder, sources[0], lengths, index), axes[1::-1]
+        tile = builder.load(sources[0], starts, [lengths[axis] for axis in sorted(axes)], walked)
+        tile = builder.convert(tile, dtype)
+        builder.store(copy, starts, round_to_tf32(builder, tile) if tf32 else tile, walked)
+
+    return Workspace(
+        Parameter(f"{source.name}.{suffix}", dtype, source.shape),
+        sizes,
+        [strides[axis] for axis in sorted(strides)],
+        replace(DENSE_ROWS, unit_axis=unit_axis, extent_multiple=1 if transposes else facts.extent_multiple),
+        suffix=f"{source.name}_to_{suffix}",
+        sources=[source],
+        grid=[ctas, 1, 1],
+        fill=fill,
+    )
+
+
+def _tile_start(builder: Builder, tensor: SSAValue, lengths: dict[int, int], index: DType) -> list[SSAValue]:
+    """Where this CTA's tile starts on each axis, if the CTAs walk the axes in the order of `lengths`."""
+    number, starts = builder.context("block.x", index), {}
+    for axis in lengths:
+        size, length = memory_of(tensor).shape[axis], builder.constant(lengths[axis], index)
+        extent = builder.extent(size, index) if isinstance(size, str) else builder.constant(size, index)
+        padded = builder.elementwise("add", extent, builder.constant(lengths[axis] - 1, index))
+        tiles = builder.elementwise("div", padded, length)
+        starts[axis] = builder.elementwise("mul", builder.elementwise("rem", number, tiles), length)
+        number = builder.elementwise("div", number, tiles)
+    return [starts[axis] for axis in sorted(starts)]
+
+
+def decoded(job: Job, tensor: BlockArgument, decoder: Decoder, dtype: DType) -> Workspace:
+    """The weights of a tensor whose rows are quantized blocks."""
+    source, format, index = job.kernel.parameters[tensor.index], decoder.format, job.kernel.index
+    name = f"{source.name}.{format.name}.{dtype}"
+    # Never empty, so that a tensor map can describe it.
+    rows: Formula = ["max", ["size", source.name, 0], 1]
+    cols: Formula = ["mul", ["max", ["cdiv", ["size", source.name, 1], format.block_bytes], 1], format.block_weights]
+
+    def fill(builder: Builder, sources: Sequence[SSAValue], copy: SSAValue) -> None:
+        def start(axis: str, step: int) -> SSAValue:
+            return times(builder, builder.context(f"block.{axis}", index), step)
+
+        blocks = DECODED_UNITS // decoder.units
+        row, width = start("x", DECODED_ROWS), blocks * format.block_bytes
+        quants = builder.load(sources[0], [row, start("y", width)], [DECODED_ROWS, width])
+        weights = dequant(builder, format.name, quants)
+        builder.store(copy, [row, start("y", blocks * format.block_weights)], builder.convert(weights, dtype))
+
+    return Workspace(
+        Parameter(name, dtype, (f"{name}.rows", f"{name}.cols")),
+        [rows, cols],
+        [cols, 1],
+        DENSE_ROWS,
+        suffix=name,
+        sources=[source],
+        grid=[["cdiv", rows, DECODED_ROWS], ["cdiv", cols, DECODED_UNITS * decoder.unit_weights], 1],
+        fill=fill,
+    )
+
+
+@dataclass(frozen=True)
+class Mosaic:
+    """The tiles that a loop computes as a dot's right operand, side by side: one for each iteration and block."""
+
+    operand: SSAValue
+    loop: scf.ForOp
+    iterations: Formula
+    block_field: str  # the one part of `ctx.block` that the operand depends on
+    axes: tuple[int, int]  # the operand's or both swapped, so that the rows are those that its loads bring
+
+    def start(self, builder: Builder, iteration: SSAValue, block: SSAValue) -> list[SSAValue]:
+        depth, width = shape_of(self.operand)
+        starts = times(builder, iteration, depth), times(builder, block, width)
+        return [starts[axis] for axis in self.axes]
+
+
+def computed(job: Job, name: str, mosaic: Mosaic) -> Workspace:
+    """Each CTA of its prepass computes one tile, by a clone of the operand's backward slice."""
+    kernel, index, operand = job.kernel, job.kernel.index, mosaic.operand
+    depth, width = shape_of(operand)
+    blocks: Formula = ["grid", "xyz".index(mosaic.block_field[-1])]
+    extents = f"{name}.depth", f"{name}.width"
+    in_order: list[Formula] = [["mul", mosaic.iterations, depth], ["mul", blocks, width]]
+    sizes = [in_order[axis] for axis in mosaic.axes]
+
+    def fill(builder: Builder, sources: Sequence[SSAValue], tensor: SSAValue) -> None:
+        iterations = builder.elementwise("div", builder.extent(extents[0], index), builder.constant(depth, index))
+        block = builder.elementwise("div", builder.context("block.x", index), iterations)
+        iteration = builder.elementwise("rem", builder.context("block.x", index), iterations)
+        steps = backward_slice(kernel.func, [operand])
+        mapping: dict[SSAValue, SSAValue] = dict(zip(kernel.body.args, [*sources, tensor], strict=True))
+        mapping |= {op.result: block for op in steps if isinstance(op, ops.ContextOp)}
+        mapping[mosaic.loop.body.block.args[0]] = times(builder, iteration, int(constant_of(mosaic.loop.step) or 0))
+        clone_ops(builder, [op for op in steps if not isinstance(op, ops.ContextOp)], mapping)
+        builder.store(tensor, mosaic.start(builder, iteration, block), mapping[operand], mosaic.axes)
+
+    return Workspace(
+        Parameter(name, dtype_of(operand), tuple(extents[axis] for axis in mosaic.axes)),
+        sizes,
+        [sizes[1], 1],
+        DENSE_ROWS,
+        suffix=name,
+        sources=kernel.parameters,
+        grid=[["mul", mosaic.iterations, blocks], 1, 1],
+        fill=fill,
+    )

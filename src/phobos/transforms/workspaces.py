@@ -24,7 +24,7 @@ def pass_workspaces(job: Job) -> None:
         tensors[workspace["name"]] = TensorClass(len(kind.shape) - 1, VECTOR_BYTES, row_bytes)
         kernel.parameters += (Parameter(workspace["name"], kind.dtype, kind.shape),)
         editing.replace(op, kernel.body.insert_arg(op.result.type, len(kernel.body.args)))
-        job.scratch.append(workspace)
+        job.workspaces.append(workspace)
     if kernel.scratch:
         kernel.func.update_function_type()
         job.options = replace(job.options, tensors=tensors)
