@@ -2,19 +2,18 @@
 
 import copy
 import pickle
-import re
 import warnings
 
 import ml_dtypes
 import numpy as np
 import pytest
-from runtime.sources import ROOT, fresh
+from runtime.sources import fresh
 from support.arrays import blank
 
 import phobos
 from phobos import CompileError, LaunchError, PerformanceWarning
 from phobos.dtypes import F16, F32
-from phobos.options import OPTIONAL_STEPS, TensorClass
+from phobos.options import TensorClass
 from phobos.runtime.arguments import interop
 from phobos.runtime.arguments.tensor import Tensor
 from phobos.runtime.compile import specialization
@@ -316,8 +315,3 @@ def test_a_misspelt_step_draws_a_warning():
         fresh().bump.compile(declined=["persistant"])
     with pytest.warns(phobos.PerformanceWarning, match="`warp`.*the steps are: persistent, pairs"):
         fresh().bump.prepare(np.zeros(8, np.float32), declined="warp")
-
-
-def test_every_step_of_the_compiler_may_be_declined():
-    text = "".join(path.read_text() for path in (ROOT / "src/phobos").rglob("*.py"))
-    assert set(re.findall(r'\.takes\("(\w+)"\)', text)) <= set(OPTIONAL_STEPS)

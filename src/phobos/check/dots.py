@@ -35,7 +35,7 @@ def _warn_if_mixed(cx: Context, a: Operand, b: Operand) -> None:
     if left != right:
         half = next((side for side in (left, right) if side.is_half), F16)
         message = f"this dot runs on the FMA units: {a} is {left} and {b} is {right}"
-        cx.warn(cx.site, "product", message, f"for tensor cores, convert both to {half}, or add `@tensorcore`")
+        cx.warn(cx.site, "dot", message, f"for tensor cores, convert both to {half}, or add `@tensorcore`")
 
 
 def dot(call: Call, transposed: bool) -> Value:
