@@ -39,11 +39,7 @@ def _from_remarks(kernel: Scheduled, remarks: Iterable[Remark]) -> Iterator[Fact
     for remark in remarks:
         if remark.level == "chose" and (remark.message.startswith(tilings) or _RESTATED.match(remark.message)):
             continue
-        subject = (
-            subjects.get(remark.span)
-            if remark.topic in ("pipeline", "order", "restage", "scheduler", "prepass")
-            else None
-        )
+        subject = subjects.get(remark.span) if remark.topic in ("pipeline", "scheduler", "prepass") else None
         message = f"{subject}: {remark.message}" if subject else remark.message
         place = Place.of(remark.span) if remark.span else kernel.start
         yield Fact(place, remark.topic, message, remark.level, remark.help)

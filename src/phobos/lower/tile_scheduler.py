@@ -1,8 +1,8 @@
-"""Chooses the order of the logical CTAs, and whether they are paired and persistent.
+"""The tile scheduler: chooses the order of the grid's CTAs, and whether they are persistent and form clusters.
 
-An operand that a loop streams is read again by every CTA along a grid axis that its position does
-not depend on. Running those CTAs together lets L2 serve them, and a pair of them can even share one
-copy. With two such axes, as in a matrix product, the CTAs that run together form a band.
+An operand that a loop streams is read again by every CTA along a grid axis that its position does not depend on.
+Running those CTAs together lets L2 serve them, and a cluster of two can even share one copy, by multicast. With two
+such axes, as in a matmul, the CTAs that run together form a *raster group*. `TileOrder` has a picture of one.
 """
 
 from __future__ import annotations
@@ -29,20 +29,20 @@ from phobos.ir.walking import enclosing, post_order
 from phobos.layout.boxes import boxes_of
 from phobos.lower.pipeliner.obstacles import producer_inputs
 
-BAND_ELEMENTS = 2048  # rows of the result in a band
-BAND_STEP_BYTES = 2 << 20  # what a band of CTAs that share nothing may read in one turn
+GROUP_ROWS = 2048  # of the result, in a raster group
+GROUP_ITERATION_BYTES = 2 << 20  # what a group of CTAs that share nothing may read in one iteration
 
 
 def choose_tile_order(job: Job) -> None:
     func, dots = job.kernel.func, find(job.kernel.func, ops.DotOp)
     if not dots or job.effects.ctas_may_wait:
         return
-    fetches = [op for op in find(func, PipelinedLoadOp) if pipeline_of(op).by_tma]
+    tma_loads = [op for op in find(func, PipelinedLoadOp) if pipeline_of(op).by_tma]
     # On FMA units the copies' head start is worth less than the registers that the outer loop takes.
-    gains = bool(fetches) and any(dot.wants_tensor_cores for dot in dots)
+    gains = bool(tma_loads) and any(dot.wants_tensor_cores for dot in dots)
     persistent = gains and job.target.persistent_grid and job.schedule.persistent
     if persistent:
-        job.remark(None, "order", "CTAs are persistent, so one tile's copies overlap the epilogue of the last")
+        job.remark(None, "scheduler", "CTAs are persistent, so one tile's copies overlap the epilogue of the last")
 
     used = block_axes(op.result for op in find(func, ops.ContextOp))
     loops = list({outer: None for dot in dots for outer in enclosing(dot) if isinstance(outer, Loop)})
@@ -54,28 +54,29 @@ def choose_tile_order(job: Job) -> None:
         if growth and job.schedule.longest_first:
             # The longest go first, of as many neighbours as L2 can serve together.
             first, third = sorted((axis for axis in range(3) if axis != along), key=lambda axis: axis not in used)
-            width, backwards = max(2, BAND_STEP_BYTES // reused_bytes[along]), along if growth > 0 else None
             job.order = TileOrder(
                 (first, along, third),
-                width,
+                group=max(2, GROUP_ITERATION_BYTES // reused_bytes[along]),
                 persistent=persistent,
                 uneven=True,
-                backwards=backwards,
+                backwards=along if growth > 0 else None,
                 longest_first=True,
             )
-            job.remark(None, "order", f"CTAs differ in length along {'xyz'[along]}, so the longest start first")
+            job.remark(None, "scheduler", f"CTAs differ in length along {'xyz'[along]}, so the longest start first")
             return
         reused = []  # the author's order stands
     first, second, third = [*reused, *(axis for axis in range(3) if axis not in reused)]
-    band = max(2, min(BAND_ELEMENTS // spans[first], 32) // 2 * 2) if len(reused) > 1 else None
-    paired = bool(reused) and _pair(job, fetches, first)
-    job.order = TileOrder((first, second, third), band, paired, persistent, bool(steering) and not paired)
-    if band:
-        job.remark(None, "order", f"CTAs run in bands of {band} along {'xyz'[first]}, to share operands in L2")
+    group = max(2, min(GROUP_ROWS // spans[first], 32) // 2 * 2) if len(reused) > 1 else None
+    clustered = bool(reused) and _multicast(job, tma_loads, first)
+    job.order = TileOrder((first, second, third), group, clustered, persistent, uneven=bool(steering) and not clustered)
+    if group:
+        job.remark(
+            None, "scheduler", f"CTAs run in raster groups of {group} along {'xyz'[first]}, to share operands in L2"
+        )
 
 
 def _reuse(job: Job, used: set[int]) -> tuple[dict[int, int], dict[int, int]]:
-    """For each grid axis, the bytes of a turn that its neighbours also read, and about how many rows a step covers."""
+    """For each grid axis, the bytes of an iteration that its neighbours also read, and about the rows of a step."""
     bounds, reused_bytes, spans = Bounds(job.kernel, may_wrap=False), dict.fromkeys(used, 0), dict.fromkeys(used, 1)
 
     def sources(value: SSAValue) -> Sequence[SSAValue]:
@@ -118,12 +119,13 @@ def _growth(job: Job, loops: list[Loop], axis: int) -> int:
     return sum(slopes[loop.ub] - slopes[loop.lb] for loop in counted)
 
 
-def _pair(job: Job, fetches: list[PipelinedLoadOp], axis: int) -> bool:
-    acquires = find(job.kernel.func, ConsumerWaitOp)
-    out_of_step = {pipeline_of(op) for op in acquires if axis in block_axes(producer_inputs(op))}
+def _multicast(job: Job, tma_loads: list[PipelinedLoadOp], axis: int) -> bool:
+    """Has neighbours along the axis share the copies that both would make. Returns whether there are any."""
+    waits = find(job.kernel.func, ConsumerWaitOp)
+    out_of_step = {pipeline_of(op) for op in waits if axis in block_axes(producer_inputs(op))}
     shared = {
         op: None
-        for op in fetches
+        for op in tma_loads
         if pipeline_of(op).spec.in_loop and pipeline_of(op) not in out_of_step and not op.gathered
         if axis not in block_axes(producer_inputs(op))
         if (boxes := boxes_of(shape_of(op.result), shared_layout_of(op.result))) and boxes.halved()
@@ -134,7 +136,7 @@ def _pair(job: Job, fetches: list[PipelinedLoadOp], axis: int) -> bool:
     for op in shared:
         op.multicast = UnitAttr()
         pipeline_of(op).update(multicast=True)
-        job.remark(op, "order", f"neighbours along {'xyz'[axis]} each copy half of this tile for both")
+        job.remark(op, "scheduler", f"neighbours along {'xyz'[axis]} each copy half of this tile for both")
     return True
 
 
