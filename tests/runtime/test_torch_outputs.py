@@ -64,6 +64,27 @@ def test_grids_and_pinned_extents_may_follow_a_dynamic_size(place):
         assert torch.equal(doubled, 2.0 * x)
 
 
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+def test_a_grids_function_may_hold_a_dynamic_size(place, tracer):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            half = x.shape[0] // 2
+
+            def grid(meta):
+                return (phobos.cdiv(meta["N"] - half, meta["TILE"]),)
+
+            return saxpy[grid](x, x, 1.0) + saxpy[grid](x, x, 1.0, TILE=32)
+
+    if tracer == "compile":
+        function = compiled(Model(), place, dynamic=True)
+    else:
+        shapes = ({0: torch.export.Dim("size")},)
+        function = torch.export.export(Model(), (whole(place, 100),), dynamic_shapes=shapes).module()
+    for size in (128, 384):
+        x = whole(place, size)
+        assert torch.equal(function(x), torch.cat([4 * x[: size // 2], 0 * x[size // 2 :]]))
+
+
 def test_an_extent_that_must_be_a_constant_and_a_plan_are_compiled(place):
     x = whole(place, 5, 16)
     plan = saxpy.prepare(x[0], x[0], 1.0)

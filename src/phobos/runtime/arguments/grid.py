@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from phobos.diagnostics import LaunchError
@@ -10,6 +12,27 @@ from phobos.target import GRID_LIMITS
 
 Grid = tuple[int, int, int]
 GridSpec = Any  # None or () to infer it, a function of `meta`, or one to three integers
+
+
+@dataclass(frozen=True)
+class GridTable:
+    """What a grid's function gives for each combination of tuned values. A graph can hold this, and no closure."""
+
+    combinations: tuple[tuple[tuple[str, int], ...], ...]
+    sizes: tuple[Any, ...] = ()  # three for each combination
+
+    def __call__(self, meta: Mapping[str, Any]) -> tuple[Any, ...]:
+        wanted = tuple((name, meta[name]) for name, _ in self.combinations[0])
+        start = 3 * self.combinations.index(wanted)
+        return self.sizes[start : start + 3]
+
+
+def padded(sizes: Any) -> tuple[Any, ...]:
+    """A grid with three axes. It is not checked, since its sizes may be symbols."""
+    listed = tuple(sizes) if isinstance(sizes, (tuple, list)) else (sizes,)
+    if not 1 <= len(listed) <= 3:
+        raise LaunchError(f"the grid must be one to three integers, but is {sizes!r}")
+    return listed + (1,) * (3 - len(listed))
 
 
 def given_grid(spec: GridSpec) -> GridSpec:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from phobos.dtypes import DType
 from phobos.runtime import forks
 from phobos.runtime.arguments import interop, pytorch
 from phobos.runtime.arguments.call import Binder
-from phobos.runtime.arguments.grid import GridSpec, checked_grid
+from phobos.runtime.arguments.grid import GridSpec, GridTable, checked_grid, padded
 from phobos.runtime.arguments.outputs import torch_dtype
 from phobos.runtime.arguments.tensor import Tensor
 from phobos.runtime.compile import build, cache
@@ -92,26 +93,40 @@ def call_as_operator(
     matched = match(variants, given, keywords, constants, fixed | symbolic, None, describe)
     matched.binder.read_tensors(matched.values)
 
-    axes = list(grid) if isinstance(grid, tuple | list) else [grid]
     parameters = variants.signature(constants).parameters
     scalars = {p.name: matched.values[p.name] for p in parameters if p.shape is None and p.name in matched.values}
     if torch.jit.is_tracing():  # it gives each size as a tensor, and records a number for it
-        numbers = [("a grid", size) for size in axes]
+        numbers = [("a grid", size) for size in (grid if isinstance(grid, tuple | list) else [grid])]
         numbers += [(f"a value of `{name}`", value) for name, value in (*scalars.items(), *sizes.items())]
         for what, value in numbers:
             if isinstance(value, torch.Tensor):
                 cure = "read the size in the kernel, and leave the grid out or give a function; or fix it with `int(n)`"
                 raise refusal(f"{what} that comes from a tensor or its size", cure)
-    if any(isinstance(size, torch.SymInt) for size in axes):
-        grid = None
-    else:
-        axes = []
-        grid = grid if grid is None or callable(grid) else checked_grid(grid)
+    grid, axes = _symbolic_part(grid, matched, variants, constants)
     varying = tuple(name for name, value in scalars.items() if isinstance(value, torch.SymInt | torch.SymFloat))
     recipe = Recipe(grid, constants, fixed, device, tuple(matched.outputs), tuple(symbolic), len(axes), varying)
     values = [matched.values[name] for name in variants.parameters if name in matched.values]
     plain = [value.item() if isinstance(value, np.generic | np.ndarray) else value for value in values]
     return operator_of(launchable, recipe)._opoverload(*plain, *symbolic.values(), *axes)
+
+
+def _symbolic_part(
+    grid: GridSpec, matched: Matched, variants: Variants, constants: Constants
+) -> tuple[GridSpec, Sequence[Any]]:
+    """The grid as what an operator can fix, and the sizes that it must take as arguments."""
+    if isinstance(grid, GridTable):
+        return GridTable(grid.combinations), grid.sizes
+    if callable(grid):
+        captured = inspect.getclosurevars(grid).nonlocals.values() if inspect.isfunction(grid) else ()
+        if not any(isinstance(value, torch.SymInt | torch._subclasses.FakeTensor) for value in captured):
+            return grid, ()
+        meta = {**matched.extents(), **variants.signature(constants).constants}
+        combinations = list(variants.combinations(constants))
+        sizes = [size for pins in combinations for size in padded(grid(meta | pins))]
+        return GridTable(tuple(tuple(pins.items()) for pins in combinations)), sizes
+    if grid is not None and any(isinstance(size, torch.SymInt) for size in padded(grid)):
+        return None, padded(grid)
+    return None if grid is None else checked_grid(grid), ()
 
 
 class Operator(torch.library.CustomOpDef):
@@ -157,7 +172,8 @@ class Operator(torch.library.CustomOpDef):
         grid, pins, device, settings = self.recipe.grid, self.pins, self.recipe.device, self.settings
         if len(args) > len(self.inputs):
             args, sizes, axes = self._split(args)
-            grid, pins = axes or grid, {**(pins or {}), **sizes}
+            grid = GridTable(grid.combinations, axes) if isinstance(grid, GridTable) else axes or grid
+            pins = {**(pins or {}), **sizes}
             settings = settings_of(grid, device, pins, self.inputs)
         results = self.kernel._cache.latest(args, settings, grid, None)
         if results is MISS:
