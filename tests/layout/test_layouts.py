@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from phobos.layout.blocked import blocked
+from phobos.layout.blocked import blocked, unpadded
 from phobos.layout.cells import Cells
 from phobos.layout.mma import fma_tiling, fragments, mma_tiling, wgmma_tiling
 from phobos.layout.registers import COL, ROW, points
@@ -32,6 +32,14 @@ def assert_covers(layout, shape, warps):
 def test_a_blocked_layout_holds_each_element_equally_often(warps):
     for shape, axis, run in itertools.product(SHAPES, (ROW, COL), (1, 4, 8)):
         assert_covers(blocked(shape, warps, axis, run), shape, warps)
+
+
+@pytest.mark.parametrize("warps", [1, 3, 8])
+def test_so_does_one_without_padding(warps):
+    for shape, run, pads_first_axis in itertools.product(SHAPES, (1, 8), (False, True)):
+        layout = unpadded(shape, warps, run, pads_first_axis)
+        assert_covers(layout, shape, warps)
+        assert all(layout.extent(axis) == shape[axis] for axis in range(pads_first_axis - len(shape), 0))
 
 
 @pytest.mark.parametrize("warps", [4, 8, 12])

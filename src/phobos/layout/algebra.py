@@ -18,6 +18,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from operator import itemgetter
 
 from phobos.layout.registers import COL, Layout, Mode, places
@@ -104,6 +105,20 @@ def reshape(layout: Layout, shape: Shape, new_shape: Shape) -> Layout | None:
         splitting[-group] = [Mode(new_shape[axis], axis, 1) for axis in reversed(long_axes)]
     joined = compose(layout, joining)
     return joined and compose(joined, splitting)
+
+
+def refinement(shapes: Sequence[Shape]) -> Shape:
+    """A shape from which these come by joining axes: [64, 3, 32] for [64, 96] and [192, 32].
+
+    There is none for [2, 3] and [3, 2]. Where two shapes conflict like that, the earlier one has its way.
+    """
+    cuts = {1}
+    for shape in shapes:
+        for axis in range(len(shape)):
+            cut = math.prod(shape[axis:])
+            if all(cut % other == 0 or other % cut == 0 for other in cuts):
+                cuts.add(cut)
+    return tuple(outer // inner for outer, inner in pairwise(sorted(cuts, reverse=True))) or (1,)
 
 
 def _groups(shape: Shape, new_shape: Shape) -> list[tuple[list[int], list[int]]]:

@@ -61,3 +61,38 @@ def _spread(shape: tuple[int, ...], order: list[int], run: int, lanes: int, warp
     inner = mode(run, order[0])
     lane, warp = share_out(lanes, 32), share_out(warps_along, warps)
     return Layout((inner, *(mode(cdiv(shape[axis], covered[axis]), axis) for axis in order)), lane, warp)
+
+
+def unpadded(shape: Sequence[int], warps: int, run: int, pads_first_axis: bool = False) -> Layout:
+    """As `blocked` along the last axis, but threads take only factors of each axis, and registers take the rest.
+
+    So a row of 96 in runs of 8 goes to 4 lanes, three times over, where `blocked` would pad it to 128. Threads that are
+    left over are replicas, unless they may pad the first axis.
+    """
+    run = math.gcd(run, shape[-1])
+    while run > 1 and math.prod(shape) < 32 * warps * run:
+        run //= 2
+    first = -len(shape)
+    inside_out = range(-1, first - 1, -1)
+    covered = dict.fromkeys(inside_out, 1)
+
+    def left_on(axis: int) -> int:
+        return cdiv(shape[axis], covered[axis])
+
+    def mode(size: int, axis: int) -> Mode:
+        covered[axis] *= size
+        return Mode(size, axis, covered[axis] // size)
+
+    def share_out(threads: int, axes: Sequence[int]) -> tuple[Mode, ...]:
+        modes = []
+        for axis in axes:
+            modes.append(mode(math.gcd(threads, left_on(axis)), axis))
+            threads //= modes[-1].size
+        if pads_first_axis:
+            modes.append(mode(next((size for size in divisors(threads) if size >= left_on(first)), threads), first))
+            threads //= modes[-1].size
+        return (*modes, Mode(threads))
+
+    inner = mode(run, -1)
+    lane, warp = share_out(32, inside_out), share_out(warps, inside_out[::-1])
+    return Layout((inner, *(mode(left_on(axis), axis) for axis in inside_out)), lane, warp)

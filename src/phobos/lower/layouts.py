@@ -38,18 +38,20 @@ from collections import deque
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
-from phobos.analysis.access import Width, memory_layout, width_of
+from phobos.analysis.access import VECTOR_BYTES, Width, memory_layout, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.diagnostics import DoesNotFit
 from phobos.ir.builder import Builder
-from phobos.ir.editing import Loop, flows
+from phobos.ir.editing import Loop, closure, flows
 from phobos.ir.gpu.layout_rules import Derive, Link, in_registers, rule_of, same
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalLoadOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, layout_of, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import blocks_of
+from phobos.layout.algebra import refinement, reshape
+from phobos.layout.blocked import unpadded
 from phobos.layout.mma import FRAGMENT_LANES
 from phobos.layout.registers import COL, Layout
 from phobos.limits import MAX_THREAD_ELEMENTS
@@ -111,7 +113,7 @@ class _Assignment:
                 self._spread([(op.result, cells.layout_like(cells.default, shape_of(op.result)))])
         for value, width in sorted(self._anchors(), key=self._priority, reverse=True):
             if value not in self.layouts and value not in self.cheap:
-                self._spread([(value, memory_layout(self.job, width, shape_of(value)))])
+                self._spread([(value, self._for_anchor(value, width))])
         for value, layout in self.layouts.items():
             _check_size(self.job, value, layout)
             _retype(value, layout)
@@ -144,6 +146,8 @@ class _Assignment:
         for op in self.ops:
             if isinstance(op, LocalLoadOp):
                 accessed.append((op.result, Width((shared := shared_layout_of(op.sources[0])).axis, shared.run)))
+            elif isinstance(op, ops.ReshapeOp):  # if nothing else cares, whole vectors serve best
+                accessed.append((op.result, Width(lines=VECTOR_BYTES // dtype_of(op.result).bytes)))
         return accessed + [(value, Width()) for value in defined if in_registers(value)]
 
     @staticmethod
@@ -156,6 +160,38 @@ class _Assignment:
             width.lines * dtype_of(value).bytes,
             dtype_of(value).bytes,
         )
+
+    def _for_anchor(self, anchor: SSAValue, width: Width) -> Layout:
+        """The layout that suits memory, unless it stops at a reshape that another, nearly as good, gets through."""
+        shape = shape_of(anchor)
+        best = memory_layout(self.job, width, shape)
+        if self._reaches_all(anchor, best):
+            return best
+        shapes = [shape_of(tile) for tile in self._tied_to(anchor) if math.prod(shape_of(tile)) == math.prod(shape)]
+        finest = refinement(shapes)
+        other = reshape(unpadded(finest, self.job.warps, width.lines, pads_first_axis=True), finest, shape)
+        if other and other.registers <= 2 * best.registers and self._reaches_all(anchor, other):
+            return other
+        return best
+
+    def _tied_to(self, value: SSAValue) -> list[SSAValue]:
+        """It, and the tiles with no layout yet that two-way links lead to."""
+
+        def neighbours(tile: SSAValue) -> list[SSAValue]:
+            return [other for other, _ in self.ties.get(tile, []) if other not in self.layouts]
+
+        return list(closure([value], neighbours))
+
+    def _reaches_all(self, value: SSAValue, layout: Layout) -> bool:
+        """Whether the layout would spread to all tiles that are tied to the value."""
+        reached, pending = {value}, [(value, layout)]
+        while pending:
+            tile, own = pending.pop()
+            for other, derive in self.ties.get(tile, []):
+                if other not in reached and other not in self.layouts and (derived := derive(own)):
+                    reached.add(other)
+                    pending.append((other, derived))
+        return len(reached) == len(self._tied_to(value))
 
     def _spread(self, seeds: list[tuple[SSAValue, Layout]]) -> None:
         near, far = deque(seeds), deque[tuple[SSAValue, Layout]]()
