@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from phobos.layout.algebra import CTA, LANE, REGISTER, WARP, compose, invert, join, reshape, split
+from phobos.layout.algebra import CTA, LANE, REGISTER, WARP, compose, invert, join, reshape, resize, slice_steps, split
 from phobos.layout.blocked import blocked
 from phobos.layout.mma import fragments
 from phobos.layout.registers import COL, ROW, Layout, Mode, points
@@ -87,6 +87,20 @@ def test_splitting_and_joining_undo_each_other():
 def test_no_layout_comes_of_a_cut_inside_a_digit_or_of_padding_between_rows():
     assert split(fragments(128, 96, 8, 1), (128, 96), COL, 3) is None
     assert join(fragments(128, 96, 8, 1), (128, 90), COL) is None
+
+
+@pytest.mark.parametrize("part", [(128, 64), (64, 256), (32, 8), (128, 256)])
+@pytest.mark.parametrize("given", [fragments(128, 256, 8, 1), fragments(128, 64, 2, 4), blocked((128, 256), 8, COL, 8)])
+def test_a_slice_is_some_of_the_registers_if_the_threads_repeat_within_it(part, given):
+    whole, starts = (128, 256), (128 - part[0], 256 - part[1])
+    of_each_thread = [set(map(tuple, own)) for own in held(given, 2).reshape(256, -1, 2).tolist()]
+    layout = resize(given, part, slice_steps(whole, starts, part))
+    if layout is None:
+        assert any((row % part[0], col % part[1]) not in own for own in of_each_thread for row, col in own)
+        return
+    assert set(flat(layout, part).ravel()) == set(range(math.prod(part)))
+    for own, sliced in zip(of_each_thread, (held(layout, 2) + starts).reshape(256, -1, 2).tolist(), strict=True):
+        assert own.issuperset(map(tuple, sliced))
 
 
 def run(plan, source, registers):

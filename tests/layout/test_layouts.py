@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from phobos.layout.blocked import blocked, unpadded
-from phobos.layout.cells import Cells
 from phobos.layout.mma import fma_tiling, fragments, mma_tiling, wgmma_tiling
 from phobos.layout.registers import COL, ROW, points
 from phobos.layout.shared import SharedLayout, exchange_layout
@@ -78,15 +77,3 @@ def test_a_transpose_goes_through_shared_memory_with_few_conflicts():
     shared = exchange_layout((64, 64), 4, rows, rows.transposed())
     assert shared.wavefronts(rows) + shared.wavefronts(rows.transposed()) <= 3 * rows.registers
     assert SharedLayout.plain((64, 64), 4).wavefronts(rows.transposed()) >= 8 * rows.registers
-
-
-@pytest.mark.parametrize("cell", [(128, 64), (64, 256), (32, 8), (128, 256)])
-@pytest.mark.parametrize("given", [fragments(128, 256, 8, 1), fragments(128, 64, 2, 4), blocked((128, 256), 8, COL, 8)])
-def test_a_thread_holds_its_part_of_every_cell(cell, given):
-    cells = Cells((128, 256), cell, blocked(cell, 8))
-    whole, part = (cells.layout_like(given, shape) for shape in (cells.whole, cell))
-    assert_covers(whole, cells.whole, 8)
-    assert_covers(part, cell, 8)
-    assert (whole == given) == cells.suit(given)
-    for of_whole, of_part in zip(holders(whole, 2), holders(part, 2), strict=True):
-        assert set(map(tuple, of_whole % cell)) == set(map(tuple, of_part))

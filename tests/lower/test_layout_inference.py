@@ -105,3 +105,19 @@ def test_a_conversion_takes_shuffles_if_elements_stay_in_their_warp(threads, how
     assert [shape_of(op.source) for op in find(ir.job.kernel.func, ConvertLayoutOp)] == [(8, 8)]
     assert how in ir.remarks
     assert ir.count("pgpu.buffer<") == (threads > 32)
+
+
+def test_slices_along_both_axes_of_a_tile_share_one_layout():
+    ir = planned(
+        PASSES,
+        """
+        func.func @test(%X: global f32[64, 64]) {
+          %x = tile.load %X[i32(0), i32(0)] : f32[64, 64]
+          %right = tile.extract_slice %x {starts = array<i32: 0, 32>} : f32[64, 32]
+          %y = tile.insert_slice %x, %right {starts = array<i32: 0, 0>} : f32[64, 64]
+          %bottom = tile.extract_slice %y {starts = array<i32: 56, 0>} : f32[8, 64]
+          %z = tile.insert_slice %y, %bottom {starts = array<i32: 0, 0>} : f32[64, 64]
+          tile.store %X[i32(0), i32(0)], %z
+        }""",
+    )
+    ir.lacks("convert_layout")

@@ -1,4 +1,4 @@
-"""Composing and inverting layouts, and from those, joining, splitting and reshaping their axes.
+"""Composing and inverting layouts, and from those, joining, splitting, reshaping and slicing their axes.
 
 A layout splits each of its numbers (register, lane, warp, CTA) into digits, and adds each digit to a coordinate. A
 `Map` does the same to coordinates: it splits each into digits, and adds those to other coordinates. Composing the two
@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from operator import itemgetter
@@ -105,6 +106,29 @@ def reshape(layout: Layout, shape: Shape, new_shape: Shape) -> Layout | None:
         splitting[-group] = [Mode(new_shape[axis], axis, 1) for axis in reversed(long_axes)]
     joined = compose(layout, joining)
     return joined and compose(joined, splitting)
+
+
+def slice_steps(whole: Shape, starts: Sequence[int], part: Shape) -> dict[int, int]:
+    """For each axis that a slice cuts, the largest step on which its ends and those of the whole tile lie."""
+    axes = range(-len(whole), 0)
+    return {axis: math.gcd(whole[axis], starts[axis], part[axis]) for axis in axes if part[axis] < whole[axis]}
+
+
+def resize(layout: Layout, shape: Shape, steps: Mapping[int, int]) -> Layout | None:
+    """From a tile's layout to that of a slice of `shape`, or back, such that the slice is some of the registers.
+
+    That takes threads which repeat within the steps. Then only the number of those repeats differs.
+    """
+    for axis, step in steps.items():
+        period = layout.thread_period(axis)
+        if step % period:
+            return None
+        is_repeat = [mode.axis == axis and mode.stride >= period for mode in layout.register]
+        modes = [mode for mode, repeats in zip(layout.register, is_repeat, strict=True) if not repeats]
+        position = is_repeat.index(True) if any(is_repeat) else len(modes)
+        modes.insert(position, Mode(shape[axis] // period, axis, period))
+        layout = replace(layout, register=tuple(modes))
+    return layout
 
 
 def refinement(shapes: Sequence[Shape]) -> Shape:

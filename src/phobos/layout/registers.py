@@ -106,6 +106,10 @@ class Layout:
         return _merged(self.lane + self.warp)
 
     @property
+    def warps(self) -> int:
+        return math.prod(mode.size for mode in self.warp)
+
+    @property
     def replicated(self) -> bool:
         return any(mode.axis is None for mode in self.thread)
 

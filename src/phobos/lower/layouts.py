@@ -44,14 +44,14 @@ from phobos.analysis.job import Job
 from phobos.diagnostics import DoesNotFit
 from phobos.ir.builder import Builder
 from phobos.ir.editing import Loop, closure, flows
-from phobos.ir.gpu.layout_rules import Derive, Link, in_registers, rule_of, same
+from phobos.ir.gpu.layout_rules import Derive, Link, Slice, in_registers, rule_of, same, steps_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalLoadOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, layout_of, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import blocks_of
-from phobos.layout.algebra import refinement, reshape
-from phobos.layout.blocked import unpadded
+from phobos.layout.algebra import refinement, reshape, resize
+from phobos.layout.blocked import blocked, unpadded
 from phobos.layout.mma import FRAGMENT_LANES
 from phobos.layout.registers import COL, Layout
 from phobos.limits import MAX_THREAD_ELEMENTS
@@ -64,6 +64,10 @@ MOST_STEPS = 32  # to compute again for each use
 
 def _retype(value: SSAValue, layout: Layout) -> SSAValue:
     return Rewriter.replace_value_with_new_type(value, value_type(dtype_of(value), shape_of(value), layout))
+
+
+def _block(whole: tuple[int, ...], steps: dict[int, int]) -> tuple[int, ...]:
+    return tuple(steps.get(axis, whole[axis]) for axis in range(-len(whole), 0))
 
 
 def _check_size(job: Job, value: SSAValue, layout: Layout) -> None:
@@ -108,9 +112,8 @@ class _Assignment:
         lefts = [(op.operands[at], layout) for op, rule in self.rules.items() for at, layout in rule.operands.items()]
         self._spread([(value, layout) for value, layout in lefts if value not in self.cheap])
         for op in self.ops:
-            if isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp) and op.result not in self.layouts:
-                cells = op.cells.data
-                self._spread([(op.result, cells.layout_like(cells.default, shape_of(op.result)))])
+            if isinstance(op, Slice) and op.result not in self.layouts:
+                self._spread([(op.result, self._for_slices(op))])
         for value, width in sorted(self._anchors(), key=self._priority, reverse=True):
             if value not in self.layouts and value not in self.cheap:
                 self._spread([(value, self._for_anchor(value, width))])
@@ -173,6 +176,18 @@ class _Assignment:
         if other and other.registers <= 2 * best.registers and self._reaches_all(anchor, other):
             return other
         return best
+
+    def _for_slices(self, op: Slice) -> Layout:
+        """For the op's result, a layout whose threads repeat within this slice, and within the others of its tile."""
+        whole, steps = shape_of(op.source), steps_of(op)
+        for other in [tile.owner for tile in self._tied_to(op.result)]:
+            if isinstance(other, Slice) and shape_of(other.source) == whole:
+                finer = steps | {axis: math.gcd(step, steps.get(axis, 0)) for axis, step in steps_of(other).items()}
+                if math.prod(_block(whole, finer)) >= self.job.kernel.threads:
+                    steps = finer
+        block, run = _block(whole, steps), VECTOR_BYTES // dtype_of(op.result).bytes
+        candidates = blocked(block, self.job.warps, COL, run), unpadded(block, self.job.warps, run)
+        return next(filter(None, (resize(layout, shape_of(op.result), steps) for layout in candidates)))
 
     def _tied_to(self, value: SSAValue) -> list[SSAValue]:
         """It, and the tiles with no layout yet that two-way links lead to."""
@@ -238,7 +253,7 @@ class _Assignment:
         if index in rule.operands:
             return rule.operands[index]
         if link := rule.links.get(index):
-            result = rule.gives(layout_of(op.results[0]))
+            result = layout_of(op.results[0])
             if operand not in self.cheap and link.holds(layout_of(operand), result):
                 return layout_of(operand)
             return link.backward(result) or self._current(operand)
@@ -251,18 +266,27 @@ class _Assignment:
         return self._current(operand)
 
     def _reconcile(self, op: Operation) -> None:
+        rule = self.rules[op]
+        if rule.result:
+            self._produce(op.results[0], rule.result)
+        elif isinstance(op, Slice):
+            self._produce(op.result, self._sliceable(op))
         for index, operand in enumerate(op.operands):
             if in_registers(operand):
                 op.operands[index] = self._provide(Builder.before(op), operand, self._wanted(op, index), {})
         if isinstance(op, ops.LoadOp):
             self._produce(op.result, self._for_access(op))
-        elif (rule := self.rules[op]).links or rule.result:
-            layout = rule.gives(layout_of(op.results[0]))
-            for index, link in rule.links.items():
-                source = layout_of(op.operands[index])
-                if not link.holds(source, layout):
-                    layout = link.forward(source) or layout
-            self._produce(op.results[0], layout)
+        for index, link in rule.links.items():
+            source = layout_of(op.operands[index])
+            if not link.holds(source, layout_of(op.results[0])) and (derived := link.forward(source)):
+                self._produce(op.results[0], derived)
+
+    def _sliceable(self, op: Slice) -> Layout:
+        """For the op's result: its own layout if slices can be taken in that, else its source's, else a new one."""
+        for tile in (op.result, op.source):
+            if tile not in self.cheap and (layout := resize(layout_of(tile), shape_of(op.result), steps_of(op))):
+                return layout
+        return self._for_slices(op)
 
     def _provide(self, builder: Builder, value: SSAValue, layout: Layout, made: dict[object, SSAValue]) -> SSAValue:
         kind = value_type(dtype_of(value), shape_of(value), layout)

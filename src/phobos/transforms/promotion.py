@@ -1,9 +1,9 @@
 """Makes a value again of a tile variable that the program only slices at constant places, such as into halves.
 
-Such a slice is some of each thread's registers, if the threads repeat within a *cell*: the largest block of
-which all the slices are made.
+Such a slice is some of each thread's registers, if the threads repeat within the largest block of which all the
+slices are made.
 
-Ensures: the variable's loads are `tile.part`s of its value, and its stores `tile.patch`es.
+Ensures: the variable's loads are `tile.extract_slice`s of its value, and its stores `tile.insert_slice`s.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 
 from xdsl.dialects import scf
-from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.job import Job
@@ -21,19 +21,19 @@ from phobos.ir.editing import find, rebranch, recarry, replace, terminator, user
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, memory_of, value_type
 from phobos.ir.walking import blocks_of, enclosing
+from phobos.layout.algebra import resize, slice_steps
 from phobos.layout.blocked import blocked
-from phobos.layout.cells import Cells
 from phobos.layout.registers import COL
 from phobos.transforms.canonicalize import canonicalize
 
 
 def promote_buffers(job: Job) -> None:
-    chosen = {alloc: cells for alloc in find(job.kernel.func, ops.AllocOp) if (cells := _cells(job, alloc))}
-    for alloc, cells in chosen.items():
+    chosen = [alloc for alloc in find(job.kernel.func, ops.AllocOp) if _fits_registers(job, alloc)]
+    for alloc in chosen:
         assert alloc.parent
         job.remark(alloc, "layout", "this tile needs no buffer: it is only sliced at constant places")
-        first = Builder.before(alloc).fill(0, dtype_of(alloc.result), cells.whole)
-        _Promotion(alloc, cells).run(alloc.parent, first)
+        first = Builder.before(alloc).fill(0, dtype_of(alloc.result), _shape(alloc))
+        _Promotion(alloc).run(alloc.parent, first)
     if chosen:
         canonicalize(job)
 
@@ -44,28 +44,34 @@ def _starts(op: ops.SliceOp) -> tuple[int, ...]:
     return () if None in starts else tuple(int(start or 0) for start in starts)
 
 
-def _cells(job: Job, alloc: ops.AllocOp) -> Cells | None:
-    kind, threads = memory_of(alloc.result), job.kernel.threads
-    whole = cell = tuple(map(int, kind.shape))
-    if len(whole) != 2 or math.prod(whole) * max(4, kind.dtype.bytes) > 4 * PROMOTED_REGISTERS * threads:
-        return None
+def _shape(alloc: ops.AllocOp) -> tuple[int, ...]:
+    return tuple(map(int, memory_of(alloc.result).shape))
+
+
+def _fits_registers(job: Job, alloc: ops.AllocOp) -> bool:
+    element_bytes, threads = dtype_of(alloc.result).bytes, job.kernel.threads
+    whole = block = _shape(alloc)
+    if len(whole) != 2 or math.prod(whole) * max(4, element_bytes) > 4 * PROMOTED_REGISTERS * threads:
+        return False
     for op in users(alloc.result):
         if not isinstance(op, ops.LoadOp | ops.StoreOp) or "atomic" in op.attributes or not _starts(op):
-            return None
+            return False
         if op.axes not in (slice_axes(op.lengths), slice_axes(op.lengths)[::-1]):
-            return None
+            return False
         if any(not 0 <= at <= size - n for at, n, size in zip(_starts(op), op.lengths, whole, strict=True)):
-            return None
+            return False
         if any(isinstance(outer, scf.WhileOp) and not outer.is_ancestor(alloc) for outer in enclosing(op)):
-            return None
-        cell = tuple(map(math.gcd, cell, _starts(op), op.lengths))
-    cells = Cells(whole, cell, blocked(cell, job.warps, COL, VECTOR_BYTES // kind.dtype.bytes))
-    return cells if cell == whole or (math.prod(cell) >= threads and cells.suit(cells.default)) else None
+            return False
+        block = tuple(map(math.gcd, block, _starts(op), op.lengths))
+    if block == whole:
+        return True
+    layout = blocked(block, job.warps, COL, VECTOR_BYTES // element_bytes)
+    return math.prod(block) >= threads and resize(layout, whole, slice_steps(whole, (0, 0), block)) is not None
 
 
 class _Promotion:
-    def __init__(self, alloc: ops.AllocOp, cells: Cells) -> None:
-        self.cells, self.accesses = cells, set(users(alloc.result))
+    def __init__(self, alloc: ops.AllocOp) -> None:
+        self.shape, self.accesses = _shape(alloc), set(users(alloc.result))
         self.reading = {outer for op in self.accesses for outer in enclosing(op)}
         self.writing = {outer for op in self.accesses if not op.results for outer in enclosing(op)}
 
@@ -93,25 +99,24 @@ class _Promotion:
 
     def _access(self, op: ops.SliceOp, value: SSAValue) -> SSAValue:
         builder, is_transposed = Builder.before(op), op.axes != slice_axes(op.lengths)
-        place: dict[str, Attribute] = {"starts": integers(_starts(op)), "cells": ops.CellsAttr(self.cells)}
-        is_whole = op.lengths == self.cells.whole
+        starts = integers(_starts(op))
+        is_whole = op.lengths == self.shape
         if isinstance(op, ops.StoreOp):
             piece = builder.transpose(op.value) if is_transposed else op.value
-            value = piece if is_whole else builder.make(ops.InsertSliceOp, [value, piece], [value.type], **place).result
+            if not is_whole:
+                piece = builder.make(ops.InsertSliceOp, [value, piece], [value.type], starts=starts).result
             replace(op)
-            return value
+            return piece
         kind = value_type(dtype_of(value), op.lengths)
-        part = (
-            value
-            if is_whole
-            else _smaller_load(value, op) or builder.make(ops.ExtractSliceOp, [value], [kind], **place).result
-        )
+        part = value if is_whole else _smaller_load(value, op)
+        if part is None:
+            part = builder.make(ops.ExtractSliceOp, [value], [kind], starts=starts).result
         replace(op, builder.transpose(part) if is_transposed else part)
         return value
 
 
 def _smaller_load(value: SSAValue, op: ops.SliceOp) -> SSAValue | None:
-    """The part as a load of its own, if the whole is a load from a tensor. A ring can then bring it."""
+    """The part as a load of its own, if the whole is a load from a tensor. A pipeline can then bring it."""
     load = value.owner
     if not isinstance(load, ops.LoadOp) or not isinstance(load.memory, BlockArgument) or -1 in load.axes:
         return None

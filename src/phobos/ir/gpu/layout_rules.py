@@ -16,7 +16,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, shape_of
-from phobos.layout.algebra import reshape
+from phobos.layout.algebra import reshape, resize, slice_steps
 from phobos.layout.mma import Tiling
 from phobos.layout.registers import COL, Layout
 from phobos.layout.shuffles import Shuffles, plan_shuffles
@@ -42,7 +42,7 @@ class Link:
 
     backward: Derive = _nothing  # the operand's layout, from the result's
     forward: Derive = _nothing  # the result's, from the operand's
-    is_exact: bool = True  # `forward` is a sufficient condition too, and not just a good guess
+    is_exact: bool = True  # what `forward` gives is always valid, and not just a good guess
 
     @property
     def is_two_way(self) -> bool:
@@ -59,11 +59,9 @@ class Rule:
     links: dict[int, Link] = field(default_factory=dict)
     operands: dict[int, Layout] = field(default_factory=dict)  # those that the instruction dictates
     result: Layout | None = None  # likewise
-    nearest: Callable[[Layout], Layout] = same  # what the op gives when it is asked for a layout
 
-    def gives(self, asked: Layout) -> Layout:
-        return self.result or self.nearest(asked)
 
+Slice = ops.ExtractSliceOp | ops.InsertSliceOp
 
 _SAME = Link(same, same)
 
@@ -86,7 +84,7 @@ def rule_of(op: Operation) -> Rule:
         )
     if isinstance(op, ops.CumsumOp | ops.GatherOp):
         return Rule({len(op.operands) - 1: _SAME})
-    if isinstance(op, ops.ExtractSliceOp | ops.InsertSliceOp):
+    if isinstance(op, Slice):
         return _slice(op)
     if isinstance(op, ops.DotOp):
         return _dot(op, marks.TILING.of(op))
@@ -101,12 +99,23 @@ def _broadcast(operand_shape: tuple[int, ...], shape: tuple[int, ...]) -> Link:
     return Link(backward=partial(Layout.for_operand, shape=shape, operand_shape=operand_shape))
 
 
-def _slice(op: ops.ExtractSliceOp | ops.InsertSliceOp) -> Rule:
-    def like(value: SSAValue) -> Callable[[Layout], Layout]:
-        return partial(op.cells.data.layout_like, shape=shape_of(value))
+def steps_of(op: Slice) -> dict[int, int]:
+    part = op.part if isinstance(op, ops.InsertSliceOp) else op.result
+    return slice_steps(shape_of(op.source), [int(start) for start in op.starts.get_values()], shape_of(part))
 
-    links = {index: Link(like(operand), like(op.result), is_exact=False) for index, operand in enumerate(op.operands)}
-    return Rule(links, nearest=like(op.result))
+
+def _slice(op: Slice) -> Rule:
+    steps = steps_of(op)
+    to_whole = partial(resize, shape=shape_of(op.source), steps=steps)
+    if isinstance(op, ops.ExtractSliceOp):
+        return Rule({0: Link(to_whole, partial(resize, shape=shape_of(op.result), steps=steps))})
+
+    def if_sliceable(layout: Layout) -> Layout | None:
+        return layout if to_whole(layout) else None
+
+    # A part with padding in its registers would overwrite its neighbours.
+    part = Link(partial(resize, shape=shape_of(op.part), steps=steps), to_whole, is_exact=False)
+    return Rule({0: Link(if_sliceable, if_sliceable), 1: part})
 
 
 def _dot(op: ops.DotOp | gpu.MmaOp, tiling: Tiling) -> Rule:
@@ -137,8 +146,8 @@ def why_invalid(op: Operation) -> str | None:
     if not (rule.links or rule.result):
         return None
     result = layout_of(op.results[0])
-    if rule.gives(result) != result:
-        return f"a tile must have the layout {rule.gives(result)}"
+    if rule.result not in (None, result):
+        return f"a tile must have the layout {rule.result}"
     for index, layout in rule.operands.items():
         if layout_of(op.operands[index]) != layout:
             return f"a tile must have the layout {layout}"
@@ -147,5 +156,6 @@ def why_invalid(op: Operation) -> str | None:
             return f"operand {index} must be in registers"
         operand = layout_of(op.operands[index])
         if not link.holds(operand, result):
-            return f"a tile must have the layout {link.backward(result) or link.forward(operand)}"
+            wanted = link.backward(result) or link.forward(operand)
+            return f"a tile must have the layout {wanted}" if wanted else "the threads do not repeat within the slice"
     return None

@@ -22,13 +22,9 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from phobos.dtypes import BOOL, DType
-from phobos.ir.records import record_attribute
 from phobos.ir.syntax import Op
 from phobos.ir.tile.functions import FUNCTIONS
 from phobos.ir.types import MemoryType, TileType, dtype_of, memory_of, shape_of
-from phobos.layout.cells import Cells
-
-CellsAttr = record_attribute("tile.cells", Cells)
 
 
 def require(condition: bool, message: str) -> None:
@@ -198,11 +194,10 @@ def verify_product(a: SSAValue, b: SSAValue, acc: SSAValue, result: SSAValue) ->
 
 @irdl_op_definition
 class ExtractSliceOp(Op):
-    """The slice of a tile that begins at `starts`, and is made of whole `cells`."""
+    """The slice of a tile that begins at `starts`."""
 
     name = "tile.extract_slice"
     starts = attr_def(DenseArrayBase)
-    cells = attr_def(CellsAttr)
     source = operand_def(TileType)
     result = result_def(TileType)
     traits = traits_def(Pure())
@@ -214,7 +209,6 @@ class InsertSliceOp(Op):
 
     name = "tile.insert_slice"
     starts = attr_def(DenseArrayBase)
-    cells = attr_def(CellsAttr)
     source = operand_def(TileType)
     part = operand_def(TileType)
     result = result_def(TileType)
