@@ -27,7 +27,7 @@ def read(cx: Context, entity: Entity, text: str) -> Value:
     if not isinstance(entity, Value):
         help = None if isinstance(entity, str) else f"call it, as in `{text[1:-1]}(x)`"
         if isinstance(entity, Tuple):
-            help = "unpack it, as in `a, b = ..`, or subscript it"
+            help = "unpack it, as in `let (a, b) = ..` or Python's `a, b = ..`, or subscript it"
         raise cx.error(f"{text} is {describe(entity)}, not a value", help)
     if not isinstance(entity, View):
         return entity

@@ -114,6 +114,8 @@ def _declared(cx: Context, statement: tree.Declare) -> Entity:
     cx.at(statement.span)
     if isinstance(statement, tree.Bind) and isinstance(entity, Function | Tuple | DType):
         return entity
+    if isinstance(entity, Tuple) and not statement.mutable and not declared:
+        return entity
     if not statement.mutable and is_place(entity) and declared in (None, (entity.dtype, entity.shape)):
         return entity
     if isinstance(entity, View) and entity.masked and entity.window and entity.window.fill:

@@ -1,4 +1,4 @@
-"""Python's tuples: shapes, the two sides of `a, b = b, a`, and a function's several results."""
+"""Tuples: shapes, the two sides of `(a, b) = (b, a)`, and the several results of a function or a built-in."""
 
 from __future__ import annotations
 

@@ -188,13 +188,20 @@ class ExpressionParser:
             case "name":
                 return self.name_or_call()
             case "(":
-                self.take()
-                with self.nested():
-                    inner = self.expression()
-                if not self.accept(")"):
-                    raise self.unclosed(token, "`)`")
-                return inner
+                return self.parenthesized(self.expression)
         raise self.expected("an expression", self.missing_operand())
+
+    def parenthesized(self, item: Callable[[], tree.Expr]) -> tree.Expr:
+        """One item in brackets, or a tuple if there is a comma."""
+        opening = self.take()
+        with self.nested():
+            items = [item()]
+            is_tuple = self.next.kind == ","
+            while self.accept(",") and self.next.kind != ")":
+                items.append(item())
+        if not self.accept(")"):
+            raise self.unclosed(opening, "`)`")
+        return tree.Tuple(self.since(opening.span), tuple(items)) if is_tuple else items[0]
 
     def missing_operand(self) -> str | None:
         before, found = self.peek(-1).kind, self.next.kind

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from phobos.diagnostics import CompileError, Source
 from phobos.syntax import habits, tree
 from phobos.syntax.expressions import ExpressionParser
+from phobos.syntax.unpacking import unpacked
 
 _ASSIGNMENTS = frozenset({"=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>="})
 _STATEMENT_ENDS = ("newline", ";", "}", "end")
 _STRAYS = {  # after what would be a whole statement
     ":": habits.DECLARATION,
+    ",": "a tuple stands in brackets, as in `(a, b) = (b, a)`",
     "@": "write `dot(a, b)`",
     "if": "write `where(condition, a, b)`, or an `if` with a block",
 }
@@ -118,51 +120,74 @@ class Parser(ExpressionParser):
     def block(self) -> tree.Block:
         self.skip_newlines()
         opening = self.expect("{", "compare with `==`" if self.next.kind == "=" else "a block is between `{` and `}`")
-        statements = []
+        statements: list[tree.Statement] = []
         with self.nested():
             while self.skip_separators() != "}":
                 if self.next.kind in ("end", "kernel", "fn", "@"):
                     raise self.unclosed(opening, "`}`")
-                statements.append(self.statement())
+                statements += self.statement()
         self.take()
         return tuple(statements)
 
-    def statement(self) -> tree.Statement:
+    def statement(self) -> list[tree.Statement]:
+        """An assignment to a tuple becomes several."""
         first = self.next
         match first.kind:
             case "for":
-                return self.for_loop()
+                return [self.for_loop()]
             case "while":
                 self.take()
-                return tree.While(first.span, self.expression(), self.block())
+                return [tree.While(first.span, self.expression(), self.block())]
             case "if":
-                return self.branch()
+                return [self.branch()]
             case "else":
                 raise CompileError(first.span, "this `else` follows no `if`")
-        statement = self.simple_statement()
+        statements = self.simple_statement()
         if self.next.kind not in _STATEMENT_ENDS:
             if first.kind == "return":
                 help = f"a kernel writes its results to tensors, and {habits.FUNCTION_VALUE}"
                 raise CompileError(self.next.span, "`return` takes no value", help)
             hint = _STRAYS.get(self.next.kind) or habits.STATEMENTS.get(first.text)
             raise self.expected("the end of the statement", hint)
-        return statement
+        return statements
 
-    def simple_statement(self) -> tree.Statement:
+    def simple_statement(self) -> list[tree.Statement]:
         first = self.next
         if first.kind in ("break", "continue", "return"):
-            return tree.Jump(self.take().span, first.kind)
+            return [tree.Jump(self.take().span, first.kind)]
         if first.kind in ("let", "var"):
-            return self.declaration()
+            return self.tuple_declaration() if self.peek(1).kind == "(" else [self.declaration()]
         target = self.expression()
         if self.next.kind not in _ASSIGNMENTS:
-            return tree.Evaluate(target.span, target)
-        if not isinstance(target, tree.Name | tree.Subscript):
-            raise CompileError(target.span, "only a name or a slice can be assigned")
+            return [tree.Evaluate(target.span, target)]
+        for part in _leaves(target):
+            if not isinstance(part, tree.Name | tree.Subscript):
+                raise CompileError(part.span, "only a name or a slice can be assigned")
+        if isinstance(target, tree.Tuple) and self.next.kind != "=":
+            raise CompileError(self.next.span, f"a tuple takes no {self.next}", "assign each item on its own line")
         op = self.take().text.removesuffix("=")
         self.skip_newlines()
         value = self.expression()
-        return tree.Assign(self.since(first.span), target, op or None, value)
+        span = self.since(first.span)
+        return unpacked(span, target, value, lambda part, item: tree.Assign(span, part, op or None, item))
+
+    def tuple_declaration(self) -> list[tree.Statement]:
+        keyword = self.take()
+        target = self.pattern()
+        _refuse_repeats([name for name in _leaves(target) if isinstance(name, tree.Name) and name.name != "_"], "items")
+        self.expect("=", "a tuple's names take the types of their values")
+        self.skip_newlines()
+        value = self.expression()
+        span = self.since(keyword.span)
+
+        def declare(name: tree.Expr, item: tree.Expr) -> tree.Statement:
+            assert isinstance(name, tree.Name)
+            return tree.Declare(span, keyword.kind == "var", name, None, item)
+
+        return unpacked(span, target, value, declare)
+
+    def pattern(self) -> tree.Expr:
+        return self.parenthesized(self.pattern) if self.next.kind == "(" else self.name()
 
     def declaration(self) -> tree.Declare:
         keyword = self.take()
@@ -172,6 +197,8 @@ class Parser(ExpressionParser):
         if self.accept("="):
             self.skip_newlines()
             value = self.expression()
+        elif self.next.kind == ",":
+            raise self.expected("`=`", _STRAYS[","])
         elif keyword.kind == "let":
             raise self.expected("`=`", "a name that changes is a `var`" if name.name == "mut" else None)
         elif declared is None:
@@ -212,9 +239,13 @@ class Parser(ExpressionParser):
         return tree.If(start, tuple(arms), self.block())
 
 
-def _refuse_repeats(names: Sequence[tree.Name]) -> None:
+def _leaves(target: tree.Expr) -> list[tree.Expr]:
+    return [leaf for item in target.items for leaf in _leaves(item)] if isinstance(target, tree.Tuple) else [target]
+
+
+def _refuse_repeats(names: Sequence[tree.Name], what: str = "parameters") -> None:
     seen = set()
     for name in names:
         if name.name in seen:
-            raise CompileError(name.span, f"there are two parameters called `{name.name}`")
+            raise CompileError(name.span, f"there are two {what} called `{name.name}`")
         seen.add(name.name)

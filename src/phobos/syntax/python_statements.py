@@ -20,6 +20,7 @@ from phobos.syntax.python_values import (
     TypeName,
     Word,
 )
+from phobos.syntax.unpacking import held_items
 
 _REFUSALS: dict[type, tuple[str, str | None]] = {
     ast.Raise: ("`raise`", "`assert` stops a kernel"),
@@ -180,17 +181,13 @@ class StatementReader(TypeReader):
         return self.unpacked(span, target, found, _reshapes(found))
 
     def unpacked(self, span: Span, target: ast.expr, value: tree.Expr, reshapes: bool) -> list[tree.Statement]:
-        """All values are computed before any target is assigned: they wait in a tuple that no program can name."""
         if not isinstance(target, ast.Tuple | ast.List):
             return [self.assignment(span, target, value, reshapes=reshapes)]
         if starred := next((item for item in target.elts if isinstance(item, ast.Starred)), None):
             raise self.refusal(starred, "`*`", "give each value a name")
-        held = tree.Name(value.span, f"({ast.unparse(target)})")
-        count = tree.Constant(span, len(target.elts))
-        checked = tree.Call(value.span, tree.Name(span, "._unpack"), (value, count))
-        found: list[tree.Statement] = [tree.Bind(span, True, held, None, checked)]
-        for position, item in enumerate(target.elts):
-            part = tree.Subscript(value.span, held, (tree.Constant(span, position),))
+        holding, parts = held_items(span, ast.unparse(target), len(target.elts), value)
+        found = [holding]
+        for item, part in zip(target.elts, parts, strict=True):
             found += self.unpacked(span, item, part, reshapes)
         return found
 
