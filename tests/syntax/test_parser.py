@@ -64,6 +64,9 @@ def test_how_a_file_was_saved_changes_nothing(text):
         ("a || b && !c", "(a || (b && (!c)))"),
         ("-t[0] * ~f(x)", "((-t[0]) * (~f(x)))"),
         ("max < up", "(max < up)"),
+        ("sum < axis - 1", "(sum < (axis - 1))"),
+        ("sum < axis", "(sum < axis)"),
+        ("sort < descending || b > (c)", "((sort < descending) || (b > c))"),
     ],
 )
 def test_precedence(text, grouped):
@@ -83,6 +86,25 @@ def test_collectives_take_options():
         ("over", "ctx.lane"),
         ("width", "2 * W"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("sum<axis 0, axis 2>(t)", ["axis 0", "axis 2"]),
+        ("sum<axis -1>(t)", ["axis -1"]),
+        ("take<axis (R - 1)>(t, i)", ["axis (R - 1)"]),
+        ("scan<axis -2, reverse>(t, f)", ["axis -2", "reverse"]),
+        ("sort<descending, axis axis>(t)", ["descending", "axis axis"]),
+    ],
+)
+def test_axes_and_flags_are_options(text, options):
+    assert [option.span.text for option in expression(text).options] == options
+
+
+def test_two_comparisons_with_a_value_called_axis_stay_two_arguments():
+    call = expression("f(sum < axis - 1, reverse > (2), sum, axis)")
+    assert [bracketed(arg) for arg in call.args[:2]] == ["(sum < (axis - 1))", "(reverse > 2)"]
 
 
 def test_where_a_line_may_break():

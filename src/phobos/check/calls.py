@@ -45,15 +45,16 @@ class Call:
             )
         return found[0] if found else None
 
+    def items(self, position: int) -> list[Operand]:
+        """An argument's value, or each of its values if it is a tuple."""
+        entity, node = self.entities[position], self.node.args[position]
+        items = entity.items if isinstance(entity, Tuple) else [entity]
+        nodes = node.items if isinstance(node, tree.Tuple) else [node] * len(items)
+        return [self.read(item, place) for item, place in zip(items, nodes, strict=True)]
+
     def integers(self, positions: Iterable[int], what: str) -> list[int]:
         """Constant arguments, which may also stand in a tuple."""
-        operands = []
-        for position in positions:
-            entity, node = self.entities[position], self.node.args[position]
-            items = entity.items if isinstance(entity, Tuple) else [entity]
-            nodes = node.items if isinstance(node, tree.Tuple) else [node] * len(items)
-            operands += [self.read(item, place) for item, place in zip(items, nodes, strict=True)]
-        return [constant_integer(self.cx, operand, what) for operand in operands]
+        return [constant_integer(self.cx, item, what) for position in positions for item in self.items(position)]
 
     def dtype(self, position: int) -> DType:
         found = self.entities[position]

@@ -7,6 +7,7 @@ from functools import cache, partial
 
 from phobos.check import (
     arithmetic,
+    axes,
     builtins,
     conditionals,
     elementwise,
@@ -177,10 +178,8 @@ def _cut(cx: Context, item: tree.Expr | tree.Range) -> views.Cut:
 def _callee(cx: Context, node: tree.Call) -> Function | Builtin:
     """A variable does not hide a function of its name."""
     name = node.callee
-    if node.options and name.name not in builtins.COLLECTIVES:
-        raise cx.error(f"`{name.name}` takes no options", span=node.options[0].span)
     if node.options:
-        return builtins.COLLECTIVES[name.name]
+        return _with_options(cx, node)
     binding = cx.scope.get(name.name)
     bound = binding.entity if binding and isinstance(binding.entity, Function | DType) else None
     found = bound or functions.find(cx, name.name) or DTYPES.get(name.name)
@@ -197,6 +196,16 @@ def _callee(cx: Context, node: tree.Call) -> Function | Builtin:
         raise cx.error(f"`{name.name}` is a kernel, which cannot be called", "make it a `fn`", name.span)
     help = habits.NAMES.get(name.name) or tree.suggestion(name.name, [*visible, *DTYPES, *functions.names(cx)])
     raise cx.error(f"unknown function `{name.name}`", help, name.span)
+
+
+def _with_options(cx: Context, node: tree.Call) -> Builtin:
+    name = node.callee.name
+    if name in builtins.COLLECTIVES:
+        return builtins.COLLECTIVES[name]
+    if name not in builtins.BUILTINS:
+        raise cx.error(f"`{name}` takes no options", span=node.options[0].span)
+    axes.check_options(cx, node, builtins.BUILTINS[name])
+    return builtins.BUILTINS[name]
 
 
 @cache

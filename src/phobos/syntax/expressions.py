@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from phobos.diagnostics import CompileError, Source, Span
@@ -21,6 +22,9 @@ CONTEXT_FIELDS = (
     *("threads", "warps", "lanes", "thread", "warp", "lane"),
 )
 _COLLECTIVES = frozenset({"sum", "max", "min", "any", "all", "argmax", "reduce", "shfl"})
+_ANY_CALLS_OPTIONS = ("axis", "scope")  # the others belong to the collectives
+_FLAGS = ("reverse", "descending")  # options that have no value
+_OPERAND_STARTS = ("name", "integer", "ctx")
 _WORD_OPERATORS = {"and": "&&", "or": "||"}
 
 
@@ -229,27 +233,42 @@ class ExpressionParser:
 
     def name_or_call(self) -> tree.Expr:
         name = self.name()
-        options: tuple[tree.Option, ...] = ()
-        # In `max < up`, a comparison, no operand follows the second name.
-        if (
-            name.name in _COLLECTIVES
-            and self.next.kind == "<"
-            and self.peek(1).kind == "name"
-            and (
-                self.peek(2).kind in ("name", "integer", "ctx")
-                or (self.peek(1).text in ("from", "xor", "up", "down") and name.name == "shfl")
-            )
-        ):
-            options = self.listed("<", self.option, ">")
-        elif self.next.kind != "(":
+        options = self.options(name.name) if self.next.kind == "<" and self.peek(1).kind == "name" else ()
+        if not options and self.next.kind != "(":
             return name
         with self.nested():
             args = self.listed("(", self.expression, ")")
         return tree.Call(self.since(name.span), name, args, options)
 
+    def options(self, callee: str) -> tuple[tree.Option, ...]:
+        """The `<..>` of a call. Takes nothing if the `<` starts a comparison."""
+        word = self.peek(1).text
+        # In `max < up`, a comparison, no operand follows the second name.
+        has_operand = self.peek(2).kind in _OPERAND_STARTS and self.peek(2).text not in _WORD_OPERATORS
+        is_shuffle = callee == "shfl" and word in ("from", "xor", "up", "down")
+        if is_shuffle or (has_operand and (callee in _COLLECTIVES or word in _ANY_CALLS_OPTIONS)):
+            return self.listed("<", self.option, ">")
+        if word != "axis" and word not in _FLAGS:
+            return ()
+        # `sum < axis - 1` is a comparison unless `> (` follows, and that would be no program: comparisons do not chain.
+        start = self.position, self.depth
+        with suppress(CompileError):
+            options = self.listed("<", self.option, ">")
+            # With a comma, as in `f(sum < axis - 1, reverse > (x))`, it is two comparisons if the names have values.
+            if self.next.kind == "(" and not (options[1:] and self.is_variable(callee) and self.is_variable(word)):
+                return options
+        self.position, self.depth = start
+        return ()
+
+    def is_variable(self, name: str) -> bool:
+        """Whether the file has it anywhere as a declaration would: before `=`, `:`, `in`, or the end of an item."""
+        pairs = itertools.pairwise(self.tokens)
+        return any(token.text == name and after.kind in ("=", ":", "in", ",", ")", "]") for token, after in pairs)
+
     def option(self) -> tree.Option:
         name = self.name("an option")
-        value = self.angled()
+        is_flag = name.name in _FLAGS and self.next.kind in (",", ">")
+        value = tree.Constant(name.span, True) if is_flag else self.angled()
         return tree.Option(self.since(name.span), name.name, value)
 
 

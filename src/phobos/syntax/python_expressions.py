@@ -28,6 +28,7 @@ OPERATORS: dict[type, str] = {
     **{ast.And: "&&", ast.Or: "||", ast.USub: "-", ast.Not: "!", ast.Invert: "~", ast.Pow: "**"},
 }
 _OPTIONS = {"over": "over", "width": "width", "from_": "from", "xor": "xor", "up": "up", "down": "down"}
+_PYTORCH_OPTIONS = {"dim": "axis", "keepdim": "keepdims"}
 _HAVE_EFFECTS = ("atomic_add", "atomic_cas", "fetch_add", "fetch_max", "load_acquire")
 _REFUSALS: dict[type, tuple[str, str | None]] = {
     ast.NamedExpr: ("`:=`", "assign in a statement of its own"),
@@ -208,9 +209,10 @@ class ExpressionReader(NameReader, ABC):
         own = self.signatures.get(node.func.id) if isinstance(node.func, ast.Name) else None
         args: list[Any] = [self.inner(arg) for arg in node.args]
         options, named = [], {}
+        known = {} if own or isinstance(target, Helper) else _OPTIONS | _declared_options(target)
         for keyword in node.keywords:
-            if keyword.arg in _OPTIONS and not (own or isinstance(target, Helper)):
-                options.append(tree.Option(self.span(keyword), _OPTIONS[keyword.arg], self.inner(keyword.value)))
+            if keyword.arg in known:
+                options.append(tree.Option(self.span(keyword), known[keyword.arg], self.inner(keyword.value)))
             else:
                 named[str(keyword.arg)] = self.inner(keyword.value)
         if named or own or (isinstance(target, Helper) and target.definition.function.__defaults__):
@@ -241,11 +243,24 @@ class ExpressionReader(NameReader, ABC):
         return tree.Call(self.span(node), callee, (*owner, *map(argument, node.args)), tuple(options))
 
 
+def _signatures(target: Any) -> list[inspect.Signature]:
+    """That of a `@ph.fn`, or those of a stub's overloads."""
+    function = getattr(target, "__wrapped__", lambda *args: None)
+    forms = (isinstance(target, Word) and typing.get_overloads(function)) or [function]
+    return [inspect.signature(form) for form in forms]
+
+
+def _declared_options(target: Any) -> dict[str, str]:
+    """For each keyword that stands for an option of a built-in, the option's name."""
+    parameters = [found for signature in _signatures(target) for found in signature.parameters.values()]
+    names = {found.name for found in parameters if found.kind == found.KEYWORD_ONLY and found.name not in _OPTIONS}
+    return {name: name for name in names} | {theirs: ours for theirs, ours in _PYTORCH_OPTIONS.items() if ours in names}
+
+
 def _bind(target: Any, args: list[Any], named: dict[str, Any]) -> inspect.BoundArguments:
-    """To the parameters of a `@ph.fn`, or of the first of a stub's overloads that fits. Options are left out."""
-    function, errors = getattr(target, "__wrapped__", lambda *args: None), []
-    for form in (isinstance(target, Word) and typing.get_overloads(function)) or [function]:
-        signature = inspect.signature(form)
+    """To the first of the target's signatures that fits. Options are left out."""
+    errors = []
+    for signature in _signatures(target):
         positional = [found for found in signature.parameters.values() if found.kind != found.KEYWORD_ONLY]
         try:
             return signature.replace(parameters=positional).bind(*args, **named)
