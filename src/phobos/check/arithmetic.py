@@ -13,9 +13,9 @@ from phobos.check.constants import fold
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Mapped, Scalar, Size, Tile, Value, describe, retyped, shape_text
 from phobos.diagnostics import Span
-from phobos.dtypes import BOOL, F16, F32, F64, I8, I32, I64, U32, DType
+from phobos.dtypes import BOOL, F16, F32, I8, I32, I64, U32, DType
 from phobos.ir.builder import wrap
-from phobos.ir.tile.functions import FUNCTIONS
+from phobos.ir.tile.functions import FUNCTIONS, PASSING_OVER_NAN
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 # The low bits of their results do not depend on the high bits of their operands.
@@ -303,6 +303,8 @@ def _cancelling(cx: Context, fn: str, values: list[Value]) -> list[Value]:
 
 def operate(cx: Context, fn: str, operands: Sequence[Operand], what: str) -> Value:
     """An elementwise function of the author's operands. `what` names it in errors."""
+    if not any(operand.value.dtype.is_float for operand in operands):
+        fn = PASSING_OVER_NAN.get(fn, fn)
     row = FUNCTIONS[fn]
     check_shapes(cx, operands)
     values = _cancelling(cx, fn, _met(cx, fn, [operand.value for operand in operands]))
@@ -319,8 +321,6 @@ def operate(cx: Context, fn: str, operands: Sequence[Operand], what: str) -> Val
     if exact := _in_64_bits(cx, fn, values):
         return exact
     args, dtype, held = _unify(cx, fn, values)
-    if held == F64 and F64 not in row.dtypes:
-        raise cx.error(f"{what} has no `f64` form", "if `f32` accuracy will do, convert the argument with `f32(x)`")
     if row.result == "bool":
         return _keep_bits(cx, fn, values, apply(cx, fn, args, BOOL))
     result = apply(cx, fn, args, dtype, held)

@@ -41,6 +41,8 @@ BUILTINS = by_name(
         "Each element's `i32` position along an axis of the assignment's target.",
         elementwise.iota,
     ),
+    Builtin("isnan(x: Value) -> Int", "Whether `x` is NaN.", elementwise.is_nan),
+    Builtin("isinf(x: Value) -> Int", "Whether `x` is infinite, with either sign.", elementwise.is_infinite),
     Builtin("f16bits(x: Value) -> Float", "The `f16` with the low 16 bits of `x`.", elementwise.f16bits),
     Builtin("popcount(x: Value) -> Int", "The count of ones in the low 32 bits of `x`.", elementwise.popcount),
     Builtin(
@@ -190,6 +192,7 @@ BUILTINS = by_name(
     # Only the library sees names that start with `_`.
     Builtin("_like(x: Value, other: Value) -> Number", "`x` in the type of `other`.", elementwise.like),
     Builtin("_widened(x: Value) -> Number", "`x` in the type that it is computed in.", elementwise.widened),
+    Builtin("_accurate_or(x: Value, a: Value, b: Value) -> Number", "`a` for an `f64`.", elementwise.accurate_or),
     Builtin("_i64_or_zero(x: Value) -> Int", "`x` if it is an `i64`, and else 0.", elementwise.i64_or_zero),
     Builtin("_unsigned_like(x: Value, other: Value) -> Number", "`x`, signed as `other`.", elementwise.unsigned_like),
     Builtin("_has_whole_rows(t: Tile) -> Int", "Whether a softmax may take `t` alone.", whole_tiles.has_whole_rows),

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from phobos.check import arithmetic
 from phobos.check.arithmetic import Operand, apply, assignable, check_shapes, convert, operate, readable, settle
 from phobos.check.calls import Call
+from phobos.check.constants import literal
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Iota, Mapped, Tile, Value, describe
 from phobos.check.widths import as_word, is_from_i64, is_word
-from phobos.dtypes import BOOL, F16, F32, I8, I32, I64, U16, DType
+from phobos.dtypes import BOOL, F16, F32, F64, I8, I32, I64, U16, DType
 
 
 def function(fn: str, call: Call) -> Value:
@@ -44,6 +46,28 @@ def where(call: Call) -> Value:
     test, a, b = call[0], call[1], call[2]
     check_shapes(call.cx, [test, a, b])
     return arithmetic.select(call.cx, arithmetic.condition(call.cx, test, str(call)), a, b, str(call))
+
+
+def is_nan(call: Call) -> Value:
+    x = _as_stored(call)
+    return operate(call.cx, "ne", [x, x], str(call))
+
+
+def is_infinite(call: Call) -> Value:
+    size = operate(call.cx, "abs", [_as_stored(call)], str(call))
+    return arithmetic.calculate(call.cx, "eq", size, literal(call.cx, math.inf))
+
+
+def _as_stored(call: Call) -> Operand:
+    """The argument in its own type, in which a half-precision result may have overflowed."""
+    operand = call[0]
+    arithmetic.check_number(call.cx, operand, str(call))
+    return replace(operand, value=settle(call.cx, operand.value))
+
+
+def accurate_or(call: Call) -> Value:
+    """The second argument where the first needs all its digits, and else the third, which is cheaper."""
+    return call[1 if call[0].value.dtype == F64 else 2].value
 
 
 def argsel(call: Call) -> Value:

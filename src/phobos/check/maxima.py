@@ -19,7 +19,7 @@ from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of
 
 _ROUNDS = "rounds a maximum"
-_CHOICES = ("max", "min", "select")
+_CHOICES = ("max", "min", "maximum", "minimum", "select")
 
 
 def _candidates(ssa: SSAValue, through: tuple[str, ...]) -> Iterator[SSAValue]:

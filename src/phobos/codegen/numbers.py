@@ -10,6 +10,9 @@ import numpy as np
 
 from phobos.codegen import fp8
 from phobos.codegen.assembly import compute
+from phobos.codegen.elementary import ACCURATE, accurately
+from phobos.codegen.elementary.angles import less_whole_turns
+from phobos.codegen.elementary.reals import Real
 from phobos.codegen.llvm import BITS, Value
 from phobos.codegen.widening import byte_to_f32, bytes_to_f16
 from phobos.codegen.words import Part, type_of, unpack
@@ -44,12 +47,8 @@ _multiply, _less, _at_least = _binary("fmul"), _comparison("fcmp olt"), _compari
 _exp2, _log2 = _approximate("ex2.approx.ftz"), _approximate("lg2.approx")
 
 
-def _sqrt(a: Value) -> Value:
-    return _approximate("sqrt.approx")(a) if a.type == "float" else _intrinsic("sqrt")(a)
-
-
-def _rsqrt(a: Value) -> Value:
-    return _approximate("rsqrt.approx")(a) if a.type == "float" else a.f.constant("double", 1).binary("fdiv", _sqrt(a))
+def _circular(name: str) -> Callable[[Value], Value]:
+    return lambda a: _approximate(f"{name}.approx")(less_whole_turns(Real(a)).value)
 
 
 def _float_remainder(a: Value, b: Value) -> Value:
@@ -110,14 +109,17 @@ _ON_FLOATS: dict[str, Callable[..., Value]] = {
     "round": _intrinsic("rint"),
     "floor": _intrinsic("floor"),
     "ceil": _intrinsic("ceil"),
-    "sqrt": _sqrt,
-    "rsqrt": _rsqrt,
+    **{name: _intrinsic(name) for name in ("copysign", "minimum", "maximum")},
+}
+# On `f32`, by the hardware's approximations.
+_FAST: dict[str, Callable[..., Value]] = {
     "exp": lambda a: _exp2(_multiply(a, _f32(a, LOG2_E))),
     "exp2": _exp2,
     "log": lambda a: _multiply(_log2(a), _f32(a, math.log(2))),
     "log2": _log2,
     "pow": lambda a, b: _exp2(_multiply(_log2(a), b)),
-    **{name: _approximate(f"{name}.approx") for name in ("tanh", "sin", "cos")},
+    **{name: _approximate(f"{name}.approx") for name in ("tanh", "sqrt", "rsqrt")},
+    **{name: _circular(name) for name in ("sin", "cos")},
 }
 _ON_INTEGERS: dict[str, Callable[..., Value]] = {
     **_EITHER,
@@ -141,6 +143,8 @@ _ON_INTEGERS: dict[str, Callable[..., Value]] = {
 
 def apply(fn: str, *args: Value) -> Value:
     """A function of `ir.tile.functions`, other than a conversion."""
+    if fn in ACCURATE:
+        return _FAST[fn](*args) if fn in _FAST and args[0].type == "float" else accurately(fn, *args)
     return (_ON_FLOATS if args[-1].type in _SUFFIXES else _ON_INTEGERS)[fn](*args)
 
 

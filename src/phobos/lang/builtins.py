@@ -22,12 +22,14 @@ __all__ = [
     "argmax",
     "argmin",
     "argsel",
+    "atan2",
     "atomic_add",
     "atomic_cas",
     "barrier",
     "bitcast",
     "byteperm",
     "ceil",
+    "copysign",
     "cos",
     "cumsum",
     "dequant",
@@ -36,6 +38,7 @@ __all__ = [
     "dp4a",
     "elem",
     "exp",
+    "expm1",
     "extent",
     "f16bits",
     "fetch_add",
@@ -69,11 +72,16 @@ __all__ = [
     "iq3xxs_qdot_i8_t",
     "iq3xxs_qgemm_t",
     "iq3xxs_qmma_staged_t",
+    "isinf",
+    "isnan",
     "load_acquire",
     "log",
+    "log1p",
     "max",
+    "maximum",
     "mean",
     "min",
+    "minimum",
     "ones",
     "ones_like",
     "pick",
@@ -123,7 +131,15 @@ def exp(x: float) -> float: ...
 def exp(x: Value) -> Tile: ...
 @declared
 def exp(*args: Any, **named: Any) -> Any:
-    """e to the `x`, by the hardware's fast approximation."""
+    """e to the `x`, which is approximate on `f32`."""
+
+@overload
+def expm1(x: float) -> float: ...
+@overload
+def expm1(x: Value) -> Tile: ...
+@declared
+def expm1(*args: Any, **named: Any) -> Any:
+    """`exp(x) - 1`, which is accurate near 0 too."""
 
 @overload
 def log(x: float) -> float: ...
@@ -131,7 +147,15 @@ def log(x: float) -> float: ...
 def log(x: Value) -> Tile: ...
 @declared
 def log(*args: Any, **named: Any) -> Any:
-    """The natural logarithm, by the hardware's fast approximation."""
+    """The natural logarithm, which is approximate on `f32`."""
+
+@overload
+def log1p(x: float) -> float: ...
+@overload
+def log1p(x: Value) -> Tile: ...
+@declared
+def log1p(*args: Any, **named: Any) -> Any:
+    """`log(1 + x)`, which is accurate near 0 too."""
 
 @overload
 def tanh(x: float) -> float: ...
@@ -139,7 +163,7 @@ def tanh(x: float) -> float: ...
 def tanh(x: Value) -> Tile: ...
 @declared
 def tanh(*args: Any, **named: Any) -> Any:
-    """The hyperbolic tangent, by the hardware's fast approximation."""
+    """The hyperbolic tangent, which is approximate on `f32`."""
 
 @overload
 def sin(x: float) -> float: ...
@@ -147,7 +171,7 @@ def sin(x: float) -> float: ...
 def sin(x: Value) -> Tile: ...
 @declared
 def sin(*args: Any, **named: Any) -> Any:
-    """The sine, by the hardware's fast approximation."""
+    """The sine, which is approximate on `f32`."""
 
 @overload
 def cos(x: float) -> float: ...
@@ -155,7 +179,15 @@ def cos(x: float) -> float: ...
 def cos(x: Value) -> Tile: ...
 @declared
 def cos(*args: Any, **named: Any) -> Any:
-    """The cosine, by the hardware's fast approximation."""
+    """The cosine, which is approximate on `f32`."""
+
+@overload
+def atan2(a: float, b: float) -> float: ...
+@overload
+def atan2(a: Value, b: Value) -> Tile: ...
+@declared
+def atan2(*args: Any, **named: Any) -> Any:
+    """The angle of the point (`b`, `a`), from -pi to pi."""
 
 @overload
 def pow(a: float, b: float) -> float: ...
@@ -164,6 +196,14 @@ def pow(a: Value, b: Value) -> Tile: ...
 @declared
 def pow(*args: Any, **named: Any) -> Any:
     """`a` to the `b`, for a positive `a`."""
+
+@overload
+def copysign(a: float, b: float) -> float: ...
+@overload
+def copysign(a: Value, b: Value) -> Tile: ...
+@declared
+def copysign(*args: Any, **named: Any) -> Any:
+    """The magnitude of `a` with the sign of `b`."""
 
 @overload
 def sqrt(x: float) -> float: ...
@@ -264,6 +304,26 @@ def max(*args: Any, **named: Any) -> Any:
     """
 
 @overload
+def minimum(a: int, b: int) -> int: ...
+@overload
+def minimum(a: float, b: float) -> float: ...
+@overload
+def minimum(a: Value, b: Value) -> Tile: ...
+@declared
+def minimum(*args: Any, **named: Any) -> Any:
+    """The smaller of two values, or NaN if either is."""
+
+@overload
+def maximum(a: int, b: int) -> int: ...
+@overload
+def maximum(a: float, b: float) -> float: ...
+@overload
+def maximum(a: Value, b: Value) -> Tile: ...
+@declared
+def maximum(*args: Any, **named: Any) -> Any:
+    """The larger of two values, or NaN if either is."""
+
+@overload
 def tmax(a: int, b: int) -> int: ...
 @overload
 def tmax(a: float, b: float) -> float: ...
@@ -296,6 +356,22 @@ def argsel(*args: Any, **named: Any) -> Any:
 @declared
 def iota(axis: int) -> Tile:
     """Each element's `i32` position along an axis of the assignment's target."""
+
+@overload
+def isnan(x: float) -> int: ...
+@overload
+def isnan(x: Value) -> Tile: ...
+@declared
+def isnan(*args: Any, **named: Any) -> Any:
+    """Whether `x` is NaN."""
+
+@overload
+def isinf(x: float) -> int: ...
+@overload
+def isinf(x: Value) -> Tile: ...
+@declared
+def isinf(*args: Any, **named: Any) -> Any:
+    """Whether `x` is infinite, with either sign."""
 
 @overload
 def f16bits(x: float) -> float: ...

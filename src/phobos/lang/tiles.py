@@ -240,19 +240,25 @@ class Tile(TypeName):
         """Without this axis of size 1, or all such."""
 
     def exp(self) -> Tile:
-        """e to the `x`, by the hardware's fast approximation."""
+        """e to the `x`, which is approximate on `f32`."""
+
+    def expm1(self) -> Tile:
+        """`exp(x) - 1`, which is accurate near 0 too."""
 
     def log(self) -> Tile:
-        """The natural logarithm, by the hardware's fast approximation."""
+        """The natural logarithm, which is approximate on `f32`."""
+
+    def log1p(self) -> Tile:
+        """`log(1 + x)`, which is accurate near 0 too."""
 
     def tanh(self) -> Tile:
-        """The hyperbolic tangent, by the hardware's fast approximation."""
+        """The hyperbolic tangent, which is approximate on `f32`."""
 
     def sin(self) -> Tile:
-        """The sine, by the hardware's fast approximation."""
+        """The sine, which is approximate on `f32`."""
 
     def cos(self) -> Tile:
-        """The cosine, by the hardware's fast approximation."""
+        """The cosine, which is approximate on `f32`."""
 
     def sqrt(self) -> Tile:
         """The square root, which is approximate on `f32`."""
@@ -271,6 +277,12 @@ class Tile(TypeName):
 
     def abs(self) -> Tile:
         """The magnitude of a builtins.float or an integer."""
+
+    def isnan(self) -> Tile:
+        """Whether `x` is NaN."""
+
+    def isinf(self) -> Tile:
+        """Whether `x` is infinite, with either sign."""
 
     def f16bits(self) -> Tile:
         """The `f16` with the low 16 bits of `x`."""

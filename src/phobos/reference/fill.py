@@ -100,7 +100,7 @@ def _elementwise(op: ops.ElementwiseOp, watch: Watch, result: Array, args: list[
         if not (marks[own] > marks[other]).any():
             continue
         is_real, is_whole = marks[other] == 0, shape_of(op.args[other]) == result.shape
-        if fn in ("min", "max") and is_whole:
+        if fn in ("min", "max", "minimum", "maximum") and is_whole:
             kept[own] = np.where(is_real & (args[other] == result), 0, marks[own])
         elif fn in ("add", "sub") and is_whole:  # fill adds nothing to a running sum
             kept[own] = np.where(is_real & (args[own] == 0) & (args[other] != 0), 0, marks[own])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _power(a: Array, b: Array) -> Array:
     """A GPU goes through the logarithm, so there even the square of a negative number is NaN."""
-    return np.where(a < 0, np.nan, np.power(a, b))
+    return np.where(a < 0, np.nan, np.power(np.abs(a), b))
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
@@ -27,6 +28,20 @@ def fma(a: Array, b: Array, c: Array) -> Array:
     a, b, c = map(np.asarray, (a, b, c))
     wide = np.longdouble if c.dtype == np.float64 else np.float64
     return (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(c.dtype)
+
+
+def _widely(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Computes in the next wider type. In the type itself, NumPy's and the C library's may be several ulps off."""
+
+    def rounded(*args: Array) -> Array:
+        dtype = args[0].dtype
+        return function(*(x.astype(np.longdouble if dtype == np.float64 else np.float64) for x in args)).astype(dtype)
+
+    return rounded
+
+
+def _from_math(function: Callable[[float], float], x: Array) -> Array:
+    return np.vectorize(function, [x.dtype])(x)
 
 
 def _popcount(x: Array) -> Array:
@@ -47,8 +62,12 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"shl": np.left_shift, "shr": np.right_shift, "popcount": _popcount},
     **{"round": np.rint, "floor": np.floor, "ceil": np.ceil, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x)},
-    **{"exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
-    "pow": _power,
+    **{name: _widely(getattr(np, name)) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
+    **{name: _widely(getattr(np, name)) for name in ("tanh", "sin", "cos", "atan2")},
+    **{"minimum": np.minimum, "maximum": np.maximum, "copysign": np.copysign},
+    "erf": lambda x: _from_math(math.erf, x),
+    "erfc": lambda x: _from_math(math.erfc, np.abs(x)),
+    "pow": _widely(_power),
     "fma": fma,
     "distance": _distance,
 }

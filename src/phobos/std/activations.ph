@@ -16,13 +16,13 @@ fn hardtanh(x) = clamp(x, -1, 1)
 fn leaky_relu(x, slope) = max(x, slope * x)
 
 /// `x` if it is positive, else `alpha * (exp(x) - 1)`.
-fn elu(x, alpha) = where(x > 0, x, alpha * _expm1(x))
+fn elu(x, alpha) = where(x > 0, x, alpha * _quick_expm1(x))
 
 /// As `elu`, with the exponent `x / alpha`.
-fn celu(x, alpha) = where(x > 0, x, alpha * _expm1(x / alpha))
+fn celu(x, alpha) = where(x > 0, x, alpha * _quick_expm1(x / alpha))
 
 /// The self-normalizing multiple of `elu`.
-fn selu(x) = 1.050700987 * elu(x, 1.673263242)
+fn selu(x) = 1.0507009873554805 * elu(x, 1.6732632423543772)
 
 /// `1 / (1 + exp(-x))`.
 fn sigmoid(x) = rcp(1.0 + exp(-x))
@@ -32,7 +32,7 @@ fn softplus(x) = max(x, 0) + _soft_corner(x)
 
 /// `log(sigmoid(x))`, without overflow.
 fn log_sigmoid(x) = min(x, 0) - _soft_corner(x)
-fn _soft_corner(x) = _log1p(exp(-abs(x)))
+fn _soft_corner(x) = _quick_log1p(exp(-abs(x)))
 
 /// `x / 6 + 0.5` held to [0, 1].
 fn hardsigmoid(x) = clamp((x + 3.0) * (1.0 / 6.0), 0.0, 1.0)
@@ -50,7 +50,7 @@ fn swish(x, beta) = x / (1.0 + exp(-beta * x))
 fn quick_gelu(x) = swish(x, 1.702)
 
 /// `x` times the normal distribution's cumulative function at `x`.
-fn gelu(x) = x * _normal_cdf(x, 0.5 * _erfc(x * 0.7071067811865476))
+fn gelu(x) = x * _normal_cdf(x, 0.5 * _quick_erfc(x * 0.7071067811865476))
 fn _normal_cdf(x, tail) = where(x > 0, 1.0 - tail, tail)
 
 /// `gelu` by its approximation with `tanh`.

@@ -41,8 +41,7 @@ STATEMENTS = {
 NAMES = {
     **{theirs: f"write `{ours}(x)`" for theirs, ours in TYPES.items()},
     **{"True": "write `true`", "False": "write `false`", "INFINITY": "write `inf`", "warpSize": "write `ctx.lanes`"},
-    **dict.fromkeys(("maximum", "fmaxf"), "write `max(a, b)`"),
-    **dict.fromkeys(("minimum", "fminf"), "write `min(a, b)`"),
+    **{"fmaxf": "write `max(a, b)`", "fminf": "write `min(a, b)`"},
     **dict.fromkeys(("zeros", "full"), "declare the tile, as in `var total: tile<f32>[R, C] = 0.0`"),
     **dict.fromkeys(("atomicMax", "atomic_max"), "write `fetch_max(t, i, v)`"),
     **{f"__shfl_{mode}_sync": f"write `shfl<{mode} n>(v)`" for mode in ("xor", "up", "down")},

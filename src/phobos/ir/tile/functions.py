@@ -39,19 +39,24 @@ def _rows(names: str, function: Function) -> dict[str, Function]:
     return dict.fromkeys(names.split(), function)
 
 
-_ONLY_F32 = frozenset({F32})
-_FAST = "by the hardware's fast approximation"
+_FAST = "which is approximate on `f32`"
 
 # The elementwise built-ins. Only the library sees a name that starts with `_`; the IR's name is without it.
 _BUILTINS = (
-    Function(1, _ONLY_F32, builtin="exp", doc=f"e to the `x`, {_FAST}."),
-    Function(1, _ONLY_F32, builtin="_exp2"),
-    Function(1, _ONLY_F32, builtin="log", doc=f"The natural logarithm, {_FAST}."),
-    Function(1, _ONLY_F32, builtin="_log2"),
-    Function(1, _ONLY_F32, builtin="tanh", doc=f"The hyperbolic tangent, {_FAST}."),
-    Function(1, _ONLY_F32, builtin="sin", doc=f"The sine, {_FAST}."),
-    Function(1, _ONLY_F32, builtin="cos", doc=f"The cosine, {_FAST}."),
-    Function(2, _ONLY_F32, builtin="pow", doc="`a` to the `b`, for a positive `a`."),
+    Function(1, FLOATS, builtin="exp", doc=f"e to the `x`, {_FAST}."),
+    Function(1, FLOATS, builtin="_exp2"),
+    Function(1, FLOATS, builtin="expm1", doc="`exp(x) - 1`, which is accurate near 0 too."),
+    Function(1, FLOATS, builtin="log", doc=f"The natural logarithm, {_FAST}."),
+    Function(1, FLOATS, builtin="_log2"),
+    Function(1, FLOATS, builtin="log1p", doc="`log(1 + x)`, which is accurate near 0 too."),
+    Function(1, FLOATS, builtin="tanh", doc=f"The hyperbolic tangent, {_FAST}."),
+    Function(1, FLOATS, builtin="sin", doc=f"The sine, {_FAST}."),
+    Function(1, FLOATS, builtin="cos", doc=f"The cosine, {_FAST}."),
+    Function(2, FLOATS, builtin="atan2", doc="The angle of the point (`b`, `a`), from -pi to pi."),
+    Function(2, FLOATS, builtin="pow", doc="`a` to the `b`, for a positive `a`."),
+    Function(1, FLOATS, builtin="_erf"),
+    Function(1, FLOATS, builtin="_erfc"),  # 1 - erf(abs(x))
+    Function(2, FLOATS, builtin="copysign", fold=np.copysign, doc="The magnitude of `a` with the sign of `b`."),
     Function(1, FLOATS, builtin="sqrt", fold=np.sqrt, doc="The square root, which is approximate on `f32`."),
     Function(1, FLOATS, builtin="rsqrt", doc="`1 / sqrt(x)`, which is approximate on `f32`."),
     Function(
@@ -62,7 +67,12 @@ _BUILTINS = (
     Function(1, NUMBERS, builtin="abs", fold=np.abs, doc="The magnitude of a float or an integer."),
     Function(2, NUMBERS, builtin="min", fold=np.fmin, doc="The smaller of two values, ignoring a NaN."),
     Function(2, NUMBERS, builtin="max", fold=np.fmax, doc="The larger of two values, ignoring a NaN."),
+    Function(2, NUMBERS, builtin="minimum", fold=np.minimum, doc="The smaller of two values, or NaN if either is."),
+    Function(2, NUMBERS, builtin="maximum", fold=np.maximum, doc="The larger of two values, or NaN if either is."),
 )
+
+# The same but for NaN, and so on integers the checker writes these.
+PASSING_OVER_NAN = {"minimum": "min", "maximum": "max"}
 
 FUNCTIONS: dict[str, Function] = {
     "copy": Function(1, ANY),  # broadcasts a scalar or a tile to the result's shape
