@@ -34,3 +34,20 @@ def test_a_quotient_of_an_approximation_is_approximate():
 def test_a_quotient_that_is_stored_or_floored_is_exact():
     after(approximate_divisions, on_tiles("%z = div %x, %y")).has("div .. {tile.exact}")
     after(approximate_divisions, on_tiles("%e = exp %y", "%q = div %x, %e", "%z = floor %q")).has("div .. {tile.exact}")
+
+
+def test_a_product_that_a_maximum_may_cancel_is_contracted_only_if_it_never_rounds():
+    def before_a_maximum(factor):
+        steps = f"%p = mul %x, f32({factor})", "%s = sub %y, %p", "%z = max %s, %y"
+        return after(contract_multiplies, on_tiles(*steps))
+
+    before_a_maximum(3.0).has("mul .. {tile.exact}")
+    before_a_maximum(2.0).has("mul .. {tile.contract}")
+
+
+def test_a_plain_sum_inside_an_exponential_is_contracted_but_a_difference_is_not():
+    def inside_exp(fn):
+        return after(contract_multiplies, on_tiles("%p = mul %x, %y", f"%s = {fn} %p, %y", "%z = exp %s"))
+
+    inside_exp("add").has("mul .. {tile.contract}")
+    inside_exp("sub").has("mul .. {tile.exact}")

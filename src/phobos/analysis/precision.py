@@ -155,21 +155,26 @@ class Precision:
         exponents = [step.sources[0] for step in self.steps.values() if step.kind in ("exp", "exp2") and step.sources]
         exponents_and_parts = self.leading_to(exponents, _SIGNED)
         from_extremes = closure(self.extremes, scaled_or_moved)
-        sums = [
-            value
-            for value, step in self.steps.items()
-            if step.kind in ("add", "sub")
-            and (value in exponents_and_parts or any(source in from_extremes for source in step.sources))
-        ]
-        sums += [value for value, step in self.steps.items() if step.kind == "sub" and self._may_take_extreme(value)]
+        weights = self.carrying_errors_of({"exp", "exp2"})
+
+        def may_cancel(value: SSAValue, step: Step) -> bool:
+            if any(source in from_extremes for source in step.sources):
+                return True
+            if value in exponents_and_parts:  # but the plain sum under a `sigmoid` takes no maximum away
+                return step.kind == "sub" or self._may_take_extreme(value)
+            return step.kind == "sub" and self._may_take_extreme(value) and step.sources[0] not in weights
+
+        sums = [value for value, step in self.steps.items() if step.kind in ("add", "sub") and may_cancel(value, step)]
         return self.leading_to([*self.extremes, *sums], _SIGNED | {"add", "sub"})
 
-    def _may_take_extreme(self, difference: SSAValue) -> bool:
+    def _may_take_extreme(self, total: SSAValue) -> bool:
         """One that another kernel has found comes from memory, and among tiles it is smaller than its source."""
-        sides = [side for side in self.steps[difference].sources if splat_of(side) is None]
-        if is_tile(difference):
-            return any(shape_of(side) != shape_of(difference) for side in sides)
-        return any(side not in self.steps or self.steps[side].kind == "load" for side in sides[1:])
+        step = self.steps[total]
+        sides = [side for side in step.sources if splat_of(side) is None]
+        if is_tile(total):
+            return any(shape_of(side) != shape_of(total) for side in sides)
+        taken = sides[1:] if step.kind == "sub" else sides
+        return any(side not in self.steps or self.steps[side].kind == "load" for side in taken)
 
     @cached_property
     def stepping(self) -> set[SSAValue]:

@@ -7,14 +7,17 @@ code generation does by itself is `pgpu.no_wrap` where it cannot wrap.
 from __future__ import annotations
 
 from xdsl.dialects import scf
+from xdsl.ir import Operation
 
 from phobos.analysis.access import access_to
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.dtypes import I32, I64
+from phobos.ir.editing import in_loop
 from phobos.ir.gpu import marks
 from phobos.ir.tile import flags, ops
+from phobos.ir.types import is_tile
 from phobos.ir.walking import root_of
 
 
@@ -31,5 +34,14 @@ def record_proofs(job: Job) -> None:
             marks.UNROLLED_NO_WRAP.set(op, copies > 1 and bounds.cannot_overstep(op, copies))
         if isinstance(op, ops.ElementwiseOp) and op.fn.data == "distance":
             marks.NO_WRAP.set(op, bounds.range(op.args[0]) - bounds.range(op.args[1]) in Interval.of(I64))
+        if _compares_iota_with_scalar(op) and in_loop(op):  # else each element's position keeps a register
+            flags.ON_POSITIONS.set(op)
         if flags.ON_POSITIONS.of(op):
             marks.NO_WRAP.set(op, bounds.range(op.operands[1]) - bounds.range(op.operands[0]) in Interval.of(I32))
+
+
+def _compares_iota_with_scalar(op: Operation) -> bool:
+    if not isinstance(op, ops.ElementwiseOp) or op.fn.data not in ("lt", "le", "gt", "ge"):
+        return False
+    tiles = [arg for arg in op.args if is_tile(arg)]
+    return len(tiles) == 1 and isinstance(tiles[0].owner, ops.IotaOp)

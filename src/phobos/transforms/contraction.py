@@ -2,7 +2,7 @@
 
 Neither LLVM nor ptxas is allowed to: both contract a product that has several users, and then `x * s - max(x * s)`
 compares the exact product with the rounded one. Here a product is contracted only if the sum is its one user, and if
-nothing downstream relies on exact cancellation.
+nothing downstream relies on exact cancellation. A product that never rounds, such as `2.0 * x`, cancels either way.
 
 Needs: no pass has yet made two copies of a value, so that all copies will inherit one decision.
 Ensures: each float multiplication that is added to something is `tile.contract` or `tile.exact`.
@@ -10,11 +10,13 @@ Ensures: each float multiplication that is added to something is `tile.contract`
 
 from __future__ import annotations
 
+import math
+
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.job import Job
 from phobos.analysis.precision import Precision, kind_of
-from phobos.ir.editing import contracted_factors, find, users
+from phobos.ir.editing import contracted_factors, find, operands_if, splat_of, users
 from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, shape_of
 
@@ -29,8 +31,21 @@ def contract_multiplies(job: Job) -> None:
         if sums:
             is_only_user = op.result.has_one_use() and sums[0].parent is op.parent
             cancels = not isinstance(sums[0], ops.ReduceOp) and sums[0].results[0] in precision.cancelling
-            is_hidden = is_only_user and not cancels
+            is_hidden = is_only_user and (not cancels or _never_rounds(op))
             (flags.CONTRACT if is_hidden and _has_room(sums[0], op.result) else flags.EXACT).set(op)
+
+
+def _never_rounds(product: ops.ElementwiseOp) -> bool:
+    """A factor is a power of two, or both were widened from narrow floats, so that all the digits fit."""
+
+    def is_power_of_two(factor: SSAValue) -> bool:
+        return abs(math.frexp(splat_of(factor) or 0)[0]) == 0.5
+
+    def is_widened(factor: SSAValue) -> bool:
+        return any(dtype_of(source).is_narrow for source in operands_if(factor, "convert"))
+
+    is_wide = not dtype_of(product.result).is_narrow
+    return is_wide and (any(map(is_power_of_two, product.args)) or all(map(is_widened, product.args)))
 
 
 def _has_room(total: Operation, product: SSAValue) -> bool:

@@ -313,19 +313,23 @@ class _Rewriter:
         return builder.elementwise("exp2", _marked(exponent, flags.SHORTCUT))
 
     def _earliest_place(self, op: Operation, form: _Form) -> Builder:
-        """Where to test the offset: while the dot still runs, if the offset does not depend on it."""
+        """Where to test the offset: while the dots before the op still run, if the offset does not depend on them.
+
+        Between two dots the test would hold up the second, and with it the other warpgroup's.
+        """
         assert form.offset
         block, loop = form.dot.parent, form.dot.parent_op()
         if not block or not loop or op.parent is not block:
             return Builder.before(op)
         needed = [form.offset, *(factor.by for factor in (form.outer if form.slope else form.inner + form.outer))]
         order, effects = positions(block), self.job.effects
-        late = [step for step in backward_slice(loop, needed) if order[ancestor_in(block, step)] >= order[form.dot]]
+        last_dot = max(order[dot] for dot in order if isinstance(dot, ops.DotOp) and order[dot] < order[op])
+        late = [step for step in backward_slice(loop, needed) if order[ancestor_in(block, step)] >= last_dot]
         for step in late:
             is_movable = is_pure(step) or (isinstance(step, ops.LoadOp) and effects.read_only(step.memory))
             if not is_movable or isinstance(step, ops.DotOp):
                 return Builder.before(op)
-        anchor = next(other for other in order if order[other] > order[form.dot] and other not in late)
+        anchor = next(other for other in order if order[other] > last_dot and other not in late)
         for step in late:
             move_before(step, anchor)
         builder = Builder.before(anchor)
