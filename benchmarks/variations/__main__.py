@@ -10,12 +10,13 @@ from contextlib import ExitStack
 
 import attention
 import bandwidth
+import precision
 import products
 from measure import measure
 
 from phobos.tools.kbench.worker import Failed, GpuLock, Worker
 
-FAMILIES = products, attention, bandwidth
+FAMILIES = products, attention, bandwidth, precision
 HANG_SECONDS = 20
 CASE_SECONDS = 300
 

@@ -10,6 +10,7 @@ import torch
 import phobos
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "i8": torch.int8, "i32": torch.int32}
+TYPES |= {"f64": torch.float64}
 TOLERANCE = 1e-2
 
 

@@ -46,6 +46,7 @@ class Target:
 
     # Instructions
     mma_depth_bytes: int = 32  # bytes along k in one `mma.sync`
+    f64_mma_shape: tuple[int, ...] = ()  # m and k of `mma.sync` on `f64`, where that is faster than the FMA units
     bf16: bool = True  # tensor cores and conversions
     tf32: bool = True
     fp8: bool = False  # tensor cores and conversions
@@ -88,6 +89,7 @@ SM_80 = Target(
         fma={"f32": 128, "f64": 64, "f16": 512, "bf16": 256},
         tensor={"f16": 2048, "f16acc": 2048, "bf16": 2048, "tf32": 1024, "i8": 4096, "f64": 128},
     ),
+    f64_mma_shape=(8, 4),
 )
 SM_86 = Target(
     "sm_86",
@@ -120,6 +122,7 @@ SM_90 = Target(
         fma={"f32": 256, "f64": 128, "f16": 512, "bf16": 512},
         tensor={"f16": 4096, "f16acc": 4096, "bf16": 4096, "tf32": 2048, "i8": 8192, "fp8": 8192, "f64": 256},
     ),
+    f64_mma_shape=(16, 8),
     fp8=True,
     stmatrix=True,
     bf16_atomics=True,

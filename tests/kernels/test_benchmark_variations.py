@@ -10,7 +10,7 @@ from support.ptxas import assemble
 
 pytest.importorskip("torch")
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "variations"))
-common, *families = map(importlib.import_module, ["case", "products", "attention", "bandwidth"])
+common, *families = map(importlib.import_module, ["case", "products", "attention", "bandwidth", "precision"])
 sys.path.pop(0)
 
 CASES = {make.__name__: (family.__name__, make) for family in families for make in family.CASES}
@@ -33,7 +33,7 @@ def test_a_variation_is_right_and_gets_the_fast_instructions(device, name):
         plan = kernel.prepare(*args, grid=case.grid, device=device)
     plan(*args)
     common.check(args, wanted)
-    if family != "bandwidth" and plan.contract["chip"] == "sm_90a":
+    if family in ("products", "attention") and plan.contract["chip"] == "sm_90a":
         assert ("wgmma.mma_async" in plan.ptx) != (name in ON_FMA_UNITS)
         assert "cp.async.bulk.tensor" in plan.ptx
         assert "div.rn.f32" not in plan.ptx

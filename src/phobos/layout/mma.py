@@ -1,4 +1,4 @@
-"""How a product's result is shared among warps, for each of the three kinds of instruction."""
+"""How a product's result is shared among warps, for each kind of instruction."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ FRAGMENT_LANES = (Mode(4, COL, 2), Mode(8, ROW, 1))
 
 @dataclass(frozen=True)
 class Tiling:
-    atom: Literal["fma", "mma", "wgmma"]  # the instruction
+    atom: Literal["fma", "mma", "dmma", "wgmma"]  # the instruction. `dmma` is `mma.sync` on `f64`.
     layout: Layout  # of the accumulator
     warp_rows: int  # warps down the result
     warp_cols: int  # and across it

@@ -7,6 +7,7 @@ that can stay in the registers where an earlier dot left it.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from xdsl.ir import Operation, SSAValue
 
@@ -14,7 +15,7 @@ from phobos.analysis.access import VECTOR_BYTES, contiguous_axis
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
-from phobos.dtypes import F32
+from phobos.dtypes import F32, F64
 from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import after_definition, find, flows, in_loop, is_zero, operands_if, users
 from phobos.ir.gpu import marks
@@ -117,7 +118,8 @@ def _choose_tiling(job: Job, dot: ops.DotOp, majors: list[int], by_rows: bool) -
         run = VECTOR_BYTES // dtype_of(dot.a).bytes
         row_run = run if majors[0] == ROW else 1
         col_run = run if majors[1] == COL else 1
-        return fma_tiling(rows, cols, job.warps, row_run, col_run, by_rows)
+        tiling = fma_tiling(rows, cols, job.warps, row_run, col_run, by_rows)
+        return _on_dmma_if_faster(job, dot, tiling, by_rows) if dtype_of(dot.a) == F64 else tiling
     if job.target.wgmma:
         spare = registers(job, producer_threads=128).for_one_mma
         widest = min(256, spare * 64 // dtype_of(dot.acc).bits // 64 * 64)
@@ -136,6 +138,19 @@ def _choose_tiling(job: Job, dot: ops.DotOp, majors: list[int], by_rows: bool) -
     elif job.target.capability == TARGETS["sm_90a"].capability:
         job.remark(dot, "dot", f"no wgmma: {job.target.name} leaves it out", "declined", "compile for sm_90a")
     return mma_tiling(rows, cols, job.warps, by_rows)
+
+
+def _on_dmma_if_faster(job: Job, dot: ops.DotOp, on_fma: Tiling, by_rows: bool) -> Tiling:
+    """The tensor cores round an `f64` as the FMA units do. They are only twice as fast, which padding may undo."""
+    if not job.target.f64_mma_shape:
+        return on_fma
+    rows, cols = shape_of(dot.result)
+    tiling = replace(mma_tiling(rows, cols, job.warps, by_rows), atom="dmma")
+    if tiling.layout.registers <= 2 * on_fma.layout.registers:
+        return tiling
+    reason = f"{rows} x {cols} would be padded to 16 x 16 for each of {job.warps} warps"
+    job.remark(dot, "dot", f"no tensor cores: {reason}", "declined", "use a larger tile, or launch fewer threads")
+    return on_fma
 
 
 def _operand_layout(operand: SSAValue, tiling: Tiling, outer_axis: int, major: int) -> SharedLayout:

@@ -15,6 +15,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from phobos.diagnostics import CompileError, Span
+from phobos.dtypes import F64
 from phobos.ir.editing import definer_of, users
 from phobos.ir.gpu import marks, pipelines
 from phobos.ir.gpu import ops as gpu
@@ -235,6 +236,9 @@ class _Function:
     def _verify_mma(self, op: gpu.MmaOp) -> None:
         tiling = op.tiling.data
         require(tiling.atom != "wgmma" or self.target.wgmma, f"{self.target.name} has no `wgmma`")
+        require(tiling.atom != "dmma" or bool(self.target.f64_mma_shape), f"{self.target.name} has no `dmma`")
+        is_f64 = dtype_of(op.a) == F64
+        require(tiling.atom == "fma" or is_f64 == (tiling.atom == "dmma"), "`dmma` is for `f64`, and for nothing else")
         if not is_shared(op.a):
             wanted = tiling.left_operand(shape_of(op.a)[COL]) if tiling.warp_cols == 1 else None
             require(layout_of(op.a) == wanted, "a left operand in registers lies as an accumulator of whole rows does")

@@ -18,7 +18,7 @@ import numpy as np
 from phobos.sim import storage
 from phobos.sim.decoder import Decoder, Formula, Run, elements, handles
 from phobos.sim.faults import Unsupported
-from phobos.sim.numbers import F32, F64, I64, TYPES, U16, U32, is_float
+from phobos.sim.numbers import F32, F64, I64, TYPES, U16, U32, U64, is_float
 from phobos.sim.threads import WARP, Threads
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def widen(words: np.ndarray, name: str) -> np.ndarray:
         return (words.view(U32) & 0xFFFFE000).view(F32)
     if name == "f16":
         return _HALVES.take(words.view(U16))
-    return words.view(TYPES[name]).astype(F32 if is_float(name) else F64)
+    return words.view(TYPES[name]).astype(F32 if is_float(name) and name != "f64" else F64)
 
 
 def left_matrix(words: np.ndarray, name: str, m: int) -> np.ndarray:
@@ -84,7 +84,9 @@ def mma(op: Decoder) -> Run:
     d_type, a_type, b_type, c_type = op.types
     if (op.take("row", "col"), op.take("row", "col")) != ("row", "col") or n != 8:
         raise Unsupported("only .row.col with 8 columns is supported")
-    if (m, k * TYPES[a_type].itemsize) not in ((8, 16), (16, 16), (16, 32)) or a_type == "f64":
+    if a_type == "f64":
+        return _mma_f64(op, m, k)
+    if (m, k * TYPES[a_type].itemsize) not in ((8, 16), (16, 16), (16, 32)):
         raise Unsupported("this shape is not supported")
     saturating = bool(op.take("satfinite"))
     d = [op.target(text, "b32") for text in fragment(op.operands[0], m * n, d_type)]
@@ -97,6 +99,26 @@ def mma(op: Decoder) -> Run:
         left, right = left_matrix(words[: len(a)], a_type, m), left_matrix(words[len(a) : -len(c)], b_type, n)
         total = left @ right.transpose(0, 2, 1) + accumulator_matrix(words[-len(c) :], c_type, m)
         return accumulator_words(total, d_type, saturating)
+
+    op.formula = Formula(d, a + b + c, lambda *registers: multiply(np.array(registers)), None)
+    return lambda cta, threads: cta.scatter(d, threads, multiply(cta.gather(a + b + c, threads)))
+
+
+def _mma_f64(op: Decoder, m: int, k: int) -> Run:
+    """A register holds one element, so a block is 8 rows of 4. The blocks are in the same order as for other types."""
+    if (m, k) not in ((8, 4), (16, 4), (16, 8), (16, 16)) or set(op.types) != {"f64"}:
+        raise Unsupported("this shape is not supported")
+    op.take("rn")
+    fragments = [elements(operand) for operand in op.operands]
+    if [WARP * len(registers) for registers in fragments] != [m * 8, m * k, k * 8, m * 8]:
+        raise Unsupported("a fragment has the wrong number of registers")
+    d = [op.target(text, "f64") for text in fragments[0]]
+    a, b, c = ([op.source(text, "f64") for text in registers] for registers in fragments[1:])
+
+    def multiply(words: np.ndarray) -> np.ndarray:
+        left, right = left_matrix(words[: len(a)], "f64", m), left_matrix(words[len(a) : -len(c)], "f64", 8)
+        total = left @ right.transpose(0, 2, 1) + accumulator_matrix(words[-len(c) :], "f64", m)
+        return total.reshape(-1, m // 8, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(len(d), -1).view(U64)
 
     op.formula = Formula(d, a + b + c, lambda *registers: multiply(np.array(registers)), None)
     return lambda cta, threads: cta.scatter(d, threads, multiply(cta.gather(a + b + c, threads)))
