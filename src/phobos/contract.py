@@ -7,6 +7,7 @@ A formula is an integer or a list that starts with its operator:
     ["grid", axis]                                           the logical grid, as the kernel's author sees it
     ["resident"]                                             how many CTAs of this entry the card holds at once
     [OP, a, b]                                               add, sub, mul, div (down), cdiv (up), min or max
+    ["quot", a, b]                                           rounded toward zero, and 0 if b is 0; since version 2
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal, NotRequired, TypedDict
 
-VERSION = 1
+VERSION = 2  # the newest. A contract has the oldest version that can describe its kernel.
 
 Formula = int | list[Any]
 
@@ -74,6 +75,7 @@ class Contract(TypedDict):
     static_shared_bytes: int
     dynamic_shared_bytes: int
     parameters: list[Parameter]
+    absent: NotRequired[list[str]]  # optional tensors that are None, and so are no parameters; since version 2
     arguments: list[Argument]
     assumptions: Assumptions
     constants: dict[str, int]
@@ -88,12 +90,25 @@ class Contract(TypedDict):
     optional: list[str]  # the steps taken that `Options.declined` can leave out
 
 
+def least_version(contract: Contract) -> int:
+    shapes = [parameter["shape"] for parameter in contract["parameters"] if "shape" in parameter]
+    has_formulas = any(isinstance(size, str) and not size.isidentifier() for shape in shapes for size in shape)
+    return 2 if has_formulas or [] in shapes or "absent" in contract else 1
+
+
+def _toward_zero(a: int, b: int) -> int:
+    if b == 0:
+        return 0
+    return a // b if (a >= 0) == (b > 0) else -(-a // b)
+
+
 OPERATORS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.floordiv,
     "cdiv": lambda a, b: -(-a // b),
+    "quot": _toward_zero,
     "min": min,
     "max": max,
 }

@@ -22,8 +22,10 @@ class TensorClass:
     @classmethod
     def dense(cls, dtype: DType, rank: int, target: Target) -> TensorClass:
         """What PTX compiled ahead of time assumes by default."""
-        if rank < 2:
-            return cls(0 if rank else None, 16, 16, 1, mappable=False)
+        if rank == 0:
+            return cls(None, dtype.bytes, dtype.bytes)
+        if rank == 1:
+            return cls(0, 16, 16, 1, mappable=False)
         row_bytes = 16 if target.tma else min(16, 4 * dtype.bytes)
         return cls(rank - 1, 16, row_bytes, row_bytes // dtype.bytes, mappable=target.tma)
 

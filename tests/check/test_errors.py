@@ -91,7 +91,7 @@ CONTROL = [
     ("if t > 0.0 {}", "`if` takes a scalar condition"),
     ("while a {}", "`while` takes a condition, but `a` is an `f32` scalar"),
     ("for i in range(0, a) {}", "a bound of `range` must be an integer scalar"),
-    ("for i in range(4, 0, -1) {}", "step must be positive, not -1"),
+    ("for i in range(4, 0, 0) {}", "step cannot be 0"),
     ("for<unroll n> i in range(4) {}", "must be a constant"),
     ("for<unroll 0> i in range(4) {}", "from 1 to 1024"),
     ("if n > 0 { break }", "`break` is outside any loop"),

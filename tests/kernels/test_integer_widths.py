@@ -278,9 +278,3 @@ def test_a_size_that_happens_to_be_1_draws_no_warning(before, rows):
 def test_what_may_not_be_meant_draws_a_warning(body, message):
     messages = [remark.message for remark in checked(in_kernel(body)).remarks if remark.level == "warning"]
     assert [message in text for text in messages] == [True] if message else not messages
-
-
-def test_cpu_warns_of_a_negative_step():
-    source = "kernel test(O: tensor<i32>[1], top: i32, step: i32) { for i in range(top, -1, step) { O[0] += 1 } }"
-    with pytest.warns(Warning, match="step is negative, so it does not run"):
-        phobos.parse(source).test(np.zeros(1, i32), 88, -8, device="cpu")

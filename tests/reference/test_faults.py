@@ -35,6 +35,8 @@ def fault(body, grid=(1,)):
         ("X[0, 0 :+ 8] = gather(I, iota(1) + i32(t[0, :]))", "position 2 is out of bounds in `I`"),
         ("atomic_add(X, 15, 1.0)", "position 3 is out of bounds on axis 0 of `X`"),
         ("for i in range(0, 4, n - 5) { I[0] = i }", "step must be positive, and this one is 0"),
+        ("for i in range(4, 0, -n) { I[0] = i }", "this one is -5 (only a constant step may count down)"),
+        ("for i in range(4, 0, -n) { if I[0] > 0 { break } }", "step must be positive, and this one is -5"),
         ("assert(ctx.thread != 9)", "assertion `ctx.thread != 9` failed, in block (0, 0, 0), thread 9"),
     ],
 )

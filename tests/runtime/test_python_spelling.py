@@ -298,7 +298,7 @@ REFUSED = [
     ("a = [i for i in range(3)]", "[i for i in range(3)]", "a comprehension"),
     ("a = [1, 2]", None, "container"),
     ("a = b = 1", "a = b = 1", "`a = b = c`"),
-    ("a = n is None", "None", "`is`"),
+    ("a = n is 4.0", "4.0", "`is`"),
     ("a = X[0, ::2]", "2", "no step"),
     ("a = math.exp(n)", "math.exp", "is Python's"),
     ("a = math", "math", "of type module"),

@@ -145,3 +145,18 @@ def test_an_operator_goes_around_the_dispatcher_only_when_nothing_watches(gpu, s
         operator(x)
     assert (len(gpu.launches), len(dispatched)) == (4, 1)
     assert "phobos.alone" in make_fx(lambda x: operator(x))(x).code
+
+
+def test_an_optional_tensor_is_never_taken_for_none_or_none_for_it(gpu, stream, monkeypatch):
+    kernel = phobos.parse(
+        """kernel test(A: tensor<f32>[N]?, Y: tensor<f32>[N], B: tensor<f32>[N]?) {
+          if present(A) { Y[0 :+ 8] = A[0 :+ 8] } else if present(B) { Y[0 :+ 8] = -B[0 :+ 8] }
+        }"""
+    ).test
+    for n in 12, 12:
+        x, y = torch.zeros(n), torch.zeros(n)
+        for args in (x, y, None), (None, y, x), (None, y, None):
+            kernel(*args)
+            addresses = [int.from_bytes(word, "little") for word in gpu.launches[-1].arguments[::5]]
+            assert addresses == [tensor.data_ptr() for tensor in args if tensor is not None]
+        monkeypatch.setattr(path, "match", None)  # the cache has all three now

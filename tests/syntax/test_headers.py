@@ -91,7 +91,7 @@ def test_a_constant_extent_that_breaks_a_promise_is_a_variant_to_skip():
 
 @pytest.mark.parametrize(
     ("parameters", "message"),
-    [("X: tensor<f32>[N, N + 4]", "`N` is read at launch"), ("TILE: constexpr", "with `@const")],
+    [("X: tensor<f32>[N, N << 4]", "`<<` cannot be part of a size"), ("TILE: constexpr", "with `@const")],
 )
 def test_mistakes_in_parameters(parameters, message):
     with pytest.raises(CompileError, match=message):

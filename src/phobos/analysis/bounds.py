@@ -171,10 +171,19 @@ class Bounds:
     def divisor(self, value: SSAValue | Affine) -> int:
         """A number that divides the value; 0 if the value is 0."""
         form = value if isinstance(value, Affine) else self.modular(value)
-        divisor = math.gcd(form.constant, *(scale * self._atom_divisor(atom) for atom, scale in form.terms.items()))
+        divisor = self._divisor_of_terms(form)
+        for atom, scale in form.terms.items():
+            # A loop that counts down has `-1 - counter`. It is a multiple of what divides its first value and step.
+            if scale < 0 and form.constant and (loop := loop_of(atom)):
+                first = self._divisor_of_terms(form + (self.modular(loop.lb) - Affine.of(atom)) * scale)
+                found = math.gcd(first, scale * self.divisor(loop.step))
+                divisor = math.lcm(divisor, _after_wrapping(found, loop.lb) if self.may_wrap(loop.lb) else found)
         if isinstance(value, Affine) or divisor == _power_of_two_in(divisor) or not self.may_wrap(value):
             return divisor
         return _after_wrapping(divisor, value)
+
+    def _divisor_of_terms(self, form: Affine) -> int:
+        return math.gcd(form.constant, *(scale * self._atom_divisor(atom) for atom, scale in form.terms.items()))
 
     def _atom_divisor(self, atom: Atom) -> int:
         if isinstance(atom, str) or atom in self._divisors:

@@ -95,6 +95,8 @@ def _apply_to_scalars(cx: Context, fn: str, args: Sequence[Value], dtype: DType,
             return args[1]
     forms = [cx.form(arg) for arg in args]
     form = cx.forms.of(fn, forms) if held == args[0].held == cx.index else cx.forms.opaque((fn, held), forms)
+    if form in cx.named_sizes and dtype == held:
+        return cx.named_sizes[form]
     return Scalar(dtype, held, cx.builder.elementwise(fn, *map(cx.ssa, args), dtype=held), form)
 
 

@@ -12,6 +12,7 @@ from phobos.check import (
     generated,
     quantized,
     runs,
+    signatures,
     synchronization,
     whole_tiles,
 )
@@ -77,6 +78,7 @@ BUILTINS = by_name(
         "The size of an axis of a tile, a tensor, a slice or an expression.",
         whole_tiles.extent,
     ),
+    Builtin("present(x: Tile | None) -> bool", "Whether an optional tensor is given: a constant.", signatures.present),
     Builtin(
         "window(view: Tile, fill: float = ...) -> Tile",
         "A view whose slices are masked at its own edges, and read `fill` outside them.",

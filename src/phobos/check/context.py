@@ -86,6 +86,7 @@ class Context:
         self.has_dot = False  # so far
         self.in_sum = False  # slices are runs, and are widened as they are read
 
+        self.named_sizes: dict[Form, Scalar] = {}  # quotients that are the size of a tensor's axis
         self.memory_names: dict[SSAValue, str] = {}
         self.same_in_warp: set[SSAValue] = set()  # the results of folds
         self.runs: dict[Hashable, list[SSAValue]] = {}  # the last reading of each

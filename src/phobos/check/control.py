@@ -14,7 +14,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Region, SSAValue
 
 from phobos.check import expressions, functions, statements
-from phobos.check.arithmetic import condition, constant_integer, integer_scalar
+from phobos.check.arithmetic import calculate, condition, constant_integer, integer_scalar
 from phobos.check.context import Context, Flag, Flow
 from phobos.check.values import Binding, Constant, Entity, Function, Scalar, Tile, Value, Variable
 from phobos.check.widths import as_from_i64, is_from_i64
@@ -25,7 +25,7 @@ from phobos.ir.types import value_type
 from phobos.limits import MAX_BRANCHES, MAX_COPIES, MAX_UNROLL
 from phobos.syntax import tree
 
-COUNT_DOWN = "to count down, subtract the loop's variable from the last position"
+COUNT_DOWN = "only a step that is a negative constant counts down"
 
 
 def jump(cx: Context, kind: str) -> None:
@@ -79,15 +79,15 @@ def branch(cx: Context, arms: Sequence[tree.Arm], otherwise: tree.Block) -> None
     return statements.run_scoped(cx, otherwise)
 
 
-def unless_left(cx: Context, rest: tree.Block) -> None:
-    """Runs `rest` if the statement before it did not jump."""
+def unless_left(cx: Context, rest: tree.Block, run: Callable[[], None] | None = None) -> None:
+    """Runs `rest` if the statement before it did not jump. `run` checks it, if it is not the end of this block."""
     flow = cx.flow
     assert not isinstance(flow.iteration, bool)
 
     def stay_left() -> None:
         cx.flow = Flow(False, *(False if flag is flow.iteration else flag for flag in (flow.loop, flow.kernel)))
 
-    _fork(cx, flow.iteration, _in_reach(cx, rest), partial(statements.run_rest, cx, rest), stay_left)
+    _fork(cx, flow.iteration, _in_reach(cx, rest), run or partial(statements.run_rest, cx, rest), stay_left)
     if isinstance(guard := cx.builder.block.last_op, scf.IfOp):
         cx.guards.add(guard)
 
@@ -184,8 +184,8 @@ def _iteration(
 def counted_loop(cx: Context, loop: tree.For) -> None:
     given = [integer_scalar(cx, expressions.evaluate(cx, bound), "a bound of `range`") for bound in loop.bounds]
     low, high, step = [*([cx.integer(0)] if len(given) == 1 else []), *given, cx.integer(1)][:3]
-    if isinstance(step, Constant) and step.number < 1:
-        raise cx.error(f"a loop's step must be positive, not {step.number}", COUNT_DOWN, loop.bounds[2].span)
+    if isinstance(step, Constant) and step.number in (0, -(2 ** (cx.index.bits - 1))):
+        raise cx.error(f"a loop's step cannot be {step.number}", span=loop.bounds[2].span)
     if (
         isinstance(low, Constant)
         and isinstance(high, Constant)
@@ -203,10 +203,17 @@ def counted_loop(cx: Context, loop: tree.For) -> None:
         message = f"this and the loops around it make {cx.copies:,} copies, and the limit is {MAX_COPIES:,}"
         raise cx.error(message, "unroll only the innermost loop", loop.unroll.span)
     cx.at(loop.span)
-    bounds = [cx.ssa(bound) for bound in (low, high, step)]
     block = Block(arg_types=[value_type(cx.index)])
-    number = cx.scalar(block.args[0], form=cx.forms.counter(block.args[0]))
-    counter = Binding(as_from_i64(number, is_from_i64(low) or is_from_i64(step)), loop.name.span, "a loop's variable")
+    variable: SSAValue = block.args[0]
+    from_i64 = is_from_i64(low) or is_from_i64(step)
+    if isinstance(step, Constant) and step.number < 0:
+        # The IR's loops count up. `-1 - i` reverses the order of all integers, and unlike `-i` it never wraps.
+        low, high, step = calculate(cx, "sub", -1, low), calculate(cx, "sub", -1, high), cx.integer(-int(step.number))
+        with cx.builder.inside(block):
+            variable = cx.builder.elementwise("sub", cx.ssa(-1), variable)
+    bounds = [cx.ssa(bound) for bound in (low, high, step)]
+    number = cx.scalar(variable, form=cx.forms.counter(variable))
+    counter = Binding(as_from_i64(number, from_i64), loop.name.span, "a loop's variable")
     body = _iteration(cx, block, _in_reach(cx, loop.body), loop.body, {loop.name.name: counter})
     cx.copies = outer
     if body.flow.loop is not True:
@@ -233,7 +240,12 @@ def _counted_while(cx: Context, body: _Body, low: SSAValue, high: SSAValue, step
     lowest = cx.ssa(-(2 ** (cx.index.bits - 1)))
     last = build.elementwise("sub", build.elementwise("max", high, build.elementwise("add", lowest, step)), step)
     if constant_of(step) is None:
-        last = build.elementwise("select", build.elementwise("gt", step, cx.ssa(0)), last, lowest)
+        is_positive = build.elementwise("gt", step, cx.ssa(0))
+        last = build.elementwise("select", is_positive, last, lowest)
+        # An empty loop, on which `cpu` reports a step that is not positive. The compiler removes it.
+        probe = build.loop(low, build.elementwise("select", is_positive, low, high), step, [])
+        with build.inside(probe.body.block):
+            build.finish()
     with build.inside(block):
         build.anchor = block.first_op
         counter = build.elementwise("add", low, build.elementwise("mul", iterations, step))

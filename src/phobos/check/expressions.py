@@ -16,6 +16,7 @@ from phobos.check import (
     picks,
     places,
     shapes,
+    signatures,
     tuples,
     views,
 )
@@ -23,7 +24,7 @@ from phobos.check.arithmetic import Operand, integer_scalar, operate
 from phobos.check.calls import Builtin, Call
 from phobos.check.constants import literal
 from phobos.check.context import Context
-from phobos.check.values import Entity, Function, Tuple, Value, View, describe, is_place
+from phobos.check.values import Constant, Entity, Function, Tuple, Value, View, describe, is_place
 from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, DTYPES, F32, I32, DType
 from phobos.quant.formats import FILE_FORMATS
@@ -38,6 +39,7 @@ def evaluate(cx: Context, expr: tree.Expr) -> Operand:
 def _read(cx: Context, entity: Entity, expr: tree.Expr) -> Operand:
     if isinstance(entity, Value) and not isinstance(entity, View):
         return Operand(entity, cx.origin(expr))
+    signatures.refuse_absent(cx, entity, expr)
     site = cx.site
     cx.at(expr.span)
     if cx.in_sum and is_place(entity):
@@ -124,7 +126,10 @@ def _chain(cx: Context, expr: tree.Binary) -> Value:
         if isinstance(other := resolve(cx, step.operand), DType):
             return literal(cx, (first == other) == (step.op == "=="))
     left, start = _read(cx, first, expr.first), expr.span
-    for step in expr.steps:
+    for position, step in enumerate(expr.steps):
+        is_settled = isinstance(left.value, Constant) and step.op == ("||" if left.value.number else "&&")
+        if is_settled and cx.header.absent and signatures.tests_presence(expr.first, *expr.steps[:position]):
+            continue  # the right side of `present(X) && X[0] > 0` cannot be checked without `X`
         right = evaluate(cx, step.operand)
         cx.at(step.span)
         end = step.operand.span
@@ -151,6 +156,9 @@ def binary(cx: Context, op: str, left: Operand, right: Operand) -> Value:
 
 def _subscript(cx: Context, expr: tree.Subscript) -> Entity:
     base = resolve(cx, expr.base)
+    signatures.refuse_absent(cx, base, expr.base)
+    if not expr.subscripts or views.has_no_axes(base):
+        return signatures.only_element(cx, base, expr)
     if isinstance(base, Tuple):
         return tuples.subscript(cx, base, expr)
     if isinstance(expr.base, tree.Name) and (binding := cx.scope.get(expr.base.name)) and binding.by_value:

@@ -19,6 +19,7 @@ class Atom:
 
     extents: frozenset[str] | None = None  # fixing these would make it a constant; None if nothing would
     counts: bool = False  # it is an extent, a field of `ctx` or a loop's variable
+    name: str = "?"  # of an extent
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,13 @@ class Forms:
     def atom(self, key: Hashable, extents: frozenset[str] | None = None) -> Form:
         return Form(0, frozenset({(self._atoms.setdefault(key, Atom(extents)), 1)}))
 
-    def counter(self, key: Hashable, extents: frozenset[str] | None = None) -> Form:
-        return Form(0, frozenset({(self._atoms.setdefault(key, Atom(extents, counts=True)), 1)}))
+    def counter(self, key: Hashable) -> Form:
+        return Form(0, frozenset({(self._atoms.setdefault(key, Atom(counts=True)), 1)}))
 
-    def extent(self, name: str) -> Form:
-        return self.counter(("extent", name), frozenset({name}))
+    def extent(self, name: str, follows: frozenset[str] | None = None) -> Form:
+        """The first call for a size that is a formula says which extents it `follows`."""
+        atom = self._atoms.setdefault(("extent", name), Atom(follows or frozenset({name}), counts=True, name=name))
+        return Form(0, frozenset({(atom, 1)}))
 
     def opaque(self, key: Hashable, operands: list[Form]) -> Form:
         return self.atom((key, *operands), _union([form.extents for form in operands]))

@@ -11,8 +11,7 @@ from xdsl.dialects import func
 from xdsl.ir import Region
 from xdsl.traits import Pure
 
-from phobos.check import persistent, statements, uniformity, views, workspaces
-from phobos.check.arithmetic import as_read
+from phobos.check import persistent, signatures, statements, uniformity, workspaces
 from phobos.check.constants import literal
 from phobos.check.context import Context
 from phobos.check.promotion import promote
@@ -22,7 +21,6 @@ from phobos.diagnostics import CompileError
 from phobos.dtypes import I64
 from phobos.ir.kernel import Kernel, Parameter
 from phobos.ir.tile import ops
-from phobos.ir.types import Memory, MemoryType, value_type
 from phobos.syntax import Program, header, make_source, parse_program, tree
 from phobos.syntax.headers import Constants
 
@@ -78,7 +76,7 @@ def check_kernel(
         tuple(Parameter(parameter.name, parameter.dtype, parameter.shape) for parameter in facts.parameters),
         index_bits,
         constants=facts.constants,
-        aligned=facts.aligned,
+        aligned=signatures.aligned_extents(cx),
         threads=facts.threads,
         min_blocks=facts.min_blocks,
         max_registers=facts.max_registers,
@@ -87,6 +85,7 @@ def check_kernel(
         dynamic_shared=facts.dynamic_shared,
         tensorcore=facts.tensorcore is not None,
         requirements=cx.requirements,
+        absent=facts.absent,
         remarks=[*facts.warnings, *cx.remarks],
         persistent=facts.persistent,
         blocks=facts.blocks,
@@ -102,17 +101,8 @@ def attempt(cx: Context, definition: tree.KernelDef) -> None:
         cx.scope[name] = Binding(literal(cx, number), span, "a constant")
     for name, dtype in cx.header.bound_types.items():
         cx.scope[name] = Binding(dtype, span, "a type")
-    for name in cx.header.extents:
-        cx.scope[name] = Binding(views.extent(cx, name), span, "an extent")
-    for parameter, written in zip(cx.header.parameters, definition.parameters, strict=True):
-        cx.at(written.span)
-        if parameter.shape is None:
-            arg = cx.body.insert_arg(value_type(parameter.dtype), len(cx.body.args))
-            cx.scope[parameter.name] = Binding(as_read(cx, cx.scalar(arg)), written.span, "a parameter")
-        else:
-            arg = cx.body.insert_arg(MemoryType(Memory(parameter.shape, parameter.dtype, "global")), len(cx.body.args))
-            cx.scope[parameter.name] = Binding(views.whole(cx, arg, parameter.name), written.span, "a tensor")
-        arg.name_hint = parameter.name
+    signatures.bind_extents(cx)
+    signatures.bind_parameters(cx, definition)
     try:
         statements.run(cx, definition.body)
     except RecursionError:

@@ -79,6 +79,8 @@ def with_axes(cx: Context, entity: Entity, new_axes: Sequence[int], text: str) -
 
 def _sizes(call: Call) -> tuple[Size, ...]:
     entity = call.entities[0]
+    if views.has_no_axes(entity):
+        return ()
     if not has_axes(entity):
         raise call.cx.error(f"{call} takes a tile or a tensor, but {call.text(0)} is {describe(entity)}")
     return entity.shape
@@ -108,7 +110,7 @@ def rank(call: Call) -> Value:
 
 
 def count(call: Call) -> Value:
-    return functools.reduce(functools.partial(calculate, call.cx, "mul"), map(call.cx.size_value, _sizes(call)))
+    return functools.reduce(functools.partial(calculate, call.cx, "mul"), map(call.cx.size_value, _sizes(call) or [1]))
 
 
 def reshape(call: Call) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from xdsl.ir import Operation
 
-from phobos.check import control, expressions, functions, methods, places, tiles, views, workspaces
+from phobos.check import control, expressions, functions, methods, places, static_loops, tiles, views, workspaces
 from phobos.check.arithmetic import Operand, constant_integer, readable
 from phobos.check.context import Context
 from phobos.check.values import Binding, Computed, Constant, Entity, Function, Tuple, Variable, View, is_place
@@ -50,6 +50,8 @@ def _statement(cx: Context, statement: tree.Statement) -> None:
             cx.scope[statement.name.name] = Binding(_declared(cx, statement), statement.name.span, fixed)
         case tree.Assign():
             _assign(cx, statement)
+        case tree.For(is_static=True):
+            static_loops.static_loop(cx, statement)
         case tree.For():
             control.counted_loop(cx, statement)
         case tree.While():
@@ -154,7 +156,8 @@ def _check_name(cx: Context, name: tree.Name) -> None:
         shown = binding.span.text if binding.is_argument else name.name
         help = "declare it with `var`" if binding.fixed == "a `let`" else f"make a copy: `var {shown} = {shown}`"
         if isinstance(binding.entity, View) and binding.entity.writable:
-            help = f"`{shown}[{', '.join(':' * len(binding.entity.shape))}]` is its elements, which can be assigned"
+            rank = 0 if views.has_no_axes(binding.entity) else len(binding.entity.shape)
+            help = f"`{shown}[{', '.join(':' * rank)}]` is its elements, which can be assigned"
         raise cx.error(f"`{shown}` is {binding.fixed}, which cannot be assigned", help, name.span)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.ir import Attribute, SSAValue
@@ -32,6 +33,8 @@ def _memory(call: Call, dtypes: Sequence[DType], buffers: bool = False) -> View:
     cx, entity = call.cx, call.entities[0]
     if buffers and isinstance(entity, Variable) and entity.shape:
         entity = places.in_memory(cx, entity, call.text(0))
+    if views.has_no_axes(entity):
+        entity = replace(entity, is_element=False)
     if not isinstance(entity, View) or entity.is_element or not (buffers or views.is_tensor(entity)):
         raise cx.error(f"{call} takes a tensor, but {call.text(0)} is {describe(entity)}")
     if entity.dtype not in dtypes:

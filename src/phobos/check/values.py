@@ -146,7 +146,15 @@ class Tuple:
     items: tuple[Entity, ...]
 
 
-Entity = Value | Variable | Function | Tuple | DType | str
+@dataclass(frozen=True)
+class Absent:
+    """An optional tensor that is None in this variant, or an extent that only it has."""
+
+    tensor: str
+    is_extent: bool = False
+
+
+Entity = Value | Variable | Function | Tuple | Absent | DType | str
 
 
 @dataclass(frozen=True)
@@ -177,9 +185,8 @@ def shape_text(shape: tuple[Size, ...]) -> str:
     def size_text(size: Size) -> str:
         if isinstance(size, int):
             return str(size)
-        names = size.form.extents or ()
-        is_plain = len(names) == 1 and not size.form.constant and [scale for _, scale in size.form.terms] == [1]
-        return min(names) if is_plain else "?"
+        names = [atom.name if scale == 1 else "?" for atom, scale in size.form.terms]
+        return names[0] if len(names) == 1 and not size.form.constant else "?"
 
     return f"[{', '.join(map(size_text, shape))}]"
 
@@ -190,6 +197,8 @@ def counted(count: int, noun: str) -> str:
 
 def describe(entity: Entity) -> str:
     """As in "`x` is ..."."""
+    if isinstance(entity, Absent):
+        return f"an extent of only `{entity.tensor}`, which is None here" if entity.is_extent else "None here"
     if isinstance(entity, Tuple):
         return f"a tuple of {counted(len(entity.items), 'value')}"
     if isinstance(entity, Function | DType | str):

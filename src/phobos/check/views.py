@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
 from phobos.check.arithmetic import apply, as_read, calculate
 from phobos.check.context import Context
-from phobos.check.values import Computed, Constant, Scalar, Size, Value, View, Window, counted, shape_text
+from phobos.check.values import Computed, Constant, Entity, Scalar, Size, Value, View, Window, counted, shape_text
 from phobos.contract import Formula
 from phobos.diagnostics import DoesNotFit, Span
 from phobos.dtypes import DType
 from phobos.ir.builder import integer
-from phobos.ir.tile import threads
+from phobos.ir.tile import ops, threads
 from phobos.ir.types import Memory, MemoryType, memory_of, value_type
 from phobos.limits import MAX_EXTENT, MAX_RANK, MAX_TILE_ELEMENTS
 from phobos.target import MAX_NARROW_EXTENT
@@ -78,6 +79,12 @@ def workspace(cx: Context, name: str, dtype: DType, shape: tuple[int | str, ...]
 
 def is_tensor(view: View) -> bool:
     return memory_of(view.memory).space == "global"
+
+
+def has_no_axes(entity: Entity) -> TypeGuard[View]:
+    """Whether it is a tensor of rank 0. Its name stands for its element, in a flat view."""
+    flat = entity.memory.owner if isinstance(entity, View) else None
+    return isinstance(flat, ops.FlatOp) and not memory_of(flat.memory).shape
 
 
 def is_whole(cx: Context, view: View) -> bool:

@@ -11,7 +11,7 @@ from xdsl.dialects.func import FuncOp
 from phobos.codegen.entry import emit_entry, launched_threads
 from phobos.codegen.module import MOST_INTEGER_STEPS, Module, to_ptx
 from phobos.codegen.tile_scheduler import launch_grid
-from phobos.contract import VERSION, Argument, Contract, Parameter
+from phobos.contract import Argument, Contract, Parameter, least_version
 from phobos.diagnostics import Remark
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.modules import functions_of, target_of
@@ -67,8 +67,8 @@ def _parameters(function: FuncOp) -> list[Parameter]:
 def _contract(function: FuncOp, arguments: list[Argument], chip: str) -> Contract:
     entry, parameters = marks.ENTRY.of(function), _parameters(function)
     names = [parameter["name"] for parameter in parameters]
-    return {
-        "version": VERSION,
+    contract: Contract = {
+        "version": 1,
         "entry": function.sym_name.data,
         "chip": chip,
         "index_bits": entry.index_bits,
@@ -92,3 +92,7 @@ def _contract(function: FuncOp, arguments: list[Argument], chip: str) -> Contrac
         "prepare": [],
         "optional": list(entry.optional),
     }
+    if entry.absent:
+        contract["absent"] = list(entry.absent)
+    contract["version"] = least_version(contract)
+    return contract

@@ -87,6 +87,7 @@ __all__ = [
     "pick",
     "popcount",
     "pow",
+    "present",
     "print",
     "ptq1_qdot_i8_t",
     "ptq1_qgemm_t",
@@ -447,6 +448,10 @@ def gather(*args: Any, **named: Any) -> Any:
 @declared
 def extent(x: Tile, axis: int) -> int:
     """The size of an axis of a tile, a tensor, a slice or an expression."""
+
+@declared
+def present(x: Tile | None) -> bool:
+    """Whether an optional tensor is given: a constant."""
 
 @declared
 def window(view: Tile, fill: float = ...) -> Tile:

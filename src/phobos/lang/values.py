@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["DType", "bf16", "bool", "ctx", "f8e4m3", "f8e5m2", "f16", "f32", "f64", "i8", "i32", "i64", "inf", "let"]
 __all__ += ["tensor", "tile", "u8", "u16", "u32", "unroll", "var"]
+__all__ += ["static_range"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 Scalar = TypeVar("Scalar", int, float)
@@ -34,6 +35,12 @@ def python_only(function: F) -> F:
 def unroll(count: int, turns: range) -> range:
     """In `for i in ph.unroll(4, range(..))`, puts `count` copies of the body in each iteration."""
     return turns
+
+
+@declared
+def static_range(*bounds: int) -> range:
+    """In `for i in ph.static_range(..)`, writes the loop out while compiling, so that `i` is a constant."""
+    return range(*bounds)
 
 
 class DType(Word, Generic[Element]):

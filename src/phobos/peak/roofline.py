@@ -42,10 +42,11 @@ class Placement:
 def place(plan: Plan, args: Sequence[Any]) -> Placement:
     """Counts the work of `plan(*args)`, for NumPy arrays, and times it on copies if the plan is for a GPU."""
     variant, device, job = plan._variant, plan._device, plan._variant.job
-    call = Binder(plan._variants.header(job.constants)).call(dict(zip(plan._variants.parameters, args, strict=True)))
+    named = dict(zip(plan._variants.parameters, args, strict=True))
+    call = Binder(plan._variants.header(job.constants)).call(named)
     kernel = job.unit.check(job.name, job.constants, job.index_bits)
     resident = device.gpu.sm_count if isinstance(device, Cuda) else SIM_RESIDENT
-    work = count_work(kernel, args, variant.grid(plan._grid, call, lambda: resident))
+    work = count_work(kernel, [named[name] for name in call.order], variant.grid(plan._grid, call, lambda: resident))
     if not isinstance(device, Cuda):
         return Placement(work)
     read = [parameter["name"] for parameter in plan.parameters if parameter.get("read")]

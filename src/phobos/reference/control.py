@@ -11,8 +11,6 @@ import numpy as np
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation
 
-from phobos.diagnostics import Diagnostic
-from phobos.ir.kernel import span_of
 from phobos.reference.cta import ACTIONS, Action, Cta, action
 from phobos.reference.fill import watched
 from phobos.reference.numbers import Array
@@ -85,12 +83,9 @@ def _loop(op: scf.ForOp) -> Action:
 
     def run(cta: Cta, low: Array, high: Array, step: Array, *firsts: Array) -> Running:
         carried, outer, kind = list(firsts), cta.active, low.dtype
-        if (step.ndim or step < 1) and (bad := cta.each(step)[cta.each((step < 1) & (low < high))]).size:
-            raise cta.fault(op, f"a loop's step must be positive, and this one is {bad[0]}")
-        if (step.ndim or step < 0) and cta.each((step < 0) & (low > high)).any():
-            help = "to count down, subtract the loop's variable from the last position"
-            warning = Diagnostic("warning", span_of(op), "this loop's step is negative, so it does not run", help)
-            cta.launch.warnings.setdefault(op, warning)
+        if (step.ndim or step < 1) and (bad := cta.each(step)[cta.each((step < 1) & (low != high))]).size:
+            message = f"a loop's step must be positive, and this one is {bad[0]}"
+            raise cta.fault(op, message + " (only a constant step may count down)" * bool(bad[0]))
         if not (low.ndim or high.ndim or step.ndim):
             for counter in range(low, high, max(step, 1)):
                 carried = yield from body(cta, [kind.type(counter), *carried])

@@ -30,7 +30,6 @@ class Launch:
     extents: dict[str, int]
     watch: Watch
     tensors: dict[str, Array] = field(default_factory=dict)  # parameters and workspaces
-    warnings: dict[Operation, Diagnostic] = field(default_factory=dict)  # one for each op, at most
     changes: int = 0  # counts the writes that another CTA could be waiting for
 
 

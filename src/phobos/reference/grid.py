@@ -28,7 +28,7 @@ def run_kernel(kernel: Kernel, args: Sequence[Any], grid: Sequence[int]) -> list
         if parameter.shape is None:
             values.append(parameter.dtype.numpy.type(arg))
         else:
-            values.append(Memory(arg, f"`{parameter.name}`"))
+            values.append(Memory(np.atleast_1d(arg), f"`{parameter.name}`"))
             launch.tensors[parameter.name] = arg
             launch.extents |= {
                 name: size for name, size in zip(parameter.shape, arg.shape, strict=True) if isinstance(name, str)
@@ -55,4 +55,4 @@ def run_kernel(kernel: Kernel, args: Sequence[Any], grid: Sequence[int]) -> list
             if idle_rounds > 1:
                 cta, _, wait = waiting[0]
                 raise cta.fault(wait.op, "deadlock: nothing that still runs can end this wait")
-    return [*launch.warnings.values(), *launch.watch.warnings]
+    return launch.watch.warnings

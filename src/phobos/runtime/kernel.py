@@ -30,6 +30,7 @@ from phobos.runtime.plan import Plan
 from phobos.runtime.tune import tuner
 from phobos.runtime.tune.request import Choice, GpuLock, Reference, Request
 from phobos.syntax import Header, tree
+from phobos.syntax.headers import size_names
 from phobos.target import find_target
 
 if TYPE_CHECKING:
@@ -142,7 +143,7 @@ class Kernel(Launchable):
         variants = self._variants
         mode = isinstance(device, Cuda) and (grid is None or callable(grid)) and environment.autotune()
         settings = device, mode, environment.index_bits(), *constants.items()
-        key = settings, specialization.key_of(call), *call.types.values(), *variants.divisors(call, constants).values()
+        key = settings, specialization.key_of(call), *call.types.items(), *variants.divisors(call, constants).values()
         for variant in self._chosen.get(key, ()):
             if variant.fits(call):
                 return BoundLaunch(device, variant, call, matched.outputs)
@@ -223,7 +224,7 @@ class Kernel(Launchable):
     def compile(
         self,
         chip: str | None = None,
-        pins: Mapping[str, int | str] | None = None,
+        pins: Mapping[str, int | str | None] | None = None,
         *,
         index_bits: int | None = None,
         any_layout: bool = False,
@@ -236,8 +237,7 @@ class Kernel(Launchable):
             raise CompileError(None, str(error)) from None
         if index_bits not in (None, 32, 64):
             raise CompileError(None, f"an index has 32 or 64 bits, not {index_bits!r}")
-        sizes = [size for parameter in self._current.definition.parameters for size in parameter.type.sizes]
-        constants = self._variants.checked_pins(pins, [size.name for size in sizes if isinstance(size, tree.Name)])
+        constants = self._current.checked_pins(pins, size_names(self._current.definition))
         constants = self.unit.with_sizes(self.name, constants)
         bits = self.unit.index_bits(constants, index_bits or environment.index_bits())
         options = ahead_of_time(self._variants.header(constants).parameters, target, any_layout, _steps(declined or ()))

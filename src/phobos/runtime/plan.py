@@ -60,7 +60,8 @@ class Plan(Launchable):
     def pins(self) -> dict[str, Any]:
         """The tuned and `@const` names. Passing them as `pins` gives these constants again."""
         found = self._variants.header(self._variant.job.constants)
-        return {name: found.constants[name] for name in (*found.tuned, *found.consts)} | found.floats
+        unbound = [name for name in self._variants.unbound_names if name in self._variant.job.constants]
+        return {name: found.constants[name] for name in (*found.tuned, *found.consts, *unbound)} | found.floats
 
     @property
     def declined(self) -> frozenset[str]:
@@ -120,9 +121,9 @@ class Plan(Launchable):
     def _misfit(self, call: Call) -> str | None:
         """Why the variant cannot take these arguments, if it cannot."""
         job, target = self._variant.job, self._device.target
-        for name, kind in self._types.items():
-            if call.types[name] != kind:
-                return f"`{name}` must be {kind}"
+        for name in {**self._types, **call.types}:
+            if call.types.get(name) != self._types.get(name):
+                return f"`{name}` must be {self._types.get(name, 'a tensor')}"
         if job.index_bits == 32 and (wide := specialization.needs_wide_index(call)):
             return wide
         found = specialization.options_for(call, self._variant.summary.written, bool(target and target.tma))

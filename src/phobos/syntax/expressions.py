@@ -55,6 +55,8 @@ class ExpressionParser:
         return self.take()
 
     def expected(self, what: str, help: str | None = None) -> CompileError:
+        if self.next.kind == "?":
+            return CompileError(self.next.span, "unexpected `?`", habits.SYMBOLS["?"])
         if self.next.text in _WORD_OPERATORS:
             help = f"write `{_WORD_OPERATORS[self.next.text]}`"
         elif self.peek(-1).text == "not":
@@ -105,7 +107,7 @@ class ExpressionParser:
         notes = ((opening.span, f"this {opening} is still open"),) if far else ()
         return CompileError(found.span, found.message, found.help, notes)
 
-    def type(self) -> tree.Type:
+    def type(self, is_parameter: bool = False) -> tree.Type:
         name = self.name("a type")
         if name.name not in ("tile", "tensor"):
             if self.next.kind in ("<", "["):
@@ -118,8 +120,10 @@ class ExpressionParser:
         if self.next.kind != "[":
             raise self.expected("`[`", example)
         sizes = self.listed("[", self.expression, "]")
-        if not sizes:
+        if not sizes and not is_parameter:
             raise CompileError(self.since(name.span), f"a {name.name} needs at least one axis", example)
+        if self.next.kind == "?" and not is_parameter:
+            raise CompileError(self.next.span, "only a kernel's parameter can be optional")
         return tree.Type(self.since(name.span), "tile" if name.name == "tile" else "tensor", element, sizes)
 
     def expression(self, lowest: int = 0) -> tree.Expr:
@@ -151,8 +155,6 @@ class ExpressionParser:
         while self.next.kind == "[":
             with self.nested():
                 subscripts = self.listed("[", self.subscript, "]")
-            if not subscripts:
-                raise CompileError(self.since(start), "there is nothing between `[` and `]`", "`:` is a whole axis")
             value = tree.Subscript(self.since(start), value, subscripts)
             self.depth += 1
         self.depth = outer

@@ -8,15 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
+from phobos.contract import Formula
 from phobos.diagnostics import CompileError, DoesNotFit, Remark, Span
 from phobos.dtypes import DTYPES, DType
 from phobos.limits import MAX_RANK, MAX_VARIANTS
-from phobos.syntax import habits, tree
+from phobos.syntax import habits, sizes, tree
 from phobos.syntax.integers import BINARY, FOLDS
 
 # Integers for tuned names, `@const` names and fixed extents. An element type, or its name, for `@types`.
 # A float constant is given as its text, which tells -0.0 from 0.0 in a key.
+# `ABSENT` for an optional tensor that is None.
 Constants = Mapping[str, int | str | DType]
+ABSENT = "None"
 
 _CALLS: dict[str, Callable[[int, int], int]] = {
     "min": min,
@@ -36,13 +39,15 @@ class Parameter:
     dtype: DType
     shape: tuple[int | str, ...] | None  # None for a scalar; a name is an extent read at launch
     type_name: str | None = None  # the name of `@types` that stands for `dtype`
+    is_optional: bool = False
 
 
 @dataclass
 class Header:
     name: str
     span: Span
-    parameters: tuple[Parameter, ...] = ()
+    parameters: tuple[Parameter, ...] = ()  # without those that are absent
+    absent: tuple[str, ...] = ()  # the optional tensors that are None in this variant
     tuned: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the values to search, in order
     consts: dict[str, int] = field(default_factory=dict)  # the defaults of `@const`
     floats: dict[str, float] = field(default_factory=dict)  # this variant's float constants
@@ -50,6 +55,8 @@ class Header:
     constants: dict[str, int] = field(default_factory=dict)  # this variant's tuned and `@const` names, and extents
     bound_types: dict[str, DType] = field(default_factory=dict)  # this variant's types
     extents: list[str] = field(default_factory=list)  # those left to the launch
+    formulas: dict[str, Formula] = field(default_factory=dict)  # the sizes that follow from them, by their text
+    unbound: dict[str, Span] = field(default_factory=dict)  # extents that only formulas have, and that must be given
     aligned: dict[str, int] = field(default_factory=dict)
     tune_by: tuple[str, ...] | None = None  # the only extents that start a new search
     index_bits: int | None = None
@@ -70,6 +77,12 @@ class Header:
 def header(kernel: tree.KernelDef, constants: Constants | None = None) -> Header:
     """Names that `constants` leaves out take their first value. Names that the kernel lacks are ignored."""
     return _Reader(kernel, constants or {}).read()
+
+
+def size_names(kernel: tree.KernelDef) -> list[str]:
+    """The extents and constants that the types of its parameters mention."""
+    written = [size for parameter in kernel.parameters for size in parameter.type.sizes]
+    return list(dict.fromkeys(name for size in written for name in sizes.names_in(size)))
 
 
 def element_type(name: tree.Name, bound: Mapping[str, DType]) -> DType:
@@ -129,7 +142,7 @@ class _Reader:
             seen.add(name)
             if name in DECLARING:
                 self.readers[name](attribute)
-        self.header.parameters = tuple(map(self.parameter, self.kernel.parameters))
+        self.read_parameters()
         for attribute in self.kernel.attributes:
             if attribute.name not in DECLARING:
                 self.readers[attribute.name](attribute)
@@ -144,6 +157,23 @@ class _Reader:
             message = f"a kernel cannot be called `{name}`, since PTX reserves that name"
             raise CompileError(span, message, f"call it `{name.strip('_') or 'my'}_kernel`")
 
+    def read_parameters(self) -> None:
+        found, written = self.header, self.kernel.parameters
+        found.absent = tuple(p.name for p in written if p.is_optional and self.is_absent(p))
+        found.parameters = tuple(self.parameter(p) for p in written if p.name not in found.absent)
+        found.unbound = {name: span for name, span in found.unbound.items() if name not in found.extents}
+
+    def is_absent(self, parameter: tree.ParameterDef) -> bool:
+        name = parameter.name
+        if parameter.type.kind != "tensor":
+            raise CompileError(parameter.span, f"`{name}` is no tensor, so it cannot be optional", "always pass it")
+        others = [found for p in self.kernel.parameters for size in p.type.sizes for found in sizes.names_in(size)]
+        if name in (*others, *self.header.constants, *self.header.floats, *self.header.types):
+            raise CompileError(parameter.span, f"`{name}` names both an optional tensor and a constant or an extent")
+        if self.given.get(name, ABSENT) != ABSENT:
+            raise CompileError(parameter.span, f"the optional tensor `{name}` can only be set to None")
+        return name in self.given
+
     def parameter(self, parameter: tree.ParameterDef) -> Parameter:
         declared = parameter.type
         if declared.kind == "tile":
@@ -153,16 +183,27 @@ class _Reader:
         dtype = element_type(declared.element, self.header.bound_types)
         shape = tuple(map(self.size, declared.sizes)) if declared.kind == "tensor" else None
         type_name = declared.element.name if declared.element.name in self.header.types else None
-        return Parameter(parameter.name, dtype, shape, type_name)
+        return Parameter(parameter.name, dtype, shape, type_name, parameter.is_optional)
 
     def size(self, size: tree.Expr) -> int | str:
-        if isinstance(size, tree.Name) and size.name not in self.header.constants:
-            if size.name not in self.given:
-                if size.name not in self.header.extents:
-                    self.header.extents.append(size.name)
-                return size.name
-            self.header.constants[size.name] = self.given_integer(size, 0)
-        return self.ranged(size, "a tensor's size", 0, 2**63 - 1)
+        found = self.header
+        for name in sizes.names_in(size):
+            if name in self.given and name not in found.constants:
+                found.constants[name] = self.given_integer(tree.Name(size.span, name), 0)
+        if self.constant(size) is not None:
+            return self.ranged(size, "a tensor's size", 0, 2**63 - 1)
+        if isinstance(size, tree.Name):
+            if size.name not in found.extents:
+                found.extents.append(size.name)
+            return size.name
+        formula, text = sizes.formula_of(size, self.constant), sizes.text_of(size)
+        found.formulas[text] = formula
+        found.unbound |= dict.fromkeys(sizes.extents_in(formula), size.span)
+        return text
+
+    def constant(self, size: tree.Expr) -> int | None:
+        """The value of a size that has no extent in it."""
+        return self.integer(size) if self.header.constants.keys() >= set(sizes.names_in(size)) else None
 
     def given_integer(self, name: tree.Name, default: int) -> int:
         value = self.given.get(name.name, default)
@@ -183,9 +224,6 @@ class _Reader:
                 return int(value)
             case tree.Name(name=name) if name in self.header.constants:
                 return self.header.constants[name]
-            case tree.Name(name=name) if name in self.header.extents and not self.header.parameters:
-                cure = "give this size a name of its own, and `assert` in the body how the two are related"
-                raise CompileError(expr.span, f"`{name}` is read at launch, so no size can be computed from it", cure)
             case tree.Constant():
                 cure = "a float can be a scalar parameter, or a `let` in the body"
                 raise CompileError(expr.span, f"`{expr.span.text}` is not a constant integer", cure)
@@ -275,9 +313,8 @@ class _Reader:
             self.header.bound_types[name.name] = DTYPES[chosen]
 
     def tune_by(self, attribute: tree.Attribute) -> None:
-        sizes = [size for parameter in self.kernel.parameters for size in parameter.type.sizes]
         declared = {*self.header.tuned, *self.header.consts}
-        extents = [size.name for size in sizes if isinstance(size, tree.Name) and size.name not in declared]
+        extents = [name for name in size_names(self.kernel) if name not in declared]
         names = []
         for value in self.positional(attribute, 0, len(attribute.args)):
             name = value.name if isinstance(value, tree.Name) else value.span.text
@@ -304,6 +341,8 @@ class _Reader:
             if name.name in self.header.extents:
                 self.header.aligned[name.name] = math.lcm(multiple, self.header.aligned.get(name.name, 1))
             elif name.name not in self.header.constants:
+                if name.name in size_names(self.kernel):  # of an absent tensor, or not yet given
+                    continue
                 message = f"no tensor has an extent called `{name.name}`, so this promise has no effect"
                 help = tree.suggestion(name.name, self.header.extents) or "take it out of `@aligned`"
                 self.header.warnings.append(Remark(name.span, "aligned", message, help, "warning"))

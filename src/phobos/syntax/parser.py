@@ -71,7 +71,8 @@ class Parser(ExpressionParser):
         self.expect(":", f"a kernel's parameter has a type, as in `{shown}: tensor<f32>[N]`")
         if self.next.kind == "*":
             raise self.expected("a type", f"there are no pointers: write `{name.name}: tensor<f32>[N]`")
-        return tree.ParameterDef(name.span, name.name, self.type())
+        declared = self.type(is_parameter=True)
+        return tree.ParameterDef(name.span, name.name, declared, is_optional=bool(self.accept("?")))
 
     def attribute(self) -> tree.Attribute:
         start = self.take().span
@@ -208,12 +209,12 @@ class Parser(ExpressionParser):
     def for_loop(self) -> tree.For:
         keyword = self.take()
         form = "a loop is `for i in range(lo, hi, step) { .. }`"
-        unroll = None
+        unroll, is_static = None, False
         if self.accept("<"):
-            if self.next.text != "unroll":
-                raise self.expected("`unroll`", "write `for<unroll 4> ..`")
-            self.take()
-            unroll = self.angled()
+            if self.next.text not in ("unroll", "const"):
+                raise self.expected("`unroll` or `const`", "write `for<unroll 4> ..` or `for<const> ..`")
+            is_static = self.take().text == "const"
+            unroll = None if is_static else self.angled()
             self.expect(">")
         if self.next.kind == "(":
             raise self.expected("the loop's variable", form)
@@ -225,7 +226,7 @@ class Parser(ExpressionParser):
         bounds = self.listed("(", self.expression, ")")
         if not 1 <= len(bounds) <= 3:
             raise CompileError(self.since(start), f"`range` takes 1 to 3 arguments, not {len(bounds)}", form)
-        return tree.For(self.since(keyword.span), name, bounds, self.block(), unroll)
+        return tree.For(self.since(keyword.span), name, bounds, self.block(), unroll, is_static)
 
     def branch(self) -> tree.If:
         start = self.next.span

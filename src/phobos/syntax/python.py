@@ -51,7 +51,9 @@ def translate(definition: Definition, attributes: Sequence[Decoration]) -> Trans
 
 def _has_habits(program: tree.Program) -> bool:
     roots = (*program.kernels.values(), *program.functions.values())
-    return any(isinstance(node, _HABITS) or is_method(node) for root in roots for node in tree.walk(root))
+    nodes = [node for root in roots for node in tree.walk(root)]
+    has_static_loop = any(isinstance(node, tree.For) and node.is_static for node in nodes)
+    return has_static_loop or any(isinstance(node, _HABITS) or is_method(node) for node in nodes)
 
 
 def _translate(definition: Definition, attributes: Sequence[Decoration], links: Links) -> Translation:
@@ -74,6 +76,8 @@ class _KernelReader(StatementReader):
     def kernel(self, attributes: Sequence[Decoration]) -> tree.KernelDef:
         if self.node.args.defaults:
             cure = "a constant with a default stands after `*`, as in `*, TILE: int = 64`, or in `@ph.const`"
+            if ast.unparse(self.node.args.defaults[0]) == "None":
+                cure = "a call leaves out only outputs, so it passes None for an optional tensor; drop the `= None`"
             raise self.refusal(self.node.args.defaults[0], "a parameter's default", cure)
         self.declare(name for found in attributes if found.name in DECLARING for name in found.named)
         constants = tuple(map(self.keyword_only, self.node.args.kwonlyargs))
@@ -81,11 +85,8 @@ class _KernelReader(StatementReader):
         self.keep_type |= declared
         # A type's bare names are extents, which its other sizes may use too.
         for parameter in written:
-            self.type(self.annotation(parameter), self.extent)
-        parameters = tuple(
-            tree.ParameterDef(self.span(parameter), parameter.arg, self.type(self.annotation(parameter), self.inner))
-            for parameter in written
-        )
+            self.type(self.annotation(parameter), self.extent, is_parameter=True)
+        parameters = tuple(map(self.parameter, written))
         typed = [
             p for p, arg in zip(parameters, written, strict=True) if self.annotated(self.unquoted(self.annotation(arg)))
         ]
@@ -98,6 +99,11 @@ class _KernelReader(StatementReader):
         self.is_typed = bool(typed or constants)
         body = (*self.copies(parameters), *self.block(self.node.body))
         return tree.KernelDef(self.name_span(self.node), self.node.name, (*constants, *types, *read), parameters, body)
+
+    def parameter(self, parameter: ast.arg) -> tree.ParameterDef:
+        declared = self.type(self.annotation(parameter), self.inner, is_parameter=True)
+        is_optional = bool(parameter.annotation and self.without_none(parameter.annotation))
+        return tree.ParameterDef(self.span(parameter), parameter.arg, declared, is_optional)
 
     def keyword_only(self, parameter: ast.arg) -> tree.Attribute:
         """`*, N: int = 4` is `@const(N = 4)`, and with `ph.tuned` it is `@autotune`."""
@@ -152,7 +158,7 @@ class _KernelReader(StatementReader):
                 f'write `{parameter.arg}: Annotated[ph.Tensor, ph.f32, "N"]`, or `{parameter.arg}: float` for a scalar'
             )
             raise CompileError(self.span(parameter), f"`{parameter.arg}` needs a type", cure)
-        return parameter.annotation
+        return self.without_none(parameter.annotation) or parameter.annotation
 
     def extent(self, size: ast.expr) -> tree.Expr:
         """A script's own `N = 1000` must not fix the `N` of a type. It serves only where there are no arguments."""

@@ -90,6 +90,8 @@ class ExpressionReader(NameReader, ABC):
             case ast.BoolOp(values=[first, *rest]):
                 steps = [self.step(left, node.op, right) for left, right in zip(node.values, rest, strict=False)]
                 return tree.Binary(span, self.inner(first), tuple(steps))
+            case ast.Compare(ops=[ast.Is() | ast.IsNot() as op], comparators=[ast.Constant(value=None)]):
+                return self.none_test(span, node.left, is_none=isinstance(op, ast.Is))
             case ast.Compare():
                 return self.comparison(node)
             case ast.Call():
@@ -146,6 +148,12 @@ class ExpressionReader(NameReader, ABC):
         first = self.inner(links[-1].left)
         return tree.Binary(self.span(node), first, tuple(self.step(n.left, n.op, n.right) for n in reversed(links)))
 
+    def none_test(self, span: Span, operand: ast.expr, is_none: bool) -> tree.Expr:
+        if (value := self.outside(operand)) is not MISSING:
+            return tree.Constant(span, (value is None) == is_none)
+        present = tree.Call(span, self.word(span, "present"), (self.inner(operand),))
+        return tree.Unary(span, "!", present) if is_none else present
+
     def comparison(self, node: ast.Compare) -> tree.Expr:
         span, sides = self.span(node), [node.left, *node.comparators]
         first, *rest = (
@@ -164,6 +172,8 @@ class ExpressionReader(NameReader, ABC):
 
     def subscripted(self, node: ast.Subscript) -> tree.Expr:
         span, base = self.span(node), self.inner(node.value)
+        if isinstance(node.slice, ast.Tuple) and not node.slice.elts:
+            return tree.Subscript(span, base, ())
         subscripts = tuple(map(self.subscript, listed(node.slice)))
         match base, subscripts:
             case tree.Call(callee=tree.Name(name=".T")), (tree.Range(), tree.Range()):

@@ -257,19 +257,21 @@ class StatementReader(TypeReader):
         return found.name if isinstance(found, Word) and found.name in ("let", "var") else None
 
     def for_loop(self, node: ast.For) -> tree.For:
-        form = "a loop is `for i in range(lo, hi, step):` or `for i in ph.unroll(4, range(..)):`"
+        form = "a loop walks `range(lo, hi, step)`, `ph.unroll(4, range(..))` or `ph.static_range(..)`"
         if not isinstance(node.target, ast.Name):
             raise CompileError(self.span(node.target), "a loop has one variable", form)
         walked, unroll = node.iter, None
         match walked:
             case ast.Call(args=[count, inner]) if getattr(self.outside(walked.func), "name", None) == "unroll":
                 walked, unroll = inner, self.expression(count)
-        if not isinstance(walked, ast.Call) or self.outside(walked.func) is not range:
+        walker = self.outside(walked.func) if isinstance(walked, ast.Call) else None
+        is_static = isinstance(walker, Word) and walker.name == "static_range" and not unroll
+        if not isinstance(walked, ast.Call) or not (walker is range or is_static):
             raise CompileError(self.span(walked), "a loop can walk only a `range`", form)
         if walked.keywords or not 1 <= len(walked.args) <= 3:
             raise CompileError(self.span(walked), "`range` takes 1 to 3 arguments, without names", form)
         name, bounds = tree.Name(self.span(node.target), node.target.id), tuple(map(self.inner, walked.args))
-        return tree.For(self.span(node), name, bounds, self.block(node.body, [name.name]), unroll)
+        return tree.For(self.span(node), name, bounds, self.block(node.body, [name.name]), unroll, is_static)
 
     def branch(self, node: ast.If) -> tree.If:
         start, arms = self.span(node), []

@@ -22,16 +22,34 @@ _FORMS = 'a type is like `float`, `int`, `ph.f16` or `Annotated[ph.Tensor, ph.f3
 
 
 class TypeReader(ExpressionReader):
-    def type(self, node: ast.expr, size: Callable[[Any], tree.Expr]) -> tree.Type:
+    def without_none(self, node: ast.expr) -> ast.expr | None:
+        """The `T` of `T | None` or `Optional[T]`, or None if the type is not optional."""
+        match node := self.unquoted(node):
+            case ast.BinOp(inner, ast.BitOr(), ast.Constant(None)) | ast.BinOp(ast.Constant(None), ast.BitOr(), inner):
+                return inner
+            case ast.Subscript() if self.outside(node.value) is typing.Optional:
+                return node.slice
+        return node if _optional_part(self.aliased(node)) else None
+
+    def aliased(self, node: ast.expr) -> Any:
+        found = self.outside(node)
+        return found.__value__ if type(found).__name__ == "TypeAliasType" else found
+
+    def type(self, node: ast.expr, size: Callable[[Any], tree.Expr], is_parameter: bool = False) -> tree.Type:
+        found = self.any_type(node, size)
+        if found.kind != "scalar" and not found.sizes and not is_parameter:
+            raise CompileError(found.span, f"a {found.kind} needs at least one axis", 'give it the size `"1"`')
+        return found
+
+    def any_type(self, node: ast.expr, size: Callable[[Any], tree.Expr]) -> tree.Type:
         """`size` reads a size, which is Python's tree or, in a type made outside the function, a value."""
         node = self.unquoted(node)
         if (metadata := self.annotated(node)) is not None:
             return self.annotated_type(node, metadata, size)
         span, sizes = self.span(node), []
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitOr):
-            raise self.refusal(
-                node, "a choice of types", "always pass it, and test a constant such as `*, HAS_BIAS: bool = True`"
-            )
+            cure = 'a tensor parameter may be `| None`, and a name such as `"T"` stands for any element type'
+            raise self.refusal(node, "this choice of types", cure)
         if isinstance(named := self.outside(node), type) and issubclass(named, TypeName):
             example = f'write it as in `Annotated[ph.{named.__name__}, ph.f32, "M N"]`'
             raise CompileError(span, f"a {named.kind} has an element type and then its sizes", example)
@@ -43,6 +61,8 @@ class TypeReader(ExpressionReader):
         if found.element is None or bool(sizes) == bool(found.sizes):
             example = f"write it as in `ph.{found.kind}[ph.f32][M, N]`"
             raise CompileError(span, f"a {found.kind} has an element type and then its sizes", example)
+        if sizes and isinstance(sizes[0], ast.Tuple) and not sizes[0].elts:  # `ph.tensor[ph.f32][()]`
+            sizes = []
         given = [size(self.unquoted(item)) for item in sizes] or [size(_at(node, item)) for item in found.sizes]
         kind: Any = found.kind
         return tree.Type(span, kind, self.element(found.element, span), tuple(given))
@@ -51,9 +71,8 @@ class TypeReader(ExpressionReader):
         """What stands in the brackets of `Annotated[..]`, or of an alias for one."""
         if isinstance(node, ast.Subscript) and self.outside(node.value) is Annotated:
             return tuple(map(self.evaluated, listed(node.slice)))
-        found = self.outside(node)
-        if type(found).__name__ == "TypeAliasType":
-            found = found.__value__
+        found = self.aliased(node)
+        found = _optional_part(found) or found
         return typing.get_args(found) if typing.get_origin(found) is Annotated else None
 
     def evaluated(self, node: ast.expr) -> Any:
@@ -74,8 +93,6 @@ class TypeReader(ExpressionReader):
         span = self.span(node)
         match parts:
             case (type() as array, element, str(shape)) if issubclass(array, TypeName):
-                if not shape.split():
-                    raise CompileError(span, f"a {array.kind} needs at least one axis", 'give it the size `"1"`')
                 sizes = tuple(size(self.size_in(node, text)) for text in shape.split())
                 return tree.Type(span, array.kind, self.element(element, span), sizes)
             case (builtins.int | builtins.float | builtins.bool, element):
@@ -119,6 +136,13 @@ class TypeReader(ExpressionReader):
     def given(self, node: Any, value: Any) -> tree.Expr:
         """A decorator's argument, in which a string is a name or an expression."""
         return self.expression(_at(node, value))
+
+
+def _optional_part(found: Any) -> Any:
+    """The `T` of a value `T | None`."""
+    parts = typing.get_args(found) if typing.get_origin(found) is typing.Union else ()
+    others = [part for part in parts if part is not type(None)]
+    return others[0] if len(parts) == 2 and len(others) == 1 else None
 
 
 def _at(place: Any, value: Any) -> ast.expr:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import FunctionType
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Annotated, Any, ClassVar, Literal, NoReturn
 
 from phobos.diagnostics import CompileError, Error, Span
 from phobos.syntax.source import make_source
@@ -62,6 +62,12 @@ class ArrayType:
         if self.element is None:
             return replace(self, element=item)
         return replace(self, sizes=item if isinstance(item, tuple) else (item,))
+
+    def __or__(self, other: Any) -> Any:
+        """So that Python can evaluate the annotation `.. | None`."""
+        return Annotated[Any, self] | other
+
+    __ror__ = __or__
 
 
 @dataclass(frozen=True)

@@ -166,6 +166,7 @@ class For(Statement):
     bounds: tuple[Expr, ...]
     body: Block
     unroll: Expr | None = None
+    is_static: bool = False  # `for<const>`
 
 
 @dataclass(frozen=True)
@@ -225,6 +226,7 @@ class Attribute(Node):
 class ParameterDef(Node):
     name: str
     type: Type
+    is_optional: bool = False  # a tensor that may be None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from phobos.ir.kernel import Kernel
 from phobos.runtime.compile.build import Library
 from phobos.runtime.module import Module
 from phobos.syntax import parse_program, read_source, tree
-from phobos.syntax.headers import DECLARING
+from phobos.syntax.headers import DECLARING, size_names
 from phobos.target import Target, find_target
 from phobos.tools.common import assignments, integer, report, split_settings
 
@@ -54,15 +54,16 @@ def check_all(module: Module, path: str, options: argparse.Namespace) -> list[Ke
 def _settings(words: list[str], definitions: list[tree.KernelDef], path: str) -> dict[str, int | str]:
     kinds: dict[str, str] = {}
     for definition in definitions:
-        for parameter in definition.parameters:
-            kinds |= {size.name: "extent" for size in parameter.type.sizes if isinstance(size, tree.Name)}
+        kinds |= dict.fromkeys(size_names(definition), "extent")
+        kinds |= {parameter.name: "optional" for parameter in definition.parameters if parameter.is_optional}
         for attribute in definition.attributes:
             if attribute.name in DECLARING:
                 kinds |= {argument.name.name: attribute.name for argument in attribute.args if argument.name}
                 floats = [argument for argument in attribute.args if isinstance(argument, tree.FloatDefault)]
                 kinds |= {argument.name.name: "float" for argument in floats if argument.name}
     given = assignments(split_settings(words), kinds, path)
-    return {name: text if kinds[name] in ("types", "float") else integer(name, text) for name, text in given.items()}
+    words_only = ("types", "float", "optional")
+    return {name: text if kinds[name] in words_only else integer(name, text) for name, text in given.items()}
 
 
 def report_remarks(remarks: Iterable[Remark], options: argparse.Namespace) -> bool:

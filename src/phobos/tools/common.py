@@ -44,7 +44,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chip", type=chip_argument, help=chips)
     widths = "the width of an index (default: PHOBOS_INDEX_BITS, else what the source needs)"
     parser.add_argument("--index-bits", type=int, choices=(32, 64), help=widths)
-    settings = "give a value to a tuned name, a constant, an extent or a type; may be repeated"
+    settings = "give a value to a tuned name, a constant, an extent or a type, or None to a tensor; may be repeated"
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=settings)
     library = parser.add_mutually_exclusive_group()
     library.add_argument("--no-std", action="store_true", help="leave out the standard library")

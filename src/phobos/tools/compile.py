@@ -40,7 +40,8 @@ def run(options: argparse.Namespace) -> int:
     if not paths:
         sys.stdout.write(ptx)
         return 0
-    described = json.dumps({"version": contract.VERSION, "kernels": contracts}, indent=1) + "\n"
+    version = max(found["version"] for found in contracts)
+    described = json.dumps({"version": version, "kernels": contracts}, indent=1) + "\n"
     write_whole(dict(zip(paths, (ptx.encode(), described.encode()), strict=False)))
     return 0
 

@@ -14,7 +14,8 @@ from phobos.diagnostics import CompileError, Error
 from phobos.dtypes import I32, DType, saturated
 from phobos.ir.walking import accesses_in
 from phobos.runtime.kernel import Kernel
-from phobos.syntax import Header, Parameter, header
+from phobos.syntax import Header, Parameter, header, sizes
+from phobos.syntax.headers import ABSENT
 from phobos.tools.common import UsageError, assignments, integer
 
 
@@ -29,20 +30,27 @@ class Inputs:
 def make_inputs(kernel: Kernel, words: Sequence[str], seed: int) -> Inputs:
     first = kernel.header
     names = [parameter.name for parameter in first.parameters]
-    constants = [*first.tuned, *first.consts, *first.floats, *first.types]
+    constants = [*first.tuned, *first.consts, *first.floats, *first.types, *first.unbound]
     texts = assignments(words, [*names, *first.extents, *constants], f"`{kernel.name}`")
     pins: dict[str, Any] = {
         name: text if name in first.types or name in first.floats else integer(name, text)
         for name, text in texts.items()
         if name in constants and name not in names
     }
-    files = {p.name: _read(p.name, texts[p.name]) for p in first.parameters if p.shape is not None and p.name in texts}
+    absent = {p.name: ABSENT for p in first.parameters if p.is_optional and texts.get(p.name) == ABSENT}
+    tensors = [p.name for p in first.parameters if p.shape is not None and p.name not in absent]
+    files = {name: _read(name, texts[name]) for name in tensors if name in texts}
     for parameter in first.parameters:
         if parameter.type_name and parameter.name in files:
             for dtype in first.types[parameter.type_name]:
                 if _is_saved_as(dtype, files[parameter.name].dtype):
                     pins.setdefault(parameter.type_name, dtype.name)
-    found = header(kernel.unit.program.kernels[kernel.name], pins)
+    definition = kernel.unit.program.kernels[kernel.name]
+    for name in header(definition, pins | absent).unbound:
+        if name not in texts:
+            raise UsageError(f"no axis has the size `{name}` alone, so give it a value, as in `{name}=1024`")
+        pins[name] = integer(name, texts[name])
+    found = header(definition, pins | absent)
 
     extents = {name: integer(name, texts[name]) for name in found.extents if name in texts and name not in names}
     for name, size in extents.items():
@@ -55,9 +63,14 @@ def make_inputs(kernel: Kernel, words: Sequence[str], seed: int) -> Inputs:
                     raise Error(f"`{extent}` is {extents[extent]}, but {size} in {texts[parameter.name]}")
     extents = {name: extents[name] if name in extents else _small_extent(name, found) for name in found.extents}
 
-    sizes = [extents.get(str(size), size) for parameter in found.parameters for size in parameter.shape or ()]
-    index_limit = min((int(size) for size in sizes if size != 1), default=1)
-    arguments: dict[str, Any] = {}
+    known = extents | {text: sizes.value_of(formula, extents) for text, formula in found.formulas.items()}
+    for text, size in known.items():
+        if size < 0:
+            raise UsageError(f"the size `{text}` would be {size}")
+
+    lengths = [known.get(str(size), size) for parameter in found.parameters for size in parameter.shape or ()]
+    index_limit = min((int(size) for size in lengths if size != 1), default=1)
+    arguments: dict[str, Any] = dict.fromkeys(names)
     for position, parameter in enumerate(found.parameters):
         random = np.random.default_rng([seed, position])
         if parameter.shape is None:
@@ -65,10 +78,10 @@ def make_inputs(kernel: Kernel, words: Sequence[str], seed: int) -> Inputs:
         elif parameter.name in files:
             arguments[parameter.name] = _converted(parameter, files[parameter.name], texts[parameter.name])
         else:
-            shape = [size if isinstance(size, int) else extents[size] for size in parameter.shape]
+            shape = [size if isinstance(size, int) else known[size] for size in parameter.shape]
             arguments[parameter.name] = _random(parameter, shape, index_limit, random)
     if made_up := {p.name for p in found.parameters if p.shape and p.dtype == I32 and p.name not in files}:
-        for name in made_up & _signals(kernel, pins, extents):
+        for name in made_up & _signals(kernel, pins | absent, extents):
             arguments[name][...] = 0
     return Inputs(arguments, pins, extents, frozenset(files))
 

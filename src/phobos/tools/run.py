@@ -30,7 +30,7 @@ def _grid(text: str) -> tuple[int, ...]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a .ph file, or a .py file that defines kernels")
-    values = "a number for an extent, a scalar or a tuned name, or a .npy file for a tensor"
+    values = "a number for an extent, a scalar or a tuned name, or a .npy file or None for a tensor"
     parser.add_argument("values", metavar="NAME=VALUE", nargs="*", default=[], help=values)
     parser.add_argument("--kernel", metavar="NAME", help="which kernel, if the file has several")
     devices = "cpu, sim:CHIP, cuda, cuda:N or cuda:CHIP (default: PHOBOS_DEVICE, else the GPU if there is one)"

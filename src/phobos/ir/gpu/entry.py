@@ -20,6 +20,7 @@ class Entry:
     index_bits: Literal[32, 64]
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()  # the optional tensors that it was compiled without
 
     # What it assumes about its arguments
     tensors: Mapping[str, TensorClass] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from phobos.runtime.arguments.grid import Grid
 from phobos.runtime.arguments.scalars import Number, fits_narrow_index, scalar_converter
 from phobos.runtime.arguments.tensor import Tensor, regions
 from phobos.syntax import Header
+from phobos.syntax.headers import ABSENT
 
 # Turns an array into a `Tensor`, as `interop.describe` does.
 Describe = Callable[[str, Any, Sequence[DType], int], Tensor]
@@ -25,8 +26,8 @@ class Call(NamedTuple):
 
     tensors: dict[str, Tensor]
     scalars: dict[str, Number]  # as `scalar_converter` gives them
-    types: dict[str, str]  # the names of `@types` that the tensors bind
-    order: tuple[str, ...]  # the parameters' names
+    types: dict[str, str]  # the names of `@types` that the tensors bind, and `ABSENT` for each tensor that is None
+    order: tuple[str, ...]  # the parameters' names, without those
     ordinal: int | None  # the GPU that holds the tensors
     stream: int
 
@@ -47,6 +48,7 @@ class Call(NamedTuple):
                 if len(region.names) > 1
             ),
             all(map(fits_narrow_index, self.scalars.values())),
+            self.order,
         )
 
     def release(self) -> None:
@@ -83,11 +85,20 @@ class Binder:
         self.stream = None if stream is None else interop.stream_handle(stream)
         self.tensors: dict[str, Tensor] = {}
         self.types: dict[str, DType] = {}
+        self.absent: list[str] = []  # the optional tensors that are None
+
+    @property
+    def constants(self) -> dict[str, str]:
+        """What the arguments that have been read settle, as `Call.types` has it."""
+        return {name: dtype.name for name, dtype in self.types.items()} | dict.fromkeys(self.absent, ABSENT)
 
     def read_tensors(self, arguments: Mapping[str, Any]) -> None:
         """Those of the arguments that have not been read yet."""
         unread = []
+        self.absent = [p.name for p in self.header.parameters if p.is_optional and arguments.get(p.name, p) is None]
         for position, parameter in enumerate(self.header.parameters):
+            if parameter.name in self.absent:
+                continue
             if parameter.shape is not None and parameter.name in arguments and parameter.name not in self.tensors:
                 unread.append((interop.library_of(arguments[parameter.name].__class__).priority, position, parameter))
         # The first array that has a current stream names the launch's. Arrays that must be told it come last.
@@ -114,14 +125,15 @@ class Binder:
         tensors, scalars, order = {}, {}, []
         for parameter in self.header.parameters:
             name = parameter.name
+            if name in self.absent:
+                continue
             order.append(name)
             if parameter.shape is None:
                 dtype = self.types.get(parameter.type_name or "", parameter.dtype)
                 scalars[name] = scalar_converter(name, dtype)(arguments[name])
             else:
                 tensors[name] = self.tensors[name]
-        types = {name: dtype.name for name, dtype in self.types.items()}
-        return Call(tensors, scalars, types, tuple(order), common_device(tensors), self.stream or 0)
+        return Call(tensors, scalars, self.constants, tuple(order), common_device(tensors), self.stream or 0)
 
 
 def _text(shape: Sequence[int | str]) -> str:
@@ -187,7 +199,7 @@ def check_against(
 ) -> None:
     """Refuses a call that a checked kernel cannot take."""
     extents = extents_of({p["name"]: p.get("shape", ()) for p in parameters}, call.tensors)
-    _check_aligned(extents, aligned)
+    _check_aligned(extents, {name: multiple for name, multiple in aligned.items() if name.isidentifier()})
     for name, extent in extents.items():
         if extent > MAX_EXTENT:
             raise LaunchError(f"the extent `{name}` is {extent:,}, and the limit is {MAX_EXTENT:,}")

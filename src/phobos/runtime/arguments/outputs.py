@@ -12,7 +12,7 @@ from phobos.diagnostics import LaunchError
 from phobos.dtypes import DType
 from phobos.runtime.arguments import interop
 from phobos.runtime.arguments.array import DeviceArray
-from phobos.syntax import Header
+from phobos.syntax import Header, sizes
 
 # Takes the call's `stream=`, and gives a dense array with undefined contents.
 Allocator = Callable[[Any], Any]
@@ -27,19 +27,29 @@ def output_of(header: Header, name: str, extents: Mapping[str, int], types: Mapp
     """The shape and the type of an output, from the extents and the types that the inputs and the pins give."""
     parameter = next(parameter for parameter in header.parameters if parameter.name == name)
     declared, type_name = parameter.shape or (), parameter.type_name
-    for size in declared:
-        if isinstance(size, str) and size not in extents:
-            raise LaunchError(
-                f"cannot allocate `{name}`: no input has its extent `{size}`\n"
-                f'help: give it as in `pins={{"{size}": 1024}}`, or pass `{name}`'
-            )
+    shape = tuple([size if isinstance(size, int) else _size_of(header, name, size, extents) for size in declared])
     if type_name and type_name not in types and len(header.types[type_name]) > 1:
         raise LaunchError(
             f"cannot allocate `{name}`: no input has its element type `{type_name}`\n"
             f'help: give it as in `pins={{"{type_name}": "f32"}}`, or pass `{name}`'
         )
-    shape = tuple([extents[size] if isinstance(size, str) else size for size in declared])
     return Output(shape, types.get(type_name or "", parameter.dtype))
+
+
+def _size_of(header: Header, output: str, size: str, extents: Mapping[str, int]) -> int:
+    if size in extents:
+        return extents[size]
+    formula = header.formulas.get(size, ["extent", size])
+    for extent in sizes.extents_in(formula):
+        if extent not in extents:
+            raise LaunchError(
+                f"cannot allocate `{output}`: no input has its extent `{extent}`\n"
+                f'help: give it as in `pins={{"{extent}": 1024}}`, or pass `{output}`'
+            )
+    found: int = sizes.value_of(formula, extents)
+    if found < 0:
+        raise LaunchError(f"cannot allocate `{output}`: its size `{size}` is {found}")
+    return found
 
 
 def torch_dtype(dtype: DType) -> Any:

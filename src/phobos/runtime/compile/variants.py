@@ -22,7 +22,7 @@ from phobos.runtime.arguments.grid import Grid, GridSpec, checked_grid
 from phobos.runtime.compile import build, specialization
 from phobos.runtime.compile.build import Compiled, Constants, Job, Summary, Unit
 from phobos.syntax import Header, header, tree
-from phobos.syntax.headers import DECLARING
+from phobos.syntax.headers import ABSENT, DECLARING
 from phobos.target import Target
 
 T = TypeVar("T")
@@ -97,6 +97,7 @@ class Variants:
         self.unit, self.name = unit, name
         self.definition = unit.program.kernels[name]
         self.parameters = tuple(parameter.name for parameter in self.definition.parameters)
+        self.optional = tuple(parameter.name for parameter in self.definition.parameters if parameter.is_optional)
         self.tuned: dict[str, dict[str, Any]] = {}  # the tuner's results, by their keys
         self.tuning = forks.lock()
         self._headers: dict[Any, Header] = {}
@@ -113,10 +114,11 @@ class Variants:
         return self._headers[key]
 
     def signature(self, pins: Constants) -> Header:
-        """The parameters and the constants alone. The other attributes may not allow the first values."""
+        """All the parameters, and the constants. The other attributes may not allow the first values."""
         key = (None, *pins.items())
         if key not in self._headers:
-            self._headers[key] = header(replace(self.definition, attributes=self._declaring), pins)
+            given = {name: value for name, value in pins.items() if name not in self.optional}
+            self._headers[key] = header(replace(self.definition, attributes=self._declaring), given)
         return self._headers[key]
 
     @functools.cached_property
@@ -144,23 +146,30 @@ class Variants:
         return self.signature({}).extents
 
     @functools.cached_property
-    def promised(self) -> dict[str, tuple[str, int]]:
-        """The extents that `@aligned` names, each with a tensor and an axis that have it."""
+    def unbound_names(self) -> list[str]:
+        """The extents in formulas that a call may not give otherwise. Pinning one makes it a constant."""
+        without_optional = dict.fromkeys(self.optional, ABSENT)
+        return list(header(replace(self.definition, attributes=self._declaring), without_optional).unbound)
+
+    @functools.cached_property
+    def promised(self) -> list[tuple[str, str, int]]:
+        """The extents that `@aligned` names, with each tensor and axis that have them."""
         attributes = [attribute for attribute in self.definition.attributes if attribute.name == "aligned"]
         names = {argument.name.name for attribute in attributes for argument in attribute.args if argument.name}
-        return {
-            size: (tensor, axis)
+        return [
+            (size, tensor, axis)
             for tensor, shape in declared_shapes(self.signature({})).items()
             for axis, size in enumerate(shape)
             if isinstance(size, str) and size in names
-        }
+        ]
 
     def divisors(self, call: Call, fixed: Constants) -> dict[str, int]:
         """What decides which tuned values keep the promises of `@aligned`, for each extent that it names."""
         if not self.promised:
             return {}
         tiles = math.lcm(*(value for values in self.free(fixed).values() for value in values if value > 0))
-        return {name: math.gcd(call.tensors[t].shape[axis], tiles) for name, (t, axis) in self.promised.items()}
+        tensors = call.tensors
+        return {name: math.gcd(tensors[t].shape[axis], tiles) for name, t, axis in self.promised if t in tensors}
 
     def free(self, fixed: Constants) -> dict[str, tuple[int, ...]]:
         """The tuned names that are still open, with their values."""
@@ -194,7 +203,8 @@ class Variants:
         """A call's pins as constants and extents. The extents only size outputs, and compile nothing new."""
         if not pins or not isinstance(pins, Mapping):
             return self.checked_pins(pins), {}
-        sizes = {name: value for name, value in pins.items() if name in self.extent_names}
+        extents = [name for name in self.extent_names if name not in self.unbound_names]
+        sizes = {name: value for name, value in pins.items() if name in extents}
         return self.checked_pins({name: value for name, value in pins.items() if name not in sizes}), sizes
 
     def checked_pins(self, pins: Mapping[str, Any] | None, also: Iterable[str] = ()) -> dict[str, int | str]:
@@ -204,10 +214,12 @@ class Variants:
             raise LaunchError(f"`pins` must map names to integers, but is {pins!r}")
         checked: dict[str, int | str] = {}
         for name, value in pins.items():
-            known = list(dict.fromkeys([*self.declared_names, *also]))
+            known = list(dict.fromkeys([*self.declared_names, *self.unbound_names, *self.optional, *also]))
             if name not in known:
                 cure = tree.suggestion(str(name), known) or f"its constants are: {', '.join(known) or 'none'}"
                 raise LaunchError(f"`{self.name}` has no constant `{name}` to pin\nhelp: {cure}")
+            if name in self.optional and value is None:
+                value = ABSENT
             if name in self._float_names:
                 if not isinstance(value, numbers.Real | str):
                     raise LaunchError(f"`{name}` must be pinned to a number, not {value!r}")
@@ -223,9 +235,12 @@ class Variants:
         for name, found in call.types.items():
             if pins.get(name, found) != found:
                 raise LaunchError(f"`{name}` is pinned to {pins[name]}, but the arguments hold {found}")
+        for name in self.optional:
+            if name in pins and name in call.tensors:
+                raise LaunchError(f"`{name}` is pinned to {pins[name]}, but the call gives it a tensor")
         fixed, tuned = {**pins, **call.types}, self.signature(pins).tuned
         for parameter in self.definition.parameters:
-            for axis, size in enumerate(parameter.type.sizes):
+            for axis, size in enumerate(parameter.type.sizes if parameter.name in call.tensors else ()):
                 if isinstance(size, tree.Name) and call.tensors[parameter.name].shape[axis] in tuned.get(size.name, ()):
                     fixed.setdefault(size.name, call.tensors[parameter.name].shape[axis])
         return fixed
@@ -235,6 +250,10 @@ class Variants:
         constants: dict[str, int | str] = dict(found.constants)
         constants |= {name: dtype.name for name, dtype in found.bound_types.items()}
         constants |= {name: repr(number) for name, number in found.floats.items()}
+        constants |= dict.fromkeys(found.absent, ABSENT)
+        for name in found.unbound:
+            cure = f'give it as in `pins={{"{name}": 1024}}`'
+            raise LaunchError(f"no axis has the size `{name}` alone, so the arguments do not give it\nhelp: {cure}")
         requested = environment.index_bits()
         while True:
             key = (*constants.items(), requested, wide)

@@ -24,7 +24,7 @@ def trace_call(launchable: Any, grid: Any, args: tuple[Any, ...], named: dict[st
     """`options` are `pins`, `device` and `stream`."""
     is_plain = options["stream"] is None
     for value in (*args, *named.values()):
-        is_plain = is_plain and isinstance(value, (torch.Tensor, *_NUMBERS))
+        is_plain = is_plain and (value is None or isinstance(value, (torch.Tensor, *_NUMBERS)))
     named = {**named, **{name: value for name, value in options.items() if value is not None}}
     token = launchable._token
     if not (is_plain and _leaves_out_outputs(token, len(args), tuple(named))):
@@ -70,7 +70,7 @@ def _extents_in_graph(token: str, args: tuple[Any, ...], named: dict[str, Any]) 
     constants, sizes = variants.split_pins(kernel._take_constants(named, named.pop("pins", None)))
     matched = match(variants, (*args, *named.values()), tuple(named), constants, sizes, None, interop.describe_traced)
     extents = matched.read_inputs()
-    return [torch.empty(extents[name], device="meta") for name in variants.extent_names]
+    return [torch.empty(extents.get(name, 0), device="meta") for name in variants.extent_names]
 
 
 @torch.compiler.assume_constant_result

@@ -67,11 +67,16 @@ class Form(NamedTuple):
     """What the text of a guard depends on, beside which tensors overlap."""
 
     slots: tuple[_Slot, ...]
-    given: tuple[int, ...]  # the parameter of each argument. The others are allocated.
+    arguments: tuple[int | None, ...]  # the parameter of each, or None for an optional tensor that is None
     library: str
     has_fixed_grid: bool
     signals: bool
     needs_no_grad: bool  # with gradients on, the call would have to be recorded
+
+    @property
+    def given(self) -> list[int]:
+        """The parameters that get an argument. The others are allocated."""
+        return [at for at in self.arguments if at is not None]
 
 
 def settings_of(grid: GridSpec, device: str | None, pins: Any, keywords: tuple[str, ...]) -> tuple[Any, ...]:
@@ -115,7 +120,7 @@ def form_of(matched: Matched, grid: GridSpec, bound: BoundLaunch) -> Form:
         slots.append(_Slot(kind, parameter["written"], call.tensors[name].empty, None if first == at else first))
         if kind != "ours":
             library = kind
-    given = tuple(map(call.order.index, matched.names))
+    given = tuple(call.order.index(name) if name in call.order else None for name in matched.names)
     needs_no_grad = bool(matched.outputs) and any(getattr(v, "requires_grad", False) for v in matched.values.values())
     return Form(tuple(slots), given, library, is_fixed(grid), summary.signals, needs_no_grad)
 
@@ -247,7 +252,9 @@ def _names(form: Form, pairs: _Pairs) -> Iterator[str]:
 
 
 def _layout_tests(form: Form) -> Iterator[str]:
+    names = [f"none{place}" if at is None else f"a{at}" for place, at in enumerate(form.arguments)]
     differs, guarded = ["settings != known_settings"], []
+    differs += [f"{name} is not None" for name in names if name.startswith("none")]
     for at in sorted(form.given):
         slot = form.slots[at]
         if slot.twin is not None:
@@ -264,7 +271,7 @@ def _layout_tests(form: Form) -> Iterator[str]:
     if form.needs_no_grad:
         differs.append("grad_enabled()")
     yield "try:"
-    yield f"    ({_listed(f'a{at}' for at in form.given)}) = args"
+    yield f"    ({_listed(names)}) = args"
     yield f"    if {' or '.join(differs)}: return MISS"
     yield "except (AttributeError, ValueError): return MISS"
 

@@ -113,8 +113,7 @@ def match(
         matched = Matched(Binder(header, stream, describe), names, given, sizes)
         try:
             extents = matched.read_inputs()
-            types = {name: dtype.name for name, dtype in matched.binder.types.items()}
-            outputs = variants.outputs({**constants, **types}, extents)
+            outputs = variants.outputs({**constants, **matched.binder.constants}, extents)
         except (CompileError, LaunchError) as error:
             errors.append((left_out, error))
             continue
@@ -159,7 +158,10 @@ def _ways_to_leave_out(
     candidates = [name for name in reversed(unnamed) if name in written]
     for left_out in combinations(candidates, len(unnamed) - len(positional)):
         rest = [name for name in unnamed if name not in left_out]
-        if all(_may_be(value, name in tensors) for name, value in zip(rest, positional, strict=True)):
+        pairs = list(zip(rest, positional, strict=True))
+        if variants.optional and any(value is None and name not in variants.optional for name, value in pairs):
+            continue
+        if all(_may_be(value, name in tensors) for name, value in pairs):
             yield left_out[::-1]
 
 

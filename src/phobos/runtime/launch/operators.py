@@ -159,7 +159,7 @@ class Operator(torch.library.CustomOpDef):
             return False
         if self.recipe.returns and interop.needs_gradient(args):
             return False
-        tensors = [args[position] for position in self.tensor_positions]
+        tensors = [args[position] for position in self.tensor_positions if args[position] is not None]
         return all(type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cuda for tensor in tensors)
 
     def _split(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], tuple[Any, ...]]:
@@ -207,7 +207,7 @@ def _register(name: str, kernel: Any, recipe: Recipe) -> Operator:
         if parameter.name in written:
             kind = f"Tensor(a{position}!)"
             mutated.append(word)
-        declarations.append(f"{kind} {word}")
+        declarations.append(f"{kind}{'?' * parameter.is_optional} {word}")
     if recipe.returns and not any(declaration.startswith("Tensor") for declaration in declarations):
         raise LaunchError(f"an operator needs a tensor to say where it runs, and `{variants.name}` has only outputs")
     for extra in range(len(recipe.symbolic_sizes) + recipe.symbolic_axes):
@@ -257,7 +257,7 @@ def _refuse_gradients(operator: Operator, kernel: str) -> None:
 def _written(variants: Variants, constants: Constants) -> set[str]:
     """What any variant may write. Which one runs depends on the arguments, and none are at hand."""
     header = variants.signature(constants)
-    if header.tuned.keys() | header.types.keys() <= constants.keys():
+    if header.tuned.keys() | header.types.keys() <= constants.keys() and not variants.optional:
         summary = build.summarize(variants.unit, variants.name, constants, None, False)
         if isinstance(summary, build.Summary):
             return set(summary.written)

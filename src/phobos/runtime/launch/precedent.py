@@ -98,6 +98,10 @@ class Precedent:
             if name in self._converters:
                 scalars[name] = self._converters[name](value)
                 continue
+            if name not in known.tensors:  # an optional tensor, which was None
+                if value is not None:
+                    return None
+                continue
             before = known.tensors[name]
             tensors[name] = tensor = interop.describe(name, value, (before.dtype,))
             if tensor.ordinal != before.ordinal or len(tensor.shape) != len(before.shape):
