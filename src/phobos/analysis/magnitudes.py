@@ -22,7 +22,7 @@ def is_never_negative(value: SSAValue) -> bool:
     def parts(whole: SSAValue) -> Sequence[SSAValue]:
         if is_known(whole) or not dtype_of(whole).is_float:
             return ()
-        return _choices(whole) or operands_if(whole, "add", "mul", "min", "max", "convert")
+        return _choices(whole) or operands_if(whole, "add", "mul", "min", "max", "minimum", "maximum", "convert")
 
     return all(is_known(part) or parts(part) for part in closure([value], parts))
 
@@ -65,4 +65,4 @@ def _is_distance_below_maximum(value: SSAValue) -> bool:
     if not (sides := operands_if(_in_any_layout(value), "sub")):
         return False
     x, maximum = map(_in_any_layout, sides)
-    return x in closure([maximum], lambda outer: [_in_any_layout(arg) for arg in operands_if(outer, "max")])
+    return x in closure([maximum], lambda outer: [_in_any_layout(arg) for arg in operands_if(outer, "max", "maximum")])

@@ -23,6 +23,7 @@ from xdsl.ir import Operation, SSAValue
 from phobos.ir.editing import closure, flows, operands_if, splat_of
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
+from phobos.ir.tile.functions import PASSING_OVER_NAN
 from phobos.ir.tile.threads import ShuffleOp
 from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.ir.walking import root_of
@@ -33,7 +34,9 @@ SUMMING = frozenset({"add", "sub", "fma", "sum", "dot"})
 CHOOSING = frozenset({"select", "min", "max", "flow"})
 CONTINUOUS = SCALING | SUMMING | CHOOSING
 
-_FOR_POSITIVES = frozenset({"sqrt", "rsqrt", "log", "log2", "pow"})
+_ACCURATE = frozenset({"expm1", "log1p", "atan2", "erf", "erfc", "copysign"})  # they hide no error, but pass one on
+_EXPONENTIALS = ("exp", "exp2", "expm1")
+_FOR_POSITIVES = frozenset({"sqrt", "rsqrt", "log", "log2", "log1p", "pow"})
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _SIGNED = (
     (SCALING - {"abs"}) | CHOOSING | {"convert", "load"}
@@ -50,7 +53,7 @@ class Step:
 
 def kind_of(op: Operation) -> str:
     if isinstance(op, ops.ElementwiseOp):
-        return op.fn.data
+        return PASSING_OVER_NAN.get(op.fn.data, op.fn.data)
     if isinstance(op, ops.ReduceOp):
         return op.kind.data
     if isinstance(op, ops.TransposeOp | ops.ReshapeOp | ops.ExtractSliceOp | ops.InsertSliceOp | ShuffleOp):
@@ -152,7 +155,7 @@ class Precision:
         def scaled_or_moved(value: SSAValue) -> list[SSAValue]:
             return [later for later in self._made_with(value) if later and self.steps[later].kind in _SIGNED]
 
-        exponents = [step.sources[0] for step in self.steps.values() if step.kind in ("exp", "exp2") and step.sources]
+        exponents = [step.sources[0] for step in self.steps.values() if step.kind in _EXPONENTIALS and step.sources]
         exponents_and_parts = self.leading_to(exponents, _SIGNED)
         from_extremes = closure(self.extremes, scaled_or_moved)
         weights = self.carrying_errors_of({"exp", "exp2"})
@@ -183,7 +186,7 @@ class Precision:
         # A root or a logarithm jumps to NaN below 0, where an ulp can take a difference.
         roots = [source for step in self.steps.values() if step.kind in _FOR_POSITIVES for source in step.sources]
         ends += self.differences(self.leading_to(roots, CONTINUOUS))
-        return self.leading_to(ends, CONTINUOUS | APPROXIMATE | {"load"})
+        return self.leading_to(ends, CONTINUOUS | APPROXIMATE | _ACCURATE | {"load"})
 
     def differences(self, values: Iterable[SSAValue]) -> list[SSAValue]:
         """Those of the values that are made by subtracting, or by adding a negative constant."""

@@ -27,7 +27,10 @@ class Placement:
     l2_bytes: int | None = None
 
     def peak(self, unit: str, dtype: str) -> float | None:
-        return getattr(self.theory, unit).get(dtype) if self.theory else None
+        if not self.theory:
+            return None
+        on_fma = self.theory.fma.get(dtype) if dtype == "f64" else None  # where no tensor cores take its products
+        return getattr(self.theory, unit).get(dtype, on_fma)
 
     @property
     def least_seconds(self) -> dict[str, float]:
