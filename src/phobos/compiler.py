@@ -47,6 +47,7 @@ from phobos.target import Target
 from phobos.transforms.assumptions import trim_assumptions
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.cleanup import remove_dead
+from phobos.transforms.concats import expand_concats
 from phobos.transforms.contraction import contract_multiplies
 from phobos.transforms.division import approximate_divisions
 from phobos.transforms.factors import take_out_factors
@@ -74,6 +75,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     pass_workspaces,
     canonicalize,
     unroll_short_loops,
+    expand_concats,
     promote_buffers,
     remove_redundancies,
     narrow_operands,

@@ -11,6 +11,7 @@ from phobos.check import (
     elementwise,
     generated,
     quantized,
+    rearranging,
     runs,
     signatures,
     synchronization,
@@ -95,6 +96,7 @@ BUILTINS = by_name(
         "The tile whose element `[row, unit]` is `f(row, unit)`.",
         generated.generate,
     ),
+    *rearranging.BUILTINS.values(),
     # Matmuls
     Builtin(
         "dot(a: Tile, b: Tile) -> Tile",

@@ -1,4 +1,4 @@
-"""PyTorch's ways to ask for a shape, to change one, and to make a tile of one."""
+"""Asking for a shape, changing one, and making a tile of one, mostly in PyTorch's spellings."""
 
 from __future__ import annotations
 
@@ -155,22 +155,16 @@ def swap_axes(call: Call) -> Value:
     first, second = sorted(axis_of(call, axis, len(sizes)) for axis in call.integers((1, 2), "an axis"))
     if first == second:
         return call[0].value
-    swapped = list(tiles.own_shape(call.cx, tiles.compute(call.cx, call[0].value)))
-    long_axes = [axis for axis, size in enumerate(swapped) if size > 1]
-    moved = [{first: second, second: first}.get(axis, axis) for axis in long_axes]
-    swapped[first], swapped[second] = swapped[second], swapped[first]
-    if moved == sorted(moved):
-        return reshaped(call.cx, call[0].value, swapped)
-    if len(long_axes) > 2:
-        message = f"{call} takes a tile with at most 2 axes longer than 1, but {call.text(0)} is {shape_text(sizes)}"
-        raise call.cx.error(message, "take slices with 2 axes, in a loop")
-    matrix = reshaped(call.cx, call[0].value, [int(swapped[axis]) for axis in moved])
-    return reshaped(
-        call.cx, replace(matrix, shape=matrix.shape[::-1], ssa=call.cx.builder.transpose(matrix.ssa)), swapped
-    )
+    order = [{first: second, second: first}.get(axis, axis) for axis in range(len(sizes))]
+    return permuted(call.cx, tiles.compute(call.cx, call.tile(0).value), order)
 
 
-def _filled(call: Call, sizes: Sequence[int], fill: Operand, default: DType) -> Value:
+def permuted(cx: Context, tile: Computed, order: Sequence[int]) -> Computed:
+    moved = cx.builder.permute(tile.ssa, [axis - len(order) for axis in order])
+    return replace(tile, shape=tuple(tile.shape[axis] for axis in order), ssa=moved)
+
+
+def filled(call: Call, sizes: Sequence[int], fill: Operand, default: DType) -> Value:
     position = call.position("dtype")
     dtype = default if position is None else call.dtype(position)
     if dtype == BOOL and isinstance(fill.value, Constant):
@@ -182,13 +176,17 @@ def _filled(call: Call, sizes: Sequence[int], fill: Operand, default: DType) -> 
 
 def constant_tile(number: int, call: Call) -> Value:
     """`zeros` and `ones`."""
-    return _filled(call, call.integers([0], "a tile's size"), Operand(call.cx.integer(number), call.node.span), F32)
+    return filled(call, call.integers([0], "a tile's size"), Operand(call.cx.integer(number), call.node.span), F32)
+
+
+def type_of_fill(fill: Value) -> DType:
+    is_small = isinstance(fill, Constant) and fill.dtype.kind == "int" and abs(fill.number) < 2**31
+    return I32 if is_small else fill.dtype
 
 
 def full(call: Call) -> Value:
     fill = call.scalar(1)
-    is_small = isinstance(fill.value, Constant) and fill.value.dtype.kind == "int" and abs(fill.value.number) < 2**31
-    return _filled(call, call.integers([0], "a tile's size"), fill, I32 if is_small else fill.value.dtype)
+    return filled(call, call.integers([0], "a tile's size"), fill, type_of_fill(fill.value))
 
 
 def filled_like(number: int | None, call: Call) -> Value:
@@ -196,17 +194,17 @@ def filled_like(number: int | None, call: Call) -> Value:
     like = call.tile(0).value
     assert isinstance(like, Tile)
     fill = call.scalar(1) if number is None else Operand(call.cx.integer(number), call.node.span)
-    return _filled(call, tiles.own_shape(call.cx, like), fill, like.dtype)
+    return filled(call, tiles.own_shape(call.cx, like), fill, like.dtype)
 
 
 def arange(call: Call) -> Value:
-    cx, bounds = call.cx, [call.integer(position, "a bound of `ph.arange`") for position in range(len(call))]
+    cx, bounds = call.cx, [call.integer(position, "a bound of `arange`") for position in range(len(call))]
     start, end = bounds if len(bounds) == 2 else (cx.integer(0), bounds[0])
     length = views.length_of(cx, views.Cut(call.node.span, start, end), 0)
     if not isinstance(length, int):
         cx.ask_for_extents(length)
-        help = "a tile needs a constant length, as in `ph.arange(at, at + 64)`"
-        raise cx.error("the length of this `ph.arange` is known only at run time", help)
+        help = "a tile needs a constant length, as in `at + arange(64)`"
+        raise cx.error("the length of this `arange` is known only at run time", help)
     views.check_tile_size(cx, [length])
     positions = Computed(I32, I32, (length,), cx.builder.iota(-1, length))
     return calculate(cx, "add", positions, start) if len(bounds) == 2 else positions

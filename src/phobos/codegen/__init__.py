@@ -7,6 +7,7 @@ from phobos.codegen import (  # noqa: F401
     cp_async,
     debug,
     elementwise,
+    flips,
     mma_atoms,
     pipelines,
     reductions,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -16,9 +16,9 @@ from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, F32, I32, I64, DType
 from phobos.ir.kernel import location_of
 from phobos.ir.syntax import YieldOp
-from phobos.ir.tile import ops
+from phobos.ir.tile import ops, shapes
 from phobos.ir.tile.functions import FUNCTIONS
-from phobos.ir.types import Memory, MemoryType, dtype_of, memory_of, shape_of, tile_shape, value_type
+from phobos.ir.types import Memory, MemoryType, dtype_of, memory_of, padded_shape, shape_of, tile_shape, value_type
 
 OpT = TypeVar("OpT", bound=Operation)
 
@@ -164,6 +164,43 @@ class Builder:
     def transpose(self, source: SSAValue) -> SSAValue:
         return self.make(ops.TransposeOp, [source], [value_type(dtype_of(source), shape_of(source)[::-1])]).result
 
+    def permute(self, source: SSAValue, order: Sequence[int]) -> SSAValue:
+        """Axis d of the result is the negative axis `order[d]` of the source. Moving unit axes is only a reshape."""
+        shape = padded_shape(source, len(order))
+        long_axes = [axis for axis in order if shape[axis] > 1]
+        if long_axes != (before := sorted(long_axes)):
+            source = self.reshape(source, [shape[axis] for axis in before])
+            moves = {"order": integers([before.index(axis) - len(before) for axis in long_axes])} if before[2:] else {}
+            kind = value_type(dtype_of(source), [shape[axis] for axis in long_axes])
+            source = self.make(ops.TransposeOp, [source], [kind], **moves).result
+        return self.reshape(source, [shape[axis] for axis in order])
+
+    def flip(self, source: SSAValue, axis: int) -> SSAValue:
+        """Along the negative `axis`."""
+        if padded_shape(source, -axis)[axis] == 1:
+            return source
+        return self.make(shapes.FlipOp, [source], [source.type], axis=integer(axis)).result
+
+    def concat(self, parts: Sequence[SSAValue], axis: int) -> SSAValue:
+        """Along the negative `axis`."""
+        if len(parts) == 1:
+            return parts[0]
+        shape = list(padded_shape(parts[0], -axis))
+        shape[axis] = sum(padded_shape(part, -axis)[axis] for part in parts)
+        return self.make(shapes.ConcatOp, parts, [value_type(dtype_of(parts[0]), shape)], axis=integer(axis)).result
+
+    def extract_slice(self, source: SSAValue, starts: Sequence[int], lengths: Sequence[int]) -> SSAValue:
+        if tile_shape(lengths) == shape_of(source):
+            return source
+        kind, own = value_type(dtype_of(source), lengths), (0, *starts)[-len(shape_of(source)) :]
+        return self.make(ops.ExtractSliceOp, [source], [kind], starts=integers(own)).result
+
+    def insert_slice(self, source: SSAValue, starts: Sequence[int], part: SSAValue) -> SSAValue:
+        if shape_of(part) == shape_of(source):
+            return part
+        own = (0, *starts)[-len(shape_of(source)) :]
+        return self.make(ops.InsertSliceOp, [source, part], [source.type], starts=integers(own)).result
+
     def reshape(self, source: SSAValue, shape: Sequence[int]) -> SSAValue:
         if shape_of(source) == tile_shape(shape):
             return source
@@ -186,6 +223,13 @@ class Builder:
     def pick(self, memory: SSAValue, axis: int, ids: SSAValue, leader: int | None = None) -> SSAValue:
         axes = {"axis": integer(axis), "leader": integer(axis if leader is None else leader)}
         return self.make(ops.PickOp, [memory, ids], [memory.type], **axes).result
+
+    def shifted(self, offsets: Sequence[SSAValue], by: Mapping[int, int]) -> list[SSAValue]:
+        """A slice's offsets, with a constant added on some axes."""
+        return [
+            self.elementwise("add", offset, self.constant(by[axis], dtype_of(offset))) if by.get(axis) else offset
+            for axis, offset in enumerate(offsets)
+        ]
 
     def load(
         self, memory: SSAValue, offsets: Sequence[SSAValue], lengths: Sequence[int], axes: Sequence[int] | None = None

@@ -141,6 +141,11 @@ def shape_of(value: SSAValue) -> Shape:
     return value.type.data.shape if isinstance(value.type, TileType) else ()
 
 
+def padded_shape(value: SSAValue, rank: int) -> Shape:
+    """A tile's shape, with leading axes of size 1 up to this rank."""
+    return (1,) * (rank - len(shape_of(value))) + shape_of(value)
+
+
 def is_tile(value: SSAValue) -> bool:
     return isinstance(value.type, TileType)
 

@@ -29,6 +29,7 @@ __all__ = [
     "bitcast",
     "byteperm",
     "ceil",
+    "concat",
     "copysign",
     "cos",
     "cumsum",
@@ -44,6 +45,7 @@ __all__ = [
     "fetch_add",
     "fetch_max",
     "flat",
+    "flip",
     "floor",
     "full",
     "full_like",
@@ -84,6 +86,7 @@ __all__ = [
     "minimum",
     "ones",
     "ones_like",
+    "permute",
     "pick",
     "popcount",
     "pow",
@@ -464,6 +467,18 @@ def pick(ids: Tile) -> slice:
 @declared
 def generate(f: Callable[[int, int], float]) -> Tile:
     """The tile whose element `[row, unit]` is `f(row, unit)`."""
+
+@declared
+def permute(t: Tile, *axes: Axes) -> Tile:
+    """`t` with its axes in this order."""
+
+@declared
+def flip(t: Tile, *, axis: Axes) -> Tile:
+    """`t` in reverse order along `axis`."""
+
+@declared
+def concat(*tiles: Tile | tuple[Tile, ...], axis: int) -> Tile:
+    """The tiles, one after another along `axis`."""
 
 @declared
 def dot(a: Tile, b: Tile) -> Tile:

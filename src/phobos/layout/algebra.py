@@ -110,7 +110,7 @@ def reshape(layout: Layout, shape: Shape, new_shape: Shape) -> Layout | None:
 
 def slice_steps(whole: Shape, starts: Sequence[int], part: Shape) -> dict[int, int]:
     """For each axis that a slice cuts, the largest step on which its ends and those of the whole tile lie."""
-    axes = range(-len(whole), 0)
+    axes, part = range(-len(whole), 0), (1,) * len(whole) + part
     return {axis: math.gcd(whole[axis], starts[axis], part[axis]) for axis in axes if part[axis] < whole[axis]}
 
 
@@ -120,13 +120,14 @@ def resize(layout: Layout, shape: Shape, steps: Mapping[int, int]) -> Layout | N
     That takes threads which repeat within the steps. Then only the number of those repeats differs.
     """
     for axis, step in steps.items():
+        size = shape[axis] if -axis <= len(shape) else 1
         period = layout.thread_period(axis)
         if step % period:
             return None
         is_repeat = [mode.axis == axis and mode.stride >= period for mode in layout.register]
         modes = [mode for mode, repeats in zip(layout.register, is_repeat, strict=True) if not repeats]
         position = is_repeat.index(True) if any(is_repeat) else len(modes)
-        modes.insert(position, Mode(shape[axis] // period, axis, period))
+        modes.insert(position, Mode(size // period, axis, period))
         layout = replace(layout, register=tuple(modes))
     return layout
 

@@ -182,9 +182,18 @@ class Layout:
         kept = self.without([other for other in others if other is not None])
         return kept._with_modes(lambda mode: replace(mode, axis=mode.axis and COL))
 
+    def permuted(self, order: Sequence[int]) -> Layout:
+        """Of the tile whose axis d is axis `order[d]` of this one. Every register keeps its element."""
+        moves: dict[int | None, int] = {old: new - len(order) for new, old in enumerate(order)}
+        return self._with_modes(lambda mode: replace(mode, axis=moves.get(mode.axis)))
+
     def transposed(self) -> Layout:
-        swap: dict[int | None, int] = {ROW: COL, COL: ROW}
-        return self._with_modes(lambda mode: replace(mode, axis=swap.get(mode.axis)))
+        return self.permuted((COL, ROW))
+
+    def flips_within_warps(self, axis: int, size: int) -> bool:
+        """Whether an axis can be reversed with no element leaving its warp, and no padding changing its thread."""
+        is_unpadded = self.extent(axis) == size and all(mode.axis != axis for mode in self.warp + self.cta)
+        return is_unpadded or self.thread_period(axis) == 1
 
     def renames(self, other: Layout) -> bool:
         """Whether every thread holds the same elements in both layouts."""

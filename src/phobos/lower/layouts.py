@@ -186,7 +186,10 @@ class _Assignment:
                 if math.prod(_block(whole, finer)) >= self.job.kernel.threads:
                     steps = finer
         block, run = _block(whole, steps), VECTOR_BYTES // dtype_of(op.result).bytes
-        candidates = blocked(block, self.job.warps, COL, run), unpadded(block, self.job.warps, run)
+        fast_axis = next((axis for axis in range(-1, -len(block) - 1, -1) if block[axis] > 1), COL)
+        # Where the slices take single positions of the last axes, one vector of the whole tile has some of each.
+        fast_run = run // math.gcd(run, math.prod(whole[len(whole) + fast_axis + 1 :]))
+        candidates = blocked(block, self.job.warps, fast_axis, fast_run), unpadded(block, self.job.warps, run)
         return next(filter(None, (resize(layout, shape_of(op.result), steps) for layout in candidates)))
 
     def _tied_to(self, value: SSAValue) -> list[SSAValue]:

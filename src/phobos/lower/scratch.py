@@ -17,9 +17,10 @@ from phobos.analysis.job import Job, Obstacle
 from phobos.ir.editing import in_loop
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Buffer, Exchange, Staging
-from phobos.ir.gpu.layout_rules import is_renaming, shuffles_of
+from phobos.ir.gpu.layout_rules import flips_within_warps, is_renaming, shuffles_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, JoinSumsOp, LocalAllocOp
 from phobos.ir.tile import ops
+from phobos.ir.tile.shapes import FlipOp
 from phobos.ir.types import dtype_of, layout_of, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import accesses_in, enclosing, root_of
 from phobos.layout.mma import is_fragments
@@ -40,7 +41,7 @@ def plan_scratch(job: Job) -> None:
         elif isinstance(op, ops.AllocOp):
             kind = memory_of(op.result)
             marks.BUFFER.set(op, Buffer(math.prod(map(int, kind.shape)) * kind.dtype.bytes))
-        elif isinstance(op, ops.ReshapeOp) and not is_renaming(op):
+        elif isinstance(op, ops.ReshapeOp | FlipOp) and not _stays_in_registers(op):
             marks.BUFFER.set(op, Buffer(math.prod(shape_of(op.source)) * dtype_of(op.source).bytes))
         elif isinstance(op, ConvertLayoutOp) and not is_renaming(op):
             _plan_conversion(job, op)
@@ -49,6 +50,10 @@ def plan_scratch(job: Job) -> None:
         elif isinstance(op, ops.StoreOp) and (staging := plan_staging(job, bounds, op)):
             set_staging(job, op, staging)
             job.remark(op, "store", f"leaves as {staging}")
+
+
+def _stays_in_registers(op: ops.ReshapeOp | FlipOp) -> bool:
+    return flips_within_warps(op) if isinstance(op, FlipOp) else is_renaming(op)
 
 
 def set_staging(job: Job, store: ops.StoreOp, staging: Staging) -> None:

@@ -18,8 +18,8 @@ from xdsl.ir import Operation
 
 from phobos.diagnostics import Diagnostic
 from phobos.ir.kernel import span_of
-from phobos.ir.tile import ops
-from phobos.ir.types import is_tile, memory_of, shape_of
+from phobos.ir.tile import ops, shapes
+from phobos.ir.types import is_tile, memory_of, padded_shape, shape_of
 from phobos.reference.cta import Action, Cta
 from phobos.reference.memory import Memory, inside
 from phobos.reference.numbers import Array
@@ -159,12 +159,19 @@ def _dot(op: ops.DotOp, watch: Watch, result: Array, args: list[Array], marks: l
     return np.where(earlier, earlier, np.maximum(spoiled, padding))
 
 
+def _concat(op: shapes.ConcatOp, watch: Watch, result: Array, args: list[Array], marks: list[Array]) -> Array:
+    sizes = [padded_shape(part, result.ndim) for part in op.parts]
+    return np.concatenate(list(map(np.broadcast_to, marks, sizes)), op.axis.value.data)
+
+
 _RULES: dict[type[Operation], Callable[..., Array]] = {
     ops.ElementwiseOp: _elementwise,
     ops.ReduceOp: _reduce,
     ops.CumsumOp: _cumsum,
     ops.DotOp: _dot,
-    ops.TransposeOp: lambda op, watch, result, args, marks: marks[0].T,
+    ops.TransposeOp: lambda op, watch, result, args, marks: marks[0].transpose(op.order),
+    shapes.FlipOp: lambda op, watch, result, args, marks: np.flip(marks[0], op.axis.value.data),
+    shapes.ConcatOp: _concat,
     ops.ReshapeOp: lambda op, watch, result, args, marks: np.broadcast_to(marks[0], args[0].shape).reshape(
         result.shape
     ),

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 from xdsl.dialects import arith
+from xdsl.ir import SSAValue
 
 from phobos.dtypes import F32, I8
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import contracted_factors
-from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of
+from phobos.ir.tile import ops, shapes
+from phobos.ir.types import dtype_of, padded_shape, shape_of
 from phobos.reference import numbers
 from phobos.reference.cta import Action, Cta, action
 from phobos.reference.numbers import Array
@@ -91,7 +92,18 @@ def _cumsum(op: ops.CumsumOp) -> Action:
 
 @action(ops.TransposeOp)
 def _transpose(op: ops.TransposeOp) -> Action:
-    return lambda cta, source: source.T
+    return lambda cta, source: source.transpose(op.order)
+
+
+@action(shapes.FlipOp)
+def _flip(op: shapes.FlipOp) -> Action:
+    return lambda cta, source: np.flip(source, op.axis.value.data)
+
+
+@action(shapes.ConcatOp)
+def _concat(op: shapes.ConcatOp) -> Action:
+    sizes = [padded_shape(part, len(shape_of(op.result))) for part in op.parts]
+    return lambda cta, *parts: np.concatenate(list(map(np.reshape, parts, sizes)), op.axis.value.data)
 
 
 @action(ops.ReshapeOp)
@@ -99,20 +111,20 @@ def _reshape(op: ops.ReshapeOp) -> Action:
     return lambda cta, source: source.reshape(shape_of(op.result))
 
 
-def _subscripts(op: ops.ExtractSliceOp | ops.InsertSliceOp, shape: tuple[int, ...]) -> tuple[slice, ...]:
-    starts = map(int, op.starts.get_values())
+def _subscripts(op: ops.ExtractSliceOp | ops.InsertSliceOp, part: SSAValue) -> tuple[slice, ...]:
+    starts, shape = map(int, op.starts.get_values()), padded_shape(part, len(op.starts))
     return tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))
 
 
 @action(ops.ExtractSliceOp)
 def _extract_slice(op: ops.ExtractSliceOp) -> Action:
-    key = _subscripts(op, shape_of(op.result))
-    return lambda cta, source: source[key]
+    key = _subscripts(op, op.result)
+    return lambda cta, source: source[key].reshape(shape_of(op.result))
 
 
 @action(ops.InsertSliceOp)
 def _insert_slice(op: ops.InsertSliceOp) -> Action:
-    key = _subscripts(op, shape_of(op.part))
+    key = _subscripts(op, op.part)
 
     def run(cta: Cta, source: Array, part: Array) -> Array:
         result = np.array(source)

@@ -99,7 +99,7 @@ def _functions(doc: str, stubs: list[Stub]) -> str:
     def decorator(name: str) -> str:
         return "@declared\n" if name in in_both_spellings else "@python_only\n"
 
-    in_both_spellings = {*BUILTINS, *COLLECTIVES, *standard_library().functions}
+    in_both_spellings = {*BUILTINS, *COLLECTIVES, *standard_library().functions} - set(methods.FUNCTIONS)
     return "\n".join([_head(doc, _IMPORTS, (stub.name for stub in stubs)), *_definitions(stubs, decorator)])
 
 
@@ -112,8 +112,9 @@ def _stubs(declared: Iterable[Builtin]) -> list[Stub]:
 
 
 def _builtins() -> list[Stub]:
+    shared = [builtin for name, builtin in BUILTINS.items() if name not in methods.FUNCTIONS]
     folds = [fold for name, fold in methods.FOLDS.items() if name not in standard_library().functions]
-    return _stubs([*BUILTINS.values(), *COLLECTIVES.values(), *folds, *methods.FUNCTIONS.values()])
+    return _stubs([*shared, *COLLECTIVES.values(), *folds, *methods.FUNCTIONS.values()])
 
 
 def _parameter_types(name: str) -> list[str]:

@@ -15,6 +15,7 @@ from phobos.dtypes import F8E5M2
 from phobos.ir.builder import Builder, constant_of, integers
 from phobos.ir.editing import is_zero, move_before, operands_if, replace, splat_of, terminator
 from phobos.ir.tile import ops
+from phobos.ir.tile.shapes import FlipOp
 from phobos.ir.types import Shape, dtype_of, is_tile, shape_of
 from phobos.ir.walking import blocks_of
 from phobos.transforms.cleanup import clean_up
@@ -44,6 +45,9 @@ def _rewrite(op: Operation, bounds: Bounds) -> bool:
         new = _fold(op, bounds) or _drop_broadcasts(op) or _accumulate(op) or narrow(op, bounds)
     elif isinstance(op, ops.TransposeOp):
         new = _transpose_inward(op)
+    elif isinstance(op, FlipOp):
+        inner = op.source.owner
+        new = inner.source if isinstance(inner, FlipOp) and inner.axis == op.axis else None
     elif isinstance(op, ops.ReshapeOp):
         new = _reshape_inward(op)
     if new is not None:
@@ -126,12 +130,14 @@ def _accumulate(op: ops.ElementwiseOp) -> SSAValue | None:
 def _transpose_inward(op: ops.TransposeOp) -> SSAValue | None:
     inner = op.source.owner
     if isinstance(inner, ops.TransposeOp):
-        return inner.source
+        return Builder.before(op).permute(inner.source, [inner.order[axis] for axis in op.order])
     if isinstance(inner, ops.LoadOp) and op.source.has_one_use():
-        return Builder.before(inner).load(inner.memory, inner.offsets, inner.lengths, inner.axes[::-1])
+        axes = [inner.axes[axis] for axis in op.order]
+        return Builder.before(inner).load(inner.memory, inner.offsets, inner.lengths, axes)
     if isinstance(inner, ops.ElementwiseOp) and len(inner.args) == 1 and op.source.has_one_use():
         builder, arg = Builder.before(inner), inner.args[0]
-        arg = builder.transpose(arg) if is_tile(arg) else arg
+        if is_tile(arg):
+            arg = builder.transpose(arg) if len(op.order) == 2 else builder.permute(arg, op.order)
         return builder.elementwise(inner.fn.data, arg, dtype=dtype_of(op.result), shape=shape_of(op.result))
     return None
 

@@ -37,7 +37,7 @@ def _narrowed(dot: ops.DotOp, operand: SSAValue, dtype: DType) -> SSAValue:
     value = builder.convert(source, dtype)
     for move in moves:
         if isinstance(move, ops.TransposeOp):
-            value = builder.transpose(value)
+            value = builder.permute(value, move.order)
         else:
             value = builder.reshape(value, shape_of(move.result))
     return builder.broadcast(value, shape_of(operand))

@@ -16,10 +16,10 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.job import Job
 from phobos.analysis.resources import PROMOTED_REGISTERS
-from phobos.ir.builder import Builder, constant_of, integers, slice_axes
+from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find, rebranch, recarry, replace, terminator, users
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, memory_of, value_type
+from phobos.ir.types import dtype_of, memory_of, shape_of, tile_shape
 from phobos.ir.walking import blocks_of, enclosing
 from phobos.layout.algebra import resize, slice_steps
 from phobos.layout.blocked import blocked
@@ -56,8 +56,6 @@ def _fits_registers(job: Job, alloc: ops.AllocOp) -> bool:
     for op in users(alloc.result):
         if not isinstance(op, ops.LoadOp | ops.StoreOp) or "atomic" in op.attributes or not _starts(op):
             return False
-        if op.axes not in (slice_axes(op.lengths), slice_axes(op.lengths)[::-1]):
-            return False
         if any(not 0 <= at <= size - n for at, n, size in zip(_starts(op), op.lengths, whole, strict=True)):
             return False
         if any(isinstance(outer, scf.WhileOp) and not outer.is_ancestor(alloc) for outer in enclosing(op)):
@@ -65,8 +63,10 @@ def _fits_registers(job: Job, alloc: ops.AllocOp) -> bool:
         block = tuple(map(math.gcd, block, _starts(op), op.lengths))
     if block == whole:
         return True
+    whole, block = tile_shape(whole), tile_shape(block)
     layout = blocked(block, job.warps, COL, VECTOR_BYTES // element_bytes)
-    return math.prod(block) >= threads and resize(layout, whole, slice_steps(whole, (0, 0), block)) is not None
+    steps = slice_steps(whole, (0,) * len(whole), block)
+    return math.prod(block) >= threads and resize(layout, whole, steps) is not None
 
 
 class _Promotion:
@@ -98,20 +98,18 @@ class _Promotion:
         return loop.results[-1]
 
     def _access(self, op: ops.SliceOp, value: SSAValue) -> SSAValue:
-        builder, is_transposed = Builder.before(op), op.axes != slice_axes(op.lengths)
-        starts = integers(_starts(op))
-        is_whole = op.lengths == self.shape
+        builder, rank = Builder.before(op), len(self.shape)
+        walked = [axis for axis in op.axes if axis >= 0]
+        order = [axis - rank for axis in range(rank) if axis not in walked] + [axis - rank for axis in walked]
         if isinstance(op, ops.StoreOp):
-            piece = builder.transpose(op.value) if is_transposed else op.value
-            if not is_whole:
-                piece = builder.make(ops.InsertSliceOp, [value, piece], [value.type], starts=starts).result
+            piece = builder.reshape(op.value, [op.lengths[axis] for axis in order])
+            piece = builder.permute(piece, [order.index(axis) - rank for axis in range(-rank, 0)])
+            value = builder.insert_slice(value, _starts(op), piece)
             replace(op)
-            return piece
-        kind = value_type(dtype_of(value), op.lengths)
-        part = value if is_whole else _smaller_load(value, op)
-        if part is None:
-            part = builder.make(ops.ExtractSliceOp, [value], [kind], starts=starts).result
-        replace(op, builder.transpose(part) if is_transposed else part)
+            return value
+        part = value if op.lengths == self.shape else _smaller_load(value, op)
+        part = part or builder.extract_slice(value, _starts(op), op.lengths)
+        replace(op, builder.reshape(builder.permute(part, order), shape_of(op.tile)))
         return value
 
 
@@ -121,7 +119,7 @@ def _smaller_load(value: SSAValue, op: ops.SliceOp) -> SSAValue | None:
     if not isinstance(load, ops.LoadOp) or not isinstance(load.memory, BlockArgument) or -1 in load.axes:
         return None
     builder, offsets, lengths = Builder.before(load), list(load.offsets), list(load.lengths)
-    for axis, start, length in zip(load.axes, _starts(op), op.lengths, strict=True):
+    for axis, start, length in zip(load.axes[::-1], _starts(op)[::-1], op.lengths[::-1], strict=False):
         offsets[axis] = builder.elementwise("add", offsets[axis], builder.constant(start, dtype_of(offsets[axis])))
         lengths[axis] = length
-    return builder.load(load.memory, offsets, lengths, load.axes)
+    return builder.load(load.memory, offsets, lengths, load.axes[-len(tile_shape(op.lengths)) :])

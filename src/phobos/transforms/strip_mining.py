@@ -82,7 +82,7 @@ def _sources(value: SSAValue, axis: int) -> list[Part] | None:
     """What a piece of the tile is computed from, or None if it needs more than pieces."""
     op = value.owner
     if isinstance(op, ops.TransposeOp):
-        return [(op.source, ROW + COL - axis)]
+        return [(op.source, op.order[axis])]
     if isinstance(op, ops.ElementwiseOp | ops.IotaOp | ops.ReduceOp | ops.GatherOp):
         return [(operand, axis) for operand in op.operands if is_tile(operand)]
     return [] if isinstance(op, ops.LoadOp) and not _is_picked(op) else None
@@ -174,9 +174,10 @@ class _Pieces:
             piece = builder.load(op.memory, offsets, lengths, op.axes[-len(tile_shape(shape)) :])
         elif isinstance(op, ops.IotaOp):
             piece = builder.elementwise("add", builder.iota(axis, self.length), builder.convert(self.start, I32))
+        elif isinstance(op, ops.TransposeOp):
+            piece = builder.permute(self[op.source, op.order[axis]], op.order)
         else:
-            cut = ROW + COL - axis if isinstance(op, ops.TransposeOp) else axis
-            piece = builder.make(type(op), [self[arg, cut] for arg in op.operands], [kind], **op.attributes).results[0]
+            piece = builder.make(type(op), [self[arg, axis] for arg in op.operands], [kind], **op.attributes).results[0]
         self._made[value, axis] = piece
 
 

@@ -15,6 +15,7 @@ from xdsl.ir import Operation, SSAValue
 from phobos.ir.gpu import marks
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.tile import ops
+from phobos.ir.tile.shapes import FlipOp
 from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, shape_of
 from phobos.layout.algebra import reshape, resize, slice_steps
 from phobos.layout.mma import Tiling
@@ -76,7 +77,10 @@ def rule_of(op: Operation) -> Rule:
     if isinstance(op, ops.ReduceOp | gpu.ThreadSumOp):
         return Rule({0: Link(forward=partial(Layout.without, axes=[op.axis.value.data]))})
     if isinstance(op, ops.TransposeOp):
-        return Rule({0: Link(Layout.transposed, Layout.transposed)})
+        back = [op.order.index(axis) - len(shape) for axis in range(-len(shape), 0)]
+        return Rule({0: Link(partial(Layout.permuted, order=back), partial(Layout.permuted, order=op.order))})
+    if isinstance(op, FlipOp):
+        return Rule({0: _SAME})
     if isinstance(op, ops.ReshapeOp):
         old = shape_of(op.source)
         return Rule(
@@ -129,6 +133,10 @@ def is_renaming(op: ops.ReshapeOp | gpu.ConvertLayoutOp) -> bool:
     return rule_of(op).links[0].holds(source, result) if isinstance(op, ops.ReshapeOp) else source.renames(result)
 
 
+def flips_within_warps(op: FlipOp) -> bool:
+    return layout_of(op.source).flips_within_warps(op.axis.value.data, shape_of(op.source)[op.axis.value.data])
+
+
 def shuffles_of(op: gpu.ConvertLayoutOp) -> Shuffles | None:
     """How the conversion can be done within each warp."""
     return plan_shuffles(layout_of(op.source), layout_of(op.result), len(shape_of(op.source)), dtype_of(op.source).bits)
@@ -140,8 +148,10 @@ def why_invalid(op: Operation) -> str | None:
         is_possible = marks.EXCHANGE.get(op) or is_renaming(op) or shuffles_of(op)
         return None if is_possible else "no shuffles can do this, so it needs a `pgpu.exchange`"
     if isinstance(op, ops.ReshapeOp):
-        is_possible = marks.BUFFER.get(op) or is_renaming(op)
-        return None if is_possible else "elements change their registers or threads, so it needs a `pgpu.buffer`"
+        can_reshape = marks.BUFFER.get(op) or is_renaming(op)
+        return None if can_reshape else "elements change their registers or threads, so it needs a `pgpu.buffer`"
+    if isinstance(op, FlipOp) and not (marks.BUFFER.get(op) or flips_within_warps(op)):
+        return "elements leave their warps, so it needs a `pgpu.buffer`"
     rule = rule_of(op)
     if not (rule.links or rule.result):
         return None

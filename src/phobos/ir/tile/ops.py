@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -24,7 +25,7 @@ from xdsl.utils.exceptions import VerifyException
 from phobos.dtypes import BOOL, DType
 from phobos.ir.syntax import Op
 from phobos.ir.tile.functions import FUNCTIONS
-from phobos.ir.types import MemoryType, TileType, dtype_of, memory_of, shape_of
+from phobos.ir.types import MemoryType, TileType, dtype_of, memory_of, padded_shape, shape_of
 
 
 def require(condition: bool, message: str) -> None:
@@ -135,15 +136,24 @@ class CumsumOp(Op):
 
 @irdl_op_definition
 class TransposeOp(Op):
-    """result[j, i] is source[i, j]."""
+    """Axis d of the result is axis `order[d]` of the source. A matrix has no `order`: result[j, i] is source[i, j]."""
 
     name = "tile.transpose"
+    order_attr = opt_attr_def(DenseArrayBase, attr_name="order")
     source = operand_def(TileType)
     result = result_def(TileType)
     traits = traits_def(Pure())
 
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Counted from the last axis, as -1."""
+        return (-1, -2) if self.order_attr is None else tuple(map(int, self.order_attr.get_values()))
+
     def verify_(self) -> None:
-        require(shape_of(self.source)[::-1] == shape_of(self.result), "the shape is not transposed")
+        shape = shape_of(self.source)
+        require((self.order_attr is None) == (len(shape) == 2), "it has an `order` if it has more than two axes")
+        require(sorted(self.order) == list(range(-len(shape), 0)), "`order` has each axis once, from the last as -1")
+        require(tuple(shape[axis] for axis in self.order) == shape_of(self.result), "the shape is not transposed")
 
 
 @irdl_op_definition
@@ -202,6 +212,9 @@ class ExtractSliceOp(Op):
     result = result_def(TileType)
     traits = traits_def(Pure())
 
+    def verify_(self) -> None:
+        _verify_part(self.starts.get_values(), self.source, self.result)
+
 
 @irdl_op_definition
 class InsertSliceOp(Op):
@@ -213,6 +226,16 @@ class InsertSliceOp(Op):
     part = operand_def(TileType)
     result = result_def(TileType)
     traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        _verify_part(self.starts.get_values(), self.source, self.part)
+
+
+def _verify_part(starts: Sequence[int | float], whole: SSAValue, part: SSAValue) -> None:
+    shape = shape_of(whole)
+    require(len(starts) == len(shape) >= len(shape_of(part)), "one start for each axis")
+    sides = zip(starts, padded_shape(part, len(shape)), shape, strict=True)
+    require(all(0 <= start <= size - length for start, length, size in sides), "the slice lies inside the tile")
 
 
 @irdl_op_definition
