@@ -6,13 +6,8 @@
 kernel top_k(X: tensor<f32>[M, N], Values: tensor<f32>[M, K], Columns: tensor<i32>[M, K]) {
   let row = ctx.block.x * ROWS
   var x = X[row :+ ROWS, :]
-  var values: tile<f32>[ROWS, K]
-  var columns: tile<i32>[ROWS, K]
 
-  // A library function with a block writes to its arguments. This one takes the
-  // maximum K times, and strikes it from `x` each time.
-  topk(values, columns, x)
-
-  Values[row :+ ROWS, :] = values
-  Columns[row :+ ROWS, :] = columns
+  // A library function with a block writes to its arguments. This one selects
+  // the K largest without sorting the rest, and strikes them from `x`.
+  topk(Values[row :+ ROWS, :], Columns[row :+ ROWS, :], x)
 }

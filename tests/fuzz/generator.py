@@ -31,6 +31,7 @@ def block(world, count, nesting):
     for _ in range(count):
         kinds = {declaration: 2, binding: 1, assignment: 4, accumulation: 3, partial_assignment: 1.2, store: 2}
         kinds |= {per_thread: 1.5, scalar_update: 0.8, early_exit: 0.8 if world.in_loop else 0.05}
+        kinds |= {top_k: 0.4}
         if nesting:
             can_loop = world.turns * 2 <= MOST_TURNS
             kinds |= {branch: 2, loop: 3 * can_loop, product_loop: (7 if world.friendly else 2) * can_loop}
@@ -76,6 +77,20 @@ def declare(world, shape, dtype, value, base=None, spare=None):
 def declaration(world):
     shape, dtype = world.shape(), world.dtype()
     return [declare(world, shape, dtype, tile(world, shape, dtype, world.rng.randint(0, 2)))[1]]
+
+
+def top_k(world):
+    """Half of the rows are long enough for a bisection."""
+    rows, k = world.rng.randint(1, 5), world.rng.choice((1, 2, 4, 5, 8, 17, 40))
+    length = world.rng.randint(256, 1100) if world.chance(0.5) else max(k, world.rng.choice(world.sizes))
+    dtype, name = world.dtype(), world.name("row")
+    source = Statement(
+        f"var {name}: tile<{dtype}>[{rows}, {length}] = {{}}", (tiles.load(world, (rows, length), dtype),)
+    )
+    outputs = [declare(world, (rows, k), kind, Expr("0", (), kind, (), 0), 30, 0) for kind in (dtype, "i32")]
+    (values, _), (columns, _) = outputs
+    call = f"topk({values.name}, {columns.name}, {name})\n{columns.name} = {columns.name} % 31"
+    return [source, *(statement for _, statement in outputs), Statement(call)]
 
 
 def bind(world, value):

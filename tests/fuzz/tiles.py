@@ -42,6 +42,7 @@ def tile(world, shape, dtype, depth, bound=None):
     if depth > 0:
         kinds |= {transposed: 1.2, running_sum: 0.5 * (rows < EXACT[dtype]), triangle: 0.4, gathered: 0.2}
         kinds |= {product: 2.5 if rows > 1 and columns > 1 else 0.5, reduction: 12 * (columns == 1)}
+        kinds |= {ordered: 0.5, taken: 0.5}
         kinds[transposed] += 5 * (rows == 1)
     value = convert(world, world.pick(kinds)(world, shape, dtype, depth - 1), dtype)
     return fit(world, value, min(bound or EXACT[dtype], EXACT[dtype]))
@@ -164,8 +165,32 @@ def triangle(world, shape, dtype, depth):
 
 def gathered(world, shape, dtype, depth):
     length = world.rng.randint(1, 100)
-    table, positions = world.tensor("Table", dtype, (length,), 9), tile(world, shape, "i32", depth)
+    rows = [variable for variable in world.variables if variable.shape[:1] == (1,) and variable.dtype == dtype]
+    table = world.rng.choice(rows) if rows else world.tensor("Table", dtype, (length,), 9)
+    length, positions = table.shape[-1], tile(world, shape, "i32", depth)
     return Expr(f"gather({table.name}, abs({{}}) % {length})", (positions,), dtype, shape, table.bound)
+
+
+def ordered(world, shape, dtype, depth):
+    """A sort's keys, its positions, or a tile that moves with the keys."""
+    options = f"<axis {world.rng.choice((0, 1, -1, -2))}{world.rng.choice(('', ', descending'))}>"
+    keys = tile(world, shape, dtype, depth)
+    match world.pick({"keys": 1, "positions": 1, "values": 1}):
+        case "keys":
+            return like(keys, f"sort{options}({{}})", keys.bound, keys)
+        case "positions":
+            return Expr(f"argsort{options}({{}})", (keys,), "i32", shape, max(shape))
+    values = tile(world, shape, world.dtype(), 0)
+    return like(values, f"sort{options}({{}}, {{}})[1]", values.bound, keys, values)
+
+
+def taken(world, shape, dtype, depth):
+    """Some positions are negative, and some out of range."""
+    axis, length = world.rng.randrange(2), world.rng.choice(world.sizes)
+    other = world.rng.choice((1, shape[1 - axis], shape[1 - axis]))
+    source = tile(world, (other, length) if axis else (length, other), dtype, depth)
+    positions = tile(world, shape, world.rng.choice(("i32", "i32", "i64", "i8")), 1)
+    return Expr(f"take<axis {axis}>({{}}, {{}} * 3)", (source, fit(world, positions, 40)), dtype, shape, source.bound)
 
 
 def reduction(world, shape, dtype, depth):

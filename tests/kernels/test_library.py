@@ -261,6 +261,13 @@ def test_masks_and_top_k(device, data):
     assert_same(c, np.where((j[:, :, None] == order[:, None]).any(2), NEG, t))
 
 
+@pytest.mark.parametrize(("size", "width"), [(24, 40), (7, 1), (1, 3)])
+def test_solve_tril_reads_only_what_is_below_the_diagonal(device, data, size, width):
+    lower, x = np.tril(data.normal((size, size)), -1) / 2, data.normal((size, width))
+    y, _ = after(device, "solve_tril(x, a)", x=x, a=np.where(np.tri(size, k=-1), lower, np.float32(np.nan)))
+    assert_close(y, np.linalg.solve(np.eye(size) + lower, x), 1e-5)
+
+
 @pytest.mark.parametrize("padding", [np.finfo(np.float32).min, NEG])
 def test_causal_mask_hides_the_future_from_a_row_of_padding(device, padding):
     (t,) = after(device, "causal_mask(t, 1, 0); softmax(t)", t=np.float32([[padding, padding, 0, 0]] * 2))

@@ -14,6 +14,7 @@ from phobos.check import (
     rearranging,
     runs,
     signatures,
+    sorting,
     synchronization,
     whole_tiles,
 )
@@ -97,6 +98,7 @@ BUILTINS = by_name(
         generated.generate,
     ),
     *rearranging.BUILTINS.values(),
+    *sorting.BUILTINS.values(),
     # Matmuls
     Builtin(
         "dot(a: Tile, b: Tile) -> Tile",

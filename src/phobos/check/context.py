@@ -93,6 +93,7 @@ class Context:
         self.guards: set[Operation] = set()  # the branches around statements that follow a jump
         self.workspaces: dict[str, Scratch] = {}
         self.requirements: list[Requirement] = []
+        self.wanted_extents: set[str] = set()  # see `Kernel`
         self.barrier_words: SSAValue | None = None
 
     @property

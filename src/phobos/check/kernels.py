@@ -85,6 +85,7 @@ def check_kernel(
         dynamic_shared=facts.dynamic_shared,
         tensorcore=facts.tensorcore is not None,
         requirements=cx.requirements,
+        wanted_extents=tuple(sorted(cx.wanted_extents)),
         absent=facts.absent,
         remarks=[*facts.warnings, *cx.remarks],
         persistent=facts.persistent,

@@ -9,7 +9,7 @@ import inspect
 from dataclasses import replace
 from functools import partial
 
-from phobos.check import arithmetic, builtins, elementwise, folds, shapes, tiles, tuples, whole_tiles
+from phobos.check import arithmetic, builtins, elementwise, folds, shapes, sorting, tiles, tuples, whole_tiles
 from phobos.check.arithmetic import Operand, operate
 from phobos.check.calls import Builtin, Call, by_name
 from phobos.check.context import Context
@@ -115,6 +115,7 @@ METHODS = by_name(
     Builtin("flatten(x: Tile) -> Tile", "The elements along one axis.", shapes.flatten),
     Builtin("unsqueeze(x: Tile, dim: int) -> Tile", "With a new axis of size 1.", shapes.unsqueeze),
     Builtin("squeeze(x: Tile, dim: int = ...) -> Tile", "Without this axis of size 1, or all such.", shapes.squeeze),
+    *sorting.METHODS.values(),
     Builtin("_unpack(x: Any, count: int) -> Any", "The right side of a tuple assignment.", tuples.unpack),
 )
 

@@ -12,6 +12,7 @@ from phobos.codegen import (  # noqa: F401
     pipelines,
     reductions,
     roles,
+    sorting,
     streamed,
     threads,
 )

@@ -12,6 +12,7 @@ from phobos.explain.banks import bank_facts
 from phobos.explain.facts import Fact, Scheduled, memory_name, tile_name
 from phobos.explain.listings import Place
 from phobos.explain.sectors import sector_facts
+from phobos.explain.sorting import sort_fact, take_fact
 from phobos.explain.tiles import conversion_fact, dot_fact, home_facts, reduction_fact, scaled_dot_facts
 from phobos.explain.transfers import pipeline_facts, run_facts, slice_facts
 from phobos.ir.gpu import marks
@@ -19,6 +20,7 @@ from phobos.ir.gpu.ops import ConvertLayoutOp
 from phobos.ir.gpu.pipelines import ConsumerWaitOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ScaledDotOp
+from phobos.ir.tile.sorting import SortOp, TakeOp
 from phobos.ir.tile.threads import BarrierOp, GetRunOp, SetRunOp
 
 # How the passes' remarks begin when an op's fact says the same in more detail.
@@ -65,6 +67,10 @@ def _of(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
         yield kernel.fact(
             op, "layout", f"{tile_name(op.source)} takes its new shape in the same registers, which is free"
         )
+    elif isinstance(op, SortOp):
+        yield sort_fact(kernel, op)
+    elif isinstance(op, TakeOp):
+        yield take_fact(kernel, op)
     elif isinstance(op, ConsumerWaitOp):
         yield from pipeline_facts(kernel, op)
     elif isinstance(op, BarrierOp):

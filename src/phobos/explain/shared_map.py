@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from phobos.analysis.buffers import LiveBuffer, buffers_of
 from phobos.analysis.job import Job
 from phobos.explain.facts import count, listed, memory_name, tile_name
+from phobos.explain.tiles import reader_name
 from phobos.ir.editing import find
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
 from phobos.ir.gpu.pipelines import PipelinedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ScaledDotOp
+from phobos.ir.tile.sorting import SortOp
 from phobos.ir.types import memory_of
 
 
@@ -37,7 +39,9 @@ def _purpose(job: Job, buffer: LiveBuffer) -> str:
     if isinstance(op, ops.AllocOp):
         return f"the tile {memory_of(op.result).dtype}{list(memory_of(op.result).shape)}"
     if isinstance(op, LocalAllocOp):
-        return f"{tile_name(op.result)}, an operand of a dot"
+        return f"{tile_name(op.result)}, an operand of {reader_name(op)}"
+    if isinstance(op, SortOp):
+        return "the keys of a sort"
     if isinstance(op, ScaledDotOp):
         return "the operands of a quantized dot"
     if isinstance(op, ConvertLayoutOp | ops.ReshapeOp):

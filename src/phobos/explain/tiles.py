@@ -17,6 +17,7 @@ from phobos.ir.gpu.layout_rules import is_renaming, shuffles_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp, MmaWaitOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ScaledDotOp
+from phobos.ir.tile.sorting import TakeOp
 from phobos.ir.types import is_shared, layout_of, memory_of, shape_of, shared_layout_of
 from phobos.layout.registers import COL, ROW
 
@@ -31,13 +32,17 @@ def home_facts(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
         yield kernel.fact(op, "tile", message, space="shared", bytes=size)
     elif isinstance(op, LocalAllocOp):
         layout = shared_layout_of(op.result)
-        message = f"{tile_name(op.result)} is put in shared memory {swizzle_name(layout)}, for a dot"
+        message = f"{tile_name(op.result)} is put in shared memory {swizzle_name(layout)}, for {reader_name(op)}"
         yield kernel.fact(op, "tile", message, space="shared", bytes=layout.bytes)
     elif not op.regions and not isinstance(op, MmaWaitOp):
         for tile in filter(in_registers, op.results):
             if any(kernel.line(user) != kernel.line(op) and not isinstance(user, LocalAllocOp) for user in users(tile)):
                 message = f"{tile_name(tile)} lives in registers: {registers_of(tile)} in each thread"
                 yield kernel.fact(op, "tile", message, space="registers", registers=registers_of(tile))
+
+
+def reader_name(op: LocalAllocOp) -> str:
+    return "a `take`" if any(isinstance(user, TakeOp) for user in users(op.result)) else "a dot"
 
 
 def dot_fact(kernel: Scheduled, op: ops.DotOp) -> Fact:

@@ -45,6 +45,7 @@ class Kernel:
     blocks: int | None = None  # the constant grid of `@persistent(n)`
     scratch: tuple[Scratch, ...] = ()  # the tensors of its `tile.scratch` ops, in the ABI's order
     requirements: list[Requirement] = field(default_factory=list)
+    wanted_extents: tuple[str, ...] = ()  # it runs without these as constants, but is faster with them
     absent: tuple[str, ...] = ()  # the optional tensors that are None in this variant, and so are no parameters
 
     @property

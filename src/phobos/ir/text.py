@@ -29,7 +29,7 @@ from phobos.ir.gpu import marks, pipelines
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.kernel import Kernel, Parameter, location_of, span_of
 from phobos.ir.records import record_attributes
-from phobos.ir.tile import ops, quantized, shapes, threads
+from phobos.ir.tile import ops, quantized, shapes, sorting, threads
 from phobos.ir.types import MemoryType, TileType, dtype_of
 
 # The attributes that get aliases, with the stem of their names.
@@ -39,7 +39,7 @@ _ALIASED |= {"pgpu.tensor_class": "class", "pgpu.entry": "entry"}
 
 @cache
 def _context() -> Context:
-    modules = ops, quantized, shapes, threads, gpu, pipelines, syntax
+    modules = ops, quantized, shapes, sorting, threads, gpu, pipelines, syntax
     classes = {kind for module in modules for kind in vars(module).values() if isinstance(kind, type)}
     kinds: list[type[Operation]] = [kind for kind in classes if issubclass(kind, syntax.Op) and "name" in vars(kind)]
     assert marks.ENTRY  # importing the marks has defined the last of the records

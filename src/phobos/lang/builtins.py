@@ -22,6 +22,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsel",
+    "argsort",
     "atan2",
     "atomic_add",
     "atomic_cas",
@@ -114,10 +115,12 @@ __all__ = [
     "rsqrt",
     "shfl",
     "sin",
+    "sort",
     "sqrt",
     "store",
     "store_release",
     "sum",
+    "take",
     "tanh",
     "tmax",
     "transpose",
@@ -479,6 +482,18 @@ def flip(t: Tile, *, axis: Axes) -> Tile:
 @declared
 def concat(*tiles: Tile | tuple[Tile, ...], axis: int) -> Tile:
     """The tiles, one after another along `axis`."""
+
+@declared
+def sort(*tiles: Tile, axis: int = ..., descending: bool = ...) -> Any:
+    """The first tile in stable order along an axis, NaN being the largest. Further tiles move with it, in a tuple."""
+
+@declared
+def argsort(keys: Tile, *, axis: int = ..., descending: bool = ...) -> Tile:
+    """The `i32` positions that `sort` takes keys from."""
+
+@declared
+def take(t: Tile, idx: Value, *, axis: int = ...) -> Tile:
+    """The elements at the positions `idx` along an axis. -1 is the last, and one out of range gives 0."""
 
 @declared
 def dot(a: Tile, b: Tile) -> Tile:

@@ -79,6 +79,7 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "solve_tril",
     "square",
     "squared_relu",
     "swiglu",
@@ -564,5 +565,9 @@ def binary_cross_entropy_with_logits(x: Value, y: Value) -> Tile:
     """For each row, the mean of `softplus(x) - x * y`."""
 
 @declared
-def topk(values: Tile, indices: Value, t: Tile) -> None:
+def topk(values: Tile, indices: Tile, t: Tile) -> None:
     """Moves the largest of each row of `t` to `values`, in falling order, and their columns to `indices`."""
+
+@declared
+def solve_tril(x: Value, a: Tile) -> None:
+    """Replaces `x` by the `y` with `(I + L) y = x`, where `L` is what lies below the diagonal of `a`."""

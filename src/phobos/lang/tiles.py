@@ -239,6 +239,15 @@ class Tile(TypeName):
     def squeeze(self, dim: builtins.int = ...) -> Tile:
         """Without this axis of size 1, or all such."""
 
+    def sort(self, axis: builtins.int = ..., descending: builtins.bool = ..., *, dim: builtins.int = ..., stable: builtins.bool = ...) -> tuple[Tile, Tile]:
+        """In stable order, and the positions."""
+
+    def argsort(self, axis: builtins.int = ..., descending: builtins.bool = ..., *, dim: builtins.int = ..., stable: builtins.bool = ...) -> Tile:
+        """The `i32` positions of a stable sort."""
+
+    def take_along_dim(self, indices: Value, axis: builtins.int = ..., *, dim: builtins.int = ...) -> Tile:
+        """`ph.take`."""
+
     def exp(self) -> Tile:
         """e to the `x`, which is approximate on `f32`."""
 

@@ -54,6 +54,7 @@ from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp, PipelineOp,
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.quantized import DequantOp, LinesOp, ScaledDotOp
+from phobos.ir.tile.sorting import TakeOp
 from phobos.ir.types import dtype_of, is_shared, layout_of
 from phobos.ir.walking import access_of, blocks_of, enclosing, root_of
 
@@ -97,7 +98,7 @@ def _touches(op: Operation) -> list[_Touch]:
             touches.append(_Touch(op, _bytes_of(op), writes=True))
     if isinstance(op, ScaledDotOp):
         touches += [touch for lines in op.lines if isinstance(lines.owner, LinesOp) for touch in _touches(lines.owner)]
-    if isinstance(op, ops.DotOp | DequantOp | LocalLoadOp):
+    if isinstance(op, ops.DotOp | DequantOp | LocalLoadOp | TakeOp):
         for operand in filter(is_shared, op.operands):
             while isinstance(source := operand.owner, ops.TransposeOp):
                 operand = source.source

@@ -132,7 +132,8 @@ class _Assignment:
             for user, index in feeds:
                 self._connect(value, user.operands[index], Link(same, same))
         for index, link in self.rules[op].links.items():
-            self._connect(op.operands[index], op.results[0], link)
+            for result in op.results:
+                self._connect(op.operands[index], result, link)
         if isinstance(op, ConvertLayoutOp):
             self._connect(op.source, op.result, Link(forward=same))
 
@@ -281,8 +282,9 @@ class _Assignment:
             self._produce(op.result, self._for_access(op))
         for index, link in rule.links.items():
             source = layout_of(op.operands[index])
-            if not link.holds(source, layout_of(op.results[0])) and (derived := link.forward(source)):
-                self._produce(op.results[0], derived)
+            for result in op.results:
+                if not link.holds(source, layout_of(result)) and (derived := link.forward(source)):
+                    self._produce(result, derived)
 
     def _sliceable(self, op: Slice) -> Layout:
         """For the op's result: its own layout if slices can be taken in that, else its source's, else a new one."""

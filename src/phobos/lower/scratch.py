@@ -17,15 +17,17 @@ from phobos.analysis.job import Job, Obstacle
 from phobos.ir.editing import in_loop
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Buffer, Exchange, Staging
-from phobos.ir.gpu.layout_rules import flips_within_warps, is_renaming, shuffles_of
+from phobos.ir.gpu.layout_rules import flips_within_warps, is_renaming, shuffles_of, sort_plan_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, JoinSumsOp, LocalAllocOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.shapes import FlipOp
+from phobos.ir.tile.sorting import SortOp
 from phobos.ir.types import dtype_of, layout_of, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import accesses_in, enclosing, root_of
 from phobos.layout.mma import is_fragments
 from phobos.layout.registers import COL, ROW, Layout
 from phobos.layout.shared import SharedLayout, exchange_layout
+from phobos.lower.takes import stage_takes
 
 ROUND_BYTES = 32 * 1024  # a larger tile changes its layout in several rounds
 # What a conversion costs a warp, in the SM's cycles. A shuffle takes one, as does a pass over the banks.
@@ -34,6 +36,7 @@ BARRIER_CYCLES = 16  # for the two that stand around an exchange
 
 
 def plan_scratch(job: Job) -> None:
+    stage_takes(job)
     bounds = Bounds(job.kernel, job.options)
     for op in job.kernel.func.walk():
         if isinstance(op, LocalAllocOp):
@@ -47,6 +50,8 @@ def plan_scratch(job: Job) -> None:
             _plan_conversion(job, op)
         elif isinstance(op, ops.ReduceOp | ops.CumsumOp | JoinSumsOp) and not marks.UNJOINED.of(op):
             _plan_partials(job, op)
+        elif isinstance(op, SortOp) and (size := sort_plan_of(op).buffer_bytes):
+            marks.BUFFER.set(op, Buffer(size))
         elif isinstance(op, ops.StoreOp) and (staging := plan_staging(job, bounds, op)):
             set_staging(job, op, staging)
             job.remark(op, "store", f"leaves as {staging}")

@@ -19,10 +19,12 @@ from xdsl.ir import Operation
 from phobos.diagnostics import Diagnostic
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops, shapes
+from phobos.ir.tile.sorting import SortOp, TakeOp
 from phobos.ir.types import is_tile, memory_of, padded_shape, shape_of
 from phobos.reference.cta import Action, Cta
 from phobos.reference.memory import Memory, inside
 from phobos.reference.numbers import Array
+from phobos.reference.sorting import sorted_positions, taken
 
 # A mark is 0, or a load's number, or from here on a number of a spoiling. Of several, the largest counts.
 SPOILED = 1 << 20
@@ -164,6 +166,10 @@ def _concat(op: shapes.ConcatOp, watch: Watch, result: Array, args: list[Array],
     return np.concatenate(list(map(np.broadcast_to, marks, sizes)), op.axis.value.data)
 
 
+def _take(op: TakeOp, watch: Watch, result: Array, args: list[Array], marks: list[Array]) -> Array:
+    return np.maximum(taken(op, np.broadcast_to(marks[0], args[0].shape), args[1]), marks[1])
+
+
 _RULES: dict[type[Operation], Callable[..., Array]] = {
     ops.ElementwiseOp: _elementwise,
     ops.ReduceOp: _reduce,
@@ -172,6 +178,7 @@ _RULES: dict[type[Operation], Callable[..., Array]] = {
     ops.TransposeOp: lambda op, watch, result, args, marks: marks[0].transpose(op.order),
     shapes.FlipOp: lambda op, watch, result, args, marks: np.flip(marks[0], op.axis.value.data),
     shapes.ConcatOp: _concat,
+    TakeOp: _take,
     ops.ReshapeOp: lambda op, watch, result, args, marks: np.broadcast_to(marks[0], args[0].shape).reshape(
         result.shape
     ),
@@ -185,6 +192,24 @@ def _computing(op: Operation, action: Action) -> Action:
         args = [operand.view(np.ndarray) if type(operand) is Marked else operand for operand in operands]
         result = np.asarray(action(cta, *args))
         return _marked(result, _RULES[type(op)](op, cta.launch.watch, result, args, list(map(_marks, operands))))
+
+    return run
+
+
+def _sorting(op: SortOp, action: Action) -> Action:
+    """Fill that comes before a real element spoils the line from there on."""
+    axis = op.axis.value.data
+
+    def run(cta: Cta, source: Array) -> list[Array]:
+        if type(source) is not Marked:
+            return action(cta, source)
+        marks = np.take_along_axis(_all_marks(source), sorted_positions(op, np.asarray(source)), axis)
+        real_follows = np.flip(np.logical_or.accumulate(np.flip(_fills(marks) == 0, axis), axis), axis)
+        culprits = np.maximum.accumulate(np.where(real_follows, _fills(marks), 0), axis)
+        neutral = "inf" if op.order.data == "ascending" else "-inf"
+        spoiled = np.where(culprits, cta.launch.watch.spoil(op, culprits, "is sorted among real elements", neutral), 0)
+        marks = np.maximum(marks, spoiled).take(range(op.kept), axis)
+        return [_marked(result, marks.reshape(result.shape)) for result in action(cta, source)]
 
     return run
 
@@ -246,6 +271,8 @@ def watched(op: Any, action: Action) -> Action:
     """The op's action, made to carry the marks along."""
     if type(op) in _RULES and is_tile(op.result):
         return _computing(op, action)
+    if isinstance(op, SortOp):
+        return _sorting(op, action)
     if isinstance(op, ops.LoadOp):
         return _loading(op, action)
     if isinstance(op, ops.StoreOp):

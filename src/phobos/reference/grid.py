@@ -10,7 +10,7 @@ import numpy as np
 
 from phobos.diagnostics import Diagnostic
 from phobos.ir.kernel import Kernel
-from phobos.reference import quantized, synchronization, threads, tiles  # noqa: F401  (each registers its actions)
+from phobos.reference import quantized, sorting, synchronization, threads, tiles  # noqa: F401  (each registers its actions)
 from phobos.reference.control import Running, Wait, prepare
 from phobos.reference.cta import Cta, Launch
 from phobos.reference.fill import Watch

@@ -45,20 +45,53 @@ fn kl_div(logp, q) = rowsum(where(q <= 0, 0, q * (log(q) - logp)))
 /// For each row, the mean of `softplus(x) - x * y`.
 fn binary_cross_entropy_with_logits(x, y) = rowmean(where(x > 0, x * (1 - y), -x * y) + _soft_corner(x))
 
-// Of equal values, the lowest `rank` goes first. It is the column, plus C for a NaN, and 2 C once it is taken.
 /// Moves the largest of each row of `t` to `values`, in falling order, and their columns to `indices`.
 fn topk(values, indices, t) {
-  let C = extent(t, -1)
-  var left = where(t == t, t, _like(-inf, t))
-  var rank: tile<i32>[extent(rowmax(t), 0), C] = where(t == t, iota(-1), iota(-1) + C) // a vector is one row
-  for j in range(extent(values, -1)) {
-    let best = rowmax(left)
-    let first = _rowmin(where(left == best, rank, 2 * C))
-    let is_nan = first >= C && first < 2 * C
-    values = where(iota(-1) == j, where(is_nan, _like(inf - inf, values), _like(best, values)), values)
-    indices = where(iota(-1) == j, where(first < C, first, min(first - C, C - 1)), indices)
-    left = where(rank == first, _like(-inf, t), left)
-    rank = where(rank == first, 2 * C, rank)
+  let (C, k) = (extent(t, -1), extent(values, -1))
+  if _is_constant(k) {
+    let (best, columns) = _largest(t, k)
+    if k <= C {
+      values = _like(best, values)
+      indices = columns
+    } else {
+      var place: tile<i32>[1, k] = iota(-1)
+      values = _like(where(place < C, take(best, place), _like(-inf, t)), values)
+      indices = where(place < C, take(columns, place), C - 1)
+    }
+    _strike(t, take(best, -1), take(columns, -1))
+  } else if k > 64 {
+    _topk_of_at_most(values, indices, t, C)
+  } else if k > 0 {
+    _topk_of_at_most(values, indices, t, 64)
   }
-  t = where(rank < 2 * C, t, _like(-1.0e30, t))
+}
+
+// For slices of tensors, whose length is known only at run time.
+fn _topk_of_at_most(values, indices, t, most) {
+  let (C, k) = (extent(t, -1), extent(values, -1))
+  let (best, columns) = _largest(t, most)
+  if k > C {
+    values = _like(_like(-inf, t), values)
+    indices = C - 1
+  }
+  _store_first(values, _like(best, values))
+  _store_first(indices, columns)
+  _strike(t, take(best, min(k, C) - 1), take(columns, min(k, C) - 1))
+}
+
+// Sets to NEG what `topk` took, the last of which was `last`, in `column`.
+fn _strike(t, last, column) {
+  let is_tie = t == last || (t != t && last != last)
+  let is_ahead = t > last || (t == t && last != last)
+  t = where(is_ahead || (is_tie && iota(-1) <= column), _like(-1.0e30, t), t)
+}
+
+/// Replaces `x` by the `y` with `(I + L) y = x`, where `L` is what lies below the diagonal of `a`.
+fn solve_tril(x, a) {
+  let lower = _widened(a)
+  var y = _widened(x)
+  for j in range(extent(a, -1) - 1) {
+    y = where(iota(-2) > j, y - take<axis -1>(lower, j) * take<axis -2>(y, j), y)
+  }
+  x = _like(y, x)
 }

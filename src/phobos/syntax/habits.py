@@ -69,10 +69,10 @@ METHODS = {
     **dict.fromkeys(("var", "std"), f"the variance, with the count as its divisor, is {_VARIANCE}"),
     **dict.fromkeys(("chunk", "split", "unbind"), "take slices, as in `x[:, :half]` and `x[:, half:]`"),
     **dict.fromkeys(("expand", "expand_as", "repeat"), "an axis of size 1 broadcasts by itself, and `None` adds one"),
-    **dict.fromkeys(("sort", "argsort", "topk"), "`ph.topk(values, indices, t)` writes each row's largest in order"),
+    "topk": "`ph.topk(values, indices, t)` writes each row's largest in order",
     **dict.fromkeys(("copy_", "fill_", "zero_"), "assign a slice, as in `Y[at : at + TILE] = y`"),
     **dict.fromkeys(
-        ("gather", "index_select"), "select positions with `X[ph.pick(ids), :]` or `ph.gather(table, ids)`"
+        ("gather", "index_select"), "select positions with `X[ph.pick(ids), :]` or `ph.take(x, ids, axis=1)`"
     ),
     **dict.fromkeys(("scatter_add_", "index_add_"), "write `ph.atomic_add(Y[ph.pick(ids), :], x)`"),
     **dict.fromkeys(("matmul", "mm", "dot"), "write `a @ b`"),

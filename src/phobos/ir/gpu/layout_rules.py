@@ -14,13 +14,16 @@ from xdsl.ir import Operation, SSAValue
 
 from phobos.ir.gpu import marks
 from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.attributes import Buffer
 from phobos.ir.tile import ops
 from phobos.ir.tile.shapes import FlipOp
+from phobos.ir.tile.sorting import SortOp, TakeOp
 from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, shape_of
 from phobos.layout.algebra import reshape, resize, slice_steps
 from phobos.layout.mma import Tiling
 from phobos.layout.registers import COL, Layout
 from phobos.layout.shuffles import Shuffles, plan_shuffles
+from phobos.layout.sorting import SortPlan, plan_sort, takes_by_shuffles
 
 Derive = Callable[[Layout], Layout | None]  # None: no layout goes with this one
 
@@ -55,7 +58,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Rule:
-    """Operands go by their position. One that is not named here may have any layout."""
+    """Operands go by their position. One that is not named here may have any layout. All results share one."""
 
     links: dict[int, Link] = field(default_factory=dict)
     operands: dict[int, Layout] = field(default_factory=dict)  # those that the instruction dictates
@@ -68,6 +71,8 @@ _SAME = Link(same, same)
 
 
 def rule_of(op: Operation) -> Rule:
+    if isinstance(op, SortOp):
+        return Rule({0: Link(forward=lambda layout: sort_plan_of(op, layout).result)})
     if len(op.results) != 1 or not in_registers(op.results[0]):
         return Rule()
     shape = shape_of(op.results[0])
@@ -86,7 +91,7 @@ def rule_of(op: Operation) -> Rule:
         return Rule(
             {0: Link(partial(reshape, shape=shape, new_shape=old), partial(reshape, shape=old, new_shape=shape))}
         )
-    if isinstance(op, ops.CumsumOp | ops.GatherOp):
+    if isinstance(op, ops.CumsumOp | ops.GatherOp | TakeOp):
         return Rule({len(op.operands) - 1: _SAME})
     if isinstance(op, Slice):
         return _slice(op)
@@ -142,6 +147,15 @@ def shuffles_of(op: gpu.ConvertLayoutOp) -> Shuffles | None:
     return plan_shuffles(layout_of(op.source), layout_of(op.result), len(shape_of(op.source)), dtype_of(op.source).bits)
 
 
+def sort_plan_of(op: SortOp, source: Layout | None = None) -> SortPlan:
+    layout = source or layout_of(op.source)
+    return plan_sort(layout, op.axis.value.data, op.length, op.kept, dtype_of(op.source).bits)
+
+
+def is_taken_by_shuffles(op: TakeOp) -> bool:
+    return takes_by_shuffles(layout_of(op.source), shape_of(op.source), layout_of(op.result), op.axis.value.data)
+
+
 def why_invalid(op: Operation) -> str | None:
     """For an op whose tiles all have layouts, and which has its shared memory if it is to get any."""
     if isinstance(op, gpu.ConvertLayoutOp):
@@ -152,10 +166,16 @@ def why_invalid(op: Operation) -> str | None:
         return None if can_reshape else "elements change their registers or threads, so it needs a `pgpu.buffer`"
     if isinstance(op, FlipOp) and not (marks.BUFFER.get(op) or flips_within_warps(op)):
         return "elements leave their warps, so it needs a `pgpu.buffer`"
+    if isinstance(op, TakeOp) and in_registers(op.source) and not is_taken_by_shuffles(op):
+        return "shuffles cannot do this well, so its source must be in shared memory"
+    if isinstance(op, SortOp) and (needed := sort_plan_of(op).buffer_bytes) > (marks.BUFFER.get(op) or Buffer(0)).bytes:
+        return f"it needs a `pgpu.buffer` of {needed} bytes"
     rule = rule_of(op)
     if not (rule.links or rule.result):
         return None
     result = layout_of(op.results[0])
+    if any(layout_of(other) != result for other in op.results[1:]):
+        return "its results must have one layout"
     if rule.result not in (None, result):
         return f"a tile must have the layout {rule.result}"
     for index, layout in rule.operands.items():

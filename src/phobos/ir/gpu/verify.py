@@ -25,7 +25,7 @@ from phobos.ir.gpu.modules import FORMAT_VERSION, functions_of, target_of
 from phobos.ir.kernel import span_of
 from phobos.ir.marks import verify_marks
 from phobos.ir.syntax import Op
-from phobos.ir.tile import flags, ops, quantized, threads
+from phobos.ir.tile import flags, ops, quantized, sorting, threads
 from phobos.ir.tile.ops import require
 from phobos.ir.types import (
     MemoryType,
@@ -47,10 +47,12 @@ Locate = Callable[[Operation], Span | None]
 _BORROWED = scf.ForOp | scf.WhileOp | scf.IfOp | scf.YieldOp | scf.ConditionOp | arith.ConstantOp | func.ReturnOp
 _UNFINISHED = ops.DotOp | threads.ScratchOp | pipelines.PipelinedLoadOp | pipelines.StreamedLoadOp
 _READS_SHARED = gpu.MmaOp | gpu.LocalLoadOp | ops.TransposeOp | quantized.DequantOp | pipelines.CopyOp
+_READS_SHARED |= sorting.TakeOp
 _NEEDS_BUFFER = ops.AllocOp | gpu.LocalAllocOp | gpu.TmaStoreOp
 _NEEDS_TMA = pipelines.InitPipelinesOp | pipelines.TmaLoadOp | gpu.TmaStoreOp | gpu.SetRegistersOp | gpu.ElectOp
 # What takes all the threads that layouts count, and so cannot stand in another role or in one elected thread.
 _COLLECTIVE = gpu.MmaOp | gpu.BarrierOp | gpu.PingPongOp | pipelines.ConsumerReleaseOp | ops.ReduceOp | ops.StoreOp
+_COLLECTIVE |= sorting.SortOp
 
 
 def verify_ops(root: Operation, locate: Locate = span_of) -> None:

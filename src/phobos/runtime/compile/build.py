@@ -59,12 +59,14 @@ class Unit:
         return cache.digest(cache.compiler_digest(), self.meaning, texts)
 
     def with_sizes(self, name: str, constants: Constants) -> dict[str, int | str]:
-        """Adds those of `sizes` that the kernel needs as constants."""
+        """Adds those of `sizes` that the kernel needs or wants as constants."""
         found = dict(constants)
-        while self.sizes and isinstance(needed := summarize(self, name, found, None, False), str):
-            if needed not in self.sizes:
+        while self.sizes:
+            summary = summarize(self, name, found, None, False)
+            asked = [summary] if isinstance(summary, str) else summary.wanted_extents
+            if not (known := {extent: self.sizes[extent] for extent in asked if extent in self.sizes}):
                 break
-            found[needed] = self.sizes[needed]
+            found |= known
         return found
 
     @property
@@ -141,6 +143,7 @@ class Summary:
     sizes: Sequence[Requirement] = ()
     signals: bool = False  # it has `load_acquire` or `store_release`, so it may wait for a kernel on another stream
     outputs: Mapping[str, list[dict[str, Any]]] = field(default_factory=dict)  # as `find_outputs` gives them
+    wanted_extents: Sequence[str] = ()
 
     @functools.cached_property
     def written(self) -> list[str]:
@@ -182,6 +185,7 @@ def _summarize(unit: Unit, name: str, constants: Constants, requested_bits: int 
         sizes=kernel.requirements,
         signals=_signals(kernel),
         outputs=find_outputs(kernel),
+        wanted_extents=kernel.wanted_extents,
     )
     return asdict(summary)
 

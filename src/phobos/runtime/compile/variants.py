@@ -261,7 +261,10 @@ class Variants:
                 self._summaries[key] = build.summarize(self.unit, self.name, constants, requested, wide)
             summary = self._summaries[key]
             if isinstance(summary, Summary):
-                return constants, summary
+                if not (known := {name: int(extents[name]) for name in summary.wanted_extents if name in extents}):
+                    return constants, summary
+                constants |= known
+                continue
             if summary not in extents:
                 cure = f'give it as in `pins={{"{summary}": 1024}}`, or pass the tensor that has it'
                 raise LaunchError(f"cannot allocate the outputs: no input has the extent `{summary}`\nhelp: {cure}")
