@@ -22,6 +22,7 @@ class Case(NamedTuple):
     peer: Callable | None = None  # by default, a copy of as many bytes as the tensors have
     grid: Callable | None = None
     kernel: str | None = None  # by default, the case's own name
+    pins: dict | None = None
 
 
 def normal(*shape, dtype=torch.float16, scale=1.0):

@@ -46,7 +46,9 @@ def measure(family, name, gpu_lock):
         args, wanted = arguments(kernel, case)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-    plan = kernel.prepare(*args, grid=case.grid, retune=True, executor=ThreadPoolExecutor(1), gpu_lock=gpu_lock)
+    plan = kernel.prepare(
+        *args, grid=case.grid, pins=case.pins, retune=True, executor=ThreadPoolExecutor(1), gpu_lock=gpu_lock
+    )
     with gpu_lock("checking"):
         plan(*args)
         check(args, wanted)

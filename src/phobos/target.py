@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from phobos.dtypes import F16, F32, DType
+
 KB = 1024
 STATIC_SHARED_BYTES = 48 * KB
 REGISTERS_PER_SM = 65536
@@ -53,8 +55,10 @@ class Target:
     short_fp8_sums: bool = False  # its fp8 tensor cores keep only about 14 bits of an accumulator
     packed_convert: bool = True  # `cvt.rn.f16x2.f32`
     cp_async: bool = True
+    redux: bool = True  # `redux.sync`, which folds an integer over a warp
     stmatrix: bool = False
     bf16_atomics: bool = False
+    vector_atomics: bool = False  # `red.global.add.v4.f32`, and the same on pairs of halves
     wgmma: bool = False
     tma: bool = False  # `cp.async.bulk.tensor`, and so tensor maps among the arguments
 
@@ -63,6 +67,14 @@ class Target:
     clusters: bool = False  # a launch in clusters, whose CTAs share copies by multicast
     persistent_grid: bool = False  # fewer CTAs than tiles, each of which loops over several
     prepasses: bool = False  # launches before the kernel's own, and the workspaces that they fill
+
+    def atomic_run(self, kind: str, dtype: DType) -> int:
+        """How many neighbouring elements of a tensor one atomic `add`, `max` or `min` can take."""
+        if kind != "add" or not (dtype == F32 or dtype.is_half):
+            return 1
+        if self.vector_atomics:
+            return 16 // dtype.bytes
+        return 2 if dtype == F16 or (dtype.is_half and self.bf16_atomics) else 1
 
 
 SM_75 = Target(
@@ -78,6 +90,7 @@ SM_75 = Target(
     tf32=False,
     packed_convert=False,
     cp_async=False,
+    redux=False,
 )
 SM_80 = Target(
     "sm_80",
@@ -126,6 +139,7 @@ SM_90 = Target(
     fp8=True,
     stmatrix=True,
     bf16_atomics=True,
+    vector_atomics=True,
 )
 SM_90A = replace(
     SM_90,
@@ -150,13 +164,16 @@ SM_120 = Target(
     fp8=True,
     stmatrix=True,
     bf16_atomics=True,
+    vector_atomics=True,
 )
 
 TARGETS = {target.name: target for target in (SM_75, SM_80, SM_86, SM_89, SM_90, SM_90A, SM_120)}
 FP8_PTX_VERSION = (8, 4)  # a kernel with fp8 tensor-core instructions needs at least this, whatever its chip
+VECTOR_ATOMICS_PTX_VERSION = (8, 1)  # likewise
 # By the `.version` of PTX.
 FIRST_DRIVERS = {"{}.{}".format(*target.ptx_version): target.first_driver for target in TARGETS.values()}
 FIRST_DRIVERS["{}.{}".format(*FP8_PTX_VERSION)] = Driver(12040, 550)
+FIRST_DRIVERS["{}.{}".format(*VECTOR_ATOMICS_PTX_VERSION)] = Driver(12010, 530)
 DEFAULT_CHIP = "sm_75"
 
 

@@ -144,6 +144,12 @@ class Effects:
                 return True
         return bool(find(self._kernel.func, threads.GridBarrierOp))
 
+    @property
+    def threads_release(self) -> bool:
+        """Whether single threads release. Such a release cannot wait for what another thread has left to TMA."""
+        atomics = find(self._kernel.func, threads.AtomicOp)
+        return any(op.kind.data == "store" and flags.PER_THREAD.of(op) for op in atomics)
+
     def _may_change(self, region: Iterable[Operation], root: SSAValue) -> bool:
         region = list(region)
         if any(map(is_acquire, region)):

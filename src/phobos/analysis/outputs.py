@@ -63,7 +63,7 @@ def _only_writes(access: Access) -> bool:
     if isinstance(op, AtomicOp):
         return op.kind.data == "add" and all(old.first_use is None for old in op.old)
     if isinstance(op, ops.StoreOp):
-        return True
+        return op.update in (None, "add")
     return not access.reads and "synchronizes" not in op.attributes
 
 

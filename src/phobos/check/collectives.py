@@ -1,6 +1,7 @@
 """Shuffles, and folds over lanes or over all threads.
 
-A fold over lanes is a butterfly of shuffles. One over the CTA then meets in a buffer, with an element for each warp.
+A fold over lanes is a butterfly of shuffles, or for integers over a whole warp one op. One over the CTA then meets in
+a buffer, with an element for each warp.
 """
 
 from __future__ import annotations
@@ -140,7 +141,18 @@ def fold(fn: str, call: Call) -> Value:
     """`fn` is `add`, `max` or `min`."""
     cx, group, value = call.cx, _group(call), _number(call)
     wide = value if fn == "add" else _orderable(cx, value)
-    (result,) = _fold(cx, *group, [wide], lambda a, b: [apply(cx, fn, [*a, *b], wide.dtype, wide.held)])
+
+    def combine(a: Partial, b: Partial) -> Partial:
+        return [apply(cx, fn, [*a, *b], wide.dtype, wide.held)]
+
+    if wide.held in (I32, I64) and group[1] == LANES:
+        lanes = cx.ssa(wide)
+        of_warp = cx.scalar(
+            cx.builder.make(threads.WarpFoldOp, [lanes], [lanes.type], fn=StringAttr(fn)).result, wide.dtype
+        )
+        result = _across_warps(cx, [of_warp], combine)[0] if group[0] == "thread" else of_warp
+    else:
+        (result,) = _fold(cx, *group, [wide], combine)
     return result if wide is value else as_word(convert(cx, result, value.dtype))
 
 

@@ -23,7 +23,7 @@ from phobos.limits import MAX_RUN
 from phobos.syntax import habits
 
 EACH_BYTE = 0x01010101
-_HARMLESS = (ops.GetOp, ops.WithinOp, threads.GetRunOp, threads.ShuffleOp)
+_HARMLESS = (ops.GetOp, ops.WithinOp, threads.GetRunOp, threads.ShuffleOp, threads.WarpFoldOp)
 
 
 @dataclass(frozen=True)

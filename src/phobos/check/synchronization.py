@@ -9,14 +9,15 @@ from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.ir import Attribute, SSAValue
 
 from phobos.check import places, tiles, views
-from phobos.check.arithmetic import as_index, assignable, calculate
+from phobos.check.arithmetic import as_read, assignable, calculate
 from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.values import Constant, Value, Variable, View, describe, shape_text
-from phobos.dtypes import F32, I32, DType
+from phobos.dtypes import F32, I32, I64, DType
 from phobos.ir.builder import Builder
 from phobos.ir.tile import threads
 from phobos.ir.types import value_type
+from phobos.syntax import tree
 
 BARRIER_WORDS = "grid barrier"  # the name of the launcher's workspace, which no program can spell
 
@@ -38,7 +39,7 @@ def _memory(call: Call, dtypes: Sequence[DType], buffers: bool = False) -> View:
     if not isinstance(entity, View) or entity.is_element or not (buffers or views.is_tensor(entity)):
         raise cx.error(f"{call} takes a tensor, but {call.text(0)} is {describe(entity)}")
     if entity.dtype not in dtypes:
-        wanted = " or ".join(f"`{dtype}`" for dtype in dtypes)
+        wanted = ", ".join(f"`{dtype}`" for dtype in dtypes[:-1]) + " or " * (len(dtypes) > 1) + f"`{dtypes[-1]}`"
         raise cx.error(f"{call} takes a tensor of {wanted}, but {call.text(0)} holds `{entity.dtype}`")
     views.check_writable(cx, entity)
     return entity
@@ -56,9 +57,11 @@ def _unravel(call: Call, view: View, position: Value) -> list[SSAValue]:
 
 def _atomic(call: Call, kind: str, view: View, marks: Sequence[str]) -> Value | None:
     cx = call.cx
+    if view.dtype == I64:
+        cx.needs_wide_index()
     offsets = _unravel(call, view, call.integer(1, "the position"))
     values = [cx.ssa(assignable(cx, call.scalar(position), view.dtype)) for position in range(2, len(call))]
-    gives = kind != "store" and not (kind in ("add", "max") and call.is_statement)
+    gives = kind != "store" and not (kind in ("add", "max", "min") and call.is_statement)
     if kind != "load":
         marks = [*marks, "atomic"]
     op = threads.AtomicOp.build(
@@ -67,38 +70,55 @@ def _atomic(call: Call, kind: str, view: View, marks: Sequence[str]) -> Value | 
         attributes={"kind": StringAttr(kind), **_marks(*marks)},
     )
     cx.builder.insert(op)
-    return as_index(cx, cx.scalar(op.old[0])) if gives else None
+    return as_read(cx, cx.scalar(op.old[0])) if gives else None
 
 
-def atomic_add(call: Call) -> Value | None:
+def update(kind: str, call: Call) -> Value | None:
+    """`atomic_add`, `atomic_max` and `atomic_min`."""
+    cx, target = call.cx, call.entities[0]
     if len(call) == 3:
-        view = _memory(call, (I32, F32))
-        # A counter may tell other CTAs that data is ready. A float that nobody reads back is only a sum.
-        is_sum = view.dtype == F32 and call.is_statement
-        return _atomic(call, "add", view, () if is_sum else ("barrier", "synchronizes"))
-    target = call.entities[0]
+        view = _memory(call, (I32, I64, F32))
+        # A counter may tell other CTAs that data is ready. A float that nobody reads back is only a result.
+        is_result = view.dtype == F32 and call.is_statement
+        return _atomic(call, kind, view, () if is_result else ("barrier", "synchronizes"))
     if not isinstance(target, View) or not views.is_tensor(target):
-        help = "the forms are `atomic_add(T[slice], tile)` and `atomic_add(t, position, value)`"
-        raise call.cx.error(f"`atomic_add` adds to a slice of a tensor, but {call.text(0)} is {describe(target)}", help)
-    if not target.dtype.is_float and target.dtype != I32:
-        raise call.cx.error(f"`atomic_add` takes a float type or `i32`, but {call.text(0)} holds `{target.dtype}`")
-    if target.dtype.is_fp8:
-        raise call.cx.error(
-            f"{call.text(0)} holds `{target.dtype}`, which is only for storage", "add into an `f32` tensor"
-        )
-    tiles.store(call.cx, target, call[1], call.text(0), atomic=True)
+        help = f"the forms are `atomic_{kind}(T[slice], tile)` and `atomic_{kind}(t, position, value)`"
+        verb = "adds to" if kind == "add" else "changes"
+        raise cx.error(f"{call} {verb} a slice of a tensor, but {call.text(0)} is {describe(target)}", help)
+    if not target.dtype.is_float and target.dtype not in (I32, I64):
+        raise cx.error(f"{call} takes a float type, `i32` or `i64`, but {call.text(0)} holds `{target.dtype}`")
+    if target.dtype.is_float and target.dtype.bits == 8:
+        raise cx.error(f"{call.text(0)} holds `{target.dtype}`, which is only for storage", "add into an `f32` tensor")
+    tiles.store(cx, target, call[1], call.text(0), atomic=kind)
     return None
 
 
+def atomic_add(call: Call) -> Value | None:
+    return update("add", call)
+
+
 def ordered(kind: str, call: Call) -> Value | None:
-    """`atomic_cas`, `load_acquire` and `store_release`."""
+    """`atomic_cas`, `load_acquire` and `store_release`. `uniformity` finds where the last two act in each thread."""
     if kind != "cas":
         call.cx.needs_wide_index()
-    return _atomic(call, kind, _memory(call, (I32,)), ("barrier", "synchronizes"))
+    return _atomic(call, kind, _memory(call, (I32, I64)), ("barrier", "synchronizes", *_scope(call)))
+
+
+def _scope(call: Call) -> list[str]:
+    """The mark for `<scope gpu>`, which Python writes as `scope="gpu"`."""
+    words = []
+    for option in call.node.options:
+        given = option.value
+        words.append(
+            given.name if isinstance(given, tree.Name) else given.value if isinstance(given, tree.String) else ""
+        )
+        if words[-1] not in ("gpu", "sys"):
+            raise call.cx.error("the scope is `gpu`, or `sys` for the whole system", span=given.span)
+    return ["gpu_scope"] * ("gpu" in words)
 
 
 def fetch(kind: str, call: Call) -> Value | None:
-    return _atomic(call, kind, _memory(call, (I32, F32), buffers=True), ("per_thread",))
+    return _atomic(call, kind, _memory(call, (I32, I64, F32), buffers=True), ("per_thread",))
 
 
 def meet(builder: Builder, memory: SSAValue, arrivals: Sequence[SSAValue], rounds: Sequence[SSAValue]) -> None:

@@ -212,7 +212,7 @@ def filled(cx: Context, source: Operand, dtype: DType, shape: tuple[int, ...], t
     return cx.builder.broadcast(emit(cx, assignable(cx, source, dtype), Frame(shape)), shape)
 
 
-def store(cx: Context, view: View, source: Operand, target: str, atomic: bool = False) -> None:
+def store(cx: Context, view: View, source: Operand, target: str, atomic: str | None = None) -> None:
     views.check_writable(cx, view)
     if not views.is_tensor(view):
         tile = filled(cx, source, view.dtype, views.constant_shape(cx, view), target)
@@ -253,7 +253,7 @@ def _inside_part(cx: Context, view: View, axis: int, step: int) -> tuple[Value |
     return skipped, calculate(cx, "sub", end, calculate(cx, "add", start, skipped))
 
 
-def _store_chunks(cx: Context, view: View, value: Value, frame: Frame, atomic: bool) -> None:
+def _store_chunks(cx: Context, view: View, value: Value, frame: Frame, atomic: str | None) -> None:
     """A loop over each axis of run-time length, around the store of one chunk."""
     for axis in range(-len(view.shape), 0):
         if isinstance(view.shape[axis], Scalar) and axis not in frame.starts:

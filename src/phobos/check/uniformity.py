@@ -22,6 +22,7 @@ UNIFORM, WARP_UNIFORM, VARYING = range(3)
 
 _FIELDS = {"warp": WARP_UNIFORM, "lane": VARYING, "thread": VARYING}
 _SCALAR_EFFECTS = (ops.GetOp, ops.SetOp, threads.GetRunOp, threads.SetRunOp, threads.PrintOp, threads.AssertOp)
+_WARP_WIDE = (threads.ShuffleOp, threads.VoteOp, threads.WarpFoldOp)
 _HOW = {WARP_UNIFORM: "differs among warps", VARYING: "differs among threads"}
 
 
@@ -32,20 +33,30 @@ def infer(cx: Context) -> Marks:
         if isinstance(op, ops.ContextOp):
             return Mark(_FIELDS.get(op.field.data, UNIFORM), op)
         if isinstance(op, threads.AtomicOp):
-            return Mark(VARYING if "per_thread" in op.attributes else UNIFORM, op)
+            return Mark(VARYING if _acts_in_each_thread(op, marks) else UNIFORM, op)
         is_broadcast = False
         if isinstance(op, threads.ShuffleOp):
             is_from_one = op.mode.data == "from" and op.width.value.data == 32 and marks[op.lane].level < VARYING
             is_broadcast = is_from_one or marks[op.value].level < VARYING
-        if is_broadcast or isinstance(op, threads.VoteOp) or value in cx.same_in_warp:
+        if is_broadcast or isinstance(op, threads.VoteOp | threads.WarpFoldOp) or value in cx.same_in_warp:
             return Mark(min(mark.level, WARP_UNIFORM), mark.origin)
         return mark
 
     return Marks(cx.body, rule)
 
 
+def _acts_in_each_thread(op: threads.AtomicOp, marks: Marks) -> bool:
+    """`load_acquire` and `store_release` do where threads differ in the position, or in whether they get there."""
+    if op.kind.data in ("load", "store"):
+        return bool(marks.highest(op.offsets).level or marks.control(op)[0].level)
+    return "per_thread" in op.attributes
+
+
 def enforce(cx: Context, marks: Marks) -> None:
     for op in cx.body.walk():
+        if isinstance(op, threads.AtomicOp) and _acts_in_each_thread(op, marks):
+            op.attributes["per_thread"] = UnitAttr()
+            op.attributes.pop("barrier", None)
         control, outer = marks.control(op)
         operands = marks.highest(op.operands)
         if what := _needs_all_threads(cx, op):
@@ -53,7 +64,7 @@ def enforce(cx: Context, marks: Marks) -> None:
                 raise _control_error(op, f"{what} needs all threads of the CTA", control, outer)
             if operands.level and not isinstance(op, Structured):
                 raise _operand_error(op, what, operands)
-        elif isinstance(op, threads.ShuffleOp | threads.VoteOp) and outer and control.level == VARYING:
+        elif isinstance(op, _WARP_WIDE) and outer and control.level == VARYING:
             raise _control_error(op, f"{_text(op)} needs all lanes of the warp", control, outer)
         if isinstance(op, _SCALAR_EFFECTS) and (control.level or operands.level):
             op.attributes["per_thread"] = UnitAttr()

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from phobos.codegen import numbers, ptx
-from phobos.codegen.assembly import At, Out, run
+from phobos.codegen import ptx
 from phobos.codegen.emitter import Emitter, emits
-from phobos.codegen.llvm import Guard, Value, all_of
+from phobos.codegen.llvm import Value, all_of
 from phobos.codegen.memories import Slice, vectors
 from phobos.codegen.staging import gather_rows
+from phobos.codegen.updates import Update, update_all
 from phobos.codegen.words import pack, type_of, unpack
-from phobos.dtypes import BF16, F32, DType
 from phobos.ir.gpu import marks
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, shape_of
@@ -55,37 +54,18 @@ def _store(e: Emitter, op: ops.StoreOp) -> None:
     part, is_first = Slice(e, op, layout), e.is_first_replica(layout)
 
     def store(axis: int | None, run: int) -> list[Value]:
+        updates = []
         for point, registers in vectors(layout, len(part.shape), axis, run):
             address, guard = part.address(point), all_of([is_first, part.inside(point)])
             if op.atomic:
-                _add_atomically(e, address, [values[register] for register in registers], dtype, guard)
+                updates.append(Update(address, [values[register] for register in registers], guard))
             else:
                 ptx.store(address, [values[register] for register in registers], guard, bool(part.memory.picks))
+        if op.update:
+            update_all(op.update, updates, dtype, e.target)
         return []
 
-    has_pairs = dtype.is_half and (dtype != BF16 or e.target.bf16_atomics)
-    _widest_first(e, part, layout, store, (2 if has_pairs else 1) if op.atomic else 16)
-
-
-def _add_atomically(e: Emitter, address: Value, values: Sequence[Value], dtype: DType, guard: Guard) -> None:
-    f, target, space = e.f, e.target, ptx.space_of(address)
-    if guard is False:
-        return
-    if dtype != BF16 or target.bf16_atomics:
-        suffix = f"noftz.{dtype}{'x2' * (len(values) == 2)}" if dtype.is_half else dtype.name.replace("i", "u")
-        run(
-            f, f"red.{space}.add.{suffix}", At(address), values[0] if len(values) == 1 else pack(values)[0], guard=guard
-        )
-        return
-
-    def attempt(now: list[Value]) -> tuple[Value, list[Value]]:
-        total = numbers.apply("add", *numbers.convert([now[0], values[0]], BF16, F32, target))
-        (new,) = numbers.convert([total], F32, BF16, target)
-        (found,) = run(f, f"atom.{space}.cas.b16", Out("i16"), At(address), now[0], new)
-        return found.compare("ne", now[0]), [found]
-
-    with f.when(guard):
-        f.loop([f.constant("i16", 0)], attempt, lambda found: found)
+    _widest_first(e, part, layout, store, e.target.atomic_run(op.update, dtype) if op.update else 16)
 
 
 @emits(ops.GetOp)

@@ -11,47 +11,32 @@ from collections.abc import Sequence
 from phobos.codegen import ptx
 from phobos.codegen.assembly import At, Out, run
 from phobos.codegen.emitter import Emitter, emits
-from phobos.codegen.llvm import Value
-from phobos.ir.tile import threads
-
-INFINITY_BITS = 0x7F800000
-
-
-def _float_max(address: Value, value: Value, qualifiers: str) -> list[Value]:
-    """Floats are ordered as their bits are: as signed numbers from zero up, and backwards as unsigned ones below.
-
-    By that order a negative NaN is below every number, so a NaN operand is made the lowest of those and changes
-    nothing. A positive NaN is above every number, so one that is found in memory is replaced by compare-and-swap.
-    """
-    f = address.f
-    is_number = value.cast("bitcast", "i32") & 0x7FFFFFFF <= INFINITY_BITS
-    bits = f.select(is_number, value.cast("bitcast", "i32"), -1)
-
-    def update(name: str, *operands: Value) -> list[Value]:
-        return run(f, f"atom.{qualifiers}.{name}", Out("i32"), At(address), *operands)
-
-    def attempt(_: list[Value]) -> tuple[Value, list[Value]]:
-        (old,) = f.branch(bits >= 0, lambda: update("max.s32", bits), lambda: update("min.u32", bits))
-        (seen,) = f.branch(is_number & (old > INFINITY_BITS), lambda: update("cas.b32", old, bits), lambda: [old])
-        return ~seen.equals(old), [old]  # again, if another thread replaced the NaN first
-
-    return [f.loop([], attempt, lambda _: [])[0].cast("bitcast", "float")]
+from phobos.codegen.llvm import BITS, Value
+from phobos.codegen.updates import float_extreme
+from phobos.codegen.words import type_of
+from phobos.ir.builder import constant_of
+from phobos.ir.tile import flags, threads
+from phobos.ir.types import dtype_of
 
 
 def _act(op: threads.AtomicOp, address: Value, values: Sequence[Value]) -> list[Value]:
-    f, kind, space = address.f, op.kind.data, ptx.space_of(address)
+    f, kind, space, type = address.f, op.kind.data, ptx.space_of(address), type_of(dtype_of(op.memory))
+    bits, scope = BITS[type], "gpu" if flags.GPU_SCOPE.of(op) else "sys"
     if kind == "load":
-        return run(f, "ld.acquire.sys.global.b32", Out("i32"), At(address))
+        return run(f, f"ld.acquire.{scope}.global.b{bits}", Out(type), At(address))
     if kind == "store":
-        return run(f, "st.release.sys.global.b32", At(address), *values)
-    is_float, is_ordered = values[0].type == "float", "synchronizes" in op.attributes
+        return run(f, f"st.release.{scope}.global.b{bits}", At(address), *values)
+    is_float, is_ordered = type == "float", flags.SYNCHRONIZES.of(op)
     qualifiers = f"{'acq_rel' if is_ordered else 'relaxed'}.{'cta' if space == 'shared' else 'gpu'}.{space}"
-    if kind == "max" and is_float:
-        return _float_max(address, values[0], qualifiers)
-    name = f"{qualifiers}.{kind}.{'f32' if is_float else 'b32' if kind == 'cas' else 's32'}"
+    if kind in ("max", "min") and is_float:
+        return [float_extreme(kind, address, values[0], qualifiers)]
+    if kind == "add" and op.old and not is_float and not is_ordered and constant_of(op.values[0]) == 0:
+        return run(f, f"ld.{qualifiers}.b{bits}", Out(type), At(address))  # adding 0 is a way to poll
+    letter = "f" if is_float else "b" if kind == "cas" else "u" if (kind, bits) == ("add", 64) else "s"
+    name = f"{qualifiers}.{kind}.{letter}{bits}"
     if not op.old and not is_ordered:
         return run(f, f"red.{name}", At(address), *values)
-    return run(f, f"atom.{name}", Out(values[0].type), At(address), *values)
+    return run(f, f"atom.{name}", Out(type), At(address), *values)
 
 
 @emits(threads.AtomicOp)

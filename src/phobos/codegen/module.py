@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from phobos.codegen.back_end import TRIPLE, run_llvm, run_llvm_apart
 from phobos.codegen.llvm import Function
 from phobos.diagnostics import Span
-from phobos.target import Target
+from phobos.target import VECTOR_ATOMICS_PTX_VERSION, Target
 
 FP8_PTX_VERSION = (8, 4)
 MOST_INTEGER_STEPS = 1000  # in a function that gets all of LLVM's back end; the bundled kernels have hundreds
@@ -80,6 +80,8 @@ def to_ptx(module: Module, target: Target, show: Callable[[str, str], None] | No
     version = target.ptx_version
     if re.search(r"\.e(4m3|5m2)", text):  # only a module with fp8 instructions asks for a driver that new
         version = max(version, FP8_PTX_VERSION)
+    if re.search(r"red\.global\.add(\.noftz)?\.v[24]", text):
+        version = max(version, VECTOR_ATOMICS_PTX_VERSION)
     run = run_llvm_apart if max(module.integer_steps.values()) > MOST_INTEGER_STEPS else run_llvm
     ptx, optimized = run(text, target.name, "+ptx{}{}".format(*version), show is not None)
     if show:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from phobos.codegen import ptx
-from phobos.codegen.assembly import compute
+from phobos.codegen import numbers, ptx
+from phobos.codegen.assembly import Out, compute, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.codegen.words import pack, type_of, unpack
@@ -19,6 +19,16 @@ def _shuffle(e: Emitter, op: threads.ShuffleOp) -> Value:
     # The last operand holds the bits of a lane's number that name its run, and the run's far end.
     edge = (32 - op.width.value.data) << 8 | (0 if op.mode.data == "up" else 31)
     return ptx.shuffle(e[op.value], _MODES[op.mode.data], e[op.lane], edge)
+
+
+@emits(threads.WarpFoldOp)
+def _warp_fold(e: Emitter, op: threads.WarpFoldOp) -> Value:
+    value, fn = e[op.value], op.fn.data
+    if value.type == "i32" and e.target.redux:
+        return run(e.f, f"redux.sync.{fn}.s32", Out("i32"), value, -1)[0]
+    for distance in 16, 8, 4, 2, 1:
+        value = numbers.apply(fn, value, ptx.shuffle(value, "bfly", distance))
+    return value
 
 
 @emits(threads.VoteOp)

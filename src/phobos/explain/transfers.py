@@ -45,7 +45,7 @@ def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:
         how[:1] = ["by TMA" if by_tma else f"by cp.async, {''.join(how)}"]
         how.append(f"into shared memory {swizzle_name(shared_layout_of(op.result))}")
     if "atomic" in op.attributes:
-        how.insert(0, "added atomically")
+        how.insert(0, {"max": "raised", "min": "lowered"}.get(getattr(op, "update", ""), "added") + " atomically")
     if staging:
         how.append("after each warp gathers whole rows in shared memory")
     if widths[1:]:

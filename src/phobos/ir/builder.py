@@ -245,12 +245,13 @@ class Builder:
         offsets: Sequence[SSAValue],
         value: SSAValue,
         axes: Sequence[int] | None = None,
-        atomic: bool = False,
+        atomic: str | None = None,
     ) -> ops.StoreOp:
         """By default the tile's axes are the memory's last ones."""
         if axes is None:
             axes = [max(axis, -1) for axis in range(len(offsets) - len(shape_of(value)), len(offsets))]
-        return self.make(ops.StoreOp, [memory, *offsets, value], axes=integers(axes), **flag("atomic", atomic))
+        update = {"atomic": StringAttr(atomic)} if atomic else {}
+        return self.make(ops.StoreOp, [memory, *offsets, value], axes=integers(axes), **update)
 
     def get(self, memory: SSAValue, offsets: Sequence[SSAValue]) -> SSAValue:
         return self.make(ops.GetOp, [memory, *offsets], [value_type(dtype_of(memory))]).result

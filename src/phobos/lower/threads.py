@@ -27,4 +27,4 @@ def plan_threads(job: Job) -> None:
             job.remark(op, "access", message, "declined", cure)
     for atomic in editing.find(job.kernel.func, threads.AtomicOp):
         if atomic.old and "per_thread" not in atomic.attributes:
-            marks.BUFFER.set(atomic, Buffer(4))
+            marks.BUFFER.set(atomic, Buffer(dtype_of(atomic.memory).bytes))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -145,6 +147,21 @@ def _load(op: ops.LoadOp) -> Action:
     return run
 
 
+def _extreme(is_max: bool, old: Array, new: Array) -> Array:
+    """It passes over a NaN, and has 0.0 above -0.0. NumPy's `fmax` may give either zero."""
+    a, b = (np.asarray(x, np.float64 if np.asarray(x).dtype.kind != "i" else None) for x in (old, new))
+    stays = np.isnan(b) | (a > b if is_max else a < b) | ((a == b) & (np.signbit(b) == is_max))
+    return np.asarray(np.where(stays, old, new))[()]
+
+
+# What each kind of atomic makes of the old value and its operand.
+COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+    "add": np.add,
+    "max": partial(_extreme, True),
+    "min": partial(_extreme, False),
+}
+
+
 def atomic_flush(memory: SSAValue) -> Callable[[Array], Array]:
     """What an atomic addition does to its operands and its result. In a tensor of `f32`, subnormals become zeros."""
     kind = memory_of(memory)
@@ -163,6 +180,8 @@ def _store(op: ops.StoreOp) -> Action:
         key, part = memory.key(outer), operands[-1].reshape(shape).transpose(back)[inner]
         if not op.atomic:
             memory.array[key] = part
+        elif op.update in ("max", "min"):
+            _keep_extremes(memory.array, key, part, COMBINE[op.update], may_repeat=bool(memory.picks))
         elif memory.picks:  # ids may repeat
             memory.array[key] = flush(memory.array[key])
             np.add.at(memory.array, key, flush(part))
@@ -172,6 +191,20 @@ def _store(op: ops.StoreOp) -> Action:
         cta.launch.changes += 1
 
     return run
+
+
+def _keep_extremes(array: Array, key: Any, part: Array, combine: Callable[..., Array], may_repeat: bool) -> None:
+    if not may_repeat:
+        array[key] = combine(array[key], part)
+        return
+    *positions, values = (found.ravel() for found in np.broadcast_arrays(*key, part))
+    # Of several stores to one position one wins, so those that still change something are repeated.
+    while values.size:
+        old = array[tuple(positions)]
+        new = combine(old, values)
+        changes = new.view(f"u{new.itemsize}") != old.view(f"u{old.itemsize}")
+        positions, values = [along[changes] for along in positions], values[changes]
+        array[tuple(positions)] = values
 
 
 def checked(cta: Cta, op: Operation, memory: Memory, offsets: Sequence[Array], varies: bool) -> tuple[Array, ...]:

@@ -10,20 +10,11 @@ from phobos.ir.tile import threads
 from phobos.ir.types import memory_of
 from phobos.reference.control import Running, Wait
 from phobos.reference.cta import Action, Cta, action
-from phobos.reference.memory import Memory, atomic_flush, checked, new_workspace
+from phobos.reference.memory import COMBINE, Memory, atomic_flush, checked, new_workspace
 from phobos.reference.numbers import Array
 
-
-def _maximum(old: Array, new: Array) -> Array:
-    """It passes over a NaN, and has 0.0 above -0.0. NumPy's `fmax` may give either zero."""
-    if np.isnan(new) or old > new or (old == new and np.signbit(new)):
-        return old
-    return new
-
-
 _UPDATES: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "max": _maximum,
+    **COMBINE,
     "cas": lambda old, expected, new: new if old == expected else old,
     "store": lambda old, new: new,
 }

@@ -29,6 +29,17 @@ def _shuffle(op: threads.ShuffleOp) -> Action:
     return run
 
 
+@action(threads.WarpFoldOp)
+def _warp_fold(op: threads.WarpFoldOp) -> Action:
+    fold: np.ufunc = {"add": np.add, "max": np.maximum, "min": np.minimum}[op.fn.data]
+
+    def run(cta: Cta, value: Array) -> Array:
+        folded = fold.reduce(np.broadcast_to(value, cta.threads).reshape(-1, 32), axis=1, dtype=value.dtype)
+        return np.repeat(folded, 32) if value.ndim else folded[0]
+
+    return run
+
+
 @action(threads.VoteOp)
 def _vote(op: threads.VoteOp) -> Action:
     fold = np.any if op.mode.data == "any" else np.all

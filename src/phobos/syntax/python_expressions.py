@@ -29,7 +29,7 @@ OPERATORS: dict[type, str] = {
 }
 _OPTIONS = {"over": "over", "width": "width", "from_": "from", "xor": "xor", "up": "up", "down": "down"}
 _PYTORCH_OPTIONS = {"dim": "axis", "keepdim": "keepdims"}
-_HAVE_EFFECTS = ("atomic_add", "atomic_cas", "fetch_add", "fetch_max", "load_acquire")
+_HAVE_EFFECTS = ("atomic_add", "atomic_max", "atomic_min", "atomic_cas", "fetch_add", "fetch_max", "load_acquire")
 _REFUSALS: dict[type, tuple[str, str | None]] = {
     ast.NamedExpr: ("`:=`", "assign in a statement of its own"),
     ast.JoinedStr: ("an f-string", 'write `print("label", x)`'),

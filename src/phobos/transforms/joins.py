@@ -47,7 +47,7 @@ def join_rows(job: Job) -> None:
             continue
         if isinstance(op, ops.StoreOp) and reshaped_from(op.value) == joined:
             memory, offsets, axes = _joined(builder, op)
-            builder.store(memory, offsets, builder.reshape(op.value, joined), axes, op.atomic is not None)
+            builder.store(memory, offsets, builder.reshape(op.value, joined), axes, op.update)
             replace(op)
         elif isinstance(op, ops.LoadOp) and [_target(user) for user in users(op.result)] == [joined]:
             memory, offsets, axes = _joined(builder, op)

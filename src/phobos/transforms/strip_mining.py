@@ -199,7 +199,7 @@ def _consume(
         return [builder.dot(tiles[0], tiles[1], state[0], sink.tf32 is not None)]
     if isinstance(sink, ops.StoreOp):
         axes = sink.axes[-len(shape_of(tiles[0])) :]
-        builder.store(sink.memory, pieces.slice(sink, axis)[0], tiles[0], axes, sink.atomic is not None)
+        builder.store(sink.memory, pieces.slice(sink, axis)[0], tiles[0], axes, sink.update)
         return []
     assert isinstance(sink, ops.ReduceOp)
     kind = sink.kind.data

@@ -35,6 +35,7 @@ SHORTCUT = Flag("tile.shortcut", on=ops.ElementwiseOp)  # this `select`'s last o
 VARYING = Flag("varying", on=scf.IfOp | scf.ForOp | scf.WhileOp)  # threads may take different ways through it
 PER_THREAD = Flag("per_thread", on=Op)  # each thread does it, and not one for the CTA
 ATOMIC = Flag("atomic", on=Op)  # it both reads and writes its memory
+GPU_SCOPE = Flag("gpu_scope", on=Op)  # it orders only within this GPU
 BARRIER = Flag("barrier", on=Op)  # the CTA's threads meet in it
 SYNCHRONIZES = Flag("synchronizes", on=Op)  # it makes the writes of other CTAs visible, or this one's to them
 

@@ -338,13 +338,17 @@ class LoadOp(SliceOp):
 
 @irdl_op_definition
 class StoreOp(SliceOp):
-    """Writes `value` to the slice, or under `atomic` adds it, element by element."""
+    """Writes `value` to the slice, or combines each element with memory by `atomic`: `add`, `max` or `min`."""
 
     name = "tile.store"
     memory = operand_def(MemoryType)
     offsets = var_operand_def()
     value = operand_def(TileType)
-    atomic = opt_attr_def(UnitAttr)
+    atomic = opt_attr_def(StringAttr)
+
+    @property
+    def update(self) -> str | None:
+        return self.atomic.data if self.atomic else None
 
 
 @irdl_op_definition

@@ -1,11 +1,12 @@
 """The ops of per-thread code, of synchronization and of debugging.
 
-Four attributes tell the passes what an op does:
+These attributes tell the passes what an op does:
 
     per_thread     each thread that gets here acts; without it, an op that writes acts once for the CTA
     atomic         it reads and writes its memory in one step
     barrier        all threads of the CTA meet before it acts
     synchronizes   it orders this CTA with others, so no access may move across it
+    gpu_scope      an acquiring load or a releasing store orders only within this GPU, and not the whole system
 
 An `scf` op whose control differs among threads has the attribute `varying`.
 """
@@ -42,6 +43,17 @@ class ShuffleOp(Op):
     width = attr_def(IntegerAttr)
     value = operand_def()
     lane = operand_def()  # an `i32`
+    result = result_def()
+
+
+@irdl_op_definition
+class WarpFoldOp(Op):
+    """The `add`, `max` or `min` of an integer `value` over all lanes of the warp."""
+
+    name = "tile.warp_fold"
+    LEADING: ClassVar = "fn"
+    fn = attr_def(StringAttr)
+    value = operand_def()
     result = result_def()
 
 
@@ -109,7 +121,7 @@ class BarrierOp(Op):
 
 @irdl_op_definition
 class AtomicOp(Op):
-    """The `add`, `max`, `cas`, `load` or `store` of one element. All but `store` may give the old value."""
+    """The `add`, `max`, `min`, `cas`, `load` or `store` of one element. All but `store` may give the old value."""
 
     name = "tile.atomic"
     LEADING: ClassVar = "kind"
