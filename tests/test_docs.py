@@ -127,13 +127,21 @@ def test_the_sample_arguments_are_those_of_a_contract():
         assert any(set(argument) == set(sample) for argument in arguments), sample
 
 
-# The starts of the blocks that no test can run: a picture, the grammar, a diagnostic, and what needs a card.
-ONLY_SHOWN = (".ph or @ph.kernel", "kernel     attribute*", "k.ph:", "$ ")
+# Pictures, and the excerpts that test_architecture.py holds to what the compiler prints.
+OF_THE_COMPILER = {"text", "mlir", "ptx"}
+# The starts of the blocks that no test can run: the grammar, a diagnostic, and what needs a GPU.
+ONLY_SHOWN = ("kernel     attribute*", "k.ph:", "$ ")
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_no_snippet_escapes_these_tests(page):
-    assert set(re.findall(r"^ *```(\w*)", PAGES[page].read_text("utf-8"), re.M)) <= {"", "sh", "python", "json"}
+    assert set(re.findall(r"^ *```(\w*)", PAGES[page].read_text("utf-8"), re.M)) <= {
+        "",
+        "sh",
+        "python",
+        "json",
+        *OF_THE_COMPILER,
+    }
     others = set(blocks(page, "")) - {*programs(page), *fragments(page)}
     assert [text for text in others if not text.startswith(ONLY_SHOWN)] == []
 

@@ -31,6 +31,8 @@ LAYERS = [
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 # The simulator must not be able to share the compiler's mistakes.
 SIMULATOR_MAY_IMPORT = {"contract", "diagnostics", "dtypes", "target"}
+# Code generation only translates the gpu IR, so it has nothing to ask of a pass or an analysis.
+CODEGEN_MAY_NOT_IMPORT = {"lower", "transforms", "analysis", "schedule", "check"}
 
 
 def imported_parts(path):
@@ -51,6 +53,8 @@ def imported_parts(path):
 def allowed(importer, imported):
     if importer == "sim":
         return imported in {"sim", *SIMULATOR_MAY_IMPORT}
+    if importer == "codegen" and imported in CODEGEN_MAY_NOT_IMPORT:
+        return False
     return importer == imported or DEPTH[importer] < DEPTH[imported] or {importer, imported} <= LAYERS[-1]
 
 

@@ -5,7 +5,7 @@ A formula is an integer or a list that starts with its operator:
     ["address", T]  ["size", T, axis]  ["stride", T, axis]   of a tensor parameter or of scratch; strides in elements
     ["scalar", P]                                            a scalar parameter
     ["grid", axis]                                           the logical grid, as the kernel's author sees it
-    ["resident"]                                             how many CTAs of this entry the card holds at once
+    ["resident"]                                             how many CTAs of this entry the GPU holds at once
     [OP, a, b]                                               add, sub, mul, div (down), cdiv (up), min or max
     ["quot", a, b]                                           rounded toward zero, and 0 if b is 0; since version 2
 """

@@ -32,9 +32,9 @@ def python_only(function: F) -> F:
 
 
 @declared
-def unroll(count: int, turns: range) -> range:
+def unroll(count: int, iterations: range) -> range:
     """In `for i in ph.unroll(4, range(..))`, puts `count` copies of the body in each iteration."""
-    return turns
+    return iterations
 
 
 @declared

@@ -42,15 +42,15 @@ def fragments(rows: int, cols_per_warp: int, warp_rows: int, warp_cols: int) -> 
       ...
     row  8    0:2,3    1:2,3   2:2,3   3:2,3
 
-    A warp holds neighbouring blocks along a row, and warps take turns down the rows.
+    A warp holds neighbouring blocks along a row, and warps alternate down the rows.
     """
-    band = 16 * warp_rows
+    block_rows = 16 * warp_rows
     return Layout(
         register=(
             Mode(2, COL, 1),
             Mode(2, ROW, 8),
             Mode(cols_per_warp // 8, COL, 8),
-            Mode(cdiv(rows, band), ROW, band),
+            Mode(cdiv(rows, block_rows), ROW, block_rows),
         ),
         lane=FRAGMENT_LANES,
         warp=(Mode(warp_rows, ROW, 16), Mode(warp_cols, COL, cols_per_warp)),

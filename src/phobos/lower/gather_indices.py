@@ -1,7 +1,7 @@
 """Gives each thread the ids of the picked positions that it will access.
 
 Ids that come from arithmetic and loads are computed again in the layout that each access wants, so
-they never pass between threads. That is also what lets a ring compute those of a later turn.
+they never pass between threads. That is also what lets a pipeline compute those of a later iteration.
 
 Needs: tiles have layouts.
 Ensures: the ids of an access's `tile.pick` lie in the access's own layout, seen along the picked axis.

@@ -4,11 +4,11 @@
 // `step` is a tile because, with a scalar, ptxas 13.0 leaves one of Hopper's two half-precision pipes idle.
 @types(T in [f32, f64, f16, bf16])
 @const(TILE = 2048, UNROLL = 128)
-kernel fma(X: tensor<T>[N], Step: tensor<T>[TILE], Y: tensor<T>[N], turns: i32) {
+kernel fma(X: tensor<T>[N], Step: tensor<T>[TILE], Y: tensor<T>[N], iterations: i32) {
   let at = ctx.block.x * TILE
   var step = Step[:]
   var x = X[at :+ TILE]
-  for<unroll UNROLL> turn in range(turns) {
+  for<unroll UNROLL> iteration in range(iterations) {
     x = x * step + step
   }
   Y[at :+ TILE] = x
@@ -19,9 +19,9 @@ kernel fma(X: tensor<T>[N], Step: tensor<T>[TILE], Y: tensor<T>[N], turns: i32) 
 @const(THREADS = 256, ROWS = 128, COLS = 256, DEPTH = 64)
 @launch(THREADS)
 @tensorcore(tf32)
-kernel tensor(A: tensor<T>[ROWS, DEPTH], B: tensor<T>[COLS, DEPTH], C: tensor<SUM>[M, COLS], turns: i32) {
+kernel tensor(A: tensor<T>[ROWS, DEPTH], B: tensor<T>[COLS, DEPTH], C: tensor<SUM>[M, COLS], iterations: i32) {
   var total: tile<SUM>[ROWS, COLS] = 0
-  for turn in range(turns) {
+  for iteration in range(iterations) {
     total += dot_t(A[:, :], B[:, :])
   }
   C[ctx.block.x * ROWS :+ ROWS, :] = total

@@ -1,0 +1,26 @@
+"""docs/architecture.md shows what the compiler really does."""
+
+import re
+from pathlib import Path
+
+from phobos.tools.cli import main
+
+PAGE = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text("utf-8")
+BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```$", PAGE, re.M | re.S)
+
+
+def pattern(line):
+    """Any name stands for each `%name`, and anything for `..`."""
+    pieces = (re.sub(r"%\w+", r"%\\w+", re.escape(piece)) for piece in line.split(".."))
+    return ".*".join(pieces)
+
+
+def test_each_excerpt_is_in_the_output(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("gemm.ph").write_text(next(text for language, text in BLOCKS if not language))
+    main(["emit", "gemm.ph", "--stage", "tile", "-o", "tile.out"])
+    main(["emit", "gemm.ph", "--chip", "sm_90a", "-o", "gpu.out"])
+    main(["compile", "gemm.ph", "--chip", "sm_90a", "-o", "ptx.out"])
+    output = "".join(path.read_text() for path in tmp_path.glob("*.out"))
+    lines = [line for language, text in BLOCKS if language in ("mlir", "ptx") for line in text.splitlines()]
+    assert lines and [line for line in lines if not re.search(pattern(line), output)] == []
