@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 from xdsl.dialects import arith
 from xdsl.ir import SSAValue
 
-from phobos.codegen import numbers, positions, votes
+from phobos.codegen import numbers, positions, votes, whole_numbers
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.halves import packed_fma
 from phobos.codegen.llvm import Value
@@ -19,7 +20,7 @@ from phobos.ir.builder import constant_of
 from phobos.ir.editing import contracted_factors
 from phobos.ir.tile import flags, ops
 from phobos.ir.types import Shape, dtype_of, is_shared, is_tile, layout_of, shape_of
-from phobos.layout.registers import Layout
+from phobos.layout.registers import Layout, points
 
 
 @emits(arith.ConstantOp)
@@ -45,7 +46,12 @@ def _extent(e: Emitter, op: ops.ExtentOp) -> Value:
 def _iota(e: Emitter, op: ops.IotaOp) -> list[Value]:
     layout, rank, axis = layout_of(op.result), len(shape_of(op.result)), op.axis.value.data
     first = e.f.of(e.origin(layout, rank)[axis])
-    return [first + point[axis] for point in layout.offsets(rank)]
+    values = [first + point[axis] for point in layout.offsets(rank)]
+    if not layout.cta:
+        firsts = np.resize(points(layout.thread, rank)[:, axis], max(e.entry.threads, 128))  # a producer may have 128
+        for value, point in zip(values, layout.offsets(rank), strict=True):
+            e.provenance.record_iota(value, dtype_of(op.result), firsts + point[axis])
+    return values
 
 
 @emits(ops.TransposeOp)
@@ -96,7 +102,7 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
     fn, dtype = op.fn.data, dtype_of(op.result)
     args = [spread(e, arg, op.result) for arg in op.args]
     if fn == "convert":
-        results = packed_fma(e, op, spread) or numbers.convert(args[0], dtype_of(op.args[0]), dtype, e.target)
+        results = _converted(e, op, args[0])
     elif fn == "bitcast":
         results = [value.cast("bitcast", type_of(dtype)) for value in args[0]]
     elif flags.APPROXIMATE.of(op):
@@ -119,7 +125,15 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [numbers.apply(fn, *row) for row in zip(*args, strict=True)]
     if flags.USUALLY_TRUE.of(op):
         votes.vote_early(e, results, args[0], args[1][0])
+    typed = list(zip(args, map(dtype_of, op.args), strict=True))
+    e.provenance.record(fn, results, dtype, typed, tuple(shape_of(arg) != shape_of(op.result) for arg in op.args))
     return results if is_tile(op.result) else results[0]
+
+
+def _converted(e: Emitter, op: ops.ElementwiseOp, values: Sequence[Value]) -> list[Value]:
+    source, target = dtype_of(op.args[0]), dtype_of(op.result)
+    by_bits = whole_numbers.convert(e, values, source, target) if is_tile(op.result) and target.is_float else None
+    return by_bits or packed_fma(e, op, spread) or numbers.convert(values, source, target, e.target)
 
 
 def _contracted(e: Emitter, op: ops.ElementwiseOp, args: Sequence[Sequence[Value]]) -> list[Value]:

@@ -20,6 +20,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from phobos.codegen.assembly import compute, run
 from phobos.codegen.llvm import Function, Guard, Number, Value, Variable, all_of
+from phobos.codegen.provenance import Provenance
 from phobos.contract import Argument
 from phobos.diagnostics import CompileError, Span
 from phobos.dtypes import I32, I64
@@ -78,6 +79,7 @@ class Emitter:
     map_prefetches: int | None = None  # the place that is kept for them
     postponed: list[Callable[[], object]] = field(default_factory=list)  # copies to issue among the next MMAs
     paths: dict[SSAValue, int] = field(default_factory=dict)  # from an elementwise result back to other values
+    provenance: Provenance = field(default_factory=Provenance)
     has_roles: bool = False
     first_warp: int = 0  # of the current role
     is_elected: bool = False  # only one thread gets here

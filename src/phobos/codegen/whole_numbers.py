@@ -1,0 +1,235 @@
+"""Converts small integers to floats by their bits, two at once where the floats are halves.
+
+The conversion instructions run at a quarter of the rate or less. But the `f16` 1024.0 counts ones in its last bit, so
+a field that is put there reads as 1024 + field. Here is `f16(q - zero)`, for the two nibbles of a word's second byte:
+
+    word                 .... .... .... .... hhhh llll .... ....
+    prmt                 .... .... hhhh llll .... .... hhhh llll       that byte in both halves
+    lop3                 0101 0100 hhhh 0000 0110 0100 0000 llll       64 + h and 1024 + l
+    fma.f16x2            adds -64 - zero and -1024 - zero              a pair that many registers share
+
+A `bf16` has only seven bits of fraction. Its subnormals are linear over eight, so a field that reaches the eighth is
+read as one of those, and takes another `fma` to scale it up.
+
+The result is exact if the type holds each addend, which the ranges in `provenance` must prove. Then the last `fma`
+rounds the true integer once, as a conversion does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import ml_dtypes
+import numpy as np
+
+from phobos.analysis.intervals import Interval
+from phobos.codegen import numbers
+from phobos.codegen.assembly import compute
+from phobos.codegen.emitter import Emitter
+from phobos.codegen.llvm import Value
+from phobos.codegen.provenance import Node, exact_range
+from phobos.codegen.widening import permute
+from phobos.codegen.words import Part, pack, unpack
+from phobos.dtypes import BF16, F32, DType
+
+MOST_FIELD_BITS = 16  # of one that goes to `f32` by its bits
+MOST_TERM = 2**16  # so that `f32` adds up any number of them exactly
+MASK_THEN_XOR = 0x6A  # the truth table of `a & b ^ c`
+
+
+@dataclass(frozen=True)
+class _Number:
+    """`sign * field + constant`, plus the terms. The field is `width` bits of `word`, xor `flips`."""
+
+    word: Value
+    low: np.ndarray  # the field's first bit, in each thread
+    width: int
+    flips: int
+    sign: int
+    constant: int
+    terms: tuple[tuple[int, Node], ...]  # each has a sign, and is shared by many registers
+
+    @property
+    def ones(self) -> int:
+        return (1 << self.width) - 1
+
+    def inverted(self) -> _Number:
+        """The same number, from the inverse of its field."""
+        constant = self.constant + self.sign * self.ones
+        return replace(self, flips=self.flips ^ self.ones, sign=-self.sign, constant=constant)
+
+    def reading(self, more: int) -> _Number:
+        """The same number, from a float that reads as the field plus `more`."""
+        return replace(self, constant=self.constant - self.sign * more)
+
+    @property
+    def addend_range(self) -> Interval:
+        total = Interval(self.constant, self.constant)
+        for sign, term in self.terms:
+            assert term.range
+            total += term.range if sign > 0 else -term.range
+        return total
+
+
+def convert(e: Emitter, values: Sequence[Value], source: DType, target: DType) -> list[Value] | None:
+    """None unless the values are whole numbers of which enough is known."""
+    if source.is_float and not (target.is_half and e.provenance.of(values[0], source).range):
+        return None
+    nodes = [e.provenance.of(value, source) for value in values]
+    if not all(node.range and node.range in exact_range(F32) for node in nodes):
+        return None
+    if target == F32:
+        return [_to_f32(e, node) for node in nodes]
+    if not target.is_half:
+        return None
+    words = []
+    for pair in zip(nodes[::2], [*nodes[1::2], nodes[-1]], strict=False):
+        word = _to_halves(e, pair, target) if target != BF16 or e.target.bf16 else None
+        words += [word] if word is not None else _rounded(e, [_to_f32(e, node) for node in pair], target)
+    return unpack(words, "i16", len(values))
+
+
+def _rounded(e: Emitter, pair: Sequence[Value], dtype: DType) -> list[Value]:
+    return pack(numbers.convert(pair, F32, dtype, e.target))
+
+
+def _split(node: Node) -> _Number:
+    """Takes off what is added by broadcasting, and finds the bits of what is left."""
+    sign, constant, terms = 1, 0, list[tuple[int, Node]]()
+    while node.exact and node.fn in ("convert", "add", "sub"):
+        if node.fn == "convert":
+            node = node.args[0]
+            continue
+        shared = int(node.broadcasts[1])
+        term, signs = node.args[shared], (sign, sign if node.fn == "add" else -sign)
+        if not node.broadcasts[shared] or not term.range or term.range.magnitude > MOST_TERM:
+            break
+        node, sign = node.args[1 - shared], signs[1 - shared]
+        if term.range.low == term.range.high:
+            constant += signs[shared] * term.range.low
+        else:
+            terms.append((signs[shared], term))
+    assert node.range
+    if node.dtype.is_float:  # it has no bits to take, and is too wide for any way that would
+        return _Number(node.value, np.array([0]), 64, 0, sign, constant, tuple(terms))
+    is_signed = node.range.low < 0
+    width = max(node.range.high, ~node.range.low, 1).bit_length() + is_signed
+    word, low, flips = _field(node, width)
+    bias = is_signed << width - 1  # with its top bit inverted, a signed field reads as so much more
+    return _Number(word, low, width, flips ^ bias, sign, constant - sign * bias, tuple(terms))
+
+
+def _field(node: Node, width: int) -> tuple[Value, np.ndarray, int]:
+    """The word of which the integer's low bits are a run, where that starts, and which of them are inverted."""
+    sources = node.bits.sources[:, :width]
+    places, inverted = sources // 2 - 1, sources % 2
+    low = places[:, 0]
+    is_run = low.min() >= 0 and places.max() < 32 and (places - low[:, None] == np.arange(places.shape[1])).all()
+    if is_run and (inverted == inverted[0]).all():
+        return node.bits.word, low, sum(int(bit) << place for place, bit in enumerate(inverted[0]))
+    return node.value, np.array([0]), 0
+
+
+def _in_each_thread(e: Emitter, table: np.ndarray) -> Value | None:
+    """The table's entry for this thread, if it is a sum of the bits of the thread's number, each times a constant."""
+    first, places = int(table[0]), np.arange((len(table) - 1).bit_length())
+    factors = table[1 << places] - first
+    if (first + (np.arange(len(table))[:, None] >> places & 1) @ factors != table).any():
+        return None
+    terms = [(e.thread >> place & 1) * int(factor) for place, factor in enumerate(factors) if factor]
+    return sum(terms, e.f.of(first))
+
+
+def _word(number: _Number) -> Value:
+    return number.word.resized("i32", signed=False)
+
+
+def _shifted_down(e: Emitter, word: Value, distances: np.ndarray) -> Value | None:
+    distance = _in_each_thread(e, distances)
+    return None if distance is None else word.binary("lshr", distance) if distances.any() else word
+
+
+def _masked(word: Value, mask: int, bits: int) -> Value:
+    f = word.f
+    return compute(f, "lop3.b32", "i32", word, f.of(mask), f.of(bits), MASK_THEN_XOR) if bits else word & f.of(mask)
+
+
+def _addend(e: Emitter, number: _Number) -> Value:
+    total = e.f.constant("float", number.constant)
+    for sign, term in number.terms:
+        total = numbers.apply("add" if sign > 0 else "sub", total, _to_f32(e, term))
+    return total
+
+
+def _bits_of(number: float, dtype: DType) -> int:
+    return int(np.array(number, dtype.numpy).view(f"u{dtype.bytes}"))
+
+
+def _to_f32(e: Emitter, node: Node) -> Value:
+    """Only what has been unpacked gains. Any other integer would need as many instructions to be put in place."""
+    if not node.dtype.is_float and node.table is None and not isinstance(node.value, Part):
+        number = _split(node)
+        is_unpacked = number.word is not node.value and not number.terms and number.sign > 0
+        if (is_unpacked or node.dtype.bits < 32) and number.width <= MOST_FIELD_BITS:
+            low = number.low
+            place = int(low[0]) if low.min() == low.max() and low[0] + number.width <= 23 else 0
+            number = number.reading(unit := 1 << 23 - place)
+            word = _shifted_down(e, _word(number), low - place)
+            if word is not None and number.sign > 0 and number.addend_range in exact_range(F32):
+                large = _masked(word, number.ones << place, _bits_of(unit, F32) | number.flips << place)
+                return large.cast("bitcast", "float").binary("fadd", _addend(e, number))
+    return numbers.convert([node.value], node.dtype, F32, e.target)[0]
+
+
+def _to_halves(e: Emitter, nodes: Sequence[Node], dtype: DType) -> Value | None:
+    pair, fraction_bits = [_split(node) for node in nodes], ml_dtypes.finfo(dtype.numpy).nmant
+    room = fraction_bits + (dtype == BF16)
+    if any(number.width > room for number in pair):
+        return None
+    # A field may stay where it is within its byte, if that is the same in all threads.
+    places = [int(number.low[0] % 8) for number in pair]
+    if any((n.low % 8 != place).any() or place + n.width > room for n, place in zip(pair, places, strict=True)):
+        places = [0, 0]
+    is_subnormal = any(place + number.width > fraction_bits for number, place in zip(pair, places, strict=True))
+    units = [0 if is_subnormal else 1 << fraction_bits - place for place in places]
+    ways = [[number.reading(unit), number.inverted().reading(unit)] for number, unit in zip(pair, units, strict=True)]
+    pair = [fitting[0] for way in ways if (fitting := [n for n in way if n.addend_range in exact_range(dtype)])]
+    bits = _placed(e, pair, places, [_bits_of(unit, dtype) for unit in units]) if len(pair) == 2 else None
+    if bits is None:
+        return None
+
+    def fma(a: Value, factors: Sequence[float], addends: Sequence[Value]) -> Value:
+        (b,), (c,) = _rounded(e, [e.f.constant("float", x) for x in factors], dtype), _rounded(e, addends, dtype)
+        return compute(e.f, f"fma.rn.{dtype}x2", "i32", a, b, c)
+
+    if is_subnormal:  # the last bit counts 2^-133, and the largest factor is 2^127
+        bits = fma(bits, [2.0 ** (127 - place) for place in places], [e.f.constant("float", -0.0)] * 2)
+    return fma(bits, [n.sign * (64 if is_subnormal else 1) for n in pair], [_addend(e, n) for n in pair])
+
+
+def _placed(e: Emitter, pair: Sequence[_Number], places: Sequence[int], exponents: Sequence[int]) -> Value | None:
+    """A word whose halves have the fields from bit `places` on, among the bits of `exponents`."""
+
+    def halves(low: int, high: int) -> int:
+        return low | high << 16
+
+    (a, b), f = pair, e.f
+    distances = [number.low - place for number, place in zip(pair, places, strict=True)]
+    (a_byte, a_bit), (b_byte, b_bit) = (np.divmod(distance, 8) for distance in distances)
+    are_bytes = a.width == b.width == 8 and not any(places) and not a_bit.any() and not b_bit.any()
+    if (
+        are_bytes and a.word is b.word and a.flips == b.flips
+    ):  # then `prmt` can bring the exponents, and nothing is masked
+        selector = _in_each_thread(e, 0x5050 + a_byte + (b_byte << 8))
+        flipped = _word(a) ^ f.of(a.flips * 0x01010101) if a.flips else _word(a)
+        return None if selector is None else permute(flipped, exponents[0], selector)
+    if (a_bit == b_bit).all() and a_bit.max() + max(a.width, b.width) <= 16:
+        selector = _in_each_thread(e, 0x5410 + 0x11 * a_byte + 0x1100 * b_byte)
+        word = None if selector is None else _shifted_down(e, permute(_word(a), _word(b), selector), a_bit)
+    else:
+        low, high = (_shifted_down(e, _word(n), distance) for n, distance in zip(pair, distances, strict=True))
+        word = None if low is None or high is None else permute(low, high, 0x5410)
+    mask = halves(a.ones << places[0], b.ones << places[1])
+    flips = halves(a.flips << places[0], b.flips << places[1])
+    return None if word is None else _masked(word, mask, halves(*exponents) | flips)
