@@ -31,6 +31,7 @@ from phobos.lower.layouts import assign_layouts
 from phobos.lower.legalize import legalize
 from phobos.lower.mma import select_mma
 from phobos.lower.pipeliner.ahead import expand_async_copies, prefetch
+from phobos.lower.pipeliner.batches import batch_loads
 from phobos.lower.pipeliner.behind import overlap
 from phobos.lower.pipeliner.operands import pipeline
 from phobos.lower.pipeliner.streams import stream_epilogue_loads, stream_loads
@@ -99,6 +100,7 @@ TRANSFORMS: tuple[Pass, ...] = (
 PIPELINING: tuple[Pass, ...] = (
     plan_quantized,
     select_mma,
+    batch_loads,
     pipeline,
 )
 PLANNING: tuple[Pass, ...] = (

@@ -90,10 +90,10 @@ def _whole(count: int) -> int:
     return count // 8 * 8
 
 
-def shared_bytes_per_cta(job: Job) -> int:
-    """The most that leaves room for as many CTAs on an SM as the author asked for."""
+def shared_bytes_per_cta(job: Job, ctas: int = 1) -> int:
+    """The most that leaves room for so many CTAs on an SM, and for as many as the author asked for."""
     reserved = job.target.reserved_shared_bytes
-    share = (job.target.shared_bytes + reserved) // (job.kernel.min_blocks or 1) - reserved
+    share = (job.target.shared_bytes + reserved) // max(ctas, job.kernel.min_blocks or 1) - reserved
     return min(job.schedule.shared_limit_bytes, share)
 
 

@@ -14,7 +14,7 @@ from phobos.codegen.shuffles import shuffle_tile
 from phobos.codegen.words import type_of
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.layout_rules import is_renaming, shuffles_of
-from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
+from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp, SubviewOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, shape_of, shared_layout_of
 from phobos.layout.blocked import blocked
@@ -90,6 +90,13 @@ def _local_alloc(e: Emitter, op: LocalAllocOp) -> SharedTile:
         zeros = [e.f.constant(type_of(dtype_of(op.source)), 0)] * layout.registers
         write(e, tile, layout, padding, zeros, lambda point: moved(point, axis, shape[axis]))
     return tile
+
+
+@emits(SubviewOp)
+def _subview(e: Emitter, op: SubviewOp) -> SharedTile:
+    tile, origin = e[op.source], list[Number]([0] * len(shape_of(op.source)))
+    origin[op.axis.value.data] = e[op.start]
+    return SharedTile(tile.at(origin, [0] * len(origin)), tile.layout)
 
 
 def moved(point: Point, axis: int, by: int) -> Point:

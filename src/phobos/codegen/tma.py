@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xdsl.ir import BlockArgument
+from xdsl.ir import BlockArgument, SSAValue
 
 from phobos.codegen.assembly import At, run
 from phobos.codegen.emitter import Emitter, emits
@@ -12,9 +12,13 @@ from phobos.codegen.llvm import Number, Value
 from phobos.codegen.pipelines import full_barrier
 from phobos.codegen.roles import one_thread
 from phobos.contract import Argument
+from phobos.ir.gpu.attributes import Pages
 from phobos.ir.gpu.ops import TmaStoreOp
 from phobos.ir.gpu.pipelines import TmaLoadOp, pipeline_of
-from phobos.layout.registers import COL
+from phobos.ir.tile.ops import PickOp
+from phobos.ir.types import layout_of
+from phobos.ir.walking import root_of
+from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.target import MAX_NARROW_EXTENT
 
@@ -23,18 +27,38 @@ def box_operand(
     e: Emitter, op: TmaLoadOp | TmaStoreOp, layout: SharedLayout, lines: int, corner: Sequence[Number]
 ) -> At:
     """A tensor map whose box is `lines` lines of one panel, and the coordinates of `corner` in the slice."""
-    assert isinstance(op.memory, BlockArgument)
+    tensor, pages = root_of(op.memory), op.pages.data if isinstance(op, TmaLoadOp) and op.pages else None
+    assert isinstance(tensor, BlockArgument)
     inner = op.axes[layout.axis]
+    spanned = [pages.axis] if pages else op.axes
     axes = [inner, *(axis for axis in reversed(range(len(op.offsets))) if axis != inner)]
-    box = [layout.panel, *(lines if axis in op.axes else 1 for axis in axes[1:])]
-    name = e.entry.names[op.memory.index]
+    box = [layout.panel, *(lines if axis in spanned else 1 for axis in axes[1:])]
+    name = e.entry.names[tensor.index]
     described = Argument(type="tensormap", tensor=name, axes=axes, box=box, swizzle_bytes=layout.swizzle_bytes)
     if described not in e.tensor_maps:
         e.tensor_maps.append(described)
     steps = dict(zip(op.axes, corner, strict=True))
-    starts = [_coordinate(e, op, axis) for axis in axes]
-    coordinates = [start + steps.get(axis, 0) for start, axis in zip(starts, axes, strict=True)]
+    picked = _page_start(e, op.memory, pages, corner[ROW + COL - layout.axis]) if pages else {}
+    coordinates = [picked[axis] if axis in picked else _coordinate(e, op, axis) + steps.get(axis, 0) for axis in axes]
     return At(Value(e.f, "ptr", f"%map{e.tensor_maps.index(described)}"), coordinates)
+
+
+def _page_start(e: Emitter, memory: SSAValue, pages: Pages, line: Number) -> dict[int, Value]:
+    """The position of this line on each picked axis. The thread holds the ids of some row of its page."""
+    assert isinstance(line, int)
+    found = {}
+    while isinstance(pick := memory.owner, PickOp):
+        axis, layout, memory = pick.axis.value.data, layout_of(pick.ids), pick.memory
+        assert layout.thread_reach(COL) < pages.rows
+        position = e[pick.ids][layout.registers_at(2)[0, line - line % pages.rows]]
+        if axis == pages.axis:
+            position = position - e.f.of(e.origin(layout, 2)[COL]).resized(position.type) + line % pages.rows
+        found[axis] = _clamped(position)
+    return found
+
+
+def _clamped(start: Value) -> Value:
+    return start.f.clamp(start, -MAX_NARROW_EXTENT, MAX_NARROW_EXTENT).resized("i32")
 
 
 def _coordinate(e: Emitter, op: TmaLoadOp | TmaStoreOp, axis: int) -> Value:
@@ -42,7 +66,7 @@ def _coordinate(e: Emitter, op: TmaLoadOp | TmaStoreOp, axis: int) -> Value:
     start = e[op.offsets[axis]]
     if isinstance(op, TmaStoreOp):  # it faults on a negative coordinate, so that is taken as one past the end
         return e.f.unsigned("min", start, MAX_NARROW_EXTENT).resized("i32")
-    return e.f.clamp(start, -MAX_NARROW_EXTENT, MAX_NARROW_EXTENT).resized("i32")
+    return _clamped(start)
 
 
 @emits(TmaLoadOp)
@@ -52,9 +76,11 @@ def _tma_load(e: Emitter, op: TmaLoadOp) -> None:
     corner = op.corner.get_values() if op.corner else (0, 0)
     assert boxes
 
-    def copy(line: Number, place: Number, multicast: bool = False) -> None:
+    def box_at(line: Number, place: Number) -> At:
         row, col = (line, place) if layout.axis == COL else (place, line)
-        box = box_operand(e, op, layout, boxes.lines, (row + int(corner[0]), col + int(corner[1])))
+        return box_operand(e, op, layout, boxes.lines, (row + int(corner[0]), col + int(corner[1])))
+
+    def copy(box: At, line: Number, place: Number, multicast: bool = False) -> None:
         name = f"cp.async.bulk.tensor.{len(box.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         to = At(tile.address + place // layout.panel * layout.panel_bytes + line * layout.pitch_bytes)
         if multicast:
@@ -64,14 +90,20 @@ def _tma_load(e: Emitter, op: TmaLoadOp) -> None:
 
     def alone() -> list[Value]:
         for line, place in boxes.corners:
-            copy(line, place)
+            copy(box_at(line, place), line, place)
         return []
 
     def together() -> list[Value]:
         is_first = (f.special("ctaid.x") % 2).equals(0)
         for first, second in zip(boxes.corners[::2], boxes.corners[1::2], strict=True):
             line, place = (f.select(is_first, f.of(a), b) for a, b in zip(first, second, strict=True))
-            copy(line, place, multicast=True)
+            if op.pages:  # their ids are in different registers
+                one, other = box_at(*first), box_at(*second)
+                pairs = zip(one.coordinates, other.coordinates, strict=True)
+                box = At(one.address, [f.select(is_first, a, b) for a, b in pairs])
+            else:
+                box = box_at(line, place)
+            copy(box, line, place, multicast=True)
         return []
 
     with one_thread(e):

@@ -35,10 +35,11 @@ class Boxes:
         )
 
 
-def boxes_of(shape: tuple[int, ...], layout: SharedLayout) -> Boxes | None:
+def boxes_of(shape: tuple[int, ...], layout: SharedLayout, height: int | None = None) -> Boxes | None:
+    """As few as can be, unless they are to have `height` lines each."""
     lines = shape[ROW + COL - layout.axis]
-    count = cdiv(lines, MOST_ELEMENTS)
-    height = lines if count == 1 else round_up(cdiv(lines, count), 8)
+    count = cdiv(lines, height or MOST_ELEMENTS)
+    height = height or (lines if count == 1 else round_up(cdiv(lines, count), 8))
     places = range(0, shape[layout.axis], layout.panel)
     is_aligned = layout.pitch_bytes % 16 == 0 and (len(places) == 1 or layout.panel_bytes % layout.alignment_bytes == 0)
     if layout.panel > MOST_ELEMENTS or count * height > layout.lines or not is_aligned:

@@ -100,7 +100,7 @@ def _touches(op: Operation) -> list[_Touch]:
         touches += [touch for lines in op.lines if isinstance(lines.owner, LinesOp) for touch in _touches(lines.owner)]
     if isinstance(op, ops.DotOp | DequantOp | LocalLoadOp | TakeOp):
         for operand in filter(is_shared, op.operands):
-            while isinstance(source := operand.owner, ops.TransposeOp):
+            while isinstance(source := operand.owner, ops.TransposeOp | gpu.SubviewOp):
                 operand = source.source
             if isinstance(source, LocalAllocOp):
                 touches.append(_Touch(op, _bytes_of(source), writes=False))

@@ -14,8 +14,8 @@ from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
 from phobos.ir.editing import users
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.ops import PingPongOp
-from phobos.ir.gpu.pipelines import ConsumerWaitOp, StreamedLoadOp, pipeline_of
+from phobos.ir.gpu.ops import PingPongOp, SubviewOp
+from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.gpu.quantized import PART
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.quantized import ScaledDotOp
@@ -55,6 +55,9 @@ def taken_schedule(job: Job) -> Schedule:
         "swapping": any(map(flags.SWAPPED.of, everything)),
         "versions": any(map(flags.VERSIONED.of, everything)),
         "gathering": job.has_async_producer,
+        "paging": any(op.pages for op in everything if isinstance(op, PipelinedLoadOp)),
+        "unpacking": any(map(marks.UNPACKED.of, everything)),
+        "batching": any(isinstance(op, SubviewOp) for op in everything),
         "streams": in_loop,
         "tails": in_epilogue,
         "lookahead": any(map(_runs_into_next_iteration, running)),

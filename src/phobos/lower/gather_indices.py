@@ -19,9 +19,9 @@ from phobos.ir.editing import after_definition, find, is_repeatable
 from phobos.ir.gpu.ops import ConvertLayoutOp
 from phobos.ir.gpu.pipelines import PipelinedLoadOp
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile, layout_of, shape_of, value_type
+from phobos.ir.types import dtype_of, is_tile, layout_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import post_order
-from phobos.layout.registers import Layout
+from phobos.layout.registers import COL, ROW, Layout
 from phobos.lower.scratch import plan_staging
 from phobos.transforms.cleanup import clean_up
 
@@ -44,6 +44,10 @@ def lay_out_gather_indices(job: Job) -> None:
 
 
 def _accessed_in(job: Job, bounds: Bounds, op: ops.SliceOp) -> Layout:
+    if isinstance(op, PipelinedLoadOp) and op.pages:
+        by_rows = shared_layout_of(op.result).axis == COL
+        layout = op.pages.data.layout(shape_of(op.result)[ROW if by_rows else COL], job.producer_threads // 32)
+        return layout if by_rows else layout.transposed()
     if isinstance(op, PipelinedLoadOp):
         return copy_layout(job, op, width_of(job, bounds, op))
     staging = plan_staging(job, bounds, op) if isinstance(op, ops.StoreOp) else None

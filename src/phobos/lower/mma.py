@@ -21,7 +21,7 @@ from phobos.ir.editing import after_definition, find, flows, in_loop, is_zero, o
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import LocalAllocOp
 from phobos.ir.kernel import span_of
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, is_tile, shape_of, value_type
 from phobos.layout.blocked import round_up
 from phobos.layout.mma import DEPTH_BYTES, Tiling, fma_tiling, mma_tiling, wgmma_tiling
@@ -29,6 +29,7 @@ from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.target import TARGETS
 from phobos.transforms.cleanup import clean_up
+from phobos.transforms.swap import unpacking_of
 
 MOST_BOX_ELEMENTS = 256  # TMA's limit on each side of a box
 
@@ -50,7 +51,7 @@ def select_mma(job: Job) -> None:
         majors = [contiguous_axis(job, bounds, operand) for operand in (dot.a, dot.b)]
         if dot.wants_tensor_cores and not dtype_of(dot.a).is_half:
             majors = [COL, ROW]  # only 16-bit operands can be transposed on the way in
-        tiling = _choose_tiling(job, dot, majors, dot in by_rows)
+        tiling = _choose_tiling(job, dot, majors, dot in by_rows or _is_unpacked(dot, majors[0]))
         marks.TILING.set(dot, tiling)
         if _promotes(job, dot):
             marks.PROMOTE.set(dot)
@@ -60,7 +61,7 @@ def select_mma(job: Job) -> None:
         is_fresh = isinstance(dot.a.owner, Operation) and dot.a.owner.parent is dot.parent
         # In shared memory, a computed operand takes a barrier in every iteration, which holds the warpgroups in step.
         is_computed = isinstance(dot.a.owner, ops.ElementwiseOp) and in_loop(dot) and majors[0] == COL
-        wants_registers = dot in chained or (is_computed and tiling.atom == "wgmma")
+        wants_registers = dot in chained or (is_computed and tiling.atom == "wgmma") or _is_unpacked(dot, majors[0])
         in_registers = wants_registers and is_fresh and dtype_of(dot.a).is_half and tiling.warp_cols == 1
         if not in_registers:
             dot.operands[0] = _local_alloc(dot, dot.a, _operand_layout(dot.a, tiling, ROW, majors[0]), COL)
@@ -68,6 +69,15 @@ def select_mma(job: Job) -> None:
         home = "registers" if in_registers else "shared memory"
         job.remark(dot, "dot", f"{tiling}, with the left operand in {home}")
     clean_up(job)
+
+
+def _is_unpacked(dot: ops.DotOp, major: int) -> bool:
+    """Whether a loop computes the left operand from loads such that both halves of a register come from one access."""
+    steps = unpacking_of(dot.a, dot.parent) if in_loop(dot) and dtype_of(dot.a).is_half else None
+    if not steps or not any(isinstance(op, ops.ElementwiseOp) for op in steps):
+        return False
+    has_fields = any(isinstance(op, ops.ReshapeOp | ops.InsertSliceOp) for op in steps)
+    return has_fields or (flags.SWAPPED.of(dot) and major == COL)
 
 
 def _promotes(job: Job, dot: ops.DotOp) -> bool:

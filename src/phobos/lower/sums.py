@@ -93,15 +93,20 @@ def _shares(last: Use, total: SSAValue) -> set[Use]:
             return []
         if isinstance(value.op, scf.IfOp):
             return [(terminator(block), value.index) for block in blocks_of(value.op)]
+        if isinstance(value.op, scf.ForOp):
+            return [(value.op, 3 + value.index), (terminator(value.op.body.block), value.index)]
         if operands_if(value, "add", "mul") and all(arg.type == value.type for arg in value.op.operands):
             return [(value.op, 0), (value.op, 1)]
         return []
 
+    # An inner loop may carry it on.
+    inner = [(use.operation, use.index) for use in total.uses if isinstance(use.operation, scf.ForOp)]
+    totals = {total, *(loop.body.block.args[index - 2] for loop, index in inner)}
     linear: dict[Use, list[Use]] = {}  # each with those of its sides that are linear too
     for use in post_order([last], sides):
         value = value_at(use)
         is_sum = isinstance(value.owner, ops.ReduceOp) and value.owner.kind.data == "sum" and is_inside(value)
         linear_sides = [side for side in sides(use) if side in linear]
-        if value is total or is_sum or len(linear_sides) == (1 if operands_if(value, "mul") else 2):
+        if value in totals or is_sum or len(linear_sides) == (1 if operands_if(value, "mul") else 2):
             linear[use] = linear_sides
     return set(post_order([last], linear.__getitem__)) if last in linear else set()

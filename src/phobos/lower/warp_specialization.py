@@ -247,7 +247,8 @@ class _Producer:
             builder.make(ProducerCommitOp, [load.pipeline, stage])
         else:
             operands = [*self._now([load.memory, *load.offsets]), tile, load.pipeline, stage]
-            builder.make(TmaLoadOp, operands, axes=load.axes_attr, **flag("multicast", bool(load.multicast)))
+            attributes = {"axes": load.axes_attr, **flag("multicast", bool(load.multicast))}
+            builder.make(TmaLoadOp, operands, **attributes).pages = load.pages
 
     def _copy_pieces(self, builder: Builder, load: StreamedLoadOp) -> None:
         pieces = load.pieces.data

@@ -37,6 +37,9 @@ class Schedule:
     # Pipelines
     least_stages: int = 2  # of a pipeline in a loop. Whatever shared memory is left adds more.
     producer_gathers: bool = True  # a producer warpgroup copies picked rows and windows by `cp.async`
+    tma_pages: bool = True  # or TMA does, where picked rows come in runs
+    stage_packed_operands: bool = True  # the bytes from which an operand is unpacked travel in its dot's stage
+    batch_loop_loads: bool = True  # a loop that loads little at a time copies many iterations' slices to a stage
     stream_loop_loads: bool = True  # TMA also brings the tiles that a loop needs in registers
     stream_epilogue_loads: bool = True  # and those before and after the loop
 

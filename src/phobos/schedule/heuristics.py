@@ -29,6 +29,8 @@ def smallest(schedule: Schedule) -> Schedule:
         least_stages=1,
         mmas_in_flight=False,  # these two hold one stage while they wait for the next
         ping_pong=False,
+        stage_packed_operands=False,
+        batch_loop_loads=False,
         stream_loop_loads=False,
         stream_epilogue_loads=False,
         staged_stores=False,

@@ -2,37 +2,64 @@
 
     dot(a, f(b), acc)    becomes    transpose(dot(transpose(f(b)), transpose(a), transpose(acc)))
 
-`wgmma` takes only its left operand from registers. The right one would pass through shared memory, and two
-barriers, in every iteration.
+An MMA takes only its left operand from registers. The right one would pass through shared memory, and two barriers, in
+every iteration. `wgmma` always gains. `mma.sync` does if there are few rows, since each warp then reads all of `a`.
 """
 
 from __future__ import annotations
 
+from xdsl.ir import Block, Operation, OpResult, SSAValue
+
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder
-from phobos.ir.editing import backward_slice, find, in_loop, is_repeatable, replace, users
+from phobos.ir.editing import closure, definer_of, find, in_loop, is_repeatable, replace, users
 from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, is_tile, shape_of
 
+MOST_ROWS = {"wgmma": 256, "mma": 32}
+
+
+def unpacking_of(operand: SSAValue, block: Block | None) -> list[Operation] | None:
+    """The ops of the block that compute a tile, loads included. None unless a layout passes through them all.
+
+    Each thread can then compute its own registers from what it loads, and exchanges nothing with others.
+    """
+    moves = ops.TransposeOp | ops.ReshapeOp | ops.ExtractSliceOp | ops.InsertSliceOp
+
+    def sources(tile: SSAValue) -> list[SSAValue]:
+        is_inside = isinstance(tile, OpResult) and tile.op.parent is block
+        return list(filter(is_tile, definer_of(tile).operands)) if is_inside else []
+
+    steps = [tile.op for tile in closure([operand], sources) if isinstance(tile, OpResult) and tile.op.parent is block]
+    return steps if all(is_repeatable(op) or isinstance(op, ops.GatherOp | moves) for op in steps) else None
+
 
 def swap_operands(job: Job) -> None:
-    if not job.target.wgmma or job.warps % 4:
-        return
-    for dot in find(job.kernel.func, ops.DotOp):
-        if _gains(job, dot) and job.schedule.swap_operands:
-            builder = Builder.before(dot)
-            swapped = builder.dot(builder.transpose(dot.b), builder.transpose(dot.a), builder.transpose(dot.acc))
-            assert isinstance(swapped.owner, ops.DotOp)
-            flags.SWAPPED.set(swapped.owner)
-            job.remark(dot, "dot", "computed transposed, so that the operand that is computed stays in registers")
-            replace(dot, builder.transpose(swapped))
+    dots = find(job.kernel.func, ops.DotOp)
+    chosen = [dot for dot in dots if job.schedule.swap_operands and all(_gains(job, one) for one in _sharing(dot))]
+    for dot in chosen:
+        builder = Builder.before(dot)
+        swapped = builder.dot(builder.transpose(dot.b), builder.transpose(dot.a), builder.transpose(dot.acc))
+        assert isinstance(swapped.owner, ops.DotOp)
+        flags.SWAPPED.set(swapped.owner)
+        job.remark(dot, "dot", "computed transposed, so that the operand that is computed stays in registers")
+        replace(dot, builder.transpose(swapped))
+
+
+def _sharing(dot: ops.DotOp) -> list[ops.DotOp]:
+    """The chain of dots that add to one accumulator. They must agree on its layout."""
+
+    def neighbours(result: SSAValue) -> list[SSAValue]:
+        assert isinstance(result.owner, ops.DotOp)
+        return [op.result for op in (result.owner.acc.owner, *users(result)) if isinstance(op, ops.DotOp)]
+
+    return [result.owner for result in closure([dot.result], neighbours) if isinstance(result.owner, ops.DotOp)]
 
 
 def _gains(job: Job, dot: ops.DotOp) -> bool:
-    loop, (rows, cols) = dot.parent_op(), shape_of(dot.result)
-    if not loop or not in_loop(dot) or not dtype_of(dot.a).is_half or not isinstance(dot.a.owner, ops.LoadOp):
+    rows, cols = shape_of(dot.result)
+    if not in_loop(dot) or not dtype_of(dot.a).is_half or not isinstance(dot.a.owner, ops.LoadOp):
         return False
-    steps = [op for op in backward_slice(loop, [dot.b]) if any(map(is_tile, op.results))]
-    is_computed = any(isinstance(op, ops.ElementwiseOp) for op in steps) and all(map(is_repeatable, steps))
-    shares_sum = any(isinstance(op, ops.DotOp) for op in (dot.acc.owner, *users(dot.result)))
-    return is_computed and not shares_sum and cols % (16 * job.warps) == 0 and rows <= 256
+    is_computed = any(isinstance(op, ops.ElementwiseOp) for op in unpacking_of(dot.b, dot.parent) or ())
+    most_rows = MOST_ROWS["wgmma" if job.target.wgmma and job.warps % 4 == 0 else "mma"]
+    return is_computed and cols % (16 * job.warps) == 0 and rows <= most_rows

@@ -68,9 +68,10 @@ class Stages:
     barriers_offset_bytes: int = 0  # under TMA, a `full` and an `empty` mbarrier for each stage: 16 bytes
     multicast: bool = False  # the other CTA of a cluster also writes to it
     async_copies: int = 0  # how many tiles of a stage a producer warpgroup copies by `cp.async`, beside TMA
-    # These two guide the choice of `stages`.
+    # These three guide the choice of `stages`.
     in_loop: bool = True
     least_stages: int = 1
+    most_stages: int | None = None
 
     @property
     def bytes(self) -> int:
@@ -99,6 +100,19 @@ class Pieces:
     def are_boxes(self, whole: tuple[int, ...]) -> bool:
         """Whether TMA can copy each piece."""
         return all(boxes_of(shape, self.buffer) for shape in self.shapes(whole))
+
+
+@dataclass(frozen=True)
+class Pages:
+    """The lines of a picked slice, in runs of `rows`. Within a run, the ids on `axis` count up and all others stay."""
+
+    rows: int
+    axis: int  # of the tensor
+
+    def layout(self, lines: int, warps: int) -> Layout:
+        """Of the ids, along ROW. Every thread holds one of each page, so whichever is elected can copy them all."""
+        lanes = min(self.rows, 32)
+        return Layout((Mode(lines // lanes, ROW, lanes),), (Mode(lanes, ROW, 1), Mode(32 // lanes)), (Mode(warps),))
 
 
 @dataclass(frozen=True)
@@ -168,6 +182,7 @@ class TileOrder:
 AccessAttr = record_attribute("pgpu.access", SliceAccess)
 BufferAttr = record_attribute("pgpu.buffer", Buffer)
 ExchangeAttr = record_attribute("pgpu.exchange", Exchange)
+PagesAttr = record_attribute("pgpu.pages", Pages)
 PiecesAttr = record_attribute("pgpu.pieces", Pieces)
 StagesAttr = record_attribute("pgpu.stages", Stages)
 StagingAttr = record_attribute("pgpu.staging", Staging)

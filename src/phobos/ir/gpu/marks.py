@@ -38,5 +38,6 @@ IN_FLIGHT = Flag("pgpu.in_flight", on=ops.DotOp)  # a `pgpu.mma_wait` stands bef
 RESULT_LAYOUT = Mark("pgpu.result_layout", Layout, on=quantized.DequantOp | quantized.ScaledDotOp)
 UNJOINED = Flag("pgpu.unjoined", on=ops.ReduceOp)  # it becomes a `pgpu.thread_sum`
 PEELED = Flag("pgpu.peeled", on=scf.ForOp)  # its first iteration stands before it, so it starts at the second
+UNPACKED = Flag("pgpu.unpacked", on=ops.DotOp)  # what an operand is unpacked from travels in a pipeline
 READ_BY_THREADS = Flag("pgpu.read_by_threads", on=pipelines.ConsumerReleaseOp)  # and not by `wgmma` alone
-PLANS = TILING, PROMOTE, IN_FLIGHT, RESULT_LAYOUT, UNJOINED, PEELED, READ_BY_THREADS
+PLANS = TILING, PROMOTE, IN_FLIGHT, RESULT_LAYOUT, UNJOINED, PEELED, UNPACKED, READ_BY_THREADS

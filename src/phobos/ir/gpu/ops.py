@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr, i1
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr, i1, i32
 from xdsl.irdl import (
     attr_def,
     irdl_op_definition,
@@ -25,7 +25,7 @@ from xdsl.traits import Pure
 from phobos.ir.gpu.attributes import StagingAttr, TilingAttr
 from phobos.ir.syntax import Op, YieldOp
 from phobos.ir.tile.ops import SliceOp, require, verify_product
-from phobos.ir.types import LayoutAttr, MemoryType, TileType, dtype_of, is_future, is_shared, shape_of
+from phobos.ir.types import LayoutAttr, MemoryType, TileType, dtype_of, is_future, is_shared, shape_of, shared_layout_of
 
 
 def _require_one_of(attribute: StringAttr, *choices: str) -> None:
@@ -138,6 +138,25 @@ class LocalLoadOp(Op):
     def verify_(self) -> None:
         require(all(map(is_shared, self.sources)) and not is_shared(self.result), "it takes shared memory to registers")
         require(len(self.sources) == 1 or (bool(self.sources) and self.axis is not None), "pieces need an `axis`")
+
+
+@irdl_op_definition
+class SubviewOp(Op):
+    """The part of a shared tile from `start` on, along `axis`. `start` is a multiple of the part's length."""
+
+    name = "pgpu.subview"
+    axis = attr_def(IntegerAttr)
+    source = operand_def(TileType)
+    start = operand_def(i32)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(is_shared(self.source) and is_shared(self.result), "it takes a shared tile to a shared tile")
+        layout = shared_layout_of(self.source)
+        require(shared_layout_of(self.result) == layout, "the part has the layout of the whole")
+        require(layout.panel == layout.shape[layout.axis] and not layout.swizzle_bytes, "the tile is one plain panel")
+        require(-len(layout.shape) <= self.axis.value.data < 0, "`axis` counts from the last axis, as -1")
 
 
 @irdl_op_definition

@@ -45,7 +45,7 @@ from xdsl.irdl import (
 )
 from xdsl.traits import Pure
 
-from phobos.ir.gpu.attributes import PiecesAttr, Stages, StagesAttr
+from phobos.ir.gpu.attributes import PagesAttr, PiecesAttr, Stages, StagesAttr
 from phobos.ir.syntax import Op
 from phobos.ir.tile.ops import SliceOp, require
 from phobos.ir.types import LayoutAttr, MemoryType, TileType, is_shared, shape_of, shared_layout_of
@@ -181,11 +181,13 @@ class TmaLoadOp(CopyOp):
     """By TMA, from one thread. The bytes count on the stage's `full` barrier.
 
     `corner` is added to the slice's start. Under `multicast`, each CTA of a cluster copies half for both.
+    With `pages`, the memory is a `pick`, and each page is a box of its own.
     """
 
     name = "pgpu.tma_load"
     multicast = opt_attr_def(UnitAttr)
     corner = opt_attr_def(DenseArrayBase)
+    pages = opt_attr_def(PagesAttr)
     memory = operand_def(MemoryType)
     offsets = var_operand_def()
     destination = operand_def(TileType)
@@ -194,7 +196,8 @@ class TmaLoadOp(CopyOp):
 
     @property
     def boxes(self) -> Boxes | None:
-        boxes = boxes_of(shape_of(self.destination), shared_layout_of(self.destination))
+        height = self.pages.data.rows if self.pages else None
+        boxes = boxes_of(shape_of(self.destination), shared_layout_of(self.destination), height)
         return boxes.halved() if boxes and self.multicast else boxes
 
     def verify_(self) -> None:
@@ -246,6 +249,7 @@ class PipelinedLoadOp(SliceOp):
     offset_bytes = attr_def(IntegerAttr)
     multicast = opt_attr_def(UnitAttr)
     gathered = opt_attr_def(UnitAttr)  # the producer copies it by `cp.async`, since TMA follows no `pick` or `window`
+    pages = opt_attr_def(PagesAttr)  # or it is picked in runs, which TMA copies one by one
     memory = operand_def(MemoryType)
     offsets = var_operand_def()
     pipeline = operand_def(PipelineType)

@@ -47,7 +47,7 @@ Locate = Callable[[Operation], Span | None]
 _BORROWED = scf.ForOp | scf.WhileOp | scf.IfOp | scf.YieldOp | scf.ConditionOp | arith.ConstantOp | func.ReturnOp
 _UNFINISHED = ops.DotOp | threads.ScratchOp | pipelines.PipelinedLoadOp | pipelines.StreamedLoadOp
 _READS_SHARED = gpu.MmaOp | gpu.LocalLoadOp | ops.TransposeOp | quantized.DequantOp | pipelines.CopyOp
-_READS_SHARED |= sorting.TakeOp
+_READS_SHARED |= sorting.TakeOp | gpu.SubviewOp
 _NEEDS_BUFFER = ops.AllocOp | gpu.LocalAllocOp | gpu.TmaStoreOp
 _NEEDS_TMA = pipelines.InitPipelinesOp | pipelines.TmaLoadOp | gpu.TmaStoreOp | gpu.SetRegistersOp | gpu.ElectOp
 # What takes all the threads that layouts count, and so cannot stand in another role or in one elected thread.
@@ -213,9 +213,8 @@ class _Function:
                 require(access.writes or name in self.entry.reads, f"the entry's `reads` lack `{name}`")
             if isinstance(op, pipelines.TmaLoadOp | gpu.TmaStoreOp):
                 is_mappable = name in self.entry.tensors and self.entry.tensors[name].mappable
-                require(
-                    is_mappable and op.memory is access.root, f"TMA takes `{name}` only whole, and if it is `mappable`"
-                )
+                is_whole = op.memory is access.root or "pages" in op.attributes
+                require(is_mappable and is_whole, f"TMA takes `{name}` only whole, and if it is `mappable`")
         if isinstance(op, ops.SliceOp) and (proved := marks.ACCESS.get(op)):
             require(len(proved.masks) == len(op.offsets), "`pgpu.access` has one mask for each axis")
         if isinstance(op, _NEEDS_BUFFER) or marks.EXCHANGE.get(op) or marks.STAGING.get(op):

@@ -25,6 +25,9 @@ the loop keeps its shape. `operands` chooses the copy engine of each dot's opera
 loads too, and `lower.warp_specialization` splits the roles afterwards. A pipeline's buffers are also called its stages,
 as in CUTLASS, since there is one for each iteration under way.
 
+Two more give the engines what they would not take as it is written: `packed` the bytes from which an operand is
+unpacked, and `batches` the slices of many short iterations at once. `pages` finds the picked slices that TMA can copy.
+
 `obstacles` has every reason why a load cannot run ahead. `waits` places the waits for MMAs, and `ping_pong` has
 warpgroups alternate at the tensor cores.
 

@@ -17,12 +17,14 @@ from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
 from phobos.analysis.resources import LEAST_SPECIALIZED_REGISTERS, registers
 from phobos.ir.editing import backward_slice, closure, controls, defined_in, find, is_pure, is_repeatable
+from phobos.ir.gpu.attributes import Pages
 from phobos.ir.gpu.ops import LocalAllocOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import enclosing
 from phobos.layout.boxes import boxes_of
 from phobos.layout.registers import COL
+from phobos.lower.pipeliner.pages import pages_of
 from phobos.target import MAX_THREADS
 
 _PAD_ROWS = "pad the rows to a multiple of 16 bytes, and slice at such multiples"
@@ -101,9 +103,9 @@ class Obstacles:
     # For a producer
 
     def to_producer(self, load: ops.LoadOp, alloc: LocalAllocOp) -> Obstacle | None:
-        """Why a producer cannot copy a dot's operand: a tensor's slice by TMA, or a view's by `cp.async`."""
+        """Why a producer cannot copy a dot's operand: a slice or its pages by TMA, or a view's by `cp.async`."""
         if not isinstance(load.memory, BlockArgument):
-            if obstacle := self._to_gathering(load):
+            if not self.pages(load, alloc) and (obstacle := self._to_gathering(load)):
                 return Obstacle(f"it takes neither `pick` nor `window`, and {obstacle}", obstacle.cure)
         elif obstacle := self._to_tensor_map(load):
             return obstacle
@@ -118,6 +120,15 @@ class Obstacles:
             cure = "launch fewer threads, or allow them more registers"
             return Obstacle("there is no room for a producer warp", cure)
         return None
+
+    def pages(self, load: ops.LoadOp, alloc: LocalAllocOp) -> Pages | None:
+        """If TMA can copy a picked slice page by page."""
+        layout = shared_layout_of(alloc.result)
+        pages = pages_of(self.bounds, load, layout.axis) if self.job.schedule.tma_pages else None
+        if not pages or self._to_tensor_map(load):
+            return None
+        whole, paged = (boxes_of(shape_of(load.result), layout, height) for height in (None, pages.rows))
+        return pages if whole and paged and whole.bytes == paged.bytes else None
 
     def can_stream(self, load: ops.LoadOp) -> bool:
         """Whether the producer can bring a tile that ends up in registers. If not, it is loaded as any other is."""
@@ -136,7 +147,7 @@ class Obstacles:
         if not class_of(self.job, load.memory).mappable or len(load.offsets) > 5:
             cure = "pass a tensor of 2 to 5 axes whose strides are positive multiples of 16 bytes"
             return Obstacle("no tensor map can describe the tensor", cure)
-        if not all(map(self._producer_knows, producer_inputs(load))):
+        if not all(self._producer_knows(value) or self._is_id(load, value) for value in producer_inputs(load)):
             reason = "its position, or whether it is loaded, depends on what the kernel computes"
             return Obstacle(reason, "decide both from `ctx.block`, counters and tensors that are only read")
         return None
@@ -147,15 +158,18 @@ class Obstacles:
         if kernel.threads % 128 or kernel.threads + 128 > MAX_THREADS or kernel.max_registers:
             cure = "launch a multiple of 128 threads, at most 896, with no register cap"
             return Obstacle("there is no room for a producer warpgroup to copy it", cure)
-        for value in producer_inputs(load):
-            is_id = is_tile(value) and isinstance(value.owner, Operation) and self._gives_ids(value.owner)
-            if not (is_id or self._producer_knows(value)):
-                cure = "read the ids from a tensor that is only read"
-                return Obstacle("its positions depend on what the kernel computes", cure)
+        if not all(self._producer_knows(value) or self._is_id(load, value) for value in producer_inputs(load)):
+            cure = "read the ids from a tensor that is only read"
+            return Obstacle("its positions depend on what the kernel computes", cure)
         if not self.job.schedule.producer_gathers:
             reason = "the tuner left its copies to the kernel's own threads"
             return Obstacle(reason, "take `gathering` out of `declined`")
         return None
+
+    def _is_id(self, load: ops.LoadOp, value: SSAValue) -> bool:
+        """Whether it is a tile that the producer can compute, for a load through a view."""
+        is_computed = is_tile(value) and isinstance(value.owner, Operation) and self._gives_ids(value.owner)
+        return is_computed and not isinstance(load.memory, BlockArgument)
 
     def _producer_knows(self, value: SSAValue) -> bool:
         op = value.owner

@@ -6,7 +6,7 @@
                                                 consumer_release s                under TMA only
 
 The first choice is a producer, with TMA. The second is the kernel's own threads, with `cp.async`. What neither can copy
-is left as it is, for `ahead.prefetch`.
+is left as it is, for `ahead.prefetch`. Of an operand that is unpacked, they copy the loads that `packed` offers.
 
 Needs: dots have their MMA atoms.
 Ensures: each pipeline is declared, with the size of a stage. The number of stages is still open.
@@ -27,7 +27,7 @@ from phobos.dtypes import I32
 from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import Loop, ancestor_in, find, in_loop, move_before, operands_if, positions, replace, users
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.attributes import Engine, Stages
+from phobos.ir.gpu.attributes import Engine, Pages, PagesAttr, Stages
 from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp
 from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelinedLoadOp, PipelineOp, pipeline_of
 from phobos.ir.tile import ops
@@ -36,6 +36,7 @@ from phobos.ir.walking import enclosing
 from phobos.layout.blocked import round_up
 from phobos.lower.mma import atoms_reading
 from phobos.lower.pipeliner.obstacles import Obstacles, picked_ids
+from phobos.lower.pipeliner.packed import offer_packed_loads
 from phobos.target import MAX_THREADS
 from phobos.transforms.cleanup import remove_dead
 
@@ -46,10 +47,12 @@ _INNER_LOOP_HAS_IT = Obstacle("an inner loop has the pipeline", "load it in the 
 class _Operand(NamedTuple):
     load: ops.LoadOp
     alloc: LocalAllocOp
+    unpacked_for: ops.DotOp | None = None
+    pages: Pages | None = None
 
     @property
-    def is_view(self) -> bool:
-        return not isinstance(self.load.memory, BlockArgument)
+    def is_gathered(self) -> bool:
+        return not isinstance(self.load.memory, BlockArgument) and not self.pages
 
     @property
     def room_bytes(self) -> int:
@@ -60,25 +63,37 @@ def pipeline(job: Job) -> None:
     if job.kernel.pipeline == "off":
         job.remark(None, "pipeline", "no loop prefetches: the kernel forbids it", "declined", "remove `@pipeline(off)`")
         return
+    offers = {offer.alloc: offer for offer in offer_packed_loads(job)}
     obstacles, allocs = Obstacles(job), find(job.kernel.func, LocalAllocOp)
-    if job.target.cp_async:
-        _note_converted(job, allocs)
-    operands = [_Operand(load, alloc) for alloc in allocs if isinstance(load := alloc.source.owner, ops.LoadOp)]
+    operands = [
+        _Operand(load, alloc, offers[alloc].dot if alloc in offers else None)
+        for alloc in allocs
+        if isinstance(load := alloc.source.owner, ops.LoadOp)
+    ]
     operands = _unless(job, operands, "asynchronous copy", obstacles.to_async_copy)
 
     has_producer = job.target.tma and job.target.warp_specialization
     produced = _unless(job, operands, "TMA", obstacles.to_producer) if has_producer else []
-    if any(in_loop(load) for load, _ in operands) and not any(in_loop(load) for load, _ in produced):
+    if any(in_loop(one.load) for one in operands) and not any(in_loop(one.load) for one in produced):
         produced = _unless(job, produced, "TMA", lambda *_: _NO_LOOP_TO_FEED)
     if produced:
-        _give_to_producer(job, produced)
+        _give_to_producer(job, [one._replace(pages=obstacles.pages(one.load, one.alloc)) for one in produced])
     if job.target.cp_async:
-        _give_to_threads(job, obstacles, [operand for operand in operands if operand not in produced])
+        # Beside a producer, `cp.async` would bring the loop its only barrier. A small load can be prefetched.
+        left = [one for one in operands if one not in produced and not (produced and one.unpacked_for)]
+        _give_to_threads(job, obstacles, left)
+    for offer in offers.values():
+        if offer.alloc.parent:
+            offer.withdraw()
+        else:
+            marks.UNPACKED.set(offer.dot)
     remove_dead(job)
+    if job.target.cp_async:
+        _note_converted(job)
 
 
-def _note_converted(job: Job, allocs: Sequence[LocalAllocOp]) -> None:
-    for alloc in allocs:
+def _note_converted(job: Job) -> None:
+    for alloc in find(job.kernel.func, LocalAllocOp):
         for load in [value.owner for value in operands_if(alloc.source, "convert")]:
             if isinstance(load, ops.LoadOp) and in_loop(load) and memory_of(load.memory).space == "global":
                 message = "no asynchronous copy: it is converted on its way to the dot"
@@ -91,7 +106,7 @@ def _unless(
     """The operands that meet no obstacle. Each of the others gets a remark."""
     accepted = []
     for operand in operands:
-        if obstacle := why_not(*operand):
+        if obstacle := why_not(operand.load, operand.alloc):
             job.remark(operand.load, "pipeline", f"no {engine}: {obstacle}", "declined", obstacle.cure)
         else:
             accepted.append(operand)
@@ -102,11 +117,14 @@ def _give_to_producer(job: Job, operands: Sequence[_Operand]) -> None:
     """Tiles that the same ops read first and last share a stage, and so a pair of mbarriers."""
     groups: dict[tuple[Operation, Operation], list[_Operand]] = {}
     for operand in operands:
-        groups.setdefault(_first_and_last_readers([operand]), []).append(operand)
+        dot = operand.unpacked_for
+        groups.setdefault((dot, dot) if dot else _first_and_last_readers([operand]), []).append(operand)
     for group in sorted(groups.values(), key=lambda group: not in_loop(group[0].load)):
         _read_back(job, group)
         _, last = _first_and_last_readers(group)
-        is_read_by_threads = any(atoms_reading(alloc.result) != {"wgmma"} for _, alloc in group)
+        if dot := next((one.unpacked_for for one in group if one.unpacked_for), None):
+            last = dot if last.is_before_in_block(dot) else last  # by then, what was read has been used
+        is_read_by_threads = any(atoms_reading(one.alloc.result) != {"wgmma"} for one in group)
         wait = _load_through_pipeline(job, "tma", group)
         release = Builder.after(last).make(ConsumerReleaseOp, [wait.pipeline, wait.stage])
         marks.READ_BY_THREADS.set(release, is_read_by_threads)
@@ -142,8 +160,8 @@ def _first_and_last_readers(group: Sequence[_Operand]) -> tuple[Operation, Opera
     assert block
     readers = [
         ancestor_in(block, reader)
-        for _, alloc in group
-        for user in users(alloc.result)
+        for operand in group
+        for user in users(operand.alloc.result)
         for reader in (users(user.result) if isinstance(user, ops.TransposeOp) else [user])
     ]
     readers.sort(key=positions(block).__getitem__)
@@ -152,7 +170,7 @@ def _first_and_last_readers(group: Sequence[_Operand]) -> tuple[Operation, Opera
 
 def _read_back(job: Job, group: Sequence[_Operand]) -> None:
     """Where an operand is also needed in registers, has it read from the stage, and not loaded again."""
-    for load, alloc in group:
+    for load, alloc, *_ in group:
         assert load.parent
         others = [ancestor_in(load.parent, user) for user in users(load.result) if not isinstance(user, LocalAllocOp)]
         if others and in_loop(load) and load.result not in picked_ids(job):
@@ -168,7 +186,7 @@ def _load_through_pipeline(job: Job, engine: Engine, group: Sequence[_Operand]) 
     order, offset_bytes = positions(first_reader.parent), 0
     wait = Builder.before(first_reader).make(ConsumerWaitOp, [chosen.result], [value_type(I32)])
     for operand in group:
-        (load, alloc), (reader, _) = operand, _first_and_last_readers([operand])
+        (load, alloc, *_), (reader, _) = operand, _first_and_last_readers([operand])
         builder = Builder.before(reader)
         builder.location = load.location
         attributes = {"axes": load.axes_attr, "offset_bytes": integer(offset_bytes)}
@@ -177,10 +195,13 @@ def _load_through_pipeline(job: Job, engine: Engine, group: Sequence[_Operand]) 
         )
         offset_bytes += operand.room_bytes
         how: str = "TMA" if engine == "tma" else engine
-        if engine == "tma" and operand.is_view:
+        if engine == "tma" and operand.is_gathered:
             how = "the producer's cp.async"
             new.gathered = UnitAttr()
             chosen.update(async_copies=chosen.spec.async_copies + 1)
+        elif operand.pages:
+            how = f"TMA, in pages of {operand.pages.rows} rows,"
+            new.pages = PagesAttr(operand.pages)
         for user in users(alloc.result):
             if isinstance(user, ops.TransposeOp) and order.get(user, len(order)) < order[reader]:
                 move_before(user, reader)
@@ -193,7 +214,7 @@ def _pipeline_for(job: Job, engine: Engine, group: Sequence[_Operand]) -> Pipeli
     """Loops that never run together use the same TMA pipelines, which can then be deeper. So does a dot beside them."""
     load, free = group[0].load, list[PipelineOp]()
     stage_bytes = sum(operand.room_bytes for operand in group)
-    if engine == "tma" and not any(operand.is_view for operand in group):
+    if engine == "tma" and not any(operand.is_gathered for operand in group):
         free = [other for other in job.pipelines if other.spec.in_loop and not other.spec.async_copies]
     if free and in_loop(load):
         own = _innermost_loop(load)

@@ -1,0 +1,97 @@
+"""Offers the pipeliner the loads from which a dot's operand is unpacked, so that it stages them as they lie in memory.
+
+    words = load W[k]                           shared = local_alloc (load W[k])        which a copy engine may take
+    w = f16(words >> 4 * iota & 15)             words = local_load shared
+    acc = dot(w, x, acc)                        w = f16(words >> 4 * iota & 15)
+
+The stage then holds a quarter of the operand's bytes, and each thread reads from it just what its own registers of the
+operand come from. Scales and zero points travel in the same stage.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from phobos.analysis.access import width_of
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.job import Job
+from phobos.ir.builder import Builder
+from phobos.ir.editing import find, in_loop, replace, users
+from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp
+from phobos.ir.tile import ops
+from phobos.ir.types import dtype_of, memory_of, shape_of, value_type
+from phobos.layout.blocked import round_up
+from phobos.layout.boxes import MOST_ELEMENTS
+from phobos.layout.registers import COL, ROW
+from phobos.layout.shared import SharedLayout
+from phobos.lower.pipeliner.obstacles import picked_ids
+from phobos.transforms.swap import unpacking_of
+
+
+@dataclass(frozen=True)
+class Offer:
+    original: ops.LoadOp  # it has no users meanwhile
+    alloc: LocalAllocOp
+    tile: SSAValue  # in the original's place
+    dot: ops.DotOp
+
+    def withdraw(self) -> None:
+        self.tile.replace_all_uses_with(self.original.result)
+        (reader,) = users(self.alloc.result)
+        replace(reader, self.alloc.source)
+        replace(self.alloc, self.alloc.source)
+
+
+def offer_packed_loads(job: Job) -> list[Offer]:
+    if not job.schedule.stage_packed_operands:
+        return []
+    bounds, ids, offers = Bounds(job.kernel, job.options), picked_ids(job), list[Offer]()
+    for dot in filter(in_loop, find(job.kernel.func, ops.DotOp)):
+        for operand in dot.a, dot.b:
+            loads = _loads_behind(dot, operand)
+            if loads and max(_bytes_of(load.result) for load in loads) < _bytes_of(operand):
+                free = [load for load in loads if load.result not in ids and not _is_operand(load)]
+                offers += [offer for load in free if (offer := _offer(job, bounds, load, dot))]
+    return offers
+
+
+def _bytes_of(tile: SSAValue) -> int:
+    return math.prod(shape_of(tile)) * dtype_of(tile).bytes
+
+
+def _is_operand(load: ops.LoadOp) -> bool:
+    return any(isinstance(user, LocalAllocOp) for user in users(load.result))
+
+
+def _loads_behind(dot: ops.DotOp, operand: SSAValue) -> list[ops.LoadOp]:
+    """The loads of tensors in the dot's own block from which the operand is unpacked."""
+    while isinstance(op := operand.owner, LocalAllocOp | ops.TransposeOp):
+        operand = op.source
+    loads = [op for op in unpacking_of(operand, dot.parent) or () if isinstance(op, ops.LoadOp)]
+    return [load for load in loads if memory_of(load.memory).space == "global"]
+
+
+def _offer(job: Job, bounds: Bounds, load: ops.LoadOp, dot: ops.DotOp) -> Offer | None:
+    """Copy engines take tiles of two axes, so the load sheds those of size 1."""
+    shape, contiguous = shape_of(load.result), width_of(job, bounds, load).axis
+    long = [axis for axis in range(-len(shape), 0) if shape[axis] > 1]
+    if contiguous is None or len(long) > 2:
+        return None
+    builder, axes = Builder.after(load), [-1, *(load.axes[axis] for axis in long)][-2:]
+    plain = builder.load(load.memory, load.offsets, load.lengths, axes)
+    layout = _stage_layout(plain, COL if contiguous == long[-1] else ROW)
+    alloc = builder.make(LocalAllocOp, [plain], [value_type(dtype_of(plain), shape_of(plain), layout)])
+    tile = builder.reshape(builder.make(LocalLoadOp, [alloc.result], [plain.type]).result, shape)
+    load.result.replace_all_uses_with(tile)
+    return Offer(load, alloc, tile, dot)
+
+
+def _stage_layout(tile: SSAValue, axis: int) -> SharedLayout:
+    shape, element_bytes, across = list(shape_of(tile)), dtype_of(tile).bytes, ROW + COL - axis
+    if shape[across] == 1 and shape[axis] <= MOST_ELEMENTS:
+        return SharedLayout.plain(shape, element_bytes, axis)
+    shape[across] = round_up(shape[across], 8)
+    return SharedLayout.swizzled(shape, element_bytes, axis)

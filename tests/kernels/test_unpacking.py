@@ -1,0 +1,97 @@
+"""Small integers become floats by their bits, and the operands that are unpacked from them stay in registers."""
+
+import re
+
+import numpy as np
+import pytest
+from support.arrays import TYPES, assert_same, blank
+from support.launching import check_expressions, kernel_of, launch
+
+FIELDS = np.arange(8)
+WORD = "reshape(w, 16, 4, 1)"
+
+
+def extreme(dtype, *shape):
+    """Random integers, with both ends of the type, 0 and -1 among them."""
+    limits = np.iinfo(dtype)
+    values = np.random.default_rng(0).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+    values.flat[:4] = np.array([limits.min, limits.max, 0, -1]).astype(dtype)
+    return values
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+def test_fields_convert_exactly(device, dtype):
+    w, z, b = extreme(np.int32, 16, 4), extreme(np.uint8, 16, 1, 1), extreme(np.int8, 16, 4, 8)
+    words, zeros = w[:, :, None].astype(np.int64), z.astype(np.int64)
+    nibbles = words >> 4 * FIELDS & 15
+    cases = {
+        f"{WORD} >> 4 * iota(2) & 15": nibbles,
+        f"({WORD} >> 4 * iota(2) & 15) - i32(z)": nibbles - zeros,
+        f"i32(z) + 700 - ({WORD} >> 4 * iota(2) & 15)": zeros + 700 - nibbles,
+        f"{WORD} << 28 - 4 * iota(2) >> 28": (nibbles ^ 8) - 8,
+        f"({WORD} >> 4 * iota(2) & 15 ^ 8) - 8": (nibbles ^ 8) - 8,
+        f"{WORD} >> iota(2) % 2 * 16 + iota(2) / 2 * 4 & 15": words >> FIELDS % 2 * 16 + FIELDS // 2 * 4 & 15,
+        f"{WORD} >> 3 * iota(2) + iota(1) & 7": words >> 3 * FIELDS + np.arange(4)[:, None] & 7,
+        f"{WORD} >> iota(2) * iota(1) & 2047": words >> FIELDS * np.arange(4)[:, None] & 2047,
+        f"{WORD} >> 4 * iota(2) & 255": words >> 4 * FIELDS & 255,  # the last has copies of the sign
+        f"{WORD} >> 2 * iota(2) & 12": words >> 2 * FIELDS & 12,
+        f"{WORD} >> iota(2) + 7": words >> FIELDS + 7,  # which rounds, or overflows
+        "b": b,
+        "i32(b) - i32(z)": b - zeros,
+        "i32(b) % 16": np.fmod(b, 16),
+        "i32(u8(b)) / 16 + i32(u8(b)) % 4": (b.view(np.uint8) >> 4) + (b & 3),
+        "where(iota(2) % 2 == 0, b & 15, b >> 4)": np.where(FIELDS % 2 == 0, b & 15, b >> 4),
+        "f32(b & 15) - 8.0": (b & 15) - 8,
+        "f32(bf16(i32(b) + 300)) - 300.0": (b.astype(np.float32) + 300).astype(TYPES["bf16"]).astype(np.int64) - 300,
+    }
+    with np.errstate(over="ignore"):
+        converted = {f"{dtype}({text})": want.astype(np.float32).astype(TYPES[dtype]) for text, want in cases.items()}
+    check_expressions(device, {"w": w, "z": z, "b": b}, converted)
+
+
+def product(dtype, weights, threads=128):
+    """With X the identity, Y is the weights themselves."""
+    return f"""@launch({threads})
+    kernel test(X: tensor<{dtype}>[M, K], W: tensor<i32>[WORDS, N], S: tensor<{dtype}>[G, N], Z: tensor<u8>[G, N],
+                Y: tensor<f32>[M, N]) {{
+      let n = ctx.block.x * 64
+      let m = ctx.block.y * 32
+      var acc: tile<f32>[32, 64] = 0.0
+      for g in range(G) {{
+        let q: tile<i32>[4, 8, 64] = reshape(W[g * 4 :+ 4, n :+ 64], 4, 1, 64) >> 4 * iota(1) & 15
+        let z = i32(Z[g, n :+ 64])
+        let s = S[g, n :+ 64]
+        acc += dot(X[m :+ 32, g * 32 :+ 32], {weights})
+      }}
+      Y[m :+ 32, n :+ 64] = acc
+    }}"""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weights", "columns", "threads"),
+    [
+        ("bf16", "bf16(reshape(q, 32, 64) - z) * s", 80, 128),
+        ("f16", "f16((f32(reshape(q, 32, 64)) - f32(z)) * s)", 80, 256),
+        ("f16", "f16(reshape(q - z, 32, 64)) * s", 67, 128),
+    ],
+)
+def test_each_weight_is_rounded_once(device, dtype, weights, columns, threads):
+    w, z = extreme(np.int32, 12, columns), extreme(np.uint8, 3, columns)
+    s = np.random.default_rng(1).normal(size=(3, columns)).astype(TYPES[dtype])
+    q = (w[:, None] >> 4 * FIELDS[:, None] & 15).reshape(3, 32, columns)
+    # The smallest scales and the largest, beside weights that keep the product finite.
+    s[0, :2] = {"bf16": 1e-39, "f16": 1e-7}[dtype]
+    s[1, 0], w[4:8, 0], z[1, 0], q[1, :, 0] = {"bf16": 3e38, "f16": 6e4}[dtype], 0x11111111, 0, 1
+    want = ((q - z[:, None]).astype(np.float32) * s[:, None].astype(np.float32)).astype(TYPES[dtype])
+    y = blank((96, columns), np.float32)
+    launch(product(dtype, weights, threads), device, np.eye(96, dtype=TYPES[dtype]), w, s, z, y)
+    assert_same(y + 0, want.reshape(96, columns).astype(np.float32) + 0)
+
+
+@pytest.mark.parametrize(("chip", "copy"), [("sm_80", "cp.async.cg"), ("sm_90a", "cp.async.bulk.tensor")])
+def test_the_loop_neither_converts_nor_passes_through_shared_memory(chip, copy):
+    ptx = kernel_of(product("bf16", "bf16(reshape(q, 32, 64) - z) * s")).compile(chip=chip).ptx
+    up_to_last_mma = ptx[: ptx.rindex("mma")]
+    assert copy in ptx
+    assert "fma.rn.bf16x2" in up_to_last_mma
+    assert not re.search(r"cvt\.r\w+\.f32\.s32|st\.shared|ld\.global", up_to_last_mma)
