@@ -1,0 +1,123 @@
+// Weights and caches of few bits, which are unpacked on their way to a dot with few rows, and recurrences along time.
+
+// GPTQ: eight rows of weights in a word, and eight columns of zero points in a word.
+@autotune(BN in [64, 128])
+@launch(2 * BN)
+kernel gptq(X: tensor<f16>[M, K], W: tensor<i32>[WORDS, N], Z: tensor<i32>[G, ZN], S: tensor<f16>[G, N],
+            Y: tensor<f16>[M, N]) {
+  let n = ctx.block.x * BN
+  let m = ctx.block.y * 16
+  var acc: tile<f32>[16, BN] = 0.0
+  for k in range(0, K, 128) {
+    let q: tile<i32>[16, 8, BN] = reshape(W[k / 8 :+ 16, n :+ BN], 16, 1, BN) >> 4 * iota(1) & 15
+    let z: tile<i32>[BN / 8, 8] = reshape(Z[k / 128, n / 8 :+ BN / 8], BN / 8, 1) >> 4 * iota(1) & 15
+    let w = f16(reshape(q, 128, BN) - (reshape(z, 1, BN) + 1)) * S[k / 128, n :+ BN]
+    acc += dot(X[m :+ 16, k :+ 128], w)
+  }
+  Y[m :+ 16, n :+ BN] = acc
+}
+
+// AWQ: eight columns in a word, the even ones first.
+@autotune(BN in [64, 128])
+@launch(2 * BN)
+kernel awq(X: tensor<f16>[M, K], W: tensor<i32>[K, WORDS], Z: tensor<i32>[G, WORDS], S: tensor<f16>[G, N],
+           Y: tensor<f16>[M, N]) {
+  let n = ctx.block.x * BN
+  let m = ctx.block.y * 16
+  let shifts: tile<i32>[1, 8] = iota(1) % 2 * 16 + iota(1) / 2 * 4
+  var acc: tile<f32>[16, BN] = 0.0
+  for g in range(G) {
+    let q = reshape(W[g * 128 :+ 128, n / 8 :+ BN / 8], 128, BN / 8, 1) >> shifts & 15
+    let z = reshape(Z[g, n / 8 :+ BN / 8], BN / 8, 1) >> shifts & 15
+    let w = (f16(reshape(q, 128, BN)) - f16(reshape(z, 1, BN))) * S[g, n :+ BN]
+    acc += dot(X[m :+ 16, g * 128 :+ 128], w)
+  }
+  Y[m :+ 16, n :+ BN] = acc
+}
+
+// Two neighbours along k in a byte, with no zero points.
+@autotune(BN in [64, 128], BK in [256, 128])
+@launch(2 * BN)
+kernel nibbles(X: tensor<bf16>[M, K], W: tensor<u8>[N, BYTES], S: tensor<bf16>[N, G], Y: tensor<bf16>[M, N]) {
+  let n = ctx.block.x * BN
+  let m = ctx.block.y * 16
+  var acc: tile<f32>[16, BN] = 0.0
+  for k in range(0, K, BK) {
+    let bytes = i32(reshape(W[n :+ BN, k / 2 :+ BK / 2], BN, BK / 2, 1))
+    let q: tile<i32>[BN, BK / 2, 2] = where(iota(2) == 0, bytes % 16, bytes / 16)
+    let w = (f32(reshape(q, BN, BK / 128, 128)) - 8.0) * reshape(S[n :+ BN, k / 128 :+ BK / 128], BN, BK / 128, 1)
+    acc += dot_t(X[m :+ 16, k :+ BK], bf16(reshape(w, BN, BK)))
+  }
+  Y[m :+ 16, n :+ BN] = acc
+}
+
+// Signed fields in words along k, and a scale for each group's sum.
+@autotune(BN in [64, 128])
+@launch(2 * BN)
+kernel signed_fields(X: tensor<bf16>[M, K], W: tensor<i32>[N, WORDS], S: tensor<f32>[G, N], Y: tensor<bf16>[M, N]) {
+  let n = ctx.block.x * BN
+  let m = ctx.block.y * 16
+  var acc: tile<f32>[16, BN] = 0.0
+  for g in range(G) {
+    let q: tile<i32>[BN, 16, 8] = reshape(W[n :+ BN, g * 16 :+ 16], BN, 16, 1) << 28 - 4 * iota(2) >> 28
+    acc += dot_t(X[m :+ 16, g * 128 :+ 128], bf16(reshape(q, BN, 128))) * S[g, n :+ BN]
+  }
+  Y[m :+ 16, n :+ BN] = acc
+}
+
+@autotune(BN in [64, 128])
+@launch(2 * BN)
+kernel scaled_bytes(X: tensor<bf16>[M, K], W: tensor<i8>[K, N], S: tensor<bf16>[G, N], Y: tensor<bf16>[M, N]) {
+  let n = ctx.block.x * BN
+  let m = ctx.block.y * 16
+  var acc: tile<f32>[16, BN] = 0.0
+  for k in range(0, K, 128) {
+    acc += dot(X[m :+ 16, k :+ 128], bf16(W[k :+ 128, n :+ BN]) * S[k / 128, n :+ BN])
+  }
+  Y[m :+ 16, n :+ BN] = acc
+}
+
+@autotune(BN in [64, 128])
+@launch(2 * BN)
+kernel gguf_q4_k(X: tensor<f16>[M, K], W: tensor<u8>[N, BYTES], Y: tensor<f16>[M, N]) {
+  let n = ctx.block.x * BN
+  let m = ctx.block.y * 16
+  var acc: tile<f32>[16, BN] = 0.0
+  for k in range(0, K, 256) {
+    acc += dot_t(X[m :+ 16, k :+ 256], f16(dequant(Q4_K, W[n :+ BN, k / 256 * 144 :+ 144])))
+  }
+  Y[m :+ 16, n :+ BN] = acc
+}
+
+// One token's heads attend to an fp8 cache in pages of 16.
+@autotune(BC in [128, 64])
+@launch(128)
+kernel fp8_cache(Q: tensor<f16>[B, G, 16, 128], K: tensor<f8e4m3>[PAGES, 16, G, 128], V: tensor<f8e4m3>[PAGES, 16, G, 128],
+                 Table: tensor<i32>[B, P], O: tensor<f16>[B, G, 16, 128]) {
+  let g = ctx.block.x
+  let b = ctx.block.y
+  var q: tile<f16>[16, 128] = Q[b, g, :, :]
+  var top: tile<f32>[16, 1] = -inf
+  var total: tile<f32>[16, 1] = 0.0
+  var acc: tile<f32>[16, 128] = 0.0
+  for page in range(0, P, BC / 16) {
+    let pages = Table[b, page :+ BC / 16]
+    var s = dot_t(q, f16(reshape(K[pick(pages), :, g, :], BC, 128))) * 0.088388
+    online_softmax(acc, top, total, s, f16(reshape(V[pick(pages), :, g, :], BC, 128)))
+  }
+  O[b, g, :, :] = acc / total
+}
+
+// The gradient of a gated recurrence walks back through time.
+@autotune(BD in [64, 128])
+@launch(BD)
+kernel backward_recurrence(A: tensor<bf16>[B, T, D], G: tensor<bf16>[B, T, D], H: tensor<bf16>[B, T, D]) {
+  let d = ctx.block.x * BD
+  let b = ctx.block.y
+  var h: tile<f32>[BD] = 0.0
+  for i in range(T) {
+    let t = T - 1 - i
+    h = h * A[b, t, d :+ BD] + G[b, t, d :+ BD]
+    H[b, t, d :+ BD] = h
+  }
+}

@@ -1,0 +1,90 @@
+"""The cases of packed.ph. Each is bound by memory, and its peer is a copy of as many bytes."""
+
+import torch
+from case import Case, normal, whole
+
+from phobos.quant import dequantize
+
+BF16, F32 = torch.bfloat16, torch.float32
+ROWS, GROUP = 16, 128
+IN_ORDER, EVEN_FIRST = (0, 4, 8, 12, 16, 20, 24, 28), (0, 16, 4, 20, 8, 24, 12, 28)
+
+
+def columns(n):
+    """At full size, weights that L2 cannot hold."""
+    return n * n // 512
+
+
+def words(*shape):
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+def fields(packed, shifts=IN_ORDER):
+    """Each element of a row becomes its nibbles."""
+    return (packed[..., None] >> torch.tensor(shifts, dtype=packed.dtype) & 15).flatten(-2).float()
+
+
+def by_group(rows):
+    return rows.float().repeat_interleave(GROUP, 0)
+
+
+def gptq(n):
+    w, z, s = words(n // 8, columns(n)), words(n // GROUP, columns(n) // 8), normal(n // GROUP, columns(n), scale=0.01)
+    return Case([normal(ROWS, n), w, z, s], lambda x, *_: x @ ((fields(w.T).T - by_group(fields(z) + 1)) * by_group(s)))
+
+
+def awq(n):
+    w, z, s = words(n, columns(n) // 8), words(n // GROUP, columns(n) // 8), normal(n // GROUP, columns(n), scale=0.01)
+    return Case(
+        [normal(ROWS, n), w, z, s],
+        lambda x, *_: x @ ((fields(w, EVEN_FIRST) - by_group(fields(z, EVEN_FIRST))) * by_group(s)),
+    )
+
+
+def nibbles(n):
+    w, s = torch.randint(256, (columns(n), n // 2), dtype=torch.uint8), normal(columns(n), n // GROUP, dtype=BF16)
+    return Case([normal(ROWS, n, dtype=BF16), w, s], lambda x, *_: x @ ((fields(w, (0, 4)).T - 8) * by_group(s.T)))
+
+
+def signed_fields(n):
+    w, s = words(columns(n), n // 8), normal(n // GROUP, columns(n), dtype=F32)
+    return Case([normal(ROWS, n, dtype=BF16), w, s], lambda x, *_: x @ (((fields(w).T + 8) % 16 - 8) * by_group(s)))
+
+
+def scaled_bytes(n):
+    inputs = [normal(ROWS, n, dtype=BF16), whole(n, columns(n)), normal(n // GROUP, columns(n), dtype=BF16)]
+    return Case(inputs, lambda x, w, s: x @ (w * by_group(s)))
+
+
+def gguf_q4_k(n):
+    blocks = torch.randint(256, (columns(n), n // 256, 144), dtype=torch.uint8)
+    blocks[..., :4] = (torch.rand(*blocks.shape[:2], 2) / 1000).half().view(torch.uint8)  # the two scales
+    w = blocks.flatten(1)
+    return Case([normal(ROWS, n), w], lambda x, _: x @ torch.tensor(dequantize("Q4_K", w.cpu().numpy())).T)
+
+
+def fp8_cache(n):
+    batch, heads, pages = n // 128, max(1, n // 512), n // 16
+    table = torch.randperm(batch * pages).view(batch, pages)
+    cache = [normal(batch * pages, 16, heads, 128, dtype=torch.float8_e4m3fn) for _ in "kv"]
+
+    def answer(q, k, v, _):
+        k, v = (x[table].flatten(1, 2).transpose(1, 2) for x in (k, v))
+        return (q @ k.mT * 128**-0.5).softmax(-1) @ v
+
+    return Case([normal(batch, heads, 16, 128), *cache, table.int()], answer)
+
+
+def backward_recurrence(n):
+    shape = max(1, n // 512), n, n // 2
+
+    def answer(a, g):
+        h = g.clone()
+        for t in reversed(range(n - 1)):
+            h[:, t] += a[:, t] * h[:, t + 1]
+        return h
+
+    return Case([torch.rand(shape).to(BF16), normal(*shape, dtype=BF16)], answer)
+
+
+CASES = [gptq, awq, nibbles, signed_fields, scaled_bytes, gguf_q4_k, fp8_cache, backward_recurrence]
