@@ -153,23 +153,39 @@ BUILTINS = by_name(
     Builtin(
         "atomic_add(t: Tile, i: Value, v: float = ...) -> Any",
         "Adds `v` to `t[i]` once for the CTA, and gives the old value. Or adds a tile into a tensor's slice.",
-        synchronization.atomic_add,
+        partial(synchronization.update, "add"),
         writes=True,
+        widens_index=True,
+    ),
+    Builtin(
+        "atomic_max(t: Tile, i: Value, v: float = ...) -> Any",
+        "Raises `t[i]` to `v` once for the CTA, and gives the old value. Or raises a tensor's slice to a tile.",
+        partial(synchronization.update, "max"),
+        writes=True,
+        widens_index=True,
+    ),
+    Builtin(
+        "atomic_min(t: Tile, i: Value, v: float = ...) -> Any",
+        "Lowers `t[i]` to `v` once for the CTA, and gives the old value. Or lowers a tensor's slice to a tile.",
+        partial(synchronization.update, "min"),
+        writes=True,
+        widens_index=True,
     ),
     Builtin(
         "atomic_cas(t: Tile, i: int, expected: int, v: int) -> int",
         "Compares and swaps `t[i]` once for the CTA, and gives the old value.",
         partial(synchronization.ordered, "cas"),
         writes=True,
+        widens_index=True,
     ),
     Builtin(
-        "load_acquire(t: Tile, i: int) -> int",
+        "load_acquire(t: Tile, i: int, *, scope: str = ...) -> int",
         "`t[i]`, with all that was written before its release.",
         partial(synchronization.ordered, "load"),
         widens_index=True,
     ),
     Builtin(
-        "store_release(t: Tile, i: int, v: int) -> None",
+        "store_release(t: Tile, i: int, v: int, *, scope: str = ...) -> None",
         "Writes `t[i]`, after the earlier writes of all the CTA's threads.",
         partial(synchronization.ordered, "store"),
         writes=True,
@@ -180,12 +196,14 @@ BUILTINS = by_name(
         "Each thread adds its `v` to `t[i]` atomically, and gets the old value.",
         partial(synchronization.fetch, "add"),
         writes=True,
+        widens_index=True,
     ),
     Builtin(
         "fetch_max(t: Tile, i: int, v: float) -> Any",
         "Each thread raises `t[i]` to its `v` atomically, and gets the old value.",
         partial(synchronization.fetch, "max"),
         writes=True,
+        widens_index=True,
     ),
     # Debugging
     Builtin(

@@ -93,10 +93,6 @@ def update(kind: str, call: Call) -> Value | None:
     return None
 
 
-def atomic_add(call: Call) -> Value | None:
-    return update("add", call)
-
-
 def ordered(kind: str, call: Call) -> Value | None:
     """`atomic_cas`, `load_acquire` and `store_release`. `uniformity` finds where the last two act in each thread."""
     if kind != "cas":

@@ -26,6 +26,8 @@ __all__ = [
     "atan2",
     "atomic_add",
     "atomic_cas",
+    "atomic_max",
+    "atomic_min",
     "barrier",
     "bitcast",
     "byteperm",
@@ -693,15 +695,23 @@ def atomic_add(t: Tile, i: Value, v: float = ...) -> Any:
     """Adds `v` to `t[i]` once for the CTA, and gives the old value. Or adds a tile into a tensor's slice."""
 
 @declared
+def atomic_max(t: Tile, i: Value, v: float = ...) -> Any:
+    """Raises `t[i]` to `v` once for the CTA, and gives the old value. Or raises a tensor's slice to a tile."""
+
+@declared
+def atomic_min(t: Tile, i: Value, v: float = ...) -> Any:
+    """Lowers `t[i]` to `v` once for the CTA, and gives the old value. Or lowers a tensor's slice to a tile."""
+
+@declared
 def atomic_cas(t: Tile, i: int, expected: int, v: int) -> int:
     """Compares and swaps `t[i]` once for the CTA, and gives the old value."""
 
 @declared
-def load_acquire(t: Tile, i: int) -> int:
+def load_acquire(t: Tile, i: int, *, scope: str = ...) -> int:
     """`t[i]`, with all that was written before its release."""
 
 @declared
-def store_release(t: Tile, i: int, v: int) -> None:
+def store_release(t: Tile, i: int, v: int, *, scope: str = ...) -> None:
     """Writes `t[i]`, after the earlier writes of all the CTA's threads."""
 
 @declared

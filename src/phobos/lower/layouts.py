@@ -34,6 +34,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from dataclasses import replace
 
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
@@ -49,7 +50,7 @@ from phobos.ir.gpu.ops import ConvertLayoutOp, LocalLoadOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, layout_of, memory_of, shape_of, shared_layout_of, value_type
-from phobos.ir.walking import blocks_of
+from phobos.ir.walking import blocks_of, enclosing
 from phobos.layout.algebra import refinement, reshape, resize
 from phobos.layout.blocked import blocked, unpadded
 from phobos.layout.mma import FRAGMENT_LANES
@@ -114,7 +115,7 @@ class _Assignment:
         for op in self.ops:
             if isinstance(op, Slice) and op.result not in self.layouts:
                 self._spread([(op.result, self._for_slices(op))])
-        for value, width in sorted(self._anchors(), key=self._priority, reverse=True):
+        for value, width in [*self._leading_atomics(), *sorted(self._anchors(), key=self._priority, reverse=True)]:
             if value not in self.layouts and value not in self.cheap:
                 self._spread([(value, self._for_anchor(value, width))])
         for value, layout in self.layouts.items():
@@ -142,6 +143,25 @@ class _Assignment:
             edges = self.ties if link.is_two_way else self.projections
             edges.setdefault(operand, []).append((result, link.forward))
             edges.setdefault(result, []).append((operand, link.backward))
+
+    def _leading_atomics(self) -> list[tuple[SSAValue, Width]]:
+        """The atomic stores that take less than a vector at a time, unless another access is larger or more frequent.
+
+        A load loses little by being narrow. But if a thread had four neighbours and added them one by one, each
+        instruction of a warp would touch four times the sectors, and memory works through atomics sector by sector.
+        """
+
+        def weight(op: ops.SliceOp) -> tuple[int, int]:
+            return sum(isinstance(outer, Loop) for outer in enclosing(op)), math.prod(shape_of(op.tile))
+
+        deepest, largest = map(max, zip((0, 0), *map(weight, self.widths), strict=True))
+        leading = []
+        for op, width in self.widths.items():
+            if isinstance(op, ops.StoreOp) and op.update:
+                run = self.job.target.atomic_run(op.update, dtype_of(op.value))
+                if run < width.lines and weight(op) == (deepest, largest):
+                    leading.append((op.tile, replace(width, lines=run)))
+        return leading
 
     def _anchors(self) -> list[tuple[SSAValue, Width]]:
         defined: list[SSAValue] = [value for op in self.ops for value in op.results]

@@ -122,7 +122,7 @@ def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None
     if width.axis != COL or memory_of(store.memory).space != "global":
         return None
     # TMA adds in the type of its tensor map, which the contract leaves to a host that launches PTX by itself.
-    if store.atomic and (job.options.ahead_of_time or not dtype_of(store.value).is_float):
+    if store.atomic and (job.options.ahead_of_time or not dtype_of(store.value).is_float or store.update != "add"):
         return None
     per_warp = min((mode.stride for mode in layout.warp if mode.axis == COL), default=layout.extent(COL))
     row_bytes = math.gcd(per_warp * element_bytes, 128)
@@ -163,13 +163,13 @@ def _is_last_word(job: Job, bounds: Bounds, store: ops.StoreOp) -> bool:
     follows_other_ctas = effects.may_follow_acquire(store)  # whose slices and branches are not this one's
     for access in accesses_in(job.kernel.func):
         other, passed = access.op, passed or access.op is store
-        commutes = store.atomic and isinstance(other, ops.StoreOp) and other.atomic
+        commutes = store.atomic and isinstance(other, ops.StoreOp) and other.atomic == store.atomic
         misses = are_apart(bounds, store, other) or _exclude_each_other(store, other)
         if other is store or commutes or (misses and not follows_other_ctas):
             continue
         if effects.may_alias(access.root, root) and (passed or access.writes):
             return False
-    return not effects.ctas_may_wait and not effects.overlap(root, root)
+    return not effects.ctas_may_wait and not effects.threads_release and not effects.overlap(root, root)
 
 
 def _exclude_each_other(a: Operation, b: Operation) -> bool:

@@ -36,8 +36,9 @@ def _atomic(op: threads.AtomicOp) -> Action:
         key = checked(cta, op, memory, operands[:rank], per_thread)
         if not per_thread:
             return [act(cta, memory.array, key, operands[rank:])][: len(op.old)]
-        updates = zip(zip(*key, strict=True), zip(*map(cta.each, operands[rank:]), strict=True), strict=True)
-        return [cta.spread(np.array([act(cta, memory.array, *update) for update in updates]))][: len(op.old)]
+        each = zip(*key, *map(cta.each, operands[rank:]), strict=True)
+        olds = [act(cta, memory.array, own[: len(key)], own[len(key) :]) for own in each]
+        return [cta.spread(np.array(olds))][: len(op.old)]
 
     return run
 
