@@ -57,6 +57,7 @@ from phobos.transforms.joins import join_rows
 from phobos.transforms.legalize_dots import legalize_dots
 from phobos.transforms.loops import normalize_loops
 from phobos.transforms.narrow_operands import narrow_operands
+from phobos.transforms.narrow_shuffles import narrow_shuffles
 from phobos.transforms.promotion import promote_buffers
 from phobos.transforms.redundancies import remove_redundancies
 from phobos.transforms.scaled_loops import join_scaled_loops
@@ -94,6 +95,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     take_out_factors,
     version_on_alignment,
     fold_scales,
+    narrow_shuffles,
     canonicalize,
 )
 # The lowering has three parts. After each of the first two, a schedule that does not fit gives way to the next.

@@ -125,6 +125,29 @@ def test_a_maximum_reads_its_tensor_so_that_is_no_output():
         kernel(np.ones(4, f32), device="cpu")
 
 
+def test_lanes_exchange_32_bits_only_where_that_is_exact(device):
+    source = """@launch(32)
+    kernel test(X: tensor<i32>[32], Low: tensor<i32>[32], Whole: tensor<i64>[4, 32]) {
+      let (x, t) = (X[ctx.lane], ctx.lane)
+      let big = x * 4096
+      Low[t] = shfl<xor 1>(big) + sum<over ctx.lane>(big)
+      Whole[0, t] = shfl<xor 1>(big)
+      Whole[1, t] = sum<over ctx.lane>(x)
+      Whole[2, t] = min<over ctx.lane>(x)
+      Whole[3, t] = i32(max<over ctx.lane>(big)) + i32(shfl<xor 2>(big) >> 20)
+    }"""
+    x = np.random.default_rng(1).integers(2**29, 2**31, 32).astype(i32)
+    x[5], lanes = -(2**31), np.arange(32)
+    low, whole, big = np.zeros(32, i32), np.zeros((4, 32), i64), i64(x) * 4096
+    launch("@index_bits(64)\n" + source, device, x, low, whole)
+    assert low.tolist() == (big[lanes ^ 1] + big.sum()).astype(i32).tolist()
+    last = i64(big.max(keepdims=True).astype(i32)) + (big[lanes ^ 2] >> 20).astype(i32)
+    assert whole.tolist() == [big[lanes ^ 1].tolist(), [i64(x).sum()] * 32, [x.min()] * 32, last.tolist()]
+    if device == "sim:sm_80":
+        ptx = kernel_of("@index_bits(64)\n" + source).prepare(x, low, whole, device=device).ptx
+        assert ptx.count("redux.sync") == 2 and ptx.count("shfl.sync") == 1 + 2 + 10 + 10 + 2
+
+
 def test_the_scope_in_python_and_a_wrong_one():
     @ph.kernel
     def test(F: Annotated[ph.Tensor, ph.i32, "2"]) -> None:
