@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from functools import reduce
 
 from xdsl.dialects import scf
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Affine, Atom, Bounds, loop_of
+from phobos.analysis.steps import progressions
 from phobos.contract import Formula
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
@@ -102,8 +103,8 @@ def _uses(kernel: Kernel, bounds: Bounds, axis: str) -> Iterator[_Use]:
         if not isinstance(access.root, BlockArgument):
             continue
         name, shape = kernel.parameters[access.root.index].name, memory_of(access.op.operands[0]).shape
-        for dimension, offset in enumerate(getattr(access.op, "offsets", ())):
-            start, strides = _start(bounds, bounds.form(offset), blocks)
+        for dimension, offset in enumerate(_offsets(bounds, access.op)):
+            start, strides = _start(bounds, offset, blocks)
             terms = dict(start.terms)
             step, first = terms.pop(block, 0), start.constant
             if not step:
@@ -116,6 +117,15 @@ def _uses(kernel: Kernel, bounds: Bounds, axis: str) -> Iterator[_Use]:
             size = shape[dimension]
             extent: Formula = size if isinstance(size, int) else ["size", name, dimension]
             yield _Use(access, extent, (access.root, dimension), step if walks else 0, first)
+
+
+def _offsets(bounds: Bounds, op: Operation) -> list[Affine]:
+    """On each axis, the lowest position of the access."""
+    offsets = [bounds.form(offset) for offset in getattr(op, "offsets", ())]
+    for axis, positions in progressions(bounds, op).items() if isinstance(op, ops.SliceOp) else ():
+        if positions.step != 1:
+            offsets[axis] = positions.lowest
+    return offsets
 
 
 def _start(bounds: Bounds, form: Affine, blocks: str) -> tuple[Affine, list[int]]:

@@ -9,8 +9,8 @@ unless its stores cover it. They do if their offsets count through it with no ga
                                                   axis 1: 32 from 0, then steps of 32, counts[1] times
 
 A block index may also run backwards, or be split into a quotient and a remainder. Only stores that every CTA makes
-are described: none under a branch, none through a view, none that adds. The launcher puts in the numbers. Offsets are
-taken modulo the index's width, which is exact for a position inside the tensor.
+are described: none under a branch, none through a view other than a step's, none that adds. The launcher puts in the
+numbers. Offsets are taken modulo the index's width, which is exact for a position inside the tensor.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation
 
 from phobos.analysis.bounds import Affine, Atom, Bounds
+from phobos.analysis.steps import picks_of, progressions
 from phobos.contract import Formula
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
@@ -54,7 +55,7 @@ def find_outputs(kernel: Kernel) -> dict[str, list[dict[str, Any]]]:
     for index in sorted(accesses):
         if all(map(_only_writes, accesses[index])):
             stores = [_describe(kernel, bounds, access) for access in accesses[index]]
-            outputs[kernel.parameters[index].name] = [store for store in stores if store]
+            outputs[kernel.parameters[index].name] = _merged([store for store in stores if store])
     return outputs
 
 
@@ -69,7 +70,10 @@ def _only_writes(access: Access) -> bool:
 
 def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] | None:
     op = access.op
-    if not isinstance(op, ops.StoreOp | ops.SetOp) or op.memory is not access.root:
+    if not isinstance(op, ops.StoreOp | ops.SetOp):
+        return None
+    (memory, picks), stepped = picks_of(op.memory), progressions(bounds, op) if isinstance(op, ops.StoreOp) else {}
+    if memory is not access.root or picks.keys() != stepped.keys():
         return None
     if "atomic" in op.attributes or "per_thread" in op.attributes:
         return None
@@ -78,11 +82,15 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
         return None
     if any(dtype_of(offset) != kernel.index for offset in op.offsets):
         return None
-    forms = [_forwards(bounds.modular(offset)) for offset in op.offsets]
+    starts = [stepped[axis].lowest if axis in stepped else bounds.modular(at) for axis, at in enumerate(op.offsets)]
+    lengths = list(op.lengths) if isinstance(op, ops.StoreOp) else [1] * len(starts)
+    for axis, positions in stepped.items():  # as a loop over single positions
+        counters[f"element {axis}"] = _Counter(0, abs(positions.step), positions.count)
+        starts[axis], lengths[axis] = starts[axis] + Affine.of(f"element {axis}"), 1
+    forms = list(map(_forwards, starts))
     _split_blocks(kernel, bounds, [atom for form in forms for atom in form.terms], counters)
     counts = [counter.count for counter in counters.values()]
     numbers = {atom: number for number, atom in enumerate(counters)}
-    lengths = op.lengths if isinstance(op, ops.StoreOp) else [1] * len(forms)
     axes = []
     for form, length in zip(forms, lengths, strict=True):
         first, steps = form.constant, []
@@ -95,6 +103,30 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
             steps.append([scale * counter.step, numbers[atom]])
         axes.append({"first": first, "length": length, "steps": sorted(steps)})
     return {"counts": counts, "axes": axes}
+
+
+def _merged(stores: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Stores that move alike and lie side by side count as one. Alone, even and odd positions each leave gaps."""
+    for axis in range(len(stores[0]["axes"]) if stores else 0):
+        stores = _merged_along(stores, axis)
+    return stores
+
+
+def _merged_along(stores: list[dict[str, Any]], axis: int) -> list[dict[str, Any]]:
+    def moved_to(store: dict[str, Any], first: int) -> str:
+        axes = store["axes"]
+        return repr((store["counts"], axes[:axis], first, axes[axis]["steps"], axes[axis + 1 :]))
+
+    kept: list[dict[str, Any]] = []
+    by_end: dict[str, dict[str, Any]] = {}
+    for store in sorted(stores, key=lambda store: store["axes"][axis]["first"]):
+        own = store["axes"][axis]
+        if earlier := by_end.pop(moved_to(store, own["first"]), None):
+            earlier["axes"][axis]["length"] += own["length"]
+        else:
+            kept.append(store)
+        by_end[moved_to(store, own["first"] + own["length"])] = earlier or store
+    return kept
 
 
 def _forwards(form: Affine) -> Affine:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from phobos.check import tiles, views
+from phobos.check import steps, tiles, views
 from phobos.check.arithmetic import Operand, apply, calculate, convert
 from phobos.check.context import Context
 from phobos.check.values import Computed, Size, Tile, Value, View, shape_text
@@ -40,7 +40,8 @@ def slice_view(cx: Context, view: View, cuts: Sequence[Cut]) -> View:
         if cut.ids and axis not in picks:
             picks[axis] = _in_memory(cx, view, axis, cut.ids)
     plain = [Cut(cut.span, cx.integer(0)) if axis in picks else cut for axis, cut in enumerate(cuts)]
-    part = views.slice_view(cx, replace(view, picks={}), plain)
+    others = {axis: step for axis, step in view.steps.items() if axis not in picks}
+    part = views.slice_view(cx, replace(view, picks={}, steps=others), plain)
     shape = tuple(picks[axis].shape[0] if axis in picks else size for axis, size in enumerate(part.shape))
     offsets = tuple(cx.integer(0) if axis in picks else offset for axis, offset in enumerate(part.offsets))
     return replace(part, shape=shape, offsets=offsets, picks=picks)
@@ -49,7 +50,9 @@ def slice_view(cx: Context, view: View, cuts: Sequence[Cut]) -> View:
 def _in_memory(cx: Context, view: View, axis: int, ids: Computed) -> Computed:
     """Ids count from the view's start. Those outside it become -1, unless a mask is already at its edges."""
     positions: Value = ids
-    if cx.form(view.offsets[axis]) != cx.form(0):
+    if axis in view.steps:
+        positions = steps.advanced(cx, view, axis, convert(cx, ids, I64))
+    elif cx.form(view.offsets[axis]) != cx.form(0):
         wide = convert(cx, ids, max(ids.dtype, cx.index, key=lambda dtype: dtype.bits))
         positions = calculate(cx, "add", wide, view.offsets[axis])
     if not view.masked:
@@ -75,7 +78,7 @@ def _narrowed(cx: Context, ids: Computed, cut: Cut, name: str) -> Computed:
     if cut.ids:  # what is masked reads as 0, and must stay masked
         shifted = slice_view(cx, _table(cx, calculate(cx, "add", ids, 1), name), [cut])
         return tiles.compute(cx, calculate(cx, "sub", shifted, 1))
-    if cx.form(cut.start) == cx.form(0) and views.length_of(cx, cut, ids.shape[0]) == ids.shape[0]:
+    if views.takes_all(cx, cut, ids.shape[0]):
         return ids
     return tiles.compute(cx, replace(views.slice_view(cx, _table(cx, ids, name), [cut]), is_element=False))
 

@@ -19,7 +19,7 @@ from phobos.ir.types import dtype_of
 def read(cx: Context, entity: Entity, text: str) -> Value:
     if isinstance(entity, Variable):
         if entity.shape:
-            return Computed(entity.dtype, dtype_of(entity.ssa), entity.shape, entity.ssa)
+            return Computed(entity.dtype, dtype_of(entity.ssa), entity.shape, entity.ssa, points=entity.points)
         if entity.known:
             return readable(cx, entity.known)
         value = widths.as_from_i64(cx.scalar(entity.ssa), entity.from_i64)
@@ -47,9 +47,13 @@ def variable(
 
 def copy_of(cx: Context, name: str, key: Hashable, value: Value, is_typed: bool = False) -> Variable | View:
     """A new `var` that starts with this value."""
-    value = tiles.settled(cx, value)
+    points, value = tiles.points_of(value), tiles.settled(cx, value)
     if isinstance(value, Computed):
-        return variable(cx, name, key, value.dtype, tiles.own_shape(cx, value), value.ssa)
+        tile = variable(cx, name, key, value.dtype, tiles.own_shape(cx, value), value.ssa)
+        if isinstance(tile, View):
+            return replace(tile, points=points)
+        tile.points = points
+        return tile
     new = variable(cx, name, key, value.dtype, (), cx.ssa(value))
     assert isinstance(new, Variable)
     new.is_word = not is_typed and holds_words(cx, key, value)
@@ -66,13 +70,14 @@ def holds_words(cx: Context, key: Hashable, first: Value) -> bool:
 
 def frozen(cx: Context, name: str, key: Hashable, value: Value) -> Value | Variable:
     """A value that a name stands for from now on."""
+    points = tiles.points_of(value)
     stays_unrounded = maxima.is_unrounded(value) and not maxima.are_rounded(cx) and key not in cx.buffered
     value = tiles.compute(cx, value) if stays_unrounded else tiles.settled(cx, value)
     if isinstance(value, Constant):
         cx.number(value)
     if not isinstance(value, Computed):
         return value
-    tile = Variable(name, value.dtype, tiles.own_shape(cx, value), value.ssa, key, mutable=False)
+    tile = Variable(name, value.dtype, tiles.own_shape(cx, value), value.ssa, key, mutable=False, points=points)
     if key in cx.buffered:
         tile.buffer = _copy_in_memory(cx, tile.ssa, tile.shape, name)
     return tile
@@ -101,7 +106,7 @@ def subscript(cx: Context, entity: Entity, cuts: Sequence[views.Cut], text: str)
     has_ids = any(cut.ids for cut in cuts)
     if isinstance(entity, Variable) and entity.shape and not has_ids and not all(cut.is_point for cut in cuts):
         pairs = list(zip(views.padded(cx, entity.shape, cuts, text[1:-1]), entity.shape, strict=True))
-        if all(cx.form(cut.start) == cx.form(0) and views.length_of(cx, cut, size) == size for cut, size in pairs):
+        if all(views.takes_all(cx, cut, size) for cut, size in pairs):
             return entity
     view = replace(in_memory(cx, entity, text), name=text[1:-1])
     return (picks if has_ids or view.picks else views).slice_view(cx, view, cuts)

@@ -62,7 +62,7 @@ def plain_subscripts(cx: Context, base: Entity, expr: tree.Subscript) -> tuple[l
     items[at : at + 1] = [tree.Range(expr.span, None)] * missing
     new_axes = [position for position, item in enumerate(items) if isinstance(item, tree.NewAxis)]
     plain = [item for item in items if isinstance(item, tree.Expr | tree.Range)]
-    takes_all = all(isinstance(item, tree.Range) and not (item.start or item.end or item.length) for item in plain)
+    takes_all = all(isinstance(item, tree.Range) and item == tree.Range(item.span, None) for item in plain)
     return [] if takes_all else plain, new_axes
 
 

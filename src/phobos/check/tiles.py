@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 
 from xdsl.ir import SSAValue
 
-from phobos.check import positions, views
+from phobos.check import positions, steps, views
 from phobos.check.arithmetic import Operand, assignable, calculate, convert, joint_shape, settle, shape_of
 from phobos.check.context import Context
 from phobos.check.values import Computed, Iota, Mapped, Scalar, Size, Tile, Value, View, shape_text
 from phobos.dtypes import BOOL, I32, I64, DType
 from phobos.ir.types import memory_of
+from phobos.limits import MAX_TILE_ELEMENTS
 
 CHUNK_ELEMENTS_PER_THREAD = 8
 CHUNK_LINE = 256
@@ -39,6 +40,12 @@ def parts_of(root: Value) -> Iterator[Value]:
             seen.add(value)
             stack.append((value, True))
             stack += [(arg, False) for arg in reversed(value.args)] if isinstance(value, Mapped) else []
+
+
+def points_of(value: Value) -> frozenset[int]:
+    """The axes, from the last as -1, that have size 1 because a point took them."""
+    found = {axis for part in parts_of(value) if isinstance(part, View | Computed) for axis in part.points}
+    return frozenset(axis for axis in found if shape_of(value)[axis] == 1)
 
 
 def emit(cx: Context, root: Value, frame: Frame) -> SSAValue:
@@ -96,7 +103,7 @@ def _chunk(cx: Context, view: View, frame: Frame) -> View:
     offsets, shape = list(view.offsets), list(view.shape)
     for axis in range(-len(shape), 0):
         if isinstance(shape[axis], Scalar):
-            offsets[axis] = calculate(cx, "add", offsets[axis], frame.starts.get(axis, 0))
+            offsets[axis] = steps.advanced(cx, view, axis, frame.starts.get(axis, 0))
             shape[axis] = frame.shape[axis] if -axis <= len(frame.shape) else 1
     if views.is_tensor(view):
         view = views.windowed(cx, view, view.window.fill if view.window else None)
@@ -124,11 +131,15 @@ def _load(cx: Context, view: View, frame: Frame) -> SSAValue:
 def _position_and_edge(cx: Context, view: View, axis: int, edge: Value) -> tuple[SSAValue, SSAValue]:
     """Both in one type, and counted from the slice's start unless the axis is picked."""
     size = views.constant_shape(cx, view)[axis]
-    if ids := view.picks.get(axis):
-        column = cx.builder.reshape(ids.ssa, (size,) + (1,) * (len(view.shape) - axis - 1))
+    step = view.steps.get(axis, 1)
+    if axis in view.picks or abs(step) * size > MAX_TILE_ELEMENTS:  # a `distance` stops not far beyond that
+        ids = views.picked_positions(cx, view, axis)
+        column = cx.builder.reshape(ids, (size,) + (1,) * (len(view.shape) - axis - 1))
         return cx.builder.convert(column, I64), cx.ssa(convert(cx, edge, I64))
     ends = [cx.ssa(convert(cx, end, I64)) for end in (edge, view.offsets[axis])]
-    return cx.builder.iota(axis - len(view.shape), size), cx.builder.elementwise("distance", *ends, dtype=I32)
+    along = cx.builder.iota(axis - len(view.shape), size)
+    along = along if step == 1 else cx.builder.elementwise("mul", along, cx.builder.constant(step, I32))
+    return along, cx.builder.elementwise("distance", *ends, dtype=I32)
 
 
 def _load_clamped(cx: Context, view: View, chunk: View) -> SSAValue:
@@ -243,6 +254,8 @@ def _inside_part(cx: Context, view: View, axis: int, step: int) -> tuple[Value |
     The slice's own length may have wrapped. So may the first of these, but not its sum with the slice's start.
     """
     start, length = view.offsets[axis], view.shape[axis]
+    if (own := axis % len(view.shape)) in view.steps:
+        return 0, steps.reach(cx, view, own, views.whole(cx, view.memory, view.name).shape[own])
     if cx.form(start).is_moderate and cx.form(length).is_moderate:
         return 0, length
     skipped: Value | int = 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from phobos.check import expressions, places, tiles
+from phobos.check import expressions, places, steps, tiles
 from phobos.check.arithmetic import constant_integer
 from phobos.check.calls import Call
 from phobos.check.context import Context
@@ -27,8 +27,9 @@ def subscript(cx: Context, base: Tuple, expr: tree.Subscript) -> Entity:
         return constant_integer(cx, expressions.evaluate(cx, node), "a tuple's subscript") if node else None
 
     match expr.subscripts:
-        case [tree.Range(start=start, end=end, length=None)]:
-            return Tuple(base.items[constant(start) : constant(end)])
+        case [tree.Range(start=start, end=end, length=None, step=step)]:
+            by = steps.step_of(cx, expressions.evaluate(cx, step)) if step else 1
+            return Tuple(base.items[constant(start) : constant(end) : by])
         case [tree.Expr() as node]:
             position = constant(node) or 0
             if -len(base.items) <= position < len(base.items):

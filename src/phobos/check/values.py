@@ -69,6 +69,7 @@ class Tile(Value):
 class Computed(Tile):
     ssa: SSAValue
     wide: Computed | None = None  # the same in 64 bits, if it is a sum of `i32` elements
+    points: frozenset[int] = frozenset()  # as a view's, if it is read from a variable
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +114,8 @@ class View(Tile):
     is_element: bool = False  # every subscript was a point, so it reads as a scalar
     long_axes: frozenset[int] = frozenset()  # given as `start :+ length`, with a length so long that the sum may wrap
     picks: Mapping[int, Computed] = field(default_factory=dict)  # for each picked axis, its positions in the memory
+    steps: Mapping[int, int] = field(default_factory=dict)  # for each axis whose step is not 1
+    points: frozenset[int] = frozenset()  # the axes, from the last as -1, that a point has left with size 1
 
 
 @dataclass(eq=False)
@@ -130,6 +133,7 @@ class Variable:
     from_i64: bool = False  # see `widths`
     known: Value | None = None  # of a scalar that nothing assigns: its value, which may be a constant
     buffer: View | None = None  # a copy of a tile that never changes, for subscripts to read
+    points: frozenset[int] = frozenset()  # of the slices that its first value came from
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from typing import TypeGuard
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 
+from phobos.check import steps
 from phobos.check.arithmetic import apply, as_read, calculate
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Entity, Scalar, Size, Value, View, Window, counted, shape_text
@@ -33,6 +34,8 @@ class Cut:
     length: Value | None = None
     is_point: bool = False
     ids: Computed | None = None  # of `pick`
+    step: int = 1
+    starts_last: bool = False  # it runs backwards and gives no start. `padded` then fills that in.
 
 
 def check_tile_size(cx: Context, shape: Sequence[int]) -> None:
@@ -87,19 +90,25 @@ def has_no_axes(entity: Entity) -> TypeGuard[View]:
     return isinstance(flat, ops.FlatOp) and not memory_of(flat.memory).shape
 
 
+def is_dense(view: View) -> bool:
+    return not (view.picks or view.steps)
+
+
 def is_whole(cx: Context, view: View) -> bool:
     sizes = [cx.form(size) if isinstance(size, int) else cx.forms.extent(size) for size in memory_of(view.memory).shape]
     starts_at_zero = all(cx.form(offset) == cx.form(0) for offset in view.offsets)
-    return starts_at_zero and not (view.window or view.picks) and sizes == [cx.form(size) for size in view.shape]
+    return starts_at_zero and not view.window and is_dense(view) and sizes == [cx.form(size) for size in view.shape]
 
 
 def identity(cx: Context, view: View) -> Hashable:
     """Equal for views of the same elements."""
-    return view.memory, *map(cx.form, (*view.offsets, *view.shape)), view.window, *view.picks.items()
+    sides = map(cx.form, (*view.offsets, *view.shape))
+    return view.memory, *sides, view.window, *view.picks.items(), *view.steps.items()
 
 
 def offsets_of(cx: Context, view: View) -> list[SSAValue]:
-    return [cx.ssa(offset) for offset in view.offsets]
+    """Into `masked_memory`, which picks the positions of an axis that has a step."""
+    return [cx.ssa(0 if axis in view.steps else offset) for axis, offset in enumerate(view.offsets)]
 
 
 def padded(cx: Context, shape: tuple[Size, ...], cuts: Sequence[Cut], name: str) -> list[Cut]:
@@ -109,13 +118,23 @@ def padded(cx: Context, shape: tuple[Size, ...], cuts: Sequence[Cut], name: str)
         axes = f"{len(shape)} {'axis' if len(shape) == 1 else 'axes'}"
         help = "`:` takes a whole axis" if missing > 0 else None
         raise cx.error(f"`{name}` has {axes}, {shape_text(shape)}, but {counted(len(cuts), 'subscript')}", help)
-    return [Cut(cuts[0].span, cx.integer(0), is_point=True)] * missing + list(cuts)
+    started = [
+        replace(cut, start=calculate(cx, "sub", size, 1), starts_last=False) if cut.starts_last else cut
+        for cut, size in zip(cuts, shape[missing:], strict=True)
+    ]
+    return [Cut(cuts[0].span, cx.integer(0), is_point=True)] * missing + started
+
+
+def takes_all(cx: Context, cut: Cut, size: Size) -> bool:
+    return cut.step == 1 and cx.form(cut.start) == cx.form(0) and length_of(cx, cut, size) == size
 
 
 def length_of(cx: Context, cut: Cut, size: Size) -> Size:
     if cut.is_point:
         return 1
     length = cut.length
+    if length is None and cut.step != 1:
+        length = steps.count_between(cx, cut.start, cut.end or cx.size_value(size if cut.step > 0 else -1), cut.step)
     if length is None:
         end = cut.end or cx.size_value(size)
         form = cx.form(end) - cx.form(cut.start)
@@ -126,33 +145,43 @@ def length_of(cx: Context, cut: Cut, size: Size) -> Size:
     if length.number < 0 or (length.number == 0 and cut.length):
         is_negative = isinstance(cut.end, Constant) and cut.end.number < 0
         help = "a negative bound does not count from the end" if is_negative else "`start :+ n` is `n` elements"
+        if cut.step < 0 and not cut.length:
+            help = "with a negative step, the start is the larger bound"
         raise cx.error(f"a slice's length must be positive, and this one is {length.number}", help, cut.span)
     return int(length.number)
 
 
 def check_not_picked(cx: Context, view: View) -> None:
-    if view.picks:
-        message = f"this picked slice of `{view.name}` can only be loaded, stored or added to as a tile"
+    if not is_dense(view):
+        kind = "picked" if view.picks else "stepped"
+        message = f"this {kind} slice of `{view.name}` can only be loaded, stored or added to as a tile"
         raise cx.error(message, "copy it to a `var` first")
 
 
 def slice_view(cx: Context, view: View, cuts: Sequence[Cut]) -> View:
-    check_not_picked(cx, view)
+    check_not_picked(cx, replace(view, steps={}))
     cuts = padded(cx, view.shape, cuts, view.name)
     is_element = all(cut.is_point for cut in cuts)
     lengths = [length_of(cx, cut, size) for cut, size in zip(cuts, view.shape, strict=True)]
     if not view.masked or (is_element and view.window):
         for axis, (cut, length, size) in enumerate(zip(cuts, lengths, view.shape, strict=True)):
             _keep_within(cx, cut, length, size, f"axis {axis} of `{view.name}`")
-    offsets = tuple(calculate(cx, "add", offset, cut.start) for offset, cut in zip(view.offsets, cuts, strict=True))
+    offsets = tuple(steps.advanced(cx, view, axis, cut.start) for axis, cut in enumerate(cuts))
+    paces = {axis: view.steps.get(axis, 1) * cut.step for axis, cut in enumerate(cuts) if lengths[axis] not in (0, 1)}
     part = replace(view, shape=tuple(lengths), offsets=offsets, site=cx.site, masked=False, is_element=is_element)
+    points = view.points | {axis - len(cuts) for axis, cut in enumerate(cuts) if cut.is_point}
     is_long = [not isinstance(length, int) or length > MAX_TILE_ELEMENTS for length in lengths]
     long_axes = [axis for axis, cut in enumerate(cuts) if cut.length and is_long[axis]]
     long_axes += [axis for axis in view.long_axes if is_long[axis] and not cuts[axis].end]
-    return replace(part, long_axes=frozenset(long_axes))
+    paces = {axis: pace for axis, pace in paces.items() if pace != 1}
+    return replace(part, long_axes=frozenset(long_axes), steps=paces, points=points)
 
 
 def _keep_within(cx: Context, cut: Cut, length: Size, size: Size, what: str) -> None:
+    if cut.step != 1 and length != 0:  # then the dense slice from its lowest position to its highest must
+        last = calculate(cx, "mul", calculate(cx, "sub", length, 1), abs(cut.step))
+        cut = Cut(cut.span, cut.start if cut.step > 0 else calculate(cx, "sub", cut.start, last))
+        length = length_of(cx, replace(cut, length=calculate(cx, "add", last, 1)), size)
     start, room = cx.form(cut.start), cx.form(size) - cx.form(cut.start) - cx.form(length)
     if start.terms or room.terms:
         cx.builder.within(cx.ssa(cut.start), cx.ssa(length), cx.ssa(size), what)
@@ -189,9 +218,13 @@ def ends_of(cx: Context, view: View) -> tuple[Value, ...]:
 
 def windowed(cx: Context, view: View, fill: Value | None = None) -> View:
     """The view of a tensor, with its slices masked at its own edges."""
-    sizes = whole(cx, view.memory, view.name).shape if view.picks else ()
+    sizes = whole(cx, view.memory, view.name).shape if not is_dense(view) else ()
     ends = (cx.size_value(sizes[axis]) if axis in view.picks else end for axis, end in enumerate(ends_of(cx, view)))
-    lows, highs = view.offsets, tuple(ends)
+    spans = (
+        steps.edges(cx, view, axis, sizes[axis]) if axis in view.steps else pair
+        for axis, pair in enumerate(zip(view.offsets, ends, strict=True))
+    )
+    lows, highs = zip(*spans, strict=True)
     if view.window:
         lows = tuple(calculate(cx, "max", *pair) for pair in zip(lows, view.window.lows, strict=True))
         highs = tuple(calculate(cx, "min", *pair) for pair in zip(highs, view.window.highs, strict=True))
@@ -203,7 +236,10 @@ def open_edges(cx: Context, view: View) -> list[tuple[bool, bool]]:
     assert view.window
     edges: list[tuple[bool, bool]] = []
     for offset, size, low, high in zip(view.offsets, view.shape, view.window.lows, view.window.highs, strict=True):
-        gaps = cx.form(offset) - cx.form(low), cx.form(high) - cx.form(offset) - cx.form(size)
+        step = view.steps.get(len(edges), 1)
+        first, last = cx.form(offset), cx.form(offset) + (cx.form(size) - cx.form(1)) * step
+        lowest, highest = (first, last) if step > 0 else (last, first)
+        gaps = lowest - cx.form(low), cx.form(high) - highest - cx.form(1)
         below, above = (bool(gap.terms) or gap.constant < 0 for gap in gaps)
         edges.append((True, True) if len(edges) in view.picks else (below, above))
     return edges
@@ -212,9 +248,14 @@ def open_edges(cx: Context, view: View) -> list[tuple[bool, bool]]:
 def masked_memory(cx: Context, view: View) -> SSAValue:
     """The memory for a slice's load or store."""
     memory = _behind_window(cx, view)
-    for axis, ids in view.picks.items():
-        memory = cx.builder.pick(memory, axis, ids.ssa)
+    for axis in (*view.picks, *view.steps):
+        memory = cx.builder.pick(memory, axis, picked_positions(cx, view, axis))
     return memory
+
+
+def picked_positions(cx: Context, view: View, axis: int) -> SSAValue:
+    """On an axis that is picked, or that has a step."""
+    return view.picks[axis].ssa if axis in view.picks else steps.positions(cx, view, axis)
 
 
 def _behind_window(cx: Context, view: View) -> SSAValue:

@@ -81,11 +81,12 @@ class Call(Expr):
 
 @dataclass(frozen=True)
 class Range(Node):
-    """`start : end`, or `start :+ length`."""
+    """`start : end`, or `start :+ length`. Either may end with `: step`."""
 
     start: Expr | None
     end: Expr | None = None
     length: Expr | None = None
+    step: Expr | None = None
 
 
 @dataclass(frozen=True)

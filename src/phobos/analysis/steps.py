@@ -1,0 +1,61 @@
+"""Finds the picked positions that are evenly spaced, as those of a slice with a step are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from phobos.analysis.bounds import Affine, Bounds
+from phobos.ir.tile import ops
+from phobos.ir.types import dtype_of, is_tile
+
+
+@dataclass(frozen=True)
+class Progression:
+    """The positions `first + step * i` of `ids`, for `i` below `count`. As in any modular form, the sums may wrap."""
+
+    ids: SSAValue
+    first: Affine
+    step: int
+    count: int
+
+    @property
+    def lowest(self) -> Affine:
+        return self.first + min(0, self.step * (self.count - 1))
+
+
+def picks_of(memory: SSAValue) -> tuple[SSAValue, dict[int, ops.PickOp]]:
+    """The memory beneath its picks, and the pick on each axis."""
+    picks = {}
+    while isinstance(pick := memory.owner, ops.PickOp):
+        picks[pick.axis.value.data], memory = pick, pick.memory
+    return memory, picks
+
+
+def progressions(bounds: Bounds, op: ops.SliceOp) -> dict[int, Progression]:
+    """For each axis of the memory on which the slice has one."""
+    found, picks = {}, picks_of(op.memory)[1]
+    leaders = [pick.leader.value.data for pick in picks.values()]
+    for axis, pick in picks.items():
+        bits, index_bits = dtype_of(pick.ids).bits, dtype_of(op.offsets[axis]).bits
+        if bits > index_bits or leaders.count(axis) != 1 or pick.leader != pick.axis:
+            continue
+        # Narrower ids wrap where an offset would not.
+        form = bounds.modular(pick.ids) if bits == index_bits else bounds.form(pick.ids)
+        tiles = [atom for atom in form.terms if not isinstance(atom, str) and is_tile(atom)]
+        if len(tiles) == 1 and isinstance(tiles[0].owner, ops.IotaOp):
+            step = form.terms[tiles[0]]
+            found[axis] = Progression(pick.ids, form - Affine.of(tiles[0]) * step, step, op.lengths[axis])
+    return found
+
+
+def interleave(bounds: Bounds, a: ops.SliceOp, b: ops.SliceOp, apart_from: int) -> bool:
+    """Whether they are slices of one memory that never meet, as even and odd rows. One axis is left out."""
+    theirs = progressions(bounds, b) if picks_of(a.memory)[0] is picks_of(b.memory)[0] else {}
+    for axis, own in progressions(bounds, a).items():
+        if axis != apart_from and axis in theirs and abs(own.step) == abs(theirs[axis].step):
+            gap = own.first - theirs[axis].first
+            if not gap.terms and gap.constant % own.step and abs(gap.constant) < abs(own.step):
+                return True
+    return False
