@@ -17,11 +17,11 @@ kernel top_of_rows(X: tensor<f32>[M, N], Values: tensor<f32>[M, K], Columns: ten
 }
 
 // One CTA walks a whole row, and merges each chunk with the best so far.
-@const(K = 50, EACH = 32)
-@autotune(THREADS in [512, 256])
+@const(K = 50)
+@autotune(CHUNK in [16384, 8192], THREADS in [512, 256, 1024])
 @launch(THREADS)
 kernel top_by_merging(X: tensor<f32>[M, N], Values: tensor<f32>[M, K], Columns: tensor<i32>[M, K]) {
-  let (row, CHUNK) = (ctx.block.x, EACH * THREADS)
+  let row = ctx.block.x
   let line = window(X[row, :], -inf)
   var best: tile<f32>[1, K] = -inf
   var columns: tile<i32>[1, K] = 0
@@ -41,8 +41,8 @@ kernel top_by_merging(X: tensor<f32>[M, N], Values: tensor<f32>[M, K], Columns: 
 
 // Few rows leave most SMs idle. So here all CTAs share out the chunks, and then the rows.
 @const(K = 50)
-@autotune(CHUNK in [8192, 4096], THREADS in [256, 128])
-@launch(THREADS)
+@autotune(CHUNK in [8192, 4096])
+@launch(CHUNK / 32, 16384 / CHUNK)
 @persistent
 kernel top_in_two_stages(X: tensor<f32>[M, N], Values: tensor<f32>[M, K], Columns: tensor<i32>[M, K]) {
   var Tops: tensor<f32>[M, cdiv(N, CHUNK) * K]

@@ -8,14 +8,14 @@ VOCABULARY = 128256  # at n = 4096
 
 def _largest(k):
     """Unlike `torch.topk`, this gives ties in the order of their columns."""
-    return lambda x: tuple(found[:, :k] for found in x.sort(stable=True, descending=True))
+    return lambda x: tuple(found[:, :k].float() for found in x.sort(stable=True, descending=True))
 
 
 def sorted_rows(n):
-    def peer(x):
-        return tuple(x.sort(stable=True))
+    def answer(x):
+        return tuple(found.float() for found in x.sort(stable=True))
 
-    return Case([normal(n**3 // 2**22, 1024, dtype=torch.float32)], peer, peer)
+    return Case([normal(n**3 // 2**22, 1024, dtype=torch.float32)], answer, lambda x: x.sort(stable=True))
 
 
 def top_of_rows(n):

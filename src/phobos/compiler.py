@@ -62,6 +62,7 @@ from phobos.transforms.promotion import promote_buffers
 from phobos.transforms.redundancies import remove_redundancies
 from phobos.transforms.scaled_loops import join_scaled_loops
 from phobos.transforms.scores import fold_scales
+from phobos.transforms.selections import shorten_sorts
 from phobos.transforms.strip_mining import strip_mine
 from phobos.transforms.swap import swap_operands
 from phobos.transforms.trip_counts import find_trip_counts
@@ -78,6 +79,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     canonicalize,
     unroll_short_loops,
     expand_concats,
+    shorten_sorts,
     promote_buffers,
     remove_redundancies,
     narrow_operands,

@@ -173,7 +173,7 @@ def gathered(world, shape, dtype, depth):
 
 def ordered(world, shape, dtype, depth):
     """A sort's keys, its positions, or a tile that moves with the keys."""
-    options = f"<axis {world.rng.choice((0, 1, -1, -2))}{world.rng.choice(('', ', descending'))}>"
+    options = f"<axis {world.rng.choice((-1, -2))}{world.rng.choice(('', ', descending'))}>"
     keys = tile(world, shape, dtype, depth)
     match world.pick({"keys": 1, "positions": 1, "values": 1}):
         case "keys":
@@ -190,7 +190,9 @@ def taken(world, shape, dtype, depth):
     other = world.rng.choice((1, shape[1 - axis], shape[1 - axis]))
     source = tile(world, (other, length) if axis else (length, other), dtype, depth)
     positions = tile(world, shape, world.rng.choice(("i32", "i32", "i64", "i8")), 1)
-    return Expr(f"take<axis {axis}>({{}}, {{}} * 3)", (source, fit(world, positions, 40)), dtype, shape, source.bound)
+    return Expr(
+        f"take<axis {axis - 2}>({{}}, {{}} * 3)", (source, fit(world, positions, 40)), dtype, shape, source.bound
+    )
 
 
 def reduction(world, shape, dtype, depth):

@@ -34,13 +34,13 @@ class Entry:
     """An element of a line, as its thread has it."""
 
     rank: Value
+    low: Value
     offset: int  # of its position from the thread's first
-    key: Key
 
 
 def select_by_passes(team: Team, keys: Keys, lines: Sequence[Sequence[Entry]], kept: int) -> list[list[Key]]:
     """The first `kept` keys of each line, dealt out to the lanes in turn."""
-    left = [[entry.key for entry in line] for line in lines]
+    left = [[keys.join(entry.rank, entry.low) for entry in line] for line in lines]
     found = [[keys.last] * cdiv(kept, team.lanes) for _ in lines]
 
     def smaller(a: Key, b: Key) -> Key:
@@ -68,7 +68,9 @@ def select_by_bisection(
         words, own_bound = _shifted(keys, line, bound, origin)
         for entry, word in zip(line, words, strict=True):
             is_below = is_less((word,), (own_bound,))
-            ptx.store(address, entry.key, is_below)
+            # A word at a time, since a wider store would tie up a pair of registers for each rank.
+            for at, part in enumerate((entry.low, entry.rank) if key_bytes == 8 else keys.join(entry.rank, entry.low)):
+                ptx.store(address + 4 * at, [part], is_below)
             address = f.select(is_below, address + key_bytes, address)
     team.e.barrier()
 

@@ -32,7 +32,7 @@ def _sort(e: Emitter, op: SortOp) -> tuple[list[Value], list[Value]]:
 
     def entry(register: int, offset: int) -> Entry:
         rank = keys.rank(values[register], within(points[register]))
-        return Entry(rank, offset, keys.join(rank, keys.low(values[register], origin + offset)))
+        return Entry(rank, keys.low(values[register], origin + offset), offset)
 
     lines = [[entry(*held) for held in line] for line in plan.lines.grouped(len(shape)).values()]
     if plan.method == "passes":
@@ -42,7 +42,7 @@ def _sort(e: Emitter, op: SortOp) -> tuple[list[Value], list[Value]]:
     else:
         # Equal integers cannot be told apart, so they need their positions only if someone asks for those.
         is_bare = not (op.positions.uses or keys.dtype.is_float)
-        unsorted = [[(one.rank,) if is_bare else one.key for one in line] for line in lines]
+        unsorted = [[(one.rank,) if is_bare else keys.join(one.rank, one.low) for one in line] for line in lines]
         found = sort_lines(team, unsorted, team.lanes * team.warps, plan.keys_per_round)
         if is_bare:
             return [keys.element(rank, e.f.of(0)) for line in found for (rank,) in line], []

@@ -3,7 +3,8 @@
 Such a slice is some of each thread's registers, if the threads repeat within the largest block of which all the
 slices are made.
 
-Ensures: the variable's loads are `tile.extract_slice`s of its value, and its stores `tile.insert_slice`s.
+Ensures: the variable's loads are `tile.extract_slice`s of its value, its stores `tile.insert_slice`s, and its
+gathers `tile.take`s.
 """
 
 from __future__ import annotations
@@ -16,15 +17,19 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.job import Job
 from phobos.analysis.resources import PROMOTED_REGISTERS
+from phobos.dtypes import I32
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find, rebranch, recarry, replace, terminator, users
 from phobos.ir.tile import ops
+from phobos.ir.tile.sorting import take
 from phobos.ir.types import dtype_of, memory_of, shape_of, tile_shape
 from phobos.ir.walking import blocks_of, enclosing
 from phobos.layout.algebra import resize, slice_steps
 from phobos.layout.blocked import blocked
 from phobos.layout.registers import COL
 from phobos.transforms.canonicalize import canonicalize
+
+SURELY_HELD = 32  # elements in each thread
 
 
 def promote_buffers(job: Job) -> None:
@@ -54,11 +59,13 @@ def _fits_registers(job: Job, alloc: ops.AllocOp) -> bool:
     if len(whole) != 2 or math.prod(whole) * max(4, element_bytes) > 4 * PROMOTED_REGISTERS * threads:
         return False
     for op in users(alloc.result):
+        if any(isinstance(outer, scf.WhileOp) and not outer.is_ancestor(alloc) for outer in enclosing(op)):
+            return False
+        if isinstance(op, ops.GatherOp) and _may_take(job, op):
+            continue
         if not isinstance(op, ops.LoadOp | ops.StoreOp) or "atomic" in op.attributes or not _starts(op):
             return False
         if any(not 0 <= at <= size - n for at, n, size in zip(_starts(op), op.lengths, whole, strict=True)):
-            return False
-        if any(isinstance(outer, scf.WhileOp) and not outer.is_ancestor(alloc) for outer in enclosing(op)):
             return False
         block = tuple(map(math.gcd, block, _starts(op), op.lengths))
     if block == whole:
@@ -67,6 +74,11 @@ def _fits_registers(job: Job, alloc: ops.AllocOp) -> bool:
     layout = blocked(block, job.warps, COL, VECTOR_BYTES // element_bytes)
     steps = slice_steps(whole, (0,) * len(whole), block)
     return math.prod(block) >= threads and resize(layout, whole, steps) is not None
+
+
+def _may_take(job: Job, op: ops.GatherOp) -> bool:
+    """A larger gather stays one, since that can be strip-mined."""
+    return dtype_of(op.positions) == I32 and math.prod(shape_of(op.result)) <= SURELY_HELD * job.kernel.threads
 
 
 class _Promotion:
@@ -78,7 +90,9 @@ class _Promotion:
     def run(self, block: Block, value: SSAValue) -> SSAValue:
         """Gives the variable's value at the block's end."""
         for op in list(block.ops):
-            if op in self.accesses:
+            if isinstance(op, ops.GatherOp) and op in self.accesses:
+                replace(op, take(Builder.before(op), value, op.positions, COL, in_range=True))
+            elif op in self.accesses:
                 assert isinstance(op, ops.SliceOp)
                 value = self._access(op, value)
             elif op in self.writing:
