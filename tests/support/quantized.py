@@ -5,7 +5,7 @@ import numpy as np
 
 from phobos import quant
 
-# Where each type has its `f16` scales. IQ1_M spreads one over four nibbles.
+# Where each type has its `f16` scales. IQ1_M spreads one over four nibbles, and the 4-bit floats have bytes.
 SCALES_AT = {
     **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"], (0,)),
     **dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], (0,)),
@@ -13,7 +13,9 @@ SCALES_AT = {
     "Q2_K": (80, 82),
     "Q3_K": (108,),
     "Q6_K": (208,),
-    "IQ1_M": (),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+    **dict.fromkeys(["IQ1_M", "MXFP4", "NVFP4"], ()),
 }
 TYPES = list(SCALES_AT)
 FAMILIES = {
@@ -49,7 +51,8 @@ def random_blocks(name, rows, depth, seed=0):
 
 def weights_of(name, blocks):
     if name != "PTQ1_0":
-        return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name])
+        with np.errstate(over="ignore"):  # the largest scales of MXFP4
+            return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name])
     each = blocks.reshape(-1, 28)
     trits = np.zeros((len(each), 128), np.float32)
     for first_byte, count, first_weight, digits in (0, 16, 0, 5), (16, 8, 80, 5), (24, 2, 120, 4):

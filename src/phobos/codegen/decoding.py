@@ -66,6 +66,7 @@ def _operations(f: Function) -> Operations:
         "popcount": lambda word: apply("popcount", word),
         "lookup": _lookup,
         "half": half,
+        "from_bits": lambda word: word.cast("bitcast", "float"),
         "real": lambda word: compute(f, "cvt.rn.f32.s32", "float", word),  # LLVM would pick a narrow, slower one
     }
 

@@ -8,11 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from phobos.dtypes import BF16, F16, F32
 from phobos.quant.decoder import Block, Format, Stretch
 from phobos.quant.grids import grid
-from phobos.quant.terms import Real, Word, half, lookup, permute, popcount, real
+from phobos.quant.terms import Real, Word, half, lookup, permute, popcount, real, two_to
 
 ONES = 0x01010101
+TWICE_E2M1 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)]  # the 4-bit floats, made whole
 
 
 def _bits(word: Word, low: Word | int, count: int) -> Word:
@@ -123,9 +127,13 @@ def _q6_k(b: Block, u: Word) -> list[Stretch]:
     return _halves(quants, [b.scale * 0.25 * real((_bits(pair, at, 8) ^ 0x80) - 0x80) for at in (0, 8)])
 
 
-def _nonlinear(words: Sequence[Word]) -> list[Word]:
-    """Each nibble picks one of sixteen values, which four constant words hold."""
-    values, quants = grid("IQ4_NL").view("<u4")[0].tolist(), []
+def _as_words(table: Sequence[int]) -> list[int]:
+    return np.array(table).astype(np.uint8).view("<u4").tolist()
+
+
+def _nonlinear(words: Sequence[Word], table: Sequence[int] = ()) -> list[Word]:
+    """Each nibble picks one of sixteen values, by default those of IQ4_NL. Four constant words hold them."""
+    values, quants = _as_words(table or grid("IQ4_NL")[0].tolist()), []
     for word in _nibbles(words):
         picks = permute(word | word >> 4, 0, 0x4420)
         low, high = (permute(values[i], values[i + 1], picks & 0x7777) for i in (0, 2))
@@ -140,6 +148,22 @@ def _iq4_nl(b: Block, u: Word) -> list[Stretch]:
 def _iq4_xs(b: Block, u: Word) -> list[Stretch]:
     scale = _bits(b.number(2, 4), 4 * u, 4) | _bits(b.number(0, 2), 2 * u, 2) << 4
     return [Stretch(_nonlinear(b.words(6 + 16 * u, 4)), b.scale * real(scale - 32))]
+
+
+def _mxfp4(b: Block, u: Word) -> list[Stretch]:
+    exponent = b.number(0)  # the scale is 2^(exponent - 128), which may be subnormal, so it is made from two halves
+    scale = two_to((exponent >> 1) - 64) * two_to((exponent + 1 >> 1) - 64)
+    return [Stretch(_nonlinear(b.words(1, 4), TWICE_E2M1), scale)]
+
+
+def _nvfp4(b: Block, u: Word) -> list[Stretch]:
+    words, stretches = b.words(4 + 16 * u, 4), []
+    for i, byte in enumerate(_bytes(b.number(2 * u, 2))[:2]):
+        is_number = (byte ^ 0x7F) + 0xFF >> 8  # the code of NaN counts as 0
+        # An unsigned e4m3, in the place of an `f16`'s exponent and fraction, reads as 256 times too small.
+        scale = half((byte & 0x7F) * is_number << 7) * 128.0
+        stretches.append(Stretch(_nonlinear(words[2 * i : 2 * i + 2], TWICE_E2M1), scale))
+    return stretches
 
 
 def _bytes(*words: Word) -> list[Word]:
@@ -237,6 +261,29 @@ def _ptq1(b: Block, u: Word) -> list[Stretch]:
     return [Stretch(quants[:8], scale), Stretch(quants[8:], scale)]
 
 
+def _tq1_0(b: Block, u: Word) -> list[Stretch]:
+    """The first digits of 32 bytes come first, and then their others in turn. So do those of 16 bytes, and of 4."""
+
+    def of_unit(table: Sequence[int]) -> Word:
+        low, high = _as_words(table)
+        return permute(low, high, u) & 0xFF
+
+    parts = (0, 32, 5), (32, 48, 5), (48, 52, 4)
+    places = [(at, 3**n) for start, end, digits in parts for n in range(digits) for at in range(start, end, 4)]
+    quants = []
+    for i in range(8):
+        starts, powers = zip(*places[i::8], strict=True)
+        word, power = b.number(of_unit(starts), 4), of_unit(powers)
+        quants += _trits((word & 0x00FF00FF) * power, (word >> 8 & 0x00FF00FF) * power, 1)
+    return [Stretch(quants, b.scale)]
+
+
+def _tq2_0(b: Block, u: Word) -> list[Stretch]:
+    return [Stretch([_less(word, 1) for word in _two_bits(b, 0, u)], b.scale)]
+
+
+# The GGUF types whose block is one float.
+PLAIN_TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
 # As a GGUF file stores them.
 FILE_FORMATS = {
     format.name: format
@@ -260,8 +307,13 @@ FILE_FORMATS = {
         Format("IQ2_S", 82, 256, _iq2_s),
         Format("IQ3_XXS", 98, 256, _iq3_xxs),
         Format("IQ3_S", 110, 256, _iq3_s),
+        Format("TQ1_0", 54, 256, _tq1_0, scale_at=52),
+        Format("TQ2_0", 66, 256, _tq2_0, scale_at=64),
+        Format("MXFP4", 17, 32, _mxfp4, scale_at=None),
+        Format("NVFP4", 36, 64, _nvfp4, scale_at=None),
     )
 }
+GGUF_TYPES = [*FILE_FORMATS, *PLAIN_TYPES]
 # With the two that only `repack` makes, by joining blocks into one of 256 weights.
 FORMATS = {
     **FILE_FORMATS,

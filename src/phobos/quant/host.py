@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from phobos.quant.decoder import RUN, SCALE_BYTES, decoder_of
-from phobos.quant.formats import FILE_FORMATS
+from phobos.quant.formats import FILE_FORMATS, PLAIN_TYPES
 from phobos.quant.products import GROUP, PRODUCTS, group
 
 T = TypeVar("T")
@@ -31,6 +31,8 @@ def quantize(x: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def dequantize(type: str, blocks: Any) -> np.ndarray:
     """The `f32` weights of rows of a GGUF type's blocks: what `dequant` gives in a kernel."""
+    if dtype := PLAIN_TYPES.get(type):
+        return np.ascontiguousarray(_rows(blocks, type, dtype.bytes)).view(dtype.numpy).astype(np.float32)
     format = _find(FILE_FORMATS, type, "GGUF type")
     return decoder_of(format).weights(_rows(blocks, type, format.block_bytes))
 
