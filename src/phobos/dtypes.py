@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 _BEYOND_NUMPY = {"bf16": ml_dtypes.bfloat16, "f8e4m3": ml_dtypes.float8_e4m3fn, "f8e5m2": ml_dtypes.float8_e5m2}
+_BEYOND_NUMPY |= {"f8e8m0": ml_dtypes.float8_e8m0fnu}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class DType:
         return self.is_float and self.bits < 32
 
     @property
+    def is_short(self) -> bool:
+        """Whether it is `i8` or `i16`, which arithmetic widens to `i32` where the high bits would show."""
+        return self.kind == "int" and self.bits < 32
+
+    @property
     def largest(self) -> float:
         """A float type's largest finite number."""
         return float(ml_dtypes.finfo(self.numpy).max)
@@ -60,7 +66,9 @@ F32 = DType("f32", "float", 32)
 F64 = DType("f64", "float", 64)
 F8E4M3 = DType("f8e4m3", "float", 8)  # has NaN, but no infinity
 F8E5M2 = DType("f8e5m2", "float", 8)  # the upper byte of an `f16`
+F8E8M0 = DType("f8e8m0", "float", 8)  # the exponent of an `f32`: a power of two or NaN, with no sign and no 0
 I8 = DType("i8", "int", 8)
+I16 = DType("i16", "int", 16)
 I32 = DType("i32", "int", 32)
 I64 = DType("i64", "int", 64)
 U8 = DType("u8", "uint", 8)
@@ -68,7 +76,9 @@ U16 = DType("u16", "uint", 16)
 U32 = DType("u32", "uint", 32)
 BOOL = DType("bool", "bool", 1)
 
-DTYPES = {dtype.name: dtype for dtype in (F16, BF16, F32, F64, F8E4M3, F8E5M2, I8, I32, I64, U8, U16, U32, BOOL)}
+DTYPES = {
+    dtype.name: dtype for dtype in (F16, BF16, F32, F64, F8E4M3, F8E5M2, F8E8M0, I8, I16, I32, I64, U8, U16, U32, BOOL)
+}
 
 
 def index_dtype(bits: int) -> DType:
@@ -94,7 +104,15 @@ def converted(x: Any, dtype: DType) -> Any:
 
 def saturated(numbers: Any, dtype: DType) -> Any:
     """NumPy numbers in an fp8 type, rounded once. What is too large, infinity too, becomes the largest there is."""
+    if dtype == F8E8M0:
+        return _nearest_power_of_two(np.asarray(numbers, np.float64))
     return _rounded_to_odd(np.clip(np.asarray(numbers, np.float64), -dtype.largest, dtype.largest)).astype(dtype.numpy)
+
+
+def _nearest_power_of_two(x: Any) -> Any:
+    """To the magnitude. Halfway between two, it is the larger."""
+    fraction, exponent = np.frexp(np.clip(np.abs(x), 2.0**-127, 2.0**127))
+    return np.where(np.isnan(x), 255, exponent + 126 + (fraction >= 0.75)).astype(np.uint8).view(F8E8M0.numpy)
 
 
 def _rounded_to_odd(x: Any) -> Any:

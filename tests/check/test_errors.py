@@ -48,7 +48,7 @@ TYPES = [
     ("U[:] = U[:] + 1", "`u8` is only for storage help: convert it first: `i32(U[:])`"),
     ("t = where(isnan(t > 0), 1, 0)", "`isnan` takes numbers"),
     ("t = where(t, 1.0, 0.0)", "`where` takes a condition"),
-    ("t = bitcast(t, f16)", "of 32 bits, and `f16` has 16"),
+    ("t = bitcast(a, f16)", "of 32 bits, and `f16` has 16"),
     ("t = bitcast(t, 3)", "is a type, but `3`"),
     ("var x = 0.0 | x = rowsum(t)", "`x` is a scalar, but `rowsum(t)` is an `f32` tile of shape [8, 1]"),
     ("t = max(t)", "`max` takes 2 arguments, not 1"),

@@ -13,7 +13,7 @@ from phobos.check.constants import fold
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Mapped, Scalar, Size, Tile, Value, describe, retyped, shape_text
 from phobos.diagnostics import Span
-from phobos.dtypes import BOOL, F16, F32, I8, I32, I64, U32, DType
+from phobos.dtypes import BOOL, F16, F32, I32, I64, U32, DType
 from phobos.ir.builder import wrap
 from phobos.ir.tile.functions import FUNCTIONS, PASSING_OVER_NAN
 
@@ -104,9 +104,9 @@ def convert(cx: Context, value: Value, dtype: DType) -> Value:
     """The value in `dtype`, and held in it. Any extra precision that it had goes into the one rounding."""
     if widths.is_word(value) and value.held == I32 and (dtype.is_float or dtype == I64):
         value = apply(cx, "convert", [value], U32)
-    if isinstance(value, Computed) and value.dtype == dtype == I8 != value.held:
-        help = "convert the bytes before they are added, as in `rowsum(i32(t))`"
-        cx.warn(cx.site, "overflow", "a sum of `i8` elements is an `i8`, and here it wraps beyond 127", help)
+    if isinstance(value, Computed) and dtype.is_short and value.dtype == dtype != value.held:
+        message = f"a sum of `{dtype}` elements is an `{dtype}`, and here it wraps beyond {2 ** (dtype.bits - 1) - 1}"
+        cx.warn(cx.site, "overflow", message, "convert the elements before they are added, as in `rowsum(i32(t))`")
     if dtype.is_half:
         maxima.note_rounding(cx, value)
     if dtype == F16 and isinstance(value, Mapped):
@@ -194,7 +194,7 @@ def assignable(cx: Context, source: Operand, dtype: DType) -> Value:
     value = with_all_bits(cx, source.value) if dtype.is_float else source.value
     if dtype.is_float or dtype == I64:
         value = as_written(cx, value, is_assigned=True)
-    if value.dtype == I8 != value.held:  # to assign a sum of bytes to bytes needs no warning
+    if value.dtype.is_short and value.dtype != value.held:  # to assign a sum of bytes to bytes needs no warning
         value = retyped(value, I32)
     value = widths.as_from_i64(widths.as_word(_promote(cx, value, dtype), False), dtype == I64)
     return replace(value, whole=None) if isinstance(value, Constant) else value
@@ -243,6 +243,11 @@ def check_number(cx: Context, operand: Operand, what: str) -> None:
         raise cx.error(f"{operand.described}, and `{dtype}` is only for storage", help)
 
 
+def _fits(value: Value, dtype: DType) -> bool:
+    is_small = isinstance(value, Constant) and wrap(int(value.number), dtype.bits) == value.number
+    return is_small or value.held.bits <= dtype.bits
+
+
 def _unify(cx: Context, fn: str, values: Sequence[Value]) -> tuple[list[Value], DType, DType]:
     """The operands in the type to compute in, with the result's type and that type."""
     dtype = common_type(values)
@@ -250,8 +255,7 @@ def _unify(cx: Context, fn: str, values: Sequence[Value]) -> tuple[list[Value], 
     if fn == "select" and all(value.held == dtype for value in values):
         held = dtype
     # `t < 200` must not see -56.
-    fits = all(value.held == I8 or (isinstance(value, Constant) and -128 <= value.number < 128) for value in values)
-    if dtype == I8 and fn not in _MODULAR and not fits:
+    if dtype.is_short and fn not in _MODULAR and not all(_fits(value, dtype) for value in values):
         held = I32
     if dtype.kind == "int" and dtype != I64 and widths.needs_64_bits(fn, values):
         tiles_in_i32 = [convert(cx, value, I32) if isinstance(value, Tile) else value for value in values]
@@ -328,7 +332,7 @@ def operate(cx: Context, fn: str, operands: Sequence[Operand], what: str) -> Val
     result = apply(cx, fn, args, dtype, held)
     if dtype.is_float:
         return result
-    if held == I64 and dtype == I8:
+    if held == I64 and dtype.is_short:
         result = convert(cx, result, I32)
     return _keep_bits(cx, fn, values, convert(cx, result, dtype))
 

@@ -10,6 +10,7 @@ from phobos.check import (
     dots,
     elementwise,
     generated,
+    packing,
     quantized,
     rearranging,
     runs,
@@ -48,9 +49,7 @@ BUILTINS = by_name(
     Builtin("isinf(x: Value) -> Int", "Whether `x` is infinite, with either sign.", elementwise.is_infinite),
     Builtin("f16bits(x: Value) -> Float", "The `f16` with the low 16 bits of `x`.", elementwise.f16bits),
     Builtin("popcount(x: Value) -> Int", "The count of ones in the low 32 bits of `x`.", elementwise.popcount),
-    Builtin(
-        "bitcast(x: Value, to: DType) -> Int", "The same bits as another type of equal width.", elementwise.bitcast
-    ),
+    *packing.BUILTINS,
     # On a whole tile
     Builtin("rowsum(t: Tile) -> Tile", "The sum of each row, as `[R, 1]`.", partial(whole_tiles.reduce, "sum", -1)),
     Builtin("rowmax(t: Tile) -> Tile", "The largest of each row, as `[R, 1]`.", partial(whole_tiles.reduce, "max", -1)),
@@ -129,12 +128,12 @@ BUILTINS = by_name(
         writes=True,
     ),
     Builtin(
-        "dp4a(x: int, y: int, acc: int) -> int",
+        "dp4a(x: Value, y: Value, acc: Value) -> Int",
         "`acc` plus the four products of the signed bytes of two words.",
         runs.dp4a,
     ),
     Builtin(
-        "byteperm(x: int, y: int, sel: int) -> int",
+        "byteperm(x: Value, y: Value, sel: Value) -> Int",
         "Nibble `i` of `sel` picks byte `i` of the result from `x` (0 to 3) or `y` (4 to 7).",
         runs.byteperm,
     ),

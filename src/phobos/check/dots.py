@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from phobos.check import views
-from phobos.check.arithmetic import Operand, check_number, settle, wider
+from phobos.check.arithmetic import Operand, check_number, convert, settle, wider
 from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.values import Computed, Mapped, Value, Variable, counted
-from phobos.dtypes import BF16, DTYPES, F16, F32, F64, I8, I32, DType
+from phobos.dtypes import BF16, DTYPES, F8E8M0, F16, F32, F64, I8, I16, I32, DType
 from phobos.ir.narrowing import exact_operand_type
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of
@@ -30,6 +30,12 @@ def _operand_type(cx: Context, a: Operand, b: Operand) -> tuple[DType, bool]:
     return F32, False
 
 
+def _multipliable(cx: Context, operand: Operand) -> Operand:
+    """No unit multiplies `i16` or `f8e8m0`, so they are widened."""
+    dtype = {I16: I32, F8E8M0: F32}.get(operand.value.dtype)
+    return Operand(convert(cx, settle(cx, operand.value), dtype), operand.span) if dtype else operand
+
+
 def _warn_if_mixed(cx: Context, a: Operand, b: Operand) -> None:
     left, right = a.value.dtype, b.value.dtype
     if left != right:
@@ -43,6 +49,7 @@ def dot(call: Call, transposed: bool) -> Value:
     check_number(cx, a, str(call))
     check_number(cx, b, str(call))
     cx.has_dot = True
+    a, b = (_multipliable(cx, side) for side in (a, b))
     dtype, tf32 = _operand_type(cx, a, b)
     if dtype.bits < 32 or tf32:
         cx.needs_wide_index()

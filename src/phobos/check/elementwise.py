@@ -10,9 +10,9 @@ from phobos.check.arithmetic import Operand, apply, assignable, check_shapes, co
 from phobos.check.calls import Call
 from phobos.check.constants import literal
 from phobos.check.context import Context
-from phobos.check.values import Computed, Constant, Iota, Mapped, Tile, Value, describe
+from phobos.check.values import Computed, Constant, Iota, Mapped, Tile, Value
 from phobos.check.widths import as_word, is_from_i64, is_word
-from phobos.dtypes import BOOL, F16, F32, F64, I8, I32, I64, U16, DType
+from phobos.dtypes import BOOL, F16, F32, F64, I32, I64, U16, DType
 
 
 def function(fn: str, call: Call) -> Value:
@@ -135,16 +135,3 @@ def unsigned_like(call: Call) -> Value:
     """The first argument, read as unsigned if the second is a `u32` in a 32-bit index."""
     value, other = call[0].value, call[1].value
     return as_word(value) if is_word(other) and value.held == I32 else value
-
-
-def bitcast(call: Call) -> Value:
-    cx, operand, dtype = call.cx, call[0], call.entities[1]
-    if not isinstance(dtype, DType):
-        raise cx.error(f"the second argument of `bitcast` is a type, but {call.text(1)} is {describe(dtype)}")
-    value = as_word(settle(cx, operand.value), False)
-    if value.dtype == cx.index and not isinstance(value, Tile):  # an index has lost its element's width
-        value = convert(cx, value, {8: I8, 16: U16, 32: I32}.get(dtype.bits, value.dtype))
-    if value.dtype.bits != dtype.bits or BOOL in (dtype, value.dtype):
-        message = f"{operand.described}, of {value.dtype.bits} bits, and `{dtype}` has {dtype.bits}"
-        raise cx.error(message, f"`bitcast` keeps the width; `{dtype}(x)` converts the value")
-    return readable(call.cx, value if value.dtype == dtype else apply(cx, "bitcast", [value], dtype))

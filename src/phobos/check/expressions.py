@@ -24,10 +24,11 @@ from phobos.check.arithmetic import Operand, integer_scalar, operate
 from phobos.check.calls import Builtin, Call
 from phobos.check.constants import literal
 from phobos.check.context import Context
+from phobos.check.packing import FIELDS
 from phobos.check.values import Constant, Entity, Function, Tuple, Value, View, describe, is_place
 from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, DTYPES, F32, I32, DType
-from phobos.quant.formats import FILE_FORMATS
+from phobos.quant.formats import GGUF_TYPES
 from phobos.syntax import habits, tree
 from phobos.syntax.integers import BINARY
 
@@ -96,7 +97,7 @@ def _name(cx: Context, name: tree.Name) -> Entity:
         return binding.entity
     if found := functions.find(cx, name.name) or DTYPES.get(name.name):
         return found
-    if name.name in FILE_FORMATS:
+    if name.name in GGUF_TYPES or name.name in FIELDS:
         return name.name
     if name.name == "inf":
         return literal(cx, math.inf)
@@ -104,7 +105,7 @@ def _name(cx: Context, name: tree.Name) -> Entity:
         cure = f"call it, as in `{name.name}(x)`; to pass it, wrap it in a `fn`"
         raise cx.error(f"`{name.name}` is a built-in, not a value", cure, name.span)
     is_habit = name.name in habits.NAMES and name.name not in habits.TYPES  # `half` is more likely a variable
-    help = habits.NAMES[name.name] if is_habit else tree.suggestion(name.name, [*cx.scope, "inf", *FILE_FORMATS])
+    help = habits.NAMES[name.name] if is_habit else tree.suggestion(name.name, [*cx.scope, "inf", *GGUF_TYPES, *FIELDS])
     raise cx.error(f"unknown name `{name.name}`", help, name.span)
 
 

@@ -7,8 +7,8 @@ from functools import partial, reduce
 
 from xdsl.ir import SSAValue
 
-from phobos.check import places, views
-from phobos.check.arithmetic import calculate
+from phobos.check import packing, places, views
+from phobos.check.arithmetic import calculate, convert
 from phobos.check.calls import Builtin, Call, by_name
 from phobos.check.requirements import filled, require
 from phobos.check.values import Computed, Size, Tile, Value, Variable, View, describe, has_axes, shape_text
@@ -17,7 +17,7 @@ from phobos.ir.tile import ops, quantized
 from phobos.ir.types import memory_of
 from phobos.ir.walking import root_of
 from phobos.quant.decoder import RUN
-from phobos.quant.formats import FILE_FORMATS
+from phobos.quant.formats import FILE_FORMATS, GGUF_TYPES, PLAIN_TYPES
 from phobos.quant.products import GROUP, PRODUCTS, Product
 from phobos.syntax import tree
 
@@ -26,11 +26,13 @@ def _dequant(call: Call) -> Value:
     cx, name, operand = call.cx, call.entities[0], call.tile(1)
     if not isinstance(name, str):
         raise cx.error(f"{call} takes a GGUF type first, such as `Q4_K`, but {call.text(0)} is {describe(name)}")
-    if name not in FILE_FORMATS:
-        help = tree.suggestion(name.upper(), FILE_FORMATS) or f"the types are {', '.join(FILE_FORMATS)}"
+    if name not in GGUF_TYPES:
+        help = tree.suggestion(name.upper(), GGUF_TYPES) or f"the types are {', '.join(GGUF_TYPES)}"
         raise cx.error(f"{call} does not know the type `{name}`", help)
     if operand.value.dtype not in (U8, I8):
         raise cx.error(f"{call} takes `u8` or `i8` bytes, but {operand.described}")
+    if name in PLAIN_TYPES:
+        return convert(cx, packing.resized(call, operand, PLAIN_TYPES[name]), F32)
     (tile, rows, width), format = call.matrix(operand, operand.value.dtype), FILE_FORMATS[name]
     if width % format.block_bytes:
         message = f"a block of `{name}` has {format.block_bytes} bytes, but {operand} has {width} columns"

@@ -5,12 +5,20 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 from xdsl.traits import Pure
 
 from phobos.check import places, tiles, views
-from phobos.check.arithmetic import apply, as_index, assignable, check_number, computed_in, convert
+from phobos.check.arithmetic import (
+    apply,
+    as_index,
+    assignable,
+    check_number,
+    check_shapes,
+    computed_in,
+    convert,
+    settle,
+)
 from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.values import Constant, Entity, Iota, Mapped, Tile, Value, Variable, View, describe, shape_text
@@ -65,7 +73,9 @@ def _run_of(call: Call, entity: Entity, text: str) -> Run:
 
 
 def _word_op(cx: Context, fn: str, *args: SSAValue) -> Value:
-    return cx.scalar(cx.builder.make(threads.BytesOp, args, [value_type(I32)], fn=StringAttr(fn)).result)
+    if fn == "pack":
+        return cx.scalar(cx.builder.make(threads.WordOp, args, [value_type(I32)]).result)
+    return cx.scalar(cx.builder.elementwise(fn, *args))
 
 
 def _unsigned(cx: Context, word: Value) -> Value:
@@ -114,12 +124,24 @@ def store(call: Call) -> None:
     write_run(cx, run.view, run.axis, values, words=count != run.length)
 
 
+def _on_words(fn: str, call: Call) -> Value:
+    """An `i32`, from the low 32 bits of each argument."""
+    operands = [call[position] for position in range(len(call))]
+    check_shapes(call.cx, operands)
+    for operand in operands:
+        if operand.value.dtype.kind not in ("int", "uint"):
+            raise call.cx.error(f"{call} takes integers, but {operand.described}", "`bitcast(x, i32)` gives its bits")
+    return apply(call.cx, fn, [convert(call.cx, settle(call.cx, operand.value), I32) for operand in operands], I32)
+
+
 def dp4a(call: Call) -> Value:
-    return as_index(call.cx, _word_op(call.cx, "dp4a", *(_word_argument(call, i) for i in range(3))))
+    total = _on_words("dp4a", call)
+    return total if isinstance(total, Tile) else as_index(call.cx, total)
 
 
 def byteperm(call: Call) -> Value:
-    return _unsigned(call.cx, _word_op(call.cx, "byteperm", *(_word_argument(call, i) for i in range(3))))
+    picked = _on_words("byteperm", call)
+    return picked if isinstance(picked, Tile) else _unsigned(call.cx, picked)
 
 
 def total(call: Call) -> Value:
@@ -159,7 +181,7 @@ class _Sum:
             for x, y in pairs:
                 result = _word_op(cx, "dp4a", cx.ssa(x), cx.ssa(y), cx.ssa(result))
             return result
-        dtype, parts = I32 if root.held == I8 else computed_in(root.held), list(tiles.parts_of(root))
+        dtype, parts = I32 if root.held.is_short else computed_in(root.held), list(tiles.parts_of(root))
         terms = [convert(cx, self.at(parts, position), dtype) for position in range(self.length)]
         return functools.reduce(lambda a, b: apply(cx, "add", [a, b], dtype), terms)
 

@@ -11,7 +11,7 @@ from phobos.check.arithmetic import assignable, check_number, computed_in, conve
 from phobos.check.calls import Call
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Entity, Tile, Value, View, describe, has_axes, shape_text
-from phobos.dtypes import BF16, BOOL, F32, F64, I8, I32, I64, U32
+from phobos.dtypes import BF16, BOOL, F32, F64, I32, I64, U32
 from phobos.ir.types import memory_of
 
 
@@ -23,8 +23,8 @@ def _summable(call: Call) -> tuple[Computed, int, int]:
 
 
 def _with_room(call: Call, tile: Computed) -> Computed:
-    """Bytes are added up in `i32`, so that an assignment to a wider type gets the whole sum."""
-    if tile.held != I8:
+    """`i8` and `i16` are added up in `i32`, so that an assignment to a wider type gets the whole sum."""
+    if not tile.held.is_short:
         return tile
     return replace(tile, held=I32, ssa=call.cx.builder.convert(tile.ssa, I32))
 

@@ -47,6 +47,20 @@ def from_f32(values: Sequence[Value], target: DType, chip: Target) -> list[Value
     return unpack(pack(pairs), "i8", len(values))
 
 
+def from_exponent(value: Value) -> Value:
+    """An `f8e8m0` as an `f32`. At both ends, the first bit of the fraction makes 2^-127 of 0, and NaN of infinity."""
+    code = value.cast("zext", "i32")
+    is_end = (code - 1).compare("uge", 254)
+    return (code << 23 | value.f.select(is_end, value.f.of(1 << 22), 0)).cast("bitcast", "float")
+
+
+def to_exponent(value: Value) -> Value:
+    """The power of two that is nearest to an `f32`'s magnitude, as an `f8e8m0`."""
+    f, size = value.f, value.cast("bitcast", "i32") & 0x7FFFFFFF
+    code = f.select(size < 3 << 21, f.of(0), f.unsigned("min", size + (1 << 22) >> 23, 254))  # 3 << 21 is 1.5 * 2^-127
+    return f.select(size > 0x7F800000, f.of(255), code).cast("trunc", "i8")
+
+
 def _round(value: Value, target: DType) -> Value:
     f, limits = value.f, ml_dtypes.finfo(target.numpy)
     bits, dropped = value.cast("bitcast", "i32"), 23 - limits.nmant

@@ -16,7 +16,7 @@ from phobos.codegen.elementary.reals import Real
 from phobos.codegen.llvm import BITS, Value
 from phobos.codegen.widening import byte_to_f32, bytes_to_f16
 from phobos.codegen.words import Part, type_of, unpack
-from phobos.dtypes import BF16, F16, F32, DType
+from phobos.dtypes import BF16, F8E8M0, F16, F32, DType
 from phobos.target import Target
 
 LOG2_E = math.log2(math.e)
@@ -90,6 +90,12 @@ def _shift(name: str) -> Callable[[Value, Value], Value]:
     return lambda a, b: a.binary(name, b & BITS[a.type] - 1)
 
 
+def _from_e2m1(code: Value) -> Value:
+    """With its sign on top and its other bits around the point, it reads as an `f32` that is 2^126 times too small."""
+    small = (code << 28).binary("ashr", 6) & code.f.of(0x81C00000)
+    return _multiply(small.cast("bitcast", "float"), _f32(code, 2.0**126))
+
+
 _EITHER: dict[str, Callable[..., Value]] = {"copy": lambda a: a, "select": lambda c, a, b: c.f.select(c, a, b)}
 _ON_FLOATS: dict[str, Callable[..., Value]] = {
     **_EITHER,
@@ -138,6 +144,9 @@ _ON_INTEGERS: dict[str, Callable[..., Value]] = {
     "shl": _shift("shl"),
     "shr": _shift("ashr"),
     "popcount": _intrinsic("ctpop"),
+    "dp4a": lambda *words: compute(words[0].f, "dp4a.s32.s32", "i32", *words),
+    "byteperm": lambda x, y, picks: compute(x.f, "prmt.b32", "i32", x, y, picks & 0x7777),  # bit 3 would spread a sign
+    "from_e2m1": _from_e2m1,
 }
 
 
@@ -166,6 +175,8 @@ def divide_approximately(a: Value, b: Value, by_one_or_more: bool) -> Value:
 def convert(values: Sequence[Value], source: DType, target: DType, chip: Target) -> list[Value]:
     if source == target:
         return list(values)
+    if source == F8E8M0:
+        return convert([fp8.from_exponent(value) for value in values], F32, target, chip)
     if source.is_fp8:
         return convert(fp8.to_f16(values, source, chip), F16, target, chip)
     parts = [value for value in values if isinstance(value, Part)]
@@ -175,6 +186,8 @@ def convert(values: Sequence[Value], source: DType, target: DType, chip: Target)
         return convert([byte_to_f32(part.word, part.index, source.kind == "int") for part in parts], F32, target, chip)
     if source.is_half:
         values, source = [_widen(value, source) for value in values], F32
+    if target == F8E8M0:
+        return [fp8.to_exponent(_to_odd_f32(value, source)) for value in values]
     if target.is_fp8:
         return fp8.from_f32([_to_odd_f32(value, source) for value in values], target, chip)
     if target.is_half:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from phobos.codegen import numbers, ptx
-from phobos.codegen.assembly import Out, compute, run
+from phobos.codegen.assembly import Out, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.codegen.words import pack, type_of, unpack
@@ -36,14 +36,9 @@ def _vote(e: Emitter, op: threads.VoteOp) -> Value:
     return ptx.vote(e[op.condition], op.mode.data)
 
 
-@emits(threads.BytesOp)
-def _bytes(e: Emitter, op: threads.BytesOp) -> Value:
-    args = [e[arg] for arg in op.args]
-    if op.fn.data == "pack":
-        return pack(args)[0]
-    if op.fn.data == "dp4a":
-        return compute(e.f, "dp4a.s32.s32", "i32", *args)
-    return compute(e.f, "prmt.b32", "i32", args[0], args[1], args[2] & 0x7777)  # bit 3 would spread the sign
+@emits(threads.WordOp)
+def _word(e: Emitter, op: threads.WordOp) -> Value:
+    return pack([e[arg] for arg in op.args])[0]
 
 
 def _addresses(e: Emitter, op: threads.GetRunOp | threads.SetRunOp) -> list[Value]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from xdsl.ir import SSAValue
 
-from phobos.dtypes import BF16, F16, F32, I8, I32, DType
+from phobos.dtypes import BF16, F8E8M0, F16, F32, I8, I32, DType
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile
 
@@ -19,6 +19,8 @@ def _holds(wide: DType, narrow: DType) -> bool:
     """Whether converting changes no value. The answer is only needed for sources of up to 16 bits."""
     if wide == narrow:
         return True
+    if F8E8M0 in (wide, narrow):
+        return wide in (BF16, F32)
     if wide == F32:
         return narrow.bits <= 16
     return narrow.bits == 8 and (wide.is_half or (wide == I32 and not narrow.is_float))

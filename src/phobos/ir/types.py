@@ -115,7 +115,7 @@ class MemoryType(Data[Memory], TypeAttribute):
 
 def _builtin_type(dtype: DType) -> Attribute:
     if dtype.is_fp8:
-        return {"f8e4m3": builtin.f8E4M3FN, "f8e5m2": builtin.f8E5M2}[dtype.name]
+        return {"f8e4m3": builtin.f8E4M3FN, "f8e5m2": builtin.f8E5M2, "f8e8m0": builtin.f8E8M0FNU}[dtype.name]
     if dtype.is_float:
         return {"f16": builtin.f16, "bf16": builtin.bf16, "f32": builtin.f32, "f64": builtin.f64}[dtype.name]
     signedness = builtin.Signedness.UNSIGNED if dtype.kind == "uint" else builtin.Signedness.SIGNLESS

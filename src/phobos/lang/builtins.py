@@ -89,6 +89,7 @@ __all__ = [
     "minimum",
     "ones",
     "ones_like",
+    "pack",
     "permute",
     "pick",
     "popcount",
@@ -127,6 +128,7 @@ __all__ = [
     "tmax",
     "transpose",
     "tril",
+    "unpack",
     "where",
     "window",
     "word",
@@ -404,7 +406,15 @@ def bitcast(x: float, to: DType[Any]) -> int: ...
 def bitcast(x: Value, to: DType[Any]) -> Tile: ...
 @declared
 def bitcast(*args: Any, **named: Any) -> Any:
-    """The same bits as another type of equal width."""
+    """The same bits as another type. For a tile, another width rescales the last axis."""
+
+@declared
+def unpack(t: Tile, field: DType[Any], *, axis: int = ...) -> Tile:
+    """Each integer as its fields, lowest bits first, along an axis that is the last by default."""
+
+@declared
+def pack(t: Tile, field: DType[Any], to: DType[Any], *, axis: int = ...) -> Tile:
+    """Rounds and saturates the elements to fields, and joins those into integers: the reverse of `unpack`."""
 
 @declared
 def rowsum(t: Tile) -> Tile:
@@ -674,12 +684,20 @@ def word(run: Tile, t: int = ...) -> int:
 def store(run: Tile, *values: float) -> None:
     """Writes a thread's run: one value for each element or, to an 8-bit run, one word for four."""
 
+@overload
+def dp4a(x: float, y: float, acc: float) -> int: ...
+@overload
+def dp4a(x: Value, y: Value, acc: Value) -> Tile: ...
 @declared
-def dp4a(x: int, y: int, acc: int) -> int:
+def dp4a(*args: Any, **named: Any) -> Any:
     """`acc` plus the four products of the signed bytes of two words."""
 
+@overload
+def byteperm(x: float, y: float, sel: float) -> int: ...
+@overload
+def byteperm(x: Value, y: Value, sel: Value) -> Tile: ...
 @declared
-def byteperm(x: int, y: int, sel: int) -> int:
+def byteperm(*args: Any, **named: Any) -> Any:
     """Nibble `i` of `sel` picks byte `i` of the result from `x` (0 to 3) or `y` (4 to 7)."""
 
 @declared

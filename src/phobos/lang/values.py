@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["DType", "bf16", "bool", "ctx", "f8e4m3", "f8e5m2", "f16", "f32", "f64", "i8", "i32", "i64", "inf", "let"]
 __all__ += ["tensor", "tile", "u8", "u16", "u32", "unroll", "var"]
+__all__ += ["f4e2m1", "f8e8m0", "i2", "i4", "i16", "u1", "u2", "u4"]
 __all__ += ["static_range"]
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -61,13 +62,22 @@ f32: DType[float] = DType("f32")
 f64: DType[float] = DType("f64")
 f8e4m3: DType[float] = DType("f8e4m3")
 f8e5m2: DType[float] = DType("f8e5m2")
+f8e8m0: DType[float] = DType("f8e8m0")
 i8: DType[int] = DType("i8")
+i16: DType[int] = DType("i16")
 i32: DType[int] = DType("i32")
 i64: DType[int] = DType("i64")
 u8: DType[int] = DType("u8")
 u16: DType[int] = DType("u16")
 u32: DType[int] = DType("u32")
 bool: DType[builtins.bool] = DType("bool")
+# The fields of `unpack` and `pack`
+u1: DType[int] = DType("u1")
+u2: DType[int] = DType("u2")
+u4: DType[int] = DType("u4")
+i2: DType[int] = DType("i2")
+i4: DType[int] = DType("i4")
+f4e2m1: DType[float] = DType("f4e2m1")
 inf = cast(float, Word("inf"))
 
 tensor: Any = ArrayType("tensor")

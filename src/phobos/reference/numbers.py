@@ -12,6 +12,7 @@ from phobos.dtypes import DType, converted
 from phobos.ir.tile.functions import FARTHEST
 
 Array = Any  # a NumPy array or scalar
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -48,6 +49,24 @@ def _popcount(x: Array) -> Array:
     return np.bitwise_count(x.astype(np.uint32)).astype(np.int32)
 
 
+def bytes_of(word: Array) -> list[Array]:
+    return [(word >> 8 * position).astype(np.int8) for position in range(4)]
+
+
+def word_of(*parts: Array) -> Array:
+    """From its four bytes."""
+    return sum((part.astype(np.int32) & 0xFF) << 8 * position for position, part in enumerate(parts))
+
+
+def _dp4a(x: Array, y: Array, acc: Array) -> Array:
+    return sum((a.astype(np.int32) * b for a, b in zip(bytes_of(x), bytes_of(y), strict=True)), acc)
+
+
+def _byteperm(x: Array, y: Array, selector: Array) -> Array:
+    picks = [selector >> 4 * position & 7 for position in range(4)]
+    return word_of(*(np.where(pick < 4, x, y) >> 8 * (pick & 3) for pick in picks))
+
+
 def _distance(a: Array, b: Array) -> Array:
     size = np.subtract(np.maximum(a, b), np.minimum(a, b)).astype(np.uint64)
     return np.minimum(size, FARTHEST).astype(np.int32) * np.where(a < b, -1, 1).astype(np.int32)
@@ -69,6 +88,9 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erfc": lambda x: _from_math(math.erfc, np.abs(x)),
     "pow": _widely(_power),
     "fma": fma,
+    "dp4a": _dp4a,
+    "byteperm": _byteperm,
+    "from_e2m1": _E2M1.take,
     "distance": _distance,
 }
 

@@ -11,7 +11,7 @@ from phobos.ir.tile import threads
 from phobos.ir.types import dtype_of
 from phobos.reference.cta import Action, Cta, action
 from phobos.reference.memory import Memory, checked
-from phobos.reference.numbers import Array
+from phobos.reference.numbers import Array, bytes_of, word_of
 
 
 @action(threads.ShuffleOp)
@@ -46,27 +46,9 @@ def _vote(op: threads.VoteOp) -> Action:
     return lambda cta, test: np.repeat(fold(test.reshape(-1, 32), axis=1), 32) if test.ndim else test
 
 
-def _bytes(word: Array) -> list[Array]:
-    return [(word >> 8 * position).astype(np.int8) for position in range(4)]
-
-
-def _pack(*parts: Array) -> Array:
-    return sum((part.astype(np.int32) & 0xFF) << 8 * position for position, part in enumerate(parts))
-
-
-def _dp4a(x: Array, y: Array, acc: Array) -> Array:
-    return sum((a.astype(np.int32) * b for a, b in zip(_bytes(x), _bytes(y), strict=True)), acc)
-
-
-def _byteperm(x: Array, y: Array, selector: Array) -> Array:
-    picks = [selector >> 4 * position & 7 for position in range(4)]
-    return _pack(*(np.where(pick < 4, x, y) >> 8 * (pick & 3) for pick in picks))
-
-
-@action(threads.BytesOp)
-def _word(op: threads.BytesOp) -> Action:
-    function = _pack if op.fn.data == "pack" else _dp4a if op.fn.data == "dp4a" else _byteperm
-    return lambda cta, *args: function(*args)
+@action(threads.WordOp)
+def _word(op: threads.WordOp) -> Action:
+    return lambda cta, *parts: word_of(*parts)
 
 
 def _run_keys(
@@ -102,7 +84,7 @@ def _set_run(op: threads.SetRunOp) -> Action:
 
     def run(cta: Cta, memory: Memory, *operands: Array) -> None:
         varies, values = any(operand.ndim for operand in operands), operands[rank:]
-        elements = [part.astype(kind) for word in values for part in _bytes(word)] if op.words else values
+        elements = [part.astype(kind) for word in values for part in bytes_of(word)] if op.words else values
         for key, element in zip(_run_keys(cta, op, memory, operands[:rank], varies), elements, strict=True):
             memory.array[key] = cta.each(element) if varies else element
         cta.launch.changes += 1

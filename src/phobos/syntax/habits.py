@@ -27,6 +27,7 @@ TYPES = {
     **{"half": "f16", "float16": "f16", "fp16": "f16", "bfloat16": "bf16"},
     **{"fp8": "f8e4m3", "e4m3": "f8e4m3", "float8_e4m3fn": "f8e4m3", "e5m2": "f8e5m2", "float8_e5m2": "f8e5m2"},
     **{"int": "i32", "int32": "i32", "int64": "i64", "int8": "i8", "uint8": "u8", "index": "i32"},
+    **{"short": "i16", "int16": "i16", "e8m0": "f8e8m0", "float8_e8m0fnu": "f8e8m0"},
 }
 
 # The first word of a statement that does not parse.

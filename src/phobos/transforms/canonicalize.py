@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
-from phobos.dtypes import F8E5M2
+from phobos.dtypes import F8E5M2, F8E8M0
 from phobos.ir.builder import Builder, constant_of, integers
 from phobos.ir.editing import is_zero, move_before, operands_if, replace, splat_of, terminator
 from phobos.ir.tile import ops
@@ -21,6 +21,7 @@ from phobos.ir.walking import blocks_of
 from phobos.transforms.cleanup import clean_up
 from phobos.transforms.narrowing import narrow
 
+_NOT_KEPT = (F8E5M2, F8E8M0)  # by a way through a wider float: infinity saturates, and `f16` has too few exponents
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
@@ -86,7 +87,7 @@ def _fold(op: ops.ElementwiseOp, bounds: Bounds) -> SSAValue | None:
             return just(op.args[1])
     if fn == "convert" and (inner := operands_if(op.args[0], "convert")):
         between = dtype_of(op.args[0])
-        is_lossless = between.kind == dtype.kind and between.bits > dtype.bits and dtype != F8E5M2  # infinity saturates
+        is_lossless = between.kind == dtype.kind and between.bits > dtype.bits and dtype not in _NOT_KEPT
         if dtype_of(inner[0]) == dtype and is_lossless:
             return just(inner[0])
     if not shape and dtype.kind == "int" and not (form := bounds.modular(op.result)).terms:

@@ -2,7 +2,7 @@
 
 A row with a `builtin` also declares that built-in to the checker, and its stub in `phobos.lang` is generated from it.
 
-Arithmetic is on `f32`, `f64`, `i8`, `i32` and `i64` only. Half-precision and unsigned values are
+Arithmetic is on `f32`, `f64` and the signed integers only. Half-precision and unsigned values are
 converted first, which is how a statement keeps extra precision until it ends.
 """
 
@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from phobos.dtypes import BOOL, DTYPES, F32, F64, I8, I32, I64, DType
+from phobos.dtypes import BOOL, DTYPES, F32, F64, I8, I16, I32, I64, DType
 
 FLOATS = frozenset({F32, F64})
-INTEGERS = frozenset({I8, I32, I64})
+INTEGERS = frozenset({I8, I16, I32, I64})
 NUMBERS = FLOATS | INTEGERS
 ANY = frozenset(DTYPES.values())
 FARTHEST = 2**29
@@ -95,6 +95,8 @@ FUNCTIONS: dict[str, Function] = {
     "not": Function(1, INTEGERS | {BOOL}),
     **_rows("shl shr", Function(2, INTEGERS)),  # `shr` keeps the sign
     "popcount": Function(1, frozenset({I32})),
+    **_rows("dp4a byteperm", Function(3, frozenset({I32}))),
+    "from_e2m1": Function(1, frozenset({I32}), "given"),  # the `f32` of a 4-bit float's code, from 0 to 15
     # `a - b` without wrapping, as an `i32` that stops at FARTHEST on either side. Positions are compared through it.
     "distance": Function(2, frozenset({I64}), "given"),
     "fma": Function(3, FLOATS),

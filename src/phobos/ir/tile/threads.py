@@ -69,12 +69,10 @@ class VoteOp(Op):
 
 
 @irdl_op_definition
-class BytesOp(Op):
-    """An `i32` word: the `pack` of four bytes, or the `dp4a` or `byteperm` of three words."""
+class WordOp(Op):
+    """The `i32` word of four bytes, the lowest first."""
 
-    name = "tile.bytes"
-    LEADING: ClassVar = "fn"
-    fn = attr_def(StringAttr)
+    name = "tile.word"
     args = var_operand_def()
     result = result_def()
     traits = traits_def(Pure())

@@ -16,6 +16,7 @@ from phobos.syntax import Header, tree
 # A result may be off by this share of its own size plus that of the tensor's typical element. The coarsest
 # type that the kernel names decides, since sums may be reordered and extra precision kept anywhere.
 TOLERANCES = {"f64": 1e-9, "f32": 2e-4, "tf32": 1e-2, "f16": 2e-2, "bf16": 5e-2, "f8e4m3": 0.13, "f8e5m2": 0.26}
+TOLERANCES |= {"f8e8m0": 1.0}
 CHUNK = 1 << 17  # elements
 
 
