@@ -6,9 +6,11 @@ from functools import partial
 
 from phobos.check import (
     collectives,
+    combiners,
     debugging,
     dots,
     elementwise,
+    folds,
     generated,
     packing,
     quantized,
@@ -20,6 +22,7 @@ from phobos.check import (
     whole_tiles,
 )
 from phobos.check.calls import Builtin, by_name
+from phobos.check.values import Value
 from phobos.dtypes import I32
 from phobos.ir.tile.functions import FUNCTIONS
 from phobos.limits import MAX_RANK, MAX_RUN
@@ -269,3 +272,31 @@ COLLECTIVES = by_name(
         collectives.shuffle,
     ),
 )
+
+
+def _along(name: str, handler: partial[Value], flags: str = "") -> Builtin:
+    return Builtin(f"{name}(t: Tile, *, axis: int{flags}) -> Tile", "", handler)
+
+
+# A call with `<axis a>` finds its name here first. These are also Python's methods, which `methods.FOLDS` describes.
+_METHODS_TOO = (
+    *(_along(kind, partial(folds.fold, kind)) for kind in ("sum", "prod", "max", "min")),
+    *(_along(mode, partial(folds.vote, mode)) for mode in ("any", "all")),
+    *(_along(f"arg{kind}", partial(folds.position_of, kind)) for kind in ("max", "min")),
+    *(_along(f"cum{kind}", partial(folds.running, kind), ", reverse: bool = ...") for kind in ("sum", "prod", "max")),
+)
+BY_FUNCTION = (
+    Builtin(
+        "reduce(t: Value, *others_and_f: Value | Callable[..., Any], axis: Axes, keepdims: bool = ...) -> Any",
+        "Folds n tiles in order along `axis`, by an associative function of n left and n right values.",
+        combiners.reduce,
+        longest_list=64,
+    ),
+    Builtin(
+        "scan(t: Value, *others_and_f: Value | Callable[..., Any], axis: int, reverse: bool = ...) -> Any",
+        "For each position on `axis`, the fold of n tiles up to it, by an associative function of 2 n values.",
+        combiners.scan,
+        longest_list=64,
+    ),
+)
+ALONG_AXES = by_name(*_METHODS_TOO, *BY_FUNCTION)

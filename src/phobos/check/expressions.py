@@ -199,6 +199,8 @@ def _callee(cx: Context, node: tree.Call) -> Function | Builtin:
         return builtins.BUILTINS[name.name]
     if name.name in builtins.COLLECTIVES:
         return builtins.COLLECTIVES[name.name]
+    if name.name in builtins.ALONG_AXES:
+        return builtins.ALONG_AXES[name.name]
     if binding:
         raise cx.error(f"`{name.name}` is {describe(binding.entity)}, not a function", span=name.span)
     if name.name in cx.program.kernels:
@@ -209,12 +211,13 @@ def _callee(cx: Context, node: tree.Call) -> Function | Builtin:
 
 def _with_options(cx: Context, node: tree.Call) -> Builtin:
     name = node.callee.name
-    if name in builtins.COLLECTIVES:
+    if name in builtins.COLLECTIVES and (name == "shfl" or all(option.name != "axis" for option in node.options)):
         return builtins.COLLECTIVES[name]
-    if name not in builtins.BUILTINS:
+    found = builtins.ALONG_AXES.get(name) or builtins.BUILTINS.get(name)
+    if not found:
         raise cx.error(f"`{name}` takes no options", span=node.options[0].span)
-    axes.check_options(cx, node, builtins.BUILTINS[name])
-    return builtins.BUILTINS[name]
+    axes.check_options(cx, node, found)
+    return found
 
 
 @cache

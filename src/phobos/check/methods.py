@@ -62,6 +62,11 @@ def _along(name: str, doc: str, handler: partial[Value]) -> Builtin:
     return Builtin(f"{name}(x: Tile, axis: int = ..., *, dim: int = ...) -> Tile", f"{doc} along `axis`.", handler)
 
 
+def _running(name: str, what: str, kind: str) -> Builtin:
+    signature = f"{name}(x: Tile, axis: int = ..., *, dim: int = ..., reverse: bool = ...) -> Tile"
+    return Builtin(signature, f"The inclusive running {what} along `axis`.", partial(folds.running, kind))
+
+
 _TYPES = {"float": F32, "half": F16, "bfloat16": BF16, "double": F64, "int": I32, "long": I64, "bool": BOOL}
 CONVERSIONS = frozenset(f".{name}" for name in ("to", *_TYPES))
 
@@ -76,6 +81,7 @@ ATTRIBUTES = by_name(
 # Both `x.sum(axis=1)` and `ph.sum(x, axis=1)`. `Folded` is a tile if an axis is given, and else a scalar.
 FOLDS = by_name(
     _fold("sum", "The sum, in at least 32 bits,", partial(folds.fold, "sum")),
+    _fold("prod", "The product, in at least 32 bits,", partial(folds.fold, "prod")),
     _fold("mean", "The mean, in at least `f32`,", partial(folds.mean)),
     _fold("max", "The largest, ignoring NaN,", partial(folds.fold, "max")),
     _fold("amax", "The largest, ignoring NaN,", partial(folds.fold, "max")),
@@ -85,7 +91,9 @@ FOLDS = by_name(
     _fold("argmin", "The `i32` position of the first smallest", partial(folds.position_of, "min")),
     _fold("any", "Whether any holds", partial(folds.vote, "any")),
     _fold("all", "Whether all hold", partial(folds.vote, "all")),
-    _along("cumsum", "The inclusive running sum", partial(folds.cumsum)),
+    _running("cumsum", "sum, in at least 32 bits,", "sum"),
+    _running("cumprod", "product, in at least 32 bits,", "prod"),
+    _running("cummax", "maximum, ignoring NaN,", "max"),
     _along("softmax", "The softmax, in `f32`,", partial(folds.softmax, False)),
     _along("log_softmax", "The logarithm of the softmax, in `f32`,", partial(folds.softmax, True)),
 )

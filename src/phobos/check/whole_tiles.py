@@ -53,13 +53,12 @@ def cumsum(call: Call) -> Value:
     cx, build, is_vector = call.cx, call.cx.builder, len(tile.shape) == 1
 
     def running(tile: Computed) -> Computed:
-        if is_vector:  # its axis 0 is its row
-            return replace(tile, ssa=build.transpose(build.cumsum(build.transpose(tile.ssa))))
-        return replace(tile, shape=(rows, cols), ssa=build.cumsum(tile.ssa))
+        shape, axis = (tile.shape, -1) if is_vector else ((rows, cols), -2)  # a vector's axis 0 is its row
+        return replace(tile, shape=shape, ssa=build.running("sum", tile.ssa, axis))
 
     if rows == 1 and cols > 1 and not (is_vector or cx.in_library or cx.ones_may_vary):
         message = f"this `cumsum` does nothing: it runs along axis 0, and {call.text(0)} is [1, {cols}]"
-        cx.warn(cx.site, "cumsum", message, "along a row, it is `transpose(cumsum(transpose(t)))`")
+        cx.warn(cx.site, "cumsum", message, "along a row, it is `cumsum<axis -1>(t)`, or in Python `t.cumsum(axis=-1)`")
     return summed(cx, _with_room(call, tile), running)
 
 

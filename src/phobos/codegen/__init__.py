@@ -12,6 +12,7 @@ from phobos.codegen import (  # noqa: F401
     pipelines,
     reductions,
     roles,
+    scans,
     sorting,
     streamed,
     threads,

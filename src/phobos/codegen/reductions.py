@@ -1,4 +1,4 @@
-"""Reductions and running sums: first within a thread, then by shuffles, then between warps in shared memory."""
+"""Reductions in any order: first within a thread, then by shuffles, then between warps in shared memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.ops import JoinSumsOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, shape_of
-from phobos.layout.registers import ROW, Layout, Mode, places
+from phobos.layout.registers import Layout, Mode, places
 
 State = Sequence[Value]  # a partial result: one value, or for `argmax` a value and its position
 NO_POSITION = 2**31 - 1
@@ -37,45 +37,45 @@ def _first_largest(a: State, b: State) -> State:
     return top, top.f.select(takes_a, a[1], b[1])
 
 
-def _lane_bits(layout: Layout, mode: Mode) -> list[int]:
-    place = next(place for other, place in places(layout.lane) if other == mode)
-    return [place << bit for bit in range(mode.size.bit_length() - 1)]
-
-
-def _among_warps(
+def among_warps(
     e: Emitter,
     op: Operation,
     layout: Layout,
     modes: Sequence[Mode],
-    values: Sequence[Value],
+    vectors: Sequence[Sequence[Value]],
     alike: Callable[[Mode], bool],
+    cell_bytes: int,
 ) -> Iterator[list[Value]]:
-    """For each value, that of the same lane in every warp along `modes`. Lanes that are `alike` hold the same."""
+    """For each value, that of the same lane in every warp along `modes`. Lanes that are `alike` hold the same.
+
+    The values come in vectors of one length, each of which is written and read in one access.
+    """
     slot: Number = 0
-    lanes, guards = 1, list[Guard]()
+    lanes, guards, width = 1, list[Guard](), len(vectors[0])
     for lane_mode, digit in e.digits(layout.lane, e.lane):
         if alike(lane_mode):
             guards.append(digit.equals(0))
         else:
             slot, lanes = slot + digit * lanes, lanes * lane_mode.size
     along = [(mode, place) for mode, place in places(layout.warp) if mode in modes]
-    warp, cell_bytes = e.thread // 32, max(4, dtype_of(op.operands[0]).bytes)
-    own = e.buffer(op) + (warp * lanes + slot) * cell_bytes
-    warp_bytes = lanes * cell_bytes
-    value_bytes = e.entry.warps * warp_bytes
-    for index, value in enumerate(values):
-        ptx.store(own + index * value_bytes, [value], all_of(guards))
+    warp, slot_bytes = e.thread // 32, width * cell_bytes
+    own = e.buffer(op) + (warp * lanes + slot) * slot_bytes
+    warp_bytes = lanes * slot_bytes
+    vector_bytes = e.entry.warps * warp_bytes
+    for index, vector in enumerate(vectors):
+        ptx.store(own + index * vector_bytes, vector, all_of(guards))
     e.barrier()
     first, offsets = own, [0]
     for mode, place in along:
         first -= warp // place % mode.size * (place * warp_bytes)
         offsets = [offset + digit * place * warp_bytes for digit in range(mode.size) for offset in offsets]
     fastest, fastest_place = along[0]
-    for index, value in enumerate(values):
-        is_dense = fastest_place * warp_bytes * 8 == BITS[value.type]
-        run = math.gcd(fastest.size, 16 // cell_bytes) if is_dense else 1
-        addresses = (first + index * value_bytes + offset for offset in offsets[::run])
-        yield [part for address in addresses for part in ptx.load(address, value.type, run)]
+    for index, (value, *_) in enumerate(vectors):
+        is_dense = fastest_place * warp_bytes * 8 == width * BITS[value.type]
+        run = math.gcd(fastest.size, 16 // slot_bytes) if is_dense else 1
+        addresses = (first + index * vector_bytes + offset for offset in offsets[::run])
+        parts = [part for address in addresses for part in ptx.load(address, value.type, run * width)]
+        yield from (parts[at::width] for at in range(width))
 
 
 @emits(ops.ReduceOp, gpu.ThreadSumOp)
@@ -85,7 +85,7 @@ def _reduce(e: Emitter, op: ops.ReduceOp | gpu.ThreadSumOp) -> list[Value]:
     neutral = ops.neutral_of(kind, dtype)
 
     def combine(a: State, b: State) -> State:
-        return _first_largest(a, b) if kind == "argmax" else [apply("add" if kind == "sum" else kind, a[0], b[0])]
+        return _first_largest(a, b) if kind == "argmax" else [apply(ops.FOLDED_BY[kind], a[0], b[0])]
 
     within, first = e.within(layout, shape, [axis]), f.of(e.origin(layout, len(shape))[axis])
     groups: dict[tuple[int, ...], list[State]] = {point: [] for point in layout.without([axis]).offsets(len(shape))}
@@ -108,8 +108,8 @@ def _join(
     for bit in layout.lane_bits(axis):
         states = [combine(state, [ptx.shuffle(value, "bfly", bit) for value in state]) for state in states]
     if across := [mode for mode in layout.warp if mode.axis == axis]:
-        values = [value for state in states for value in state]
-        found = _among_warps(e, op, layout, across, values, lambda other: other.axis == axis)
+        values, cell_bytes = [[value] for state in states for value in state], max(4, dtype_of(op.operands[0]).bytes)
+        found = among_warps(e, op, layout, across, values, lambda other: other.axis == axis, cell_bytes)
         states = [_fold(combine, list(zip(*(next(found) for _ in state), strict=True))) for state in states]
     return states
 
@@ -119,51 +119,3 @@ def _join_sums(e: Emitter, op: JoinSumsOp) -> list[Value]:
     shares: list[State] = [[value] for value in e[op.source]]
     sums = _join(e, op, op.summed.data, op.axis.value.data, shares, lambda a, b: [apply("add", a[0], b[0])])
     return [total for (total,) in sums]
-
-
-@emits(ops.CumsumOp)
-def _cumsum(e: Emitter, op: ops.CumsumOp) -> list[Value]:
-    """Takes the digits of the row number from the lowest up, and so sums over ever larger groups of rows."""
-    layout, f = layout_of(op.source), e.f
-    sums: list[Value] = list(e[op.source])  # from the start of the element's group
-    totals = list(sums)  # of the whole group
-
-    def add_where(is_later: Guard, value: Value, earlier: Value) -> Value:
-        return f.select(is_later, apply("add", value, earlier), value)
-
-    modes = [mode for mode in layout.register + layout.lane + layout.warp if mode.axis == ROW]
-    is_buffer_used = False
-    for mode in sorted(modes, key=lambda mode: mode.stride):
-        distinct = list({str(total): total for total in totals}.values())
-        if mode in layout.register:
-            place = next(place for other, place in places(layout.register) if other == mode)
-            for first in [r for r in range(layout.registers) if r // place % mode.size == 0]:
-                members, running = range(first, first + place * mode.size, place), totals[first]
-                for register in members[1:]:
-                    sums[register] = apply("add", sums[register], running)
-                    running = apply("add", running, totals[register])
-                for register in members:
-                    totals[register] = running
-        elif mode in layout.lane:
-            for bit in _lane_bits(layout, mode):
-                others = {str(total): total for total in totals}
-                others = {name: ptx.shuffle(total, "bfly", bit) for name, total in others.items()}
-                is_later = (e.lane & bit).compare("ne", 0)
-                sums = [add_where(is_later, a, others[str(total)]) for a, total in zip(sums, totals, strict=True)]
-                totals = [apply("add", total, others[str(total)]) for total in totals]
-        else:
-            digit = dict(e.digits(layout.warp, e.thread // 32))[mode]
-
-            def alike(other: Mode, mode: Mode = mode) -> bool:
-                return other.axis == ROW and other.stride < mode.stride
-
-            if is_buffer_used:
-                e.barrier()
-            is_buffer_used = True
-            found = dict(zip(map(str, distinct), _among_warps(e, op, layout, [mode], distinct, alike), strict=True))
-            for register, total in enumerate(totals):
-                before = whole = f.constant(total.type, -0.0)
-                for index, part in enumerate(found[str(total)]):
-                    before, whole = add_where(digit > index, before, part), apply("add", whole, part)
-                sums[register], totals[register] = apply("add", sums[register], before), whole
-    return sums

@@ -19,6 +19,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import ConvertLayoutOp
 from phobos.ir.gpu.pipelines import ConsumerWaitOp
 from phobos.ir.tile import ops
+from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.tile.sorting import SortOp, TakeOp
 from phobos.ir.tile.threads import BarrierOp, GetRunOp, SetRunOp
@@ -58,7 +59,7 @@ def _of(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
         yield from run_facts(kernel, op)
     elif isinstance(op, ConvertLayoutOp):
         yield conversion_fact(kernel, op)
-    elif isinstance(op, ops.ReduceOp | ops.CumsumOp):
+    elif isinstance(op, ops.ReduceOp | CombiningOp):
         yield reduction_fact(kernel, op)
     elif isinstance(op, ops.ReshapeOp) and marks.BUFFER.get(op):
         yield kernel.fact(op, "conversion", f"{tile_name(op.source)} takes its new shape in shared memory")

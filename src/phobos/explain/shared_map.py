@@ -13,6 +13,7 @@ from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
 from phobos.ir.gpu.pipelines import PipelinedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
+from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.tile.sorting import SortOp
 from phobos.ir.types import memory_of
@@ -48,7 +49,7 @@ def _purpose(job: Job, buffer: LiveBuffer) -> str:
         return f"{tile_name(op.source)}, while it changes its layout"
     return (
         "partial results of warps"
-        if isinstance(op, ops.ReduceOp | ops.CumsumOp)
+        if isinstance(op, ops.ReduceOp | CombiningOp)
         else "a value on its way to other threads"
     )
 

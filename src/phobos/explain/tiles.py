@@ -16,6 +16,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu.layout_rules import is_renaming, shuffles_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp, MmaWaitOp
 from phobos.ir.tile import ops
+from phobos.ir.tile.folds import CombiningOp, ScanOp
 from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.tile.sorting import TakeOp
 from phobos.ir.types import is_shared, layout_of, memory_of, shape_of, shared_layout_of
@@ -77,8 +78,8 @@ def scaled_dot_facts(kernel: Scheduled, op: ScaledDotOp) -> Iterator[Fact]:
             yield kernel.fact(op, "load", message, widths_bytes=sizes)
 
 
-def reduction_fact(kernel: Scheduled, op: ops.ReduceOp | ops.CumsumOp) -> Fact:
-    layout, axis = layout_of(op.source), op.axis.value.data if isinstance(op, ops.ReduceOp) else ROW
+def reduction_fact(kernel: Scheduled, op: ops.ReduceOp | CombiningOp) -> Fact:
+    layout, axis = layout_of(op.operands[0]), op.axis.value.data
     lanes, warps = 1, 1
     for mode in layout.lane:
         lanes *= mode.size if mode.axis == axis else 1
@@ -89,8 +90,10 @@ def reduction_fact(kernel: Scheduled, op: ops.ReduceOp | ops.CumsumOp) -> Fact:
         steps.append(f"among {lanes} lanes by shuffles")
     if warps > 1:
         steps.append(f"among {warps} warps, which takes shared memory and a barrier")
-    kind = op.kind.data if isinstance(op, ops.ReduceOp) else "running sum"
-    message = f"the {kind} of {tile_name(op.source)}: {', then '.join(steps)}"
+    kind = op.kind.data if isinstance(op, ops.ReduceOp) else "fold"
+    if isinstance(op, ScanOp):
+        kind = f"running {op.kind}" if op.kind else "scan"
+    message = f"the {kind} of {tile_name(op.operands[0])}: {', then '.join(steps)}"
     return kernel.fact(op, "reduction", message, lanes=lanes, warps=warps)
 
 

@@ -17,6 +17,7 @@ from phobos.dtypes import BOOL, F32, I32, I64, DType
 from phobos.ir.kernel import location_of
 from phobos.ir.syntax import YieldOp
 from phobos.ir.tile import ops, shapes
+from phobos.ir.tile.folds import Combiner, CombinerAttr, FoldOp, ScanOp, combiner_for
 from phobos.ir.tile.functions import FUNCTIONS
 from phobos.ir.types import Memory, MemoryType, dtype_of, memory_of, padded_shape, shape_of, tile_shape, value_type
 
@@ -154,12 +155,40 @@ class Builder:
 
     def reduce(self, kind: str, source: SSAValue, axis: int = -1) -> SSAValue:
         shape = list(shape_of(source))
+        if -axis > len(shape):  # a leading axis of size 1, which tiles leave out
+            return self.fill(0, I32, shape) if kind == "argmax" else source
         shape[axis] = 1
         result = value_type(I32 if kind == "argmax" else dtype_of(source), shape)
         return self.make(ops.ReduceOp, [source], [result], kind=StringAttr(kind), axis=integer(axis)).result
 
-    def cumsum(self, source: SSAValue) -> SSAValue:
-        return self.make(ops.CumsumOp, [source], [source.type]).result
+    def fold(
+        self, combiner: Combiner, sources: Sequence[SSAValue], axis: int, captures: Sequence[SSAValue] = ()
+    ) -> list[SSAValue]:
+        shape = list(shape_of(sources[0]))
+        if -axis > len(shape) or shape[axis] == 1:
+            return list(sources)
+        shape[axis] = 1
+        results = [value_type(dtype_of(source), shape) for source in sources]
+        op = self.make(FoldOp, [*sources, *captures], results, axis=integer(axis), combiner=CombinerAttr(combiner))
+        return list(op.outs)
+
+    def scan(
+        self,
+        combiner: Combiner,
+        sources: Sequence[SSAValue],
+        axis: int,
+        captures: Sequence[SSAValue] = (),
+        reverse: bool = False,
+    ) -> list[SSAValue]:
+        shape = shape_of(sources[0])
+        if -axis > len(shape) or shape[axis] == 1:
+            return list(sources)
+        attributes = {"axis": integer(axis), "combiner": CombinerAttr(combiner), **flag("reverse", reverse)}
+        return list(self.make(ScanOp, [*sources, *captures], [source.type for source in sources], **attributes).outs)
+
+    def running(self, kind: str, source: SSAValue, axis: int, reverse: bool = False) -> SSAValue:
+        """The running `sum`, `prod`, `max` or `min`."""
+        return self.scan(combiner_for(kind, dtype_of(source)), [source], axis, reverse=reverse)[0]
 
     def transpose(self, source: SSAValue) -> SSAValue:
         return self.make(ops.TransposeOp, [source], [value_type(dtype_of(source), shape_of(source)[::-1])]).result

@@ -29,21 +29,22 @@ from phobos.ir.gpu import marks, pipelines
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.kernel import Kernel, Parameter, location_of, span_of
 from phobos.ir.records import record_attributes
-from phobos.ir.tile import ops, quantized, shapes, sorting, threads
+from phobos.ir.tile import folds, ops, quantized, shapes, sorting, threads
 from phobos.ir.types import MemoryType, TileType, dtype_of
 
 # The attributes that get aliases, with the stem of their names.
 _ALIASED = {"pgpu.layout": "layout", "pgpu.shared": "shared", "pgpu.tiling": "mma", "pgpu.access": "access"}
-_ALIASED |= {"pgpu.tensor_class": "class", "pgpu.entry": "entry"}
+_ALIASED |= {"pgpu.tensor_class": "class", "pgpu.entry": "entry", "tile.combiner": "combiner"}
 
 
 @cache
 def _context() -> Context:
-    modules = ops, quantized, shapes, sorting, threads, gpu, pipelines, syntax
+    modules = ops, folds, quantized, shapes, sorting, threads, gpu, pipelines, syntax
     classes = {kind for module in modules for kind in vars(module).values() if isinstance(kind, type)}
     kinds: list[type[Operation]] = [kind for kind in classes if issubclass(kind, syntax.Op) and "name" in vars(kind)]
     assert marks.ENTRY  # importing the marks has defined the last of the records
-    attributes: list[type[Attribute]] = [TileType, MemoryType, pipelines.PipelineType, *record_attributes()]
+    attributes: list[type[Attribute]] = [TileType, MemoryType, pipelines.PipelineType, folds.CombinerAttr]
+    attributes += record_attributes()
     context = Context()
     for dialect in (builtin.Builtin, func.Func, arith.Arith, scf.Scf):
         context.load_dialect(dialect)

@@ -35,6 +35,8 @@ __all__ = [
     "concat",
     "copysign",
     "cos",
+    "cummax",
+    "cumprod",
     "cumsum",
     "dequant",
     "dot",
@@ -96,6 +98,7 @@ __all__ = [
     "pow",
     "present",
     "print",
+    "prod",
     "ptq1_qdot_i8_t",
     "ptq1_qgemm_t",
     "q4k_qdot_i8_t",
@@ -116,6 +119,7 @@ __all__ = [
     "rowmax",
     "rowsum",
     "rsqrt",
+    "scan",
     "shfl",
     "sin",
     "sort",
@@ -431,12 +435,12 @@ def rowargmax(t: Tile) -> Tile:
 @overload
 def cumsum(t: Tile) -> Tile: ...
 @overload
-def cumsum(x: Tile, axis: int = ..., *, dim: int = ...) -> Tile: ...
+def cumsum(x: Tile, axis: int = ..., *, dim: int = ..., reverse: bool = ...) -> Tile: ...
 @declared
 def cumsum(*args: Any, **named: Any) -> Any:
     """The inclusive running sum along axis 0.
 
-    The inclusive running sum along `axis`.
+    The inclusive running sum, in at least 32 bits, along `axis`.
     """
 
 @declared
@@ -783,13 +787,32 @@ def argmax(*args: Any, **named: Any) -> Any:
     The `i32` position of the first largest along `axis`, or of all elements.
     """
 
+@overload
+def reduce(x: Scalar, f: Callable[[Scalar, Scalar], Scalar], *, over: int, width: int = ...) -> Scalar: ...
+@overload
+def reduce(t: Value, *others_and_f: Value | Callable[..., Any], axis: Axes, keepdims: bool = ...) -> Any: ...
 @declared
-def reduce(x: Scalar, f: Callable[[Scalar, Scalar], Scalar], *, over: int, width: int = ...) -> Scalar:
-    """`x` folded among the threads of `over` by an associative, commutative `@ph.fn`."""
+def reduce(*args: Any, **named: Any) -> Any:
+    """`x` folded among the threads of `over` by an associative, commutative `@ph.fn`.
+
+    Folds n tiles in order along `axis`, by an associative function of n left and n right values.
+    """
 
 @declared
 def shfl(v: Scalar, *, from_: int = ..., xor: int = ..., up: int = ..., down: int = ..., width: int = ...) -> Scalar:
     """`v` of another lane: `from_`, `lane ^ xor`, `lane - up` or `lane + down`."""
+
+@declared
+def scan(t: Value, *others_and_f: Value | Callable[..., Any], axis: int, reverse: bool = ...) -> Any:
+    """For each position on `axis`, the fold of n tiles up to it, by an associative function of 2 n values."""
+
+@overload
+def prod(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
+@overload
+def prod(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., keepdim: bool = ...) -> Tile: ...
+@python_only
+def prod(*args: Any, **named: Any) -> Any:
+    """The product, in at least 32 bits, along `axis`, or of all elements."""
 
 @overload
 def mean(x: Tile, *, keepdims: bool = ..., keepdim: bool = ...) -> Any: ...
@@ -822,6 +845,14 @@ def argmin(x: Tile, axis: Axes = ..., keepdims: bool = ..., *, dim: Axes = ..., 
 @python_only
 def argmin(*args: Any, **named: Any) -> Any:
     """The `i32` position of the first smallest along `axis`, or of all elements."""
+
+@python_only
+def cumprod(x: Tile, axis: int = ..., *, dim: int = ..., reverse: bool = ...) -> Tile:
+    """The inclusive running product, in at least 32 bits, along `axis`."""
+
+@python_only
+def cummax(x: Tile, axis: int = ..., *, dim: int = ..., reverse: bool = ...) -> Tile:
+    """The inclusive running maximum, ignoring NaN, along `axis`."""
 
 @python_only
 def zeros(shape: Axes, dtype: DType[Any] = ...) -> Tile:

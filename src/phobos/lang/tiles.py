@@ -99,6 +99,13 @@ class Tile(TypeName):
         """The sum, in at least 32 bits, along `axis`, or of all elements."""
 
     @overload
+    def prod(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def prod(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def prod(self, *args: Any, **named: Any) -> Any:
+        """The product, in at least 32 bits, along `axis`, or of all elements."""
+
+    @overload
     def mean(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
     @overload
     def mean(self, axis: Axes = ..., keepdims: builtins.bool = ..., *, dim: Axes = ..., keepdim: builtins.bool = ...) -> Tile: ...
@@ -161,8 +168,14 @@ class Tile(TypeName):
     def all(self, *args: Any, **named: Any) -> Any:
         """Whether all hold along `axis`, or of all elements."""
 
-    def cumsum(self, axis: builtins.int = ..., *, dim: builtins.int = ...) -> Tile:
-        """The inclusive running sum along `axis`."""
+    def cumsum(self, axis: builtins.int = ..., *, dim: builtins.int = ..., reverse: builtins.bool = ...) -> Tile:
+        """The inclusive running sum, in at least 32 bits, along `axis`."""
+
+    def cumprod(self, axis: builtins.int = ..., *, dim: builtins.int = ..., reverse: builtins.bool = ...) -> Tile:
+        """The inclusive running product, in at least 32 bits, along `axis`."""
+
+    def cummax(self, axis: builtins.int = ..., *, dim: builtins.int = ..., reverse: builtins.bool = ...) -> Tile:
+        """The inclusive running maximum, ignoring NaN, along `axis`."""
 
     def softmax(self, axis: builtins.int = ..., *, dim: builtins.int = ...) -> Tile:
         """The softmax, in `f32`, along `axis`."""

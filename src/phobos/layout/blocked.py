@@ -31,14 +31,18 @@ def blocked(shape: Sequence[int], warps: int, fast_axis: int = -1, run: int = 1,
 
 @cache
 def _blocked(shape: tuple[int, ...], warps: int, fast_axis: int, run: int, least_run: int) -> Layout:
-    while run > least_run and (math.prod(shape) < 32 * warps * run or shape[fast_axis] % run):
-        run //= 2
-    runs = shape[fast_axis] // run
     order = [fast_axis, *(axis for axis in range(-1, -len(shape) - 1, -1) if axis != fast_axis)]
+    return min(candidates(shape, warps, order, run, least_run), key=lambda layout: layout.registers)
+
+
+def candidates(shape: tuple[int, ...], warps: int, order: list[int], run: int, least_run: int = 1) -> list[Layout]:
+    """The ways to put runs on the first axis of `order`. The threads that are left go to the others, in that order."""
+    while run > least_run and (math.prod(shape) < 32 * warps * run or shape[order[0]] % run):
+        run //= 2
+    runs = shape[order[0]] // run
     # Fewer than eight lanes side by side would split cache lines.
     lane_counts = [lanes for lanes in (32, 16, 8, 4, 2, 1) if min(8, runs) <= lanes < 2 * runs]
-    candidates = (_spread(shape, order, run, lanes, along, warps) for lanes in lane_counts for along in divisors(warps))
-    return min(candidates, key=lambda layout: layout.registers)
+    return [_spread(shape, order, run, lanes, along, warps) for lanes in lane_counts for along in divisors(warps)]
 
 
 def _spread(shape: tuple[int, ...], order: list[int], run: int, lanes: int, warps_along: int, warps: int) -> Layout:

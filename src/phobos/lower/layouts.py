@@ -22,6 +22,7 @@ The numbers give the order:
 - Two-way links (elementwise ops, transposes, reshapes, what loops and branches carry) are followed before one-way links
   (reductions, broadcasts). Those lead only from the large tile to the small one, whose layout says too little about
   the large one's.
+- Where a scan or a fold in order runs across the lines of memory, each thread takes neighbouring lines.
 - Tiles made from `iota` and scalars alone take no part. They are computed again in each layout that wants them.
 
 Nothing is revisited. Wherever a link does not hold in the end, or a layout would scatter the accesses of a load or a
@@ -32,6 +33,7 @@ Ensures: every op obeys its rule, but for a reshape that no layout of either sid
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 from dataclasses import replace
@@ -49,11 +51,13 @@ from phobos.ir.gpu.layout_rules import Derive, Link, Slice, in_registers, rule_o
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalLoadOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
+from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.types import dtype_of, is_tile, layout_of, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import blocks_of, enclosing
 from phobos.layout.algebra import refinement, reshape, resize
 from phobos.layout.blocked import blocked, unpadded
 from phobos.layout.mma import FRAGMENT_LANES
+from phobos.layout.ordered import in_order, values_exchanged
 from phobos.layout.registers import COL, Layout
 from phobos.limits import MAX_THREAD_ELEMENTS
 from phobos.transforms.cleanup import clean_up
@@ -99,6 +103,8 @@ class _Assignment:
                 steps = 1 + max((self.cheap.get(arg, MOST_STEPS) for arg in op.operands if is_tile(arg)), default=0)
                 self.cheap.update({op.result: steps} if steps <= MOST_STEPS else {})
         self.rules = {op: rule_of(op) for op in self.ops}
+        combining = [op for op in self.ops if isinstance(op, CombiningOp)]
+        self.ordered = [(tile, op.axis.value.data) for op in combining for tile in (*op.sources, *op.outs)]
         self.ties: dict[SSAValue, list[Edge]] = {}
         self.twins: dict[SSAValue, SSAValue] = {}  # a loop's result and its body's argument are the same registers
         self.projections: dict[SSAValue, list[Edge]] = {}
@@ -135,6 +141,8 @@ class _Assignment:
         for index, link in self.rules[op].links.items():
             for result in op.results:
                 self._connect(op.operands[index], result, link)
+        for a, b in itertools.combinations(self.rules[op].alike, 2):
+            self._connect(op.operands[a], op.operands[b], Link(same, same))
         if isinstance(op, ConvertLayoutOp):
             self._connect(op.source, op.result, Link(forward=same))
 
@@ -188,7 +196,7 @@ class _Assignment:
     def _for_anchor(self, anchor: SSAValue, width: Width) -> Layout:
         """The layout that suits memory, unless it stops at a reshape that another, nearly as good, gets through."""
         shape = shape_of(anchor)
-        best = memory_layout(self.job, width, shape)
+        best = self._for_scans(anchor, width, memory_layout(self.job, width, shape))
         if self._reaches_all(anchor, best):
             return best
         shapes = [shape_of(tile) for tile in self._tied_to(anchor) if math.prod(shape_of(tile)) == math.prod(shape)]
@@ -197,6 +205,22 @@ class _Assignment:
         if other and other.registers <= 2 * best.registers and self._reaches_all(anchor, other):
             return other
         return best
+
+    def _for_scans(self, anchor: SSAValue, width: Width, best: Layout) -> Layout:
+        """Of the layouts that suit memory as well as `best`, the one that is cheapest for the scans it reaches."""
+        if not self.ordered:
+            return best
+        shape, fast_axis = shape_of(anchor), width.axis or COL
+        if width.axis and shape[fast_axis] * dtype_of(anchor).bytes < SECTOR_BYTES:  # rows share their sectors
+            return best
+
+        def cost(layout: Layout) -> int:
+            reached = self._reached(anchor, layout)
+            return sum(values_exchanged(reached[tile], axis) for tile, axis in self.ordered if tile in reached)
+
+        axes = [axis for axis in range(-len(shape), 0) if axis != fast_axis and shape[axis] > 1]
+        others = [in_order(shape, self.job.warps, fast_axis, width.lines, axis) for axis in axes]
+        return min([best, *(layout for layout in others if layout.registers <= best.registers)], key=cost)
 
     def _for_slices(self, op: Slice) -> Layout:
         """For the op's result, a layout whose threads repeat within this slice, and within the others of its tile."""
@@ -221,16 +245,20 @@ class _Assignment:
 
         return list(closure([value], neighbours))
 
+    def _reached(self, value: SSAValue, layout: Layout) -> dict[SSAValue, Layout]:
+        """What two-way links would make of the layout, for the tiles that have none yet."""
+        reached, pending = {value: layout}, [value]
+        while pending:
+            tile = pending.pop()
+            for other, derive in self.ties.get(tile, []):
+                if other not in reached and other not in self.layouts and (derived := derive(reached[tile])):
+                    reached[other] = derived
+                    pending.append(other)
+        return reached
+
     def _reaches_all(self, value: SSAValue, layout: Layout) -> bool:
         """Whether the layout would spread to all tiles that are tied to the value."""
-        reached, pending = {value}, [(value, layout)]
-        while pending:
-            tile, own = pending.pop()
-            for other, derive in self.ties.get(tile, []):
-                if other not in reached and other not in self.layouts and (derived := derive(own)):
-                    reached.add(other)
-                    pending.append((other, derived))
-        return len(reached) == len(self._tied_to(value))
+        return len(self._reached(value, layout)) == len(self._tied_to(value))
 
     def _spread(self, seeds: list[tuple[SSAValue, Layout]]) -> None:
         near, far = deque(seeds), deque[tuple[SSAValue, Layout]]()
@@ -276,6 +304,9 @@ class _Assignment:
         operand, rule = op.operands[index], self.rules.get(op) or rule_of(op)
         if index in rule.operands:
             return rule.operands[index]
+        if index in rule.alike:
+            tiles = [op.operands[other] for other in rule.alike]
+            return self._current(next((tile for tile in tiles if tile not in self.cheap), operand))
         if link := rule.links.get(index):
             result = layout_of(op.results[0])
             if operand not in self.cheap and link.holds(layout_of(operand), result):

@@ -20,12 +20,13 @@ from phobos.ir.gpu.attributes import Buffer, Exchange, Staging
 from phobos.ir.gpu.layout_rules import flips_within_warps, is_renaming, shuffles_of, sort_plan_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, JoinSumsOp, LocalAllocOp
 from phobos.ir.tile import ops
+from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.tile.shapes import FlipOp
 from phobos.ir.tile.sorting import SortOp
 from phobos.ir.types import dtype_of, layout_of, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import accesses_in, enclosing, root_of
 from phobos.layout.mma import is_fragments
-from phobos.layout.registers import COL, ROW, Layout
+from phobos.layout.registers import COL, Layout
 from phobos.layout.shared import SharedLayout, exchange_layout
 from phobos.lower.takes import stage_takes
 
@@ -48,10 +49,12 @@ def plan_scratch(job: Job) -> None:
             marks.BUFFER.set(op, Buffer(math.prod(shape_of(op.source)) * dtype_of(op.source).bytes))
         elif isinstance(op, ConvertLayoutOp) and not is_renaming(op):
             _plan_conversion(job, op)
-        elif isinstance(op, ops.ReduceOp | ops.CumsumOp | JoinSumsOp) and not marks.UNJOINED.of(op):
+        elif isinstance(op, ops.ReduceOp | JoinSumsOp) and not marks.UNJOINED.of(op):
             _plan_partials(job, op)
         elif isinstance(op, SortOp) and (size := sort_plan_of(op).buffer_bytes):
             marks.BUFFER.set(op, Buffer(size))
+        elif isinstance(op, CombiningOp):
+            _plan_totals(job, op)
         elif isinstance(op, ops.StoreOp) and (staging := plan_staging(job, bounds, op)):
             set_staging(job, op, staging)
             job.remark(op, "store", f"leaves as {staging}")
@@ -102,16 +105,20 @@ def partials_shape(layout: Layout, axis: int) -> tuple[int, int]:
     return registers, math.prod(mode.size for mode in layout.lane if mode.axis != axis or mode.stride > inner)
 
 
-def _plan_partials(job: Job, op: ops.ReduceOp | ops.CumsumOp | JoinSumsOp) -> None:
-    layout = op.summed.data if isinstance(op, JoinSumsOp) else layout_of(op.source)
-    axis = ROW if isinstance(op, ops.CumsumOp) else op.axis.value.data
+def _plan_partials(job: Job, op: ops.ReduceOp | JoinSumsOp) -> None:
+    layout, axis = op.summed.data if isinstance(op, JoinSumsOp) else layout_of(op.source), op.axis.value.data
     if any(mode.axis == axis for mode in layout.warp):
-        registers, lanes = partials_shape(layout, axis)
-        element_bytes = max(4, dtype_of(op.source).bytes)
-        if not isinstance(op, ops.CumsumOp):
-            is_pairs = isinstance(op, ops.ReduceOp) and op.kind.data == "argmax"
-            registers = layout.without([axis]).registers * (2 if is_pairs else 1)
-        marks.BUFFER.set(op, Buffer(registers * lanes * job.warps * element_bytes))
+        _, lanes = partials_shape(layout, axis)
+        is_pairs = isinstance(op, ops.ReduceOp) and op.kind.data == "argmax"
+        registers = layout.without([axis]).registers * (2 if is_pairs else 1)
+        marks.BUFFER.set(op, Buffer(registers * lanes * job.warps * max(4, dtype_of(op.source).bytes)))
+
+
+def _plan_totals(job: Job, op: CombiningOp) -> None:
+    layout, axis = layout_of(op.sources[0]), op.axis.value.data
+    if any(mode.axis == axis for mode in layout.warp):
+        cells = math.prod(partials_shape(layout, axis)) * (len(op.sources) + op.must_skip_padding(layout))
+        marks.BUFFER.set(op, Buffer(cells * job.warps * op.cell_bytes))
 
 
 def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None:

@@ -21,6 +21,7 @@ from phobos.ir.builder import constant_of
 from phobos.ir.editing import Loop, closure, controls
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops, quantized, threads
+from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.ir.walking import access_of, blocks_of, root_of
 from phobos.reference import numbers
@@ -159,7 +160,12 @@ class _Counter:
             self.operations["tensor", "i8"] += size * self._total(op.blocks, weight)
         elif isinstance(op, quantized.LinesOp):
             self._move(op.memory, False, op.count * self._total(op.length, weight))
-        elif isinstance(op, ops.ElementwiseOp | ops.ReduceOp | ops.CumsumOp):
+        elif isinstance(op, CombiningOp):
+            for step in op.combiner.data.steps:
+                if isinstance(step, ops.ElementwiseOp) and dtype_of(step.result).is_float and not _is_free(step):
+                    kind = "f64" if dtype_of(step.result) == F64 else "f32"
+                    self.operations["fma", kind] += math.prod(shape_of(op.sources[0])) * times
+        elif isinstance(op, ops.ElementwiseOp | ops.ReduceOp):
             value = op.result if isinstance(op, ops.ElementwiseOp) else op.source
             if dtype_of(value).is_float and not _is_free(op):
                 self.operations["fma", "f64" if dtype_of(value) == F64 else "f32"] += math.prod(shape_of(value)) * times

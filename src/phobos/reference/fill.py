@@ -9,7 +9,7 @@ pad a tile are often spoiled and then masked away.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,10 +17,13 @@ import numpy as np
 from xdsl.ir import Operation
 
 from phobos.diagnostics import Diagnostic
+from phobos.dtypes import F32
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops, shapes
+from phobos.ir.tile.folds import CombiningOp, FoldOp
 from phobos.ir.tile.sorting import SortOp, TakeOp
 from phobos.ir.types import is_tile, memory_of, padded_shape, shape_of
+from phobos.reference import folds
 from phobos.reference.cta import Action, Cta
 from phobos.reference.memory import Memory, inside
 from phobos.reference.numbers import Array
@@ -28,6 +31,13 @@ from phobos.reference.sorting import sorted_positions, taken
 
 # A mark is 0, or a load's number, or from here on a number of a spoiling. Of several, the largest counts.
 SPOILED = 1 << 20
+# For each kind of fold: what fill does to it, and the value that would do nothing.
+_DEEDS = {
+    "sum": ("is no longer 0 when it enters this sum", "0.0"),
+    "prod": ("enters this product", "1.0"),
+    "max": ("wins this maximum", "-inf"),
+    "min": ("wins this minimum", "inf"),
+}
 
 
 class Marked(np.ndarray):
@@ -114,25 +124,66 @@ def _elementwise(op: ops.ElementwiseOp, watch: Watch, result: Array, args: list[
 def _reduce(op: ops.ReduceOp, watch: Watch, result: Array, args: list[Array], all_marks: list[Array]) -> Array:
     (source,), (marks,), kind, axis = args, all_marks, op.kind.data, op.axis.value.data
     padding = _all_fill(marks, axis)
-    if kind == "sum":
-        counting = np.where(source != 0, marks, 0)
-        deed, neutral = "is no longer 0 when it enters this sum", "0.0"
+    deed, neutral = _DEEDS.get(kind, _DEEDS["max"])
+    if kind in ("sum", "prod"):
+        counting = np.where(source != ops.neutral_of(kind, F32), marks, 0)
     else:
+        result = result.reshape((1,) * (source.ndim - result.ndim) + result.shape)
         best = np.take_along_axis(source, result, axis) if kind == "argmax" else result
         wins = np.indices(source.shape)[axis] == result if kind == "argmax" else source == best
         counting = np.where(wins & ~(wins & (marks == 0)).any(axis, keepdims=True), marks, 0)
-        deed, neutral = ("wins this minimum", "inf") if kind == "min" else ("wins this maximum", "-inf")
     culprits = np.where(padding, 0, _fills(counting).max(axis, keepdims=True))
     spoiled = np.where(culprits, watch.spoil(op, culprits, deed, neutral), 0)
     earlier = _spoils(counting).max(axis, keepdims=True)
-    return np.where(earlier, earlier, np.maximum(spoiled, padding))
+    marks = np.where(earlier, earlier, np.maximum(spoiled, padding))
+    return marks.reshape(marks.shape[-len(shape_of(op.result)) :])
 
 
-def _cumsum(op: ops.CumsumOp, watch: Watch, result: Array, args: list[Array], marks: list[Array]) -> Array:
-    counting = np.where(args[0] != 0, marks[0], 0)
-    culprits = np.where(marks[0] == 0, np.maximum.accumulate(_fills(counting)), 0)
-    spoiled = np.where(culprits, watch.spoil(op, culprits, "is no longer 0 when it enters this sum", "0.0"), 0)
-    return np.maximum(np.maximum(spoiled, marks[0]), np.maximum.accumulate(_spoils(counting)))
+def _combining(op: CombiningOp, action: Action) -> Action:
+    """Fill spoils a result if that would be another without it. Each result answers for the fill of its own tile."""
+    count, axis = len(op.outs), op.axis.value.data
+    deed, neutral = _DEEDS.get(op.kind or "", ("changes this result", "neutral"))
+
+    def so_far(function: np.ufunc, marks: Array) -> Array:
+        if isinstance(op, FoldOp):
+            return function.reduce(marks, axis, keepdims=True).reshape(op.result_shape())
+        flipped = [axis] if op.is_reverse else []
+        return np.flip(function.accumulate(np.flip(marks, flipped), axis), flipped)
+
+    def run(cta: Cta, *operands: Array) -> Array:
+        if Marked not in map(type, operands):
+            return action(cta, *operands)
+        args = [np.asarray(operand) for operand in operands]
+        results, combine = action(cta, *args), folds.combining(op, cta, args[count:])
+        all_marks = [_all_marks(operand) for operand in operands[:count]]
+        earlier = so_far(np.maximum, _spoils(functools.reduce(np.maximum, all_marks)))
+        if isinstance(op, FoldOp):
+            paddings = [so_far(np.minimum, _fills(marks)) for marks in all_marks]
+        else:
+            paddings = list(map(_fills, all_marks))
+        padding = functools.reduce(np.maximum, paddings)
+        for index, fills in enumerate(map(_fills, all_marks)):
+            spoiled: Array = 0
+            if fills.any():
+                whole = folds.along(op, combine, args[:count])[index]
+                skipped = folds.along(op, _skipping(combine), [*args[:count], fills == 0])[index]
+                differs = (whole != skipped) & ((whole == whole) | (skipped == skipped))
+                culprits = np.where(differs & (padding == 0), so_far(np.maximum, fills), 0)
+                spoiled = np.where(culprits, cta.launch.watch.spoil(op, culprits, deed, neutral), 0)
+            results[index] = _marked(results[index], np.where(earlier, earlier, np.maximum(spoiled, paddings[index])))
+        return results
+
+    return run
+
+
+def _skipping(combine: folds.Combine) -> folds.Combine:
+    """The combiner on values that end with whether they count."""
+
+    def skipping(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        rows = zip(combine(left[:-1], right[:-1]), left, right, strict=False)
+        return [*(np.where(left[-1], np.where(right[-1], both, a), b) for both, a, b in rows), left[-1] | right[-1]]
+
+    return skipping
 
 
 def _terms(own: Array, marks: Array, other: Array) -> Array:
@@ -173,7 +224,6 @@ def _take(op: TakeOp, watch: Watch, result: Array, args: list[Array], marks: lis
 _RULES: dict[type[Operation], Callable[..., Array]] = {
     ops.ElementwiseOp: _elementwise,
     ops.ReduceOp: _reduce,
-    ops.CumsumOp: _cumsum,
     ops.DotOp: _dot,
     ops.TransposeOp: lambda op, watch, result, args, marks: marks[0].transpose(op.order),
     shapes.FlipOp: lambda op, watch, result, args, marks: np.flip(marks[0], op.axis.value.data),
@@ -273,6 +323,8 @@ def watched(op: Any, action: Action) -> Action:
         return _computing(op, action)
     if isinstance(op, SortOp):
         return _sorting(op, action)
+    if isinstance(op, CombiningOp):
+        return _combining(op, action)
     if isinstance(op, ops.LoadOp):
         return _loading(op, action)
     if isinstance(op, ops.StoreOp):

@@ -1,4 +1,4 @@
-"""The ops that compute: constants, elementwise functions, reductions and dots."""
+"""The ops that compute: constants, elementwise functions and dots."""
 
 from __future__ import annotations
 
@@ -65,29 +65,6 @@ def _contracted(op: ops.ElementwiseOp) -> Action:
 def _iota(op: ops.IotaOp) -> Action:
     positions = np.indices(shape_of(op.result), np.int32)[op.axis.value.data]
     return lambda cta: positions
-
-
-def _total(source: Array) -> Array:
-    """The type to sum in. Any order of a float sum is allowed, so this is the most exact one."""
-    return np.float64 if source.dtype.kind == "f" else source.dtype
-
-
-@action(ops.ReduceOp)
-def _reduce(op: ops.ReduceOp) -> Action:
-    kind, axis = op.kind.data, op.axis.value.data
-
-    def run(cta: Cta, source: Array) -> Array:
-        if kind == "sum":
-            return source.sum(axis, _total(source), keepdims=True).astype(source.dtype)
-        best = (np.fmin if kind == "min" else np.fmax).reduce(source, axis, keepdims=True)
-        return (source == best).argmax(axis, keepdims=True).astype(np.int32) if kind == "argmax" else best
-
-    return run
-
-
-@action(ops.CumsumOp)
-def _cumsum(op: ops.CumsumOp) -> Action:
-    return lambda cta, source: source.cumsum(0, _total(source)).astype(source.dtype)
 
 
 @action(ops.TransposeOp)

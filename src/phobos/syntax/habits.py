@@ -77,7 +77,6 @@ METHODS = {
     ),
     **dict.fromkeys(("scatter_add_", "index_add_"), "write `ph.atomic_add(Y[ph.pick(ids), :], x)`"),
     **dict.fromkeys(("matmul", "mm", "dot"), "write `a @ b`"),
-    **dict.fromkeys(("prod", "cumprod"), "multiply in a loop or, for positive numbers, add logarithms"),
     **dict.fromkeys(("device", "cuda", "cpu", "stride", "data_ptr"), "the launcher deals with devices and strides"),
     **dict.fromkeys(("astype", "type_as"), "write `x.to(y.dtype)`"),
     "norm": "write `(x**2).sum(axis=-1).sqrt()`",
@@ -110,5 +109,6 @@ def fold_help(name: str) -> str | None:
     """The folds over threads have the names that other languages give to the reductions of a tile."""
     if name not in ("sum", "max", "min", "argmax"):
         return None
+    on_tiles = f"`row{name}(t)` reduces each row of a tile, `{name}<axis 0>(t)` any axis"
     in_python = f"in Python, `t.{name}()` reduces a whole tile"
-    return f"`row{name}(t)` reduces each row of a tile, and `{name}<over ctx.lane>(x)` folds across lanes; {in_python}"
+    return f"{on_tiles}, and `{name}<over ctx.lane>(x)` folds across lanes; {in_python}"

@@ -210,7 +210,7 @@ class ExpressionReader(NameReader, ABC):
             return self.method(node, node.func.attr, self.owner(node.func))
         if target is len and len(node.args) == 1:
             return tree.Call(span, tree.Name(span, ".size"), (self.inner(node.args[0]), tree.Constant(span, 0)))
-        has_axis = any(keyword.arg in ("axis", "dim") for keyword in node.keywords)
+        has_axis = any(keyword.arg in ("axis", "dim", "keepdims", "keepdim") for keyword in node.keywords)
         if isinstance(target, Method) or (isinstance(target, Word) and has_axis and target.name in habits.ALONG_AXIS):
             return self.method(node, target.name)
         callee = self.expression(node.func)
@@ -225,6 +225,9 @@ class ExpressionReader(NameReader, ABC):
                 options.append(tree.Option(self.span(keyword), known[keyword.arg], self.inner(keyword.value)))
             else:
                 named[str(keyword.arg)] = self.inner(keyword.value)
+        given = {option.name for option in options}
+        if "axis" in given and "keepdims" in known.keys() - given:  # as in NumPy, a fold drops its axis
+            options.append(tree.Option(span, "keepdims", tree.Constant(span, False)))
         if named or own or (isinstance(target, Helper) and target.definition.function.__defaults__):
             try:
                 bound = own.bind(*args, **named) if own else _bind(target, args, named)

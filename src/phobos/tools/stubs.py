@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from phobos.check import methods, standard_library
-from phobos.check.builtins import BUILTINS, COLLECTIVES
-from phobos.check.calls import Builtin
+from phobos.check.builtins import BUILTINS, BY_FUNCTION, COLLECTIVES
+from phobos.check.calls import Builtin, by_name
 from phobos.check.functions import names_reached
 from phobos.dtypes import DTYPES
 from phobos.syntax import tree
@@ -99,7 +99,8 @@ def _functions(doc: str, stubs: list[Stub]) -> str:
     def decorator(name: str) -> str:
         return "@declared\n" if name in in_both_spellings else "@python_only\n"
 
-    in_both_spellings = {*BUILTINS, *COLLECTIVES, *standard_library().functions} - set(methods.FUNCTIONS)
+    in_both_spellings = {*BUILTINS, *COLLECTIVES, *by_name(*BY_FUNCTION), *standard_library().functions}
+    in_both_spellings -= set(methods.FUNCTIONS)
     return "\n".join([_head(doc, _IMPORTS, (stub.name for stub in stubs)), *_definitions(stubs, decorator)])
 
 
@@ -114,7 +115,7 @@ def _stubs(declared: Iterable[Builtin]) -> list[Stub]:
 def _builtins() -> list[Stub]:
     shared = [builtin for name, builtin in BUILTINS.items() if name not in methods.FUNCTIONS]
     folds = [fold for name, fold in methods.FOLDS.items() if name not in standard_library().functions]
-    return _stubs([*shared, *COLLECTIVES.values(), *folds, *methods.FUNCTIONS.values()])
+    return _stubs([*shared, *COLLECTIVES.values(), *BY_FUNCTION, *folds, *methods.FUNCTIONS.values()])
 
 
 def _parameter_types(name: str) -> list[str]:

@@ -18,6 +18,7 @@ from phobos.analysis.job import Job
 from phobos.analysis.precision import Precision, kind_of
 from phobos.ir.editing import contracted_factors, find, operands_if, splat_of, users
 from phobos.ir.tile import flags, ops
+from phobos.ir.tile.folds import Combiner, CombinerAttr, CombiningOp
 from phobos.ir.types import dtype_of, shape_of
 
 
@@ -33,6 +34,20 @@ def contract_multiplies(job: Job) -> None:
             cancels = not isinstance(sums[0], ops.ReduceOp) and sums[0].results[0] in precision.cancelling
             is_hidden = is_only_user and (not cancels or _never_rounds(op))
             (flags.CONTRACT if is_hidden and _has_room(sums[0], op.result) else flags.EXACT).set(op)
+    for combining in find(job.kernel.func, CombiningOp):
+        combining.combiner = CombinerAttr(_contracted(combining.combiner.data))
+
+
+def _contracted(combiner: Combiner) -> Combiner:
+    """A product in a combiner is contracted only with an addition, and only if no equal product could cancel it."""
+    block = combiner.region.clone().block
+    products = [op for op in block.ops if kind_of(op) == "mul" and dtype_of(op.results[0]).is_float]
+    for product in products:
+        (result,), (user, *others) = product.results, users(product.results[0]) or [product]
+        has_twin = sum(set(other.operands) == set(product.operands) for other in products) > 1
+        if kind_of(user) == "add" and not others and not has_twin and _has_room(user, result):
+            flags.CONTRACT.set(product)
+    return Combiner.of(block)
 
 
 def _never_rounds(product: ops.ElementwiseOp) -> bool:

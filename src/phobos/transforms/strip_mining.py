@@ -2,6 +2,7 @@
 
 The tiles themselves are never held. Each store, reduction or dot that consumes one gets a loop,
 which computes its pieces again from the loads. So the code's size does not follow the tile's.
+A scan that is cut along its own axis carries its last element from piece to piece.
 A tile that cannot be computed again, such as one that a loop carries, is left to spill.
 """
 
@@ -19,6 +20,7 @@ from phobos.dtypes import I32
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, in_loop, replace
 from phobos.ir.tile import ops
+from phobos.ir.tile.folds import CombiningOp, FoldOp, ScanOp, choosing
 from phobos.ir.types import dtype_of, is_tile, shape_of, tile_shape, value_type
 from phobos.ir.walking import root_of
 from phobos.layout.registers import COL, ROW
@@ -27,6 +29,7 @@ from phobos.transforms.cleanup import remove_dead
 
 PIECE_ELEMENTS = 16  # for each thread
 PIECE_DEPTH_BYTES = 128
+LINE_BYTES = 128  # a store's piece has shorter rows only if no other cut makes its tiles fit
 
 Part = tuple[SSAValue, int]  # a tile, and the axis along which it is cut
 
@@ -37,30 +40,41 @@ def strip_mine(job: Job) -> None:
     all_fit = largest <= registers(job).for_one_tile * job.kernel.threads
     kinds = ops.DotOp if all_fit else Operation  # tracing each tile back is quadratic in a chain
     # From the end, so that a loop over rows takes in the row reductions that lead up to its store.
-    while any(_strip_mine_one(job, op) for op in reversed(find(func, kinds))):
+    while any(_strip_mine_one(job, op, least) for least in (LINE_BYTES, 0) for op in reversed(find(func, kinds))):
         remove_dead(job)
         changed = True
     if changed:
         canonicalize(job)
 
 
-def _strip_mine_one(job: Job, op: Operation) -> bool:
+def _strip_mine_one(job: Job, op: Operation, least_row_bytes: int) -> bool:
     if isinstance(op, ops.DotOp):
         operands, element_bytes = [(op.a, COL), (op.b, ROW)], dtype_of(op.a).bytes
         if in_loop(op) or sum(map(_elements, (op.a, op.b))) * element_bytes <= job.target.shared_bytes:
             return False
         return _try(job, op, operands, PIECE_DEPTH_BYTES // element_bytes)
-    if not isinstance(op, ops.StoreOp | ops.ReduceOp) or (isinstance(op, ops.StoreOp) and _is_picked(op)):
+    if not isinstance(op, ops.StoreOp | ops.ReduceOp | FoldOp) or (isinstance(op, ops.StoreOp) and _is_picked(op)):
         return False
-    tile, threads = op.operands[-1], job.kernel.threads
-    for axis in [op.axis.value.data] if isinstance(op, ops.ReduceOp) else range(-len(shape_of(tile)), 0):
-        largest = max((_elements(value) for value, _ in _parts([(tile, axis)]) or ()), default=0)
+    tiles, threads = op.sources if isinstance(op, FoldOp) else op.operands[-1:], job.kernel.threads
+    shape, cuts = shape_of(tiles[0]), []
+    for axis in range(-len(shape), 0) if isinstance(op, ops.StoreOp) else [op.axis.value.data]:
+        roots = [(tile, axis) for tile in tiles]
+        parts = _parts(roots) or []
+        largest = max((_elements(value) for value, _ in parts), default=0)
         if largest > registers(job).for_one_tile * threads:
-            wanted = PIECE_ELEMENTS * threads * shape_of(tile)[axis] // largest
+            wanted = PIECE_ELEMENTS * threads * shape[axis] // largest
             length = 1 << (max(1, wanted).bit_length() - 1)  # rounded down to a power of two
-            if _try(job, op, [(tile, axis)], length):
-                return True
-    return False
+            if axis == COL and isinstance(op, ops.StoreOp):
+                length = max(length, least_row_bytes // min(dtype_of(value).bytes for value, _ in parts))
+            carries_too_much = wanted == 0 and bool(_scans_along(parts))
+            cuts.append((carries_too_much, roots, length))
+    return any(_try(job, op, roots, length) for _, roots, length in sorted(cuts, key=lambda cut: cut[0]))
+
+
+def _scans_along(parts: Sequence[Part]) -> list[ScanOp]:
+    """Those that are cut along their own axis."""
+    owners = [(value.owner, axis) for value, axis in parts]
+    return list({op: None for op, axis in owners if isinstance(op, ScanOp) and op.axis.value.data == axis})
 
 
 def _elements(value: SSAValue) -> int:
@@ -83,7 +97,7 @@ def _sources(value: SSAValue, axis: int) -> list[Part] | None:
     op = value.owner
     if isinstance(op, ops.TransposeOp):
         return [(op.source, op.order[axis])]
-    if isinstance(op, ops.ElementwiseOp | ops.IotaOp | ops.ReduceOp | ops.GatherOp):
+    if isinstance(op, ops.ElementwiseOp | ops.IotaOp | ops.ReduceOp | CombiningOp | ops.GatherOp):
         return [(operand, axis) for operand in op.operands if is_tile(operand)]
     return [] if isinstance(op, ops.LoadOp) and not _is_picked(op) else None
 
@@ -120,7 +134,7 @@ def _can_read_again(job: Job, read: Operation, axis: int, sink: Operation, sink_
     return in_step and not effects.overlap(root_of(memory), root_of(memory))
 
 
-def _try(job: Job, sink: ops.StoreOp | ops.ReduceOp | ops.DotOp, roots: list[Part], length: int) -> bool:
+def _try(job: Job, sink: Operation, roots: list[Part], length: int) -> bool:
     parts, (tile, axis) = _parts(roots), roots[0]
     size = shape_of(tile)[axis]
     if not parts or length >= size:
@@ -129,30 +143,50 @@ def _try(job: Job, sink: ops.StoreOp | ops.ReduceOp | ops.DotOp, roots: list[Par
     if not all(_can_read_again(job, read, cut, sink, axis) for read, cut in reads):
         return False
 
+    scans = _scans_along(parts)
+    is_backward = any(scan.is_reverse for scan in scans)
+    wants_first_of_equals = isinstance(sink, ops.ReduceOp) and sink.kind.data == "argmax"
+    if is_backward and (wants_first_of_equals or not all(scan.is_reverse for scan in scans)):
+        return False
+
     builder, index = Builder.before(sink), job.kernel.index
+    carried = [out for scan in scans for out in scan.outs]
 
     def step(start: SSAValue, length: int, state: Sequence[SSAValue]) -> list[SSAValue]:
-        pieces = _Pieces(builder, start, length)
+        """The state is what the scans carry, and then the sink's own."""
+        first = (size - 1) // full * full if is_backward else 0
+        pieces = _Pieces(builder, start, length, first, dict(zip(carried, state, strict=False)))
         for part in parts:
             pieces.make(*part)
         builder.location = sink.location
-        return _consume(sink, [pieces[root] for root in roots], pieces, axis, state)
+        own = _consume(sink, [pieces[root] for root in roots], pieces, axis, state[len(carried) :])
+        return [*pieces.carries.values(), *own]
 
-    whole = size // length * length
+    full, whole = length, size // length * length
     low, high, stride = (builder.constant(number, index) for number in (0, whole, length))
-    loop = builder.loop(low, high, stride, _first_state(builder, sink))
+    state = [*(_first_carry(builder, out) for out in carried), *_first_state(builder, sink)]
+    if is_backward and whole < size:
+        state = step(high, size - whole, state)
+    loop = builder.loop(low, high, stride, state)
     with builder.inside(loop.body.block):
-        builder.finish(*step(loop.body.block.args[0], length, loop.body.block.args[1:]))
-    state = step(high, size - whole, loop.results) if whole < size else loop.results
+        start: SSAValue = loop.body.block.args[0]
+        if is_backward:
+            start = builder.elementwise("sub", builder.constant(whole - length, index), start)
+        builder.finish(*step(start, length, loop.body.block.args[1:]))
+    state = step(high, size - whole, loop.results) if whole < size and not is_backward else list(loop.results)
     message = f"a {list(shape_of(tile))} tile is too large to hold, and is strip-mined {length} at a time"
     job.remark(sink, "sweep", message)
-    replace(sink, *state[-1:])
+    replace(sink, *state[len(state) - len(sink.results) :])
     return True
 
 
 class _Pieces:
-    def __init__(self, builder: Builder, start: SSAValue, length: int) -> None:
-        self.builder, self.start, self.length = builder, start, length
+    """`first` is where the piece starts that is made first. `carries` has the last element so far of each scan."""
+
+    def __init__(
+        self, builder: Builder, start: SSAValue, length: int, first: int, carries: dict[SSAValue, SSAValue]
+    ) -> None:
+        self.builder, self.start, self.length, self.first, self.carries = builder, start, length, first, carries
         self._made: dict[Part, SSAValue] = {}
 
     def __getitem__(self, part: Part) -> SSAValue:
@@ -169,6 +203,10 @@ class _Pieces:
         assert isinstance(op, Operation)
         builder.location, shape[axis] = op.location, self.length
         kind = value_type(dtype_of(value), shape)
+        if isinstance(op, CombiningOp):
+            if (value, axis) not in self._made:
+                self._made.update(zip([(out, axis) for out in op.outs], self._combined(op, axis), strict=True))
+            return
         if isinstance(op, ops.LoadOp):
             offsets, lengths = self.slice(op, axis)
             piece = builder.load(op.memory, offsets, lengths, op.axes[-len(tile_shape(shape)) :])
@@ -180,12 +218,36 @@ class _Pieces:
             piece = builder.make(type(op), [self[arg, axis] for arg in op.operands], [kind], **op.attributes).results[0]
         self._made[value, axis] = piece
 
+    def _combined(self, op: CombiningOp, axis: int) -> list[SSAValue]:
+        builder, own_axis, sources = self.builder, op.axis.value.data, [self[tile, axis] for tile in op.sources]
+        if isinstance(op, FoldOp):
+            return builder.fold(op.combiner.data, sources, own_axis, op.captures)
+        pieces = builder.scan(op.combiner.data, sources, own_axis, op.captures, op.is_reverse)
+        if axis == own_axis:
+            carries = [self.carries[out] for out in op.outs]
+            pieces = self.unless_first(pieces, op.combiner.data.apply(builder, carries, pieces, op.captures))
+            last = choosing("left" if op.is_reverse else "right", list(map(dtype_of, pieces)))
+            self.carries.update(zip(op.outs, builder.fold(last, pieces, axis), strict=True))
+        return pieces
+
+    def unless_first(self, alone: Sequence[SSAValue], joined: Sequence[SSAValue]) -> list[SSAValue]:
+        """A combiner has no neutral element for the first piece to be joined with."""
+        is_first = self.builder.elementwise("eq", self.start, self.builder.constant(self.first, dtype_of(self.start)))
+        return [self.builder.elementwise("select", is_first, a, b) for a, b in zip(alone, joined, strict=True)]
+
+
+def _first_carry(builder: Builder, out: SSAValue) -> SSAValue:
+    assert isinstance(out.owner, ScanOp)
+    shape = list(shape_of(out))
+    shape[out.owner.axis.value.data] = 1
+    return builder.fill(0, dtype_of(out), shape)
+
 
 def _first_state(builder: Builder, sink: Operation) -> list[SSAValue]:
     if isinstance(sink, ops.DotOp):
         return [sink.acc]
     if not isinstance(sink, ops.ReduceOp):
-        return []
+        return [builder.fill(0, dtype_of(result), shape_of(result)) for result in sink.results]
     kind, dtype, shape = sink.kind.data, dtype_of(sink.source), shape_of(sink.result)
     first = builder.fill(ops.neutral_of(kind, dtype), dtype, shape)
     return [first, builder.fill(0, I32, shape)] if kind == "argmax" else [first]
@@ -201,10 +263,14 @@ def _consume(
         axes = sink.axes[-len(shape_of(tiles[0])) :]
         builder.store(sink.memory, pieces.slice(sink, axis)[0], tiles[0], axes, sink.update)
         return []
+    if isinstance(sink, FoldOp):
+        folded = builder.fold(sink.combiner.data, tiles, axis, sink.captures)
+        left, right = (folded, state) if pieces.first else (state, folded)
+        return pieces.unless_first(folded, sink.combiner.data.apply(builder, left, right, sink.captures))
     assert isinstance(sink, ops.ReduceOp)
     kind = sink.kind.data
     if kind != "argmax":
-        return [builder.elementwise("add" if kind == "sum" else kind, state[0], builder.reduce(kind, tiles[0], axis))]
+        return [builder.elementwise(ops.FOLDED_BY[kind], state[0], builder.reduce(kind, tiles[0], axis))]
     top = builder.elementwise("max", state[0], builder.reduce("max", tiles[0], axis))
     has_risen = builder.elementwise(
         "and", builder.elementwise("ne", top, state[0]), builder.elementwise("eq", top, top)

@@ -16,6 +16,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.attributes import Buffer
 from phobos.ir.tile import ops
+from phobos.ir.tile.folds import CombiningOp, FoldOp
 from phobos.ir.tile.shapes import FlipOp
 from phobos.ir.tile.sorting import SortOp, TakeOp
 from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, shape_of
@@ -63,6 +64,7 @@ class Rule:
     links: dict[int, Link] = field(default_factory=dict)
     operands: dict[int, Layout] = field(default_factory=dict)  # those that the instruction dictates
     result: Layout | None = None  # likewise
+    alike: tuple[int, ...] = ()  # operands that share one layout, where the links do not see to that
 
 
 Slice = ops.ExtractSliceOp | ops.InsertSliceOp
@@ -73,7 +75,7 @@ _SAME = Link(same, same)
 def rule_of(op: Operation) -> Rule:
     if isinstance(op, SortOp):
         return Rule({0: Link(forward=lambda layout: sort_plan_of(op, layout).result)})
-    if len(op.results) != 1 or not in_registers(op.results[0]):
+    if not op.results or not all(map(in_registers, op.results)):
         return Rule()
     shape = shape_of(op.results[0])
     if isinstance(op, ops.ElementwiseOp):
@@ -91,7 +93,12 @@ def rule_of(op: Operation) -> Rule:
         return Rule(
             {0: Link(partial(reshape, shape=shape, new_shape=old), partial(reshape, shape=old, new_shape=shape))}
         )
-    if isinstance(op, ops.CumsumOp | ops.GatherOp | TakeOp):
+    if isinstance(op, FoldOp):
+        sources, link = tuple(range(len(op.outs))), Link(forward=partial(Layout.without, axes=[op.axis.value.data]))
+        return Rule(dict.fromkeys(sources, link), alike=sources)
+    if isinstance(op, CombiningOp):
+        return Rule(dict.fromkeys(range(len(op.outs)), _SAME))
+    if isinstance(op, ops.GatherOp | TakeOp):
         return Rule({len(op.operands) - 1: _SAME})
     if isinstance(op, Slice):
         return _slice(op)
@@ -188,4 +195,6 @@ def why_invalid(op: Operation) -> str | None:
         if not link.holds(operand, result):
             wanted = link.backward(result) or link.forward(operand)
             return f"a tile must have the layout {wanted}" if wanted else "the threads do not repeat within the slice"
+    if len({layout_of(op.operands[index]) for index in rule.alike}) > 1:
+        return "its tiles must have one layout"
     return None

@@ -26,6 +26,7 @@ from phobos.ir.kernel import span_of
 from phobos.ir.marks import verify_marks
 from phobos.ir.syntax import Op
 from phobos.ir.tile import flags, ops, quantized, sorting, threads
+from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.tile.ops import require
 from phobos.ir.types import (
     MemoryType,
@@ -52,7 +53,7 @@ _NEEDS_BUFFER = ops.AllocOp | gpu.LocalAllocOp | gpu.TmaStoreOp
 _NEEDS_TMA = pipelines.InitPipelinesOp | pipelines.TmaLoadOp | gpu.TmaStoreOp | gpu.SetRegistersOp | gpu.ElectOp
 # What takes all the threads that layouts count, and so cannot stand in another role or in one elected thread.
 _COLLECTIVE = gpu.MmaOp | gpu.BarrierOp | gpu.PingPongOp | pipelines.ConsumerReleaseOp | ops.ReduceOp | ops.StoreOp
-_COLLECTIVE |= sorting.SortOp
+_COLLECTIVE |= sorting.SortOp | CombiningOp
 
 
 def verify_ops(root: Operation, locate: Locate = span_of) -> None:

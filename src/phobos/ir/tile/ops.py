@@ -98,8 +98,13 @@ class IotaOp(Op):
     traits = traits_def(Pure())
 
 
+FOLDED_BY = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}  # each reduction's elementwise function
+
+
 def neutral_of(kind: str, dtype: DType) -> int | float:
     """The element that changes no reduction of this kind. `max` and `min` pass over a NaN."""
+    if kind == "prod":
+        return 1
     if dtype.is_float:
         return -0.0 if kind == "sum" else math.nan
     return {"sum": 0, "min": 2 ** (dtype.bits - 1) - 1}.get(kind, -(2 ** (dtype.bits - 1)))
@@ -107,7 +112,10 @@ def neutral_of(kind: str, dtype: DType) -> int | float:
 
 @irdl_op_definition
 class ReduceOp(Op):
-    """The `sum`, `max`, `min` or `argmax` along `axis` (from the last, as -1), which keeps size 1."""
+    """The `sum`, `prod`, `max`, `min` or `argmax` along `axis` (from the last, as -1), which keeps size 1.
+
+    These may take the elements in any order. `tile.fold` keeps it, and has any combiner.
+    """
 
     name = "tile.reduce"
     LEADING: ClassVar = "kind"
@@ -118,20 +126,8 @@ class ReduceOp(Op):
     traits = traits_def(Pure())
 
     def verify_(self) -> None:
+        require(self.kind.data in (*FOLDED_BY, "argmax"), f"there is no reduction `{self.kind.data}`")
         require(dtype_of(self.source) in FUNCTIONS["add"].dtypes, "reductions are on arithmetic types")
-
-
-@irdl_op_definition
-class CumsumOp(Op):
-    """result[i, j] is the sum of source[: i + 1, j]."""
-
-    name = "tile.cumsum"
-    source = operand_def(TileType)
-    result = result_def(TileType)
-    traits = traits_def(Pure())
-
-    def verify_(self) -> None:
-        require(dtype_of(self.source) in FUNCTIONS["add"].dtypes, "sums are on arithmetic types")
 
 
 @irdl_op_definition
