@@ -12,11 +12,12 @@ import attention
 import bandwidth
 import precision
 import products
+import splits
 from measure import measure
 
 from phobos.tools.kbench.worker import Failed, GpuLock, Worker
 
-FAMILIES = products, attention, bandwidth, precision
+FAMILIES = products, attention, bandwidth, precision, splits
 HANG_SECONDS = 20
 CASE_SECONDS = 300
 

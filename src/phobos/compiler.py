@@ -63,6 +63,7 @@ from phobos.transforms.redundancies import remove_redundancies
 from phobos.transforms.scaled_loops import join_scaled_loops
 from phobos.transforms.scores import fold_scales
 from phobos.transforms.selections import shorten_sorts
+from phobos.transforms.split_reduction import split_reduction
 from phobos.transforms.strip_mining import strip_mine
 from phobos.transforms.swap import swap_operands
 from phobos.transforms.trip_counts import find_trip_counts
@@ -92,6 +93,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     approximate_divisions,
     strip_mine,
     hoist_to_prepass,
+    split_reduction,
     legalize_dots,
     swap_operands,
     take_out_factors,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from phobos.dtypes import DType
@@ -30,11 +31,24 @@ class TensorClass:
         return cls(rank - 1, 16, row_bytes, row_bytes // dtype.bytes, mappable=target.tma)
 
 
+@dataclass(frozen=True)
+class Split:
+    """Which tiles of a grid share their reduction among several CTAs: those from `whole` on along `axis`."""
+
+    parts: int
+    axis: int = 0
+    whole: int = 0
+
+    def tiles_of(self, grid: Sequence[int]) -> int:
+        return math.prod(max(size - self.whole, 0) if axis == self.axis else size for axis, size in enumerate(grid))
+
+
 # The names in `declined`, `--decline`, a contract's `optional` and stored tuning results, and their `Schedule` fields.
 OPTIONAL_STEPS = {
     "persistent": "persistent",
     "pairs": "cluster_multicast",
     "sorting": "longest_first",
+    "splitting": "split_reduction",
     "rounding": "prepack_operands",
     "decoding": "predecode_operands",
     "precomputing": "precompute_operands",
@@ -63,3 +77,4 @@ class Options:
     ahead_of_time: bool = False
     # Steps to leave out, from a contract's `optional`. Whether they pay depends on the sizes, so the tuner asks.
     declined: frozenset[str] = frozenset()
+    split: Split | None = None  # the launcher's choice, from the sizes and the GPU

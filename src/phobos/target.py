@@ -41,6 +41,7 @@ class Target:
     shared_bytes: int  # the most that one CTA may ask for
     resident_warps: int  # the most on one SM
     resident_ctas: int
+    sms: int  # of a common GPU with this chip, for choices that are made with none at hand
     reserved_shared_bytes: int = KB  # that the driver keeps for each CTA
     ptx_version: tuple[int, int] = (8, 0)
     first_driver: Driver = CUDA_12  # the first that reads `ptx_version`
@@ -83,6 +84,7 @@ SM_75 = Target(
     shared_bytes=64 * KB,
     resident_warps=32,
     resident_ctas=16,
+    sms=40,
     reserved_shared_bytes=0,
     rates=Rates(fma={"f32": 128, "f64": 4, "f16": 256}, tensor={"f16": 1024, "f16acc": 1024, "i8": 2048}),
     mma_depth_bytes=16,
@@ -98,6 +100,7 @@ SM_80 = Target(
     shared_bytes=163 * KB,
     resident_warps=64,
     resident_ctas=32,
+    sms=108,
     rates=Rates(
         fma={"f32": 128, "f64": 64, "f16": 512, "bf16": 256},
         tensor={"f16": 2048, "f16acc": 2048, "bf16": 2048, "tf32": 1024, "i8": 4096, "f64": 128},
@@ -110,6 +113,7 @@ SM_86 = Target(
     shared_bytes=99 * KB,
     resident_warps=48,
     resident_ctas=16,
+    sms=82,
     rates=Rates(
         fma={"f32": 256, "f64": 4, "f16": 256, "bf16": 256},
         tensor={"f16": 1024, "f16acc": 1024, "bf16": 1024, "tf32": 512, "i8": 2048},
@@ -121,6 +125,7 @@ SM_89 = Target(
     shared_bytes=99 * KB,
     resident_warps=48,
     resident_ctas=24,
+    sms=128,
     rates=Rates(fma=SM_86.rates.fma, tensor={**SM_86.rates.tensor, "fp8": 2048}),
     fp8=True,
     short_fp8_sums=True,
@@ -131,6 +136,7 @@ SM_90 = Target(
     shared_bytes=227 * KB,
     resident_warps=64,
     resident_ctas=32,
+    sms=132,
     rates=Rates(
         fma={"f32": 256, "f64": 128, "f16": 512, "bf16": 512},
         tensor={"f16": 4096, "f16acc": 4096, "bf16": 4096, "tf32": 2048, "i8": 8192, "fp8": 8192, "f64": 256},
@@ -158,6 +164,7 @@ SM_120 = Target(
     shared_bytes=99 * KB,
     resident_warps=48,
     resident_ctas=24,
+    sms=170,
     ptx_version=(8, 7),
     first_driver=Driver(12080, 570),
     rates=SM_89.rates,

@@ -10,7 +10,7 @@ from support.lowering import jobs_of
 from phobos.compiler import schedule
 from phobos.explain import render, report_on
 from phobos.lower.chosen import taken_schedule
-from phobos.options import OPTIONAL_STEPS, Options
+from phobos.options import OPTIONAL_STEPS, Options, Split
 from phobos.schedule import Schedule
 from phobos.target import find_target
 
@@ -40,6 +40,7 @@ PLAIN = "B[n :+ 128, k :+ 64]"
 TAKERS = {
     "persistent": (GEMM, ()),
     "pairs": (GEMM, ()),
+    "splitting": (GEMM, ()),
     "tails": (GEMM, ()),
     "lookahead": (GEMM, ()),
     "rotation": (ATTENTION, ()),
@@ -56,18 +57,19 @@ TAKERS = {
 }
 
 
-def steps_taken(kernel, declined):
+def steps_taken(kernel, declined, split=None):
     source, constants = kernel
     ((checked, options),) = jobs_of(source, "sm_90a", **constants)
-    options = Options(options.tensors, declined=frozenset(declined))
+    options = Options(options.tensors, declined=frozenset(declined), split=split)
     return taken_schedule(schedule(checked, options, find_target("sm_90a"))).steps
 
 
 @pytest.mark.parametrize("step", OPTIONAL_STEPS)
 def test_each_step_is_read_off_the_kernel_and_can_be_declined(step):
     kernel, others = TAKERS[step]
-    assert step in steps_taken(kernel, others)
-    assert step not in steps_taken(kernel, [*others, step])
+    split = Split(2) if step == "splitting" else None
+    assert step in steps_taken(kernel, others, split)
+    assert step not in steps_taken(kernel, [*others, step], split)
 
 
 def test_a_schedule_is_a_value():

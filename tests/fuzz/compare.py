@@ -15,9 +15,11 @@ from fuzz.wild.model import allowed
 from support.arrays import blank, wide
 from support.launching import launch
 from support.ptxas import assemble
+from support.splits import forced_split
 
 import phobos
 from phobos.diagnostics import DoesNotFit
+from phobos.options import Split
 
 # These two are no faults of the device. A program that `cpu` refuses is a fault of the generator or the front end.
 TOO_BIG, INVALID = "too big for the chip", "refused by cpu"
@@ -139,6 +141,7 @@ def first_fault(case, device, ptxas_chip):
             declined = [step for step in steps if zlib.crc32(f"{step}{case.source}".encode()) & 1] or steps
             fault = judge.fault(run(kernel, case, device, declined)[0], f"wrong without {', '.join(declined)}")
             fault = fault and fault._replace(declined=tuple(declined))
+        fault = fault or split_fault(kernel, case, device, judge)
         if ptxas_chip:
             with warnings.catch_warnings(action="ignore"):
                 assemble(kernel.compile(chip=ptxas_chip).ptx, ptxas_chip)
@@ -149,6 +152,18 @@ def first_fault(case, device, ptxas_chip):
             raise
         return describe(error)
     return fault
+
+
+def split_fault(kernel, case, device, judge):
+    """The loops are too short for the launcher to split them by itself."""
+    rng = np.random.default_rng(zlib.crc32(case.source.encode()))
+    split = Split(int(rng.choice([2, 3, 4, 17])), 0, int(rng.integers(case.grid[0])))
+    with forced_split(split), warnings.catch_warnings(action="ignore"):
+        args = *arguments(case).values(), *case.scalars
+        contract = kernel.prepare(*args, device=device, tune=False, grid=case.grid).contract
+        if contract and "splitting" in contract["optional"]:
+            return judge.fault(run(kernel, case, device)[0], "wrong when split")
+    return None
 
 
 class Judge:

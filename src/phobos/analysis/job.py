@@ -18,6 +18,7 @@ from phobos.ir.tile import flags
 from phobos.ir.walking import enclosing
 from phobos.options import Options
 from phobos.schedule import Schedule
+from phobos.schedule.splits import Workload
 from phobos.target import STATIC_SHARED_BYTES, Target
 
 
@@ -55,6 +56,7 @@ class Job:
     shared_bytes: int = 0
     workspaces: list[Scratch] = field(default_factory=list)  # the kernel's last parameters
     prepasses: list[Prepass] = field(default_factory=list)
+    workload: Workload | None = None  # of the loops that a launcher may have split
 
     _remarked: set[Remark] = field(default_factory=set)
 

@@ -14,6 +14,7 @@ from phobos.runtime.arguments.call import Call, check_against
 from phobos.runtime.arguments.grid import Grid, GridSpec
 from phobos.runtime.compile import specialization
 from phobos.runtime.compile.build import Constants, explain
+from phobos.runtime.compile.splits import never_split
 from phobos.runtime.compile.variants import Variant, Variants
 from phobos.runtime.devices.cuda import Cuda
 from phobos.runtime.devices.device import Device
@@ -49,10 +50,15 @@ class Plan(Launchable):
         self._workspace: driver.Buffer | None = None
         self.trials = list(trials)  # what the tuner tried, if it ran just now
         sized = device.grid(variant, call, grid)  # so that a wrong grid is refused now
+        self._prepared = device.split(variant, call, sized)
+        if self._prepared is variant:
+            self._variant = never_split(variant)  # or a call with other sizes might compile
         if not isinstance(device, Cuda):
-            device.launcher(variant, call, sized)
+            device.launcher(self._prepared, call, sized)
             return
-        launches = device.direct(variant, call, sized).launches
+        if self._prepared is not variant:
+            device.direct(self._prepared, call, sized)  # loads it now
+        launches = device.direct(never_split(variant), call, sized).launches
         if launches.workspace and call.ordinal is not None:
             self._workspace = driver.Buffer(device.gpu, launches.workspace_bytes)
 
@@ -79,17 +85,17 @@ class Plan(Launchable):
 
     @property
     def ptx(self) -> str | None:
-        return self._variant.compiled.ptx if self._variant.compiled else None
+        return self._prepared.compiled.ptx if self._prepared.compiled else None
 
     @property
     def contract(self) -> Contract | None:
-        return self._variant.compiled.contract if self._variant.compiled else None
+        return self._prepared.compiled.contract if self._prepared.compiled else None
 
     def explain(self, line: int | None = None, format: str = "text") -> str:
         """As `Compiled.explain`, for the very code that this plan launches."""
         if not self._variant.compiled:
             raise LaunchError("the `cpu` device compiles nothing; prepare the plan for `cuda` or `sim:CHIP`")
-        return explain(self._variant.job, line, format)
+        return explain(self._prepared.job, line, format)
 
     def __call__(self, /, *args: Any, stream: Any = None, **named: Any) -> Any:
         if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
@@ -137,7 +143,9 @@ class Plan(Launchable):
 
 
 def _launcher(device: Cuda, workspace: driver.Buffer | None, variant: Variant, call: Call, grid: Grid) -> Launcher:
-    """One that uses the plan's own workspace."""
+    """One that uses the plan's own workspace. But a split takes its own for each launch, so it adds no restriction."""
+    if (split := device.split(variant, call, grid)) is not variant:
+        return device.direct(split, call, grid).launch
     launcher = device.direct(variant, call, grid)
     needed, held = launcher.launches.workspace_bytes, workspace.size_bytes if workspace else 0
     if needed > held:

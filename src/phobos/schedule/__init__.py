@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from phobos.options import OPTIONAL_STEPS
+from phobos.options import OPTIONAL_STEPS, Split
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Schedule:
     persistent: bool = True
     cluster_multicast: bool = True
     longest_first: bool = True
+
+    # Split-K
+    split_reduction: bool = True
+    split: Split | None = None  # only a launcher knows the sizes that call for one
 
     # Work on a dot's operand that a prepass does once for all CTAs
     prepack_operands: bool = True

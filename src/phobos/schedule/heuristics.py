@@ -17,7 +17,7 @@ def propose(kernel: Kernel, options: Options, target: Target) -> list[Schedule]:
         limits.insert(0, STATIC_SHARED_BYTES)
     proposals = []
     for limit in limits:
-        fastest = Schedule(limit).without(options.declined)
+        fastest = Schedule(limit, split=options.split).without(options.declined)
         proposals += [fastest, smallest(fastest)]
     return proposals
 

@@ -53,14 +53,21 @@ def add_workspace(job: Job, workspace: Workspace, step: str) -> SSAValue:
     if parameter.name in names:
         return kernel.body.args[names.index(parameter.name)]
 
-    tensor = kernel.body.insert_arg(_type_of(parameter), len(names))
+    tensor = add_tensor(job, parameter, workspace.sizes, workspace.strides, workspace.facts)
+    job.prepasses.append(Prepass(_prepass(kernel, workspace), Options(job.options.tensors), workspace.grid, step))
+    return tensor
+
+
+def add_tensor(
+    job: Job, parameter: Parameter, sizes: list[Formula], strides: list[Formula], facts: TensorClass
+) -> SSAValue:
+    """Gives the kernel one more parameter, which the host allocates."""
+    kernel = job.kernel
+    tensor = kernel.body.insert_arg(_type_of(parameter), len(kernel.parameters))
     kernel.func.update_function_type()
     kernel.parameters += (parameter,)
-    job.options = replace(job.options, tensors={**job.options.tensors, parameter.name: workspace.facts})
-    job.workspaces.append(
-        {"name": parameter.name, "dtype": parameter.dtype.name, "shape": workspace.sizes, "strides": workspace.strides}
-    )
-    job.prepasses.append(Prepass(_prepass(kernel, workspace), Options(job.options.tensors), workspace.grid, step))
+    job.options = replace(job.options, tensors={**job.options.tensors, parameter.name: facts})
+    job.workspaces.append({"name": parameter.name, "dtype": parameter.dtype.name, "shape": sizes, "strides": strides})
     return tensor
 
 

@@ -19,6 +19,7 @@ from phobos.diagnostics import Error, Remark
 from phobos.options import Options
 from phobos.runtime import forks
 from phobos.runtime.compile import cache, collector
+from phobos.schedule.splits import Workload
 from phobos.syntax import Program, tree
 from phobos.target import Target, find_target
 
@@ -233,7 +234,8 @@ class Job:
     def identity(self) -> tuple[Any, ...]:
         """Tells apart the jobs of one kernel."""
         constants = tuple(sorted(self.constants.items()))
-        return constants, self.index_bits, self.chip, options_identity(self.options), self.shared_bytes
+        is_split = self.options.split is not None  # all splits have the same code
+        return constants, self.index_bits, self.chip, options_identity(self.options), self.shared_bytes, is_split
 
     @property
     def key(self) -> str:
@@ -252,6 +254,8 @@ class Compiled:
     warnings: list[str]
     job: Job | None = None  # only in what `Kernel.compile` hands out, and never in the cache
     spills: bool = False  # the compiler foresees that its tiles do not fit in the registers
+    workload: Workload | None = None  # if a launch may split its reduction
+    split_form: list[Compiled | None] = field(default_factory=list)  # once a launch has; None if it does not fit
 
     def explain(self, line: int | None = None, format: str = "text") -> str:
         """What each line became, or all about one `line`, as `phobos explain` gives it: `text`, `json` or `html`."""
@@ -290,7 +294,8 @@ def compile_job(job: Job) -> Compiled:
         seconds = time.perf_counter() - started
     environment.logger().debug("compiled %s for %s with %s in %.2f s", job.name, job.chip, job.constants, seconds)
     spills = any(remark.topic == "registers" and remark.level == "warning" for remark in output.remarks)
-    return Compiled(output.ptx, output.contracts[0], _warnings([*kernel.remarks, *output.remarks]), spills=spills)
+    warnings = _warnings([*kernel.remarks, *output.remarks])
+    return Compiled(output.ptx, output.contracts[0], warnings, spills=spills, workload=output.jobs[0].workload)
 
 
 def cached(job: Job) -> Compiled | None:
@@ -299,7 +304,7 @@ def cached(job: Job) -> Compiled | None:
 
 
 def keep(job: Job, compiled: Compiled) -> Compiled:
-    cache.write("compiled", job.key, vars(compiled))
+    cache.write("compiled", job.key, {**vars(compiled), "split_form": []})
     return compiled
 
 

@@ -11,11 +11,14 @@ from phobos.diagnostics import LaunchError
 from phobos.runtime import driver
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import Grid, GridSpec
+from phobos.runtime.compile import build
+from phobos.runtime.compile.splits import Compile, split_variant
 from phobos.runtime.compile.variants import Variant
 from phobos.runtime.devices import marshal
 from phobos.runtime.devices.function import load
 from phobos.runtime.devices.launcher import CudaLauncher, Launcher
 from phobos.runtime.devices.staging import Staged
+from phobos.schedule.splits import Machine
 from phobos.target import Target, runs_on
 
 
@@ -38,13 +41,19 @@ class Cuda:
         assert compiled
         return variant.grid(spec, call, lambda: load(self.gpu, compiled.ptx, compiled.contract).resident)
 
+    def split(self, variant: Variant, call: Call, grid: Grid, compile: Compile = build.build) -> Variant:
+        compiled = variant.compiled
+        assert compiled
+        machine = Machine(self.gpu.sm_count, lambda: load(self.gpu, compiled.ptx, compiled.contract).resident)
+        return split_variant(variant, call, grid, machine, compile)
+
     def launcher(self, variant: Variant, call: Call, grid: Grid) -> Launcher:
         launcher = self.direct(variant, call, grid)
         return _through_copies(launcher, call, variant.summary.written) if call.ordinal is None else launcher.launch
 
     def direct(self, variant: Variant, call: Call, grid: Grid) -> CudaLauncher:
         """For tensors that are on the GPU."""
-        compiled = variant.compiled
+        compiled = self.split(variant, call, grid).compiled
         assert compiled
         launches = marshal.launches(compiled, call, grid, lambda e: load(self.gpu, compiled.ptx, e).resident)
         return CudaLauncher(self.gpu, compiled.ptx, launches)

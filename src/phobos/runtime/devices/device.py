@@ -11,7 +11,7 @@ from phobos.runtime.devices.cuda import Cuda
 from phobos.runtime.devices.host import Cpu, Sim
 from phobos.target import Target, find_target
 
-# Each gives the `grid` of a variant's launch on a call, and a `launcher` for that grid.
+# Each gives the `grid` of a variant's launch on a call, and for that grid its `split` form and a `launcher`.
 Device = Cpu | Sim | Cuda
 
 

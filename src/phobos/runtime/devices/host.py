@@ -15,9 +15,11 @@ from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import Grid, GridSpec
 from phobos.runtime.arguments.scalars import Number, scalar_value
 from phobos.runtime.arguments.tensor import array_at, regions
+from phobos.runtime.compile.splits import split_variant
 from phobos.runtime.compile.variants import Variant, warn
 from phobos.runtime.devices import marshal
 from phobos.runtime.devices.launcher import Launcher
+from phobos.schedule.splits import Machine
 from phobos.target import Target
 
 SIM_RESIDENT = 4  # the CTAs that a persistent kernel gets on `cpu` and `sim`
@@ -35,6 +37,9 @@ class Cpu(_Host):
 
     def __str__(self) -> str:
         return "cpu"
+
+    def split(self, variant: Variant, call: Call, grid: Grid) -> Variant:
+        return variant
 
     def launcher(self, variant: Variant, call: Call, grid: Grid) -> Launcher:
         with forks.postponed():
@@ -64,12 +69,20 @@ class Sim(_Host):
     def __str__(self) -> str:
         return f"sim:{self.target.name}"
 
+    def split(self, variant: Variant, call: Call, grid: Grid) -> Variant:
+        """As on a common GPU with this chip, if registers were no limit."""
+        assert variant.compiled
+        target, contract = self.target, variant.compiled.contract
+        shared_bytes = contract["static_shared_bytes"] + contract["dynamic_shared_bytes"]
+        ctas = min(32 * target.resident_warps // contract["threads"], target.shared_bytes // max(1, shared_bytes))
+        return split_variant(variant, call, grid, Machine(target.sms, lambda: target.sms * ctas))
+
     def launcher(self, variant: Variant, call: Call, grid: Grid) -> Launcher:
         with forks.postponed():
             from phobos import sim
             from phobos.sim import program
 
-        compiled, written = variant.compiled, variant.summary.written
+        compiled, written = self.split(variant, call, grid).compiled, variant.summary.written
         assert compiled
         launches = marshal.launches(compiled, call, grid, lambda _: SIM_RESIDENT)
         workspace_names = [declared["name"] for declared in compiled.contract["scratch"]]

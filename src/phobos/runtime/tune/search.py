@@ -75,6 +75,10 @@ class Search:
         if not admitted and (spilling := [trial for trial in self.trials if isinstance(trial.error, _Spills)]):
             self.allows_spills, self.trials = True, [trial for trial in self.trials if trial not in spilling]
             admitted = self.admit([Trial(trial.pins, trial.declined) for trial in spilling])
+        if declined is None:  # other constants may be best without a split
+            admitted += self.admit(
+                [Trial(t.pins, frozenset(["splitting"])) for t in admitted if "splitting" in t.optional]
+            )
         ranked = self.race(admitted)
         if not ranked:
             raise next(trial.error for trial in self.trials if trial.error)
@@ -148,7 +152,7 @@ class Search:
             check_header(self.call, self.variants.header(constants))
             options = replace(self.base.job.options, declined=trial.declined)
             job = replace(self.base.job, constants=constants, options=options)
-            compiled = build.cached(job) or build.keep(job, self.compile(job))
+            compiled = self.build(job)
             self.variants.remember(job, compiled)
             summary = replace(self.base.summary, parameters=compiled.contract["parameters"])
             assumed = compiled.contract["assumptions"]
@@ -157,10 +161,18 @@ class Search:
                 raise LaunchError("these constants write a tensor that overlaps another, and the first values do not")
             if compiled.spills and not self.allows_spills:
                 raise _Spills(None, "its tiles do not fit in the registers")
-            load(self.device.gpu, compiled.ptx, compiled.contract)
-            trial.variant = Variant(job, summary, compiled)
+            variant = Variant(job, summary, compiled)
+            if compiled.workload:
+                grid = self.device.grid(variant, self.call, self.request.grid)
+                variant = self.device.split(variant, self.call, grid, self.build)
+            assert variant.compiled
+            load(self.device.gpu, variant.compiled.ptx, variant.compiled.contract)
+            trial.variant = variant
         except (CompileError, LaunchError) as error:
             trial.error = error
+
+    def build(self, job: Job) -> Compiled:
+        return build.cached(job) or build.keep(job, self.compile(job))
 
     def compile(self, job: Job) -> Compiled:
         if self.executor:

@@ -54,10 +54,18 @@ def choose(request: Request) -> Choice:
 def _has_choices(request: Request, base: Variant) -> bool:
     variants = request.variants
     has_values = any(len(values) > 1 for values in variants.free(request.fixed).values())
-    if not has_values and (request.declined is not None or not variants.compile(base.job).contract["optional"]):
+    if not has_values and (request.declined is not None or not _optional_steps(request, base)):
         return False
     # The output of a kernel that prints would be lost among that of thousands of trials.
     return not (variants.prints and "vprintf" in variants.compile(base.job).ptx)
+
+
+def _optional_steps(request: Request, base: Variant) -> list[str]:
+    device, call, compiled = request.device, request.call, request.variants.compile(base.job)
+    if compiled.workload:
+        variant = replace(base, compiled=compiled)
+        compiled = device.split(variant, call, device.grid(variant, call, request.grid)).compiled or compiled
+    return compiled.contract["optional"]
 
 
 def _inherit(request: Request, results: Results) -> Result | None:

@@ -1,0 +1,146 @@
+"""Finds the loops that only reduce, so that other CTAs could take over some of their iterations.
+
+    var acc = first                    Such a loop has no effect but on what it carries, and nothing
+    for k in range(0, K, 64):          that it carries is read in it, except to be added to. So its
+        if k != skipped:               iterations may run in any CTAs, each of which starts from zero.
+            acc += dot(a(k), b(k))
+        top = max(top, f(k))           A running `max` or `min` is a reduction too.
+
+The order of a sum is open in the language. A conversion between two steps, as in `f16(f32(acc) + x)`, makes it no sum.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.job import Job, Obstacle
+from phobos.analysis.regions import may_run_before
+from phobos.contract import Formula
+from phobos.ir.builder import constant_of
+from phobos.ir.editing import closure, feeds_of, find, flows, in_loop, is_pure, operands_if, terminator
+from phobos.ir.formulas import to_formula
+from phobos.ir.tile import flags, ops
+from phobos.ir.types import is_tile
+from phobos.ir.walking import access_of, enclosing
+
+LONGEST_STEP = 2**29  # so that the length of a part cannot wrap
+
+
+@dataclass(frozen=True)
+class Reduction:
+    loop: scf.ForOp
+    combiners: tuple[str, ...]  # for each tile that it carries: `add`, `max` or `min`
+    iterations: Formula
+
+
+def find_reductions(job: Job) -> dict[scf.ForOp, Reduction | Obstacle]:
+    """For each outermost loop."""
+    return {loop: _reduction(job, loop) for loop in find(job.kernel.func, scf.ForOp) if not in_loop(loop)}
+
+
+def _reduction(job: Job, loop: scf.ForOp) -> Reduction | Obstacle:
+    if job.kernel.co_resident or job.effects.ctas_may_wait:
+        return Obstacle("the kernel's CTAs may wait for each other", "split the loop over a grid axis yourself")
+    if not all(map(only_reads, [*loop.walk(), *may_run_before([loop])])) or find(job.kernel.func, scf.WhileOp):
+        reason = "the kernel has a `while`, or writes or synchronizes before this loop has ended"
+        return Obstacle(reason, "use `for` loops alone, and write only after this one")
+    combiners = [_combiner(loop, index) for index in range(len(loop.results))]
+    if not combiners or None in combiners or any(map(flags.VARYING.of, (loop, *enclosing(loop)))):
+        reason = "it carries something that is not a plain sum, maximum or minimum of tiles"
+        return Obstacle(
+            reason, "give each range of the loop its own CTAs, and combine their results in a second kernel"
+        )
+    if _needs_earlier_loop(loop):
+        return Obstacle("it needs the result of an earlier loop", "compute that in a kernel of its own")
+    bounds = Bounds(job.kernel, job.options)
+    iterations = count_iterations(job, loop)
+    if iterations is None or not bounds.never_negative(loop.lb):
+        reason = "the launcher cannot count its iterations"
+        return Obstacle(reason, "run it from 0 to a size of a tensor, in constant steps")
+    return Reduction(loop, tuple(filter(None, combiners)), iterations)
+
+
+def count_iterations(job: Job, loop: scf.ForOp) -> Formula | None:
+    """An estimate, if the bounds follow from the sizes of tensors. Unlike the kernel's arithmetic, it does not wrap."""
+    sizes = {
+        size: ["size", p.name, axis] for p in job.kernel.parameters[::-1] for axis, size in enumerate(p.shape or ())
+    }
+    workspaces = {workspace["name"] for workspace in job.workspaces}
+
+    def extent(value: SSAValue) -> Formula | None:
+        size = sizes.get(value.owner.extent.data) if isinstance(value.owner, ops.ExtentOp) else None
+        return size if size and size[1] not in workspaces else None
+
+    def quotient(dividend: SSAValue, left: Formula, right: Formula) -> Formula:
+        return ["div", left, ["max", right, 1]]
+
+    start, end = (to_formula(bound, extent, quotient) for bound in (loop.lb, loop.ub))
+    step = constant_of(loop.step)
+    if start is None or end is None or not isinstance(step, int) or not 0 < step <= LONGEST_STEP:
+        return None
+    return ["max", ["cdiv", ["sub", end, start], step], 0]
+
+
+def only_reads(op: Operation) -> bool:
+    if access := access_of(op):
+        return not access.writes and not flags.SYNCHRONIZES.of(op)
+    return is_pure(op) or isinstance(op, scf.ForOp | scf.IfOp | scf.YieldOp | ops.WithinOp)
+
+
+def _needs_earlier_loop(loop: scf.ForOp) -> bool:
+    """Leaving aside the first values of what it carries, which only the fix-up needs."""
+    read = [operand for op in loop.body.walk() for operand in op.operands]
+    read += [outer.operands[0] for outer in enclosing(loop)]
+
+    def sources(value: SSAValue) -> list[SSAValue]:
+        op = value.owner
+        if not isinstance(op, Operation) or loop.is_ancestor(op):
+            return []
+        return [*op.operands, *feeds_of(value)]
+
+    owners = [value.owner for value in closure(read, sources)]
+    return any(isinstance(op, scf.ForOp) and not loop.is_ancestor(op) for op in owners)
+
+
+def _combiner(loop: scf.ForOp, index: int) -> str | None:
+    """The one function by which an iteration changes this tile, if it does nothing else with it."""
+    carried = loop.body.block.args[1 + index]
+    if not is_tile(carried):
+        return None
+    end = terminator(loop.body.block)
+    chain, combiners = list[SSAValue]([carried]), set[str]()  # the values that the tile takes during an iteration
+    for value in chain:
+        for use in value.uses:
+            if (use.operation, use.index) == (end, index):
+                continue
+            following = _passed_on(use.operation, use.index) if use.operation is not end else []
+            if not following or any(other.type != carried.type for other in following):
+                return None
+            chain += [other for other in following if other not in chain]
+    for value in chain[1:]:
+        if choices := feeds_of(value) or operands_if(value, "select")[1:]:
+            if not all(choice in chain for choice in choices):
+                return None
+            continue
+        op = value.owner
+        assert isinstance(op, ops.ElementwiseOp | ops.DotOp)
+        if sum(operand in chain for operand in op.operands) != 1:
+            return None
+        combiners.add("add" if isinstance(op, ops.DotOp) or op.fn.data == "sub" else op.fn.data)
+    return combiners.pop() if len(combiners) == 1 and end.operands[index] in chain else None
+
+
+def _passed_on(op: Operation, position: int) -> list[SSAValue]:
+    """What this operand becomes, if the op only combines it with something else or hands it on."""
+    if isinstance(op, ops.DotOp):
+        return [op.result] if position == 2 else []
+    if isinstance(op, ops.ElementwiseOp):
+        positions = {"add": (0, 1), "sub": (0,), "max": (0, 1), "min": (0, 1), "select": (1, 2)}
+        return [op.result] if position in positions.get(op.fn.data, ()) else []
+    owner = op.parent_op() if isinstance(op, scf.YieldOp) else op
+    assert owner
+    return [value for value, feeds in flows(owner) if (op, position) in feeds]

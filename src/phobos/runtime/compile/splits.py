@@ -1,0 +1,73 @@
+"""Gives a launch the variant that splits its reduction, where `schedule/splits.py` finds that worth it.
+
+A variant has one more compiled form for all its splits. Only the contract differs among those.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from phobos.diagnostics import DoesNotFit
+from phobos.options import Split
+from phobos.runtime.arguments.call import Call
+from phobos.runtime.arguments.grid import Grid
+from phobos.runtime.compile import build
+from phobos.runtime.compile.build import Compiled, Job
+from phobos.runtime.compile.variants import Variant
+from phobos.schedule import splits
+from phobos.schedule.splits import FIRST_TILES, PARTS, Machine
+
+Compile = Callable[[Job], Compiled]
+
+
+def split_variant(
+    variant: Variant, call: Call, grid: Grid, machine: Machine, compile: Compile = build.build
+) -> Variant:
+    """Or the variant itself, if this launch is better off without a split."""
+    compiled = variant.compiled
+    if not compiled or not (workload := compiled.workload):
+        return variant
+    tensors = [tensor for name, tensor in call.tensors.items() if name in workload["tensors"]]
+    tensor_bytes = sum(tensor.bounds[1] - tensor.bounds[0] for tensor in tensors)
+    split = splits.choose_split(workload, grid, machine, call.evaluate, tensor_bytes)
+    if split is None:
+        return variant
+    job = replace(variant.job, options=replace(variant.job.options, split=split))
+    if not compiled.split_form:
+        try:
+            compiled.split_form.append(compile(job))
+        except DoesNotFit:
+            compiled.split_form.append(None)
+    form = compiled.split_form[0]
+    return replace(variant, job=job, compiled=_with_numbers(form, split)) if form else variant
+
+
+def never_split(variant: Variant) -> Variant:
+    compiled = variant.compiled
+    return replace(variant, compiled=replace(compiled, workload=None)) if compiled and compiled.workload else variant
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_numbers(compiled: Compiled, split: Split) -> Compiled:
+    """Its contract is an ordinary one, and right for any sizes."""
+    numbers = {PARTS: split.parts, **dict.fromkeys(FIRST_TILES, 0), FIRST_TILES[split.axis]: split.whole}
+    contract: Any = compiled.contract
+    for name, number in numbers.items():
+        contract = _substituted(contract, ["scalar", name], number)
+    along = ["grid", split.axis]
+    for field in "arguments", "launch_grid":
+        contract[field] = _substituted(contract[field], along, ["min", along, split.whole])
+    for prepass in contract["prepare"]:
+        prepass["parameters"] = [parameter for parameter in prepass["parameters"] if parameter["name"] not in numbers]
+    return replace(compiled, contract=contract)
+
+
+def _substituted(data: Any, old: Any, new: Any) -> Any:
+    if data == old:
+        return new
+    if isinstance(data, dict):
+        return {key: _substituted(value, old, new) for key, value in data.items()}
+    return [_substituted(item, old, new) for item in data] if isinstance(data, list) else data

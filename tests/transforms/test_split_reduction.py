@@ -1,0 +1,73 @@
+"""Which loops can be split, and what the two new kernels keep of the author's."""
+
+import pytest
+from support.passes import Printed, after, up_to
+
+from phobos.options import Split
+from phobos.transforms.split_reduction import split_reduction
+
+
+def kernel(body="acc += x", first="", last="Y[m :+ 16, :] = acc", bounds="0, K, 64", dtype="f32"):
+    return f"""@launch(32) kernel test(X: tensor<f32>[M, K], Y: tensor<f32>[M, 64], I: tensor<i32>[2], n: i32) {{
+      let m = ctx.block.x * 16
+      var acc: tile<{dtype}>[16, 64] = 1.0
+      {first}
+      for k in range({bounds}) {{
+        let x = X[m :+ 16, k :+ 64]
+        {body}
+      }}
+      {last}
+    }}"""
+
+
+def split(source, **options):
+    return after(up_to(split_reduction), source, **options).job
+
+
+def test_the_parts_keep_the_loop_and_the_fix_up_the_rest():
+    job = split(kernel(last="Y[m :+ 16, :] = tanh(acc)"), split=Split(4))
+    parts, fix_up = (Printed(job, prepass.kernel) for prepass in job.prepasses)
+    parts.has("%zero = tile.elementwise copy f32(-0.0)", "%sum = scf.for .. = %zero", "tile.store .., %sum")
+    parts.lacks("tanh", "f32(1.0)")
+    fix_up.has("%first = tile.elementwise copy f32(1.0) : f32[2, 64]", "%sum = scf.for .. = %first", "tanh %sum")
+    assert parts.count("tile.store") == fix_up.count("tile.store") == 1
+
+
+LEFT_ALONE = {
+    "a recurrence": kernel("acc = acc * 0.5 + x"),
+    "a change of sign": kernel("acc = x - acc"),
+    "a doubling": kernel("acc += acc + x"),
+    "a reset": kernel("if k == n { acc = x } else { acc += x }"),
+    "two combiners": kernel("acc = max(acc + x, x)"),
+    "a sum that is read": kernel("acc += x * rowmax(acc)"),
+    "a narrow sum": kernel(dtype="f16"),
+    "a store in the loop": kernel("acc += x; X[m :+ 16, k :+ 64] = x * 2.0"),
+    "a count before it": kernel(first="atomic_add(I, 0, 1)"),
+    "a wait after it": kernel(last="while load_acquire(I, 0) < m { }; Y[m :+ 16, :] = acc"),
+    "a scalar bound": kernel(bounds="0, n, 64"),
+    "a start below zero": kernel(bounds="-64, K, 64"),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_a_loop_that_does_more_than_reduce_is_left_alone(name):
+    assert split(LEFT_ALONE[name]).workload is None
+
+
+def test_of_two_passes_only_the_first_is_split():
+    first = "var mean: tile<f32>[16, 1] = 0.0; for j in range(0, K, 64) { mean += rowsum(X[m :+ 16, j :+ 64]) }"
+    assert split(kernel("acc += x - mean", first)).workload["sum_bytes"] == 16 * 4
+
+
+@pytest.mark.parametrize(
+    ("last", "strips"),
+    [
+        ("Y[m :+ 16, :] += acc / rowsum(acc)", 8),
+        ("Y[m :+ 16, :] = acc + Y[m + 1 :+ 16, :]", 1),
+        ("Y[m :+ 16, :] = acc + Y[m, 0]", 1),
+        ("Y[m :+ 16, :] = acc - colsum(acc)", 1),
+        ("Y[m :+ 16, :] = acc; atomic_add(I, 0, 1)", 1),
+    ],
+)
+def test_the_fix_up_is_cut_into_strips_only_if_they_are_independent(last, strips):
+    assert split(kernel(last=last)).workload["strips"] == strips
