@@ -92,7 +92,8 @@ class Contract(TypedDict):
 
 def least_version(contract: Contract) -> int:
     shapes = [parameter["shape"] for parameter in contract["parameters"] if "shape" in parameter]
-    has_formulas = any(isinstance(size, str) and not size.isidentifier() for shape in shapes for size in shape)
+    sizes = [size for shape in shapes for size in shape]  # a workspace's extents have dots in their names
+    has_formulas = any(isinstance(size, str) and not size.replace(".", "").isidentifier() for size in sizes)
     return 2 if has_formulas or [] in shapes or "absent" in contract else 1
 
 

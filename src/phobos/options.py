@@ -78,3 +78,13 @@ class Options:
     # Steps to leave out, from a contract's `optional`. Whether they pay depends on the sizes, so the tuner asks.
     declined: frozenset[str] = frozenset()
     split: Split | None = None  # the launcher's choice, from the sizes and the GPU
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The sizes of one launch. They shape no code, and tell `explain` what costs most."""
+
+    grid: tuple[int, ...]
+    sms: int
+    shapes: Mapping[str, tuple[int, ...]]  # by tensor
+    tensor_bytes: int  # of all of them

@@ -1,4 +1,4 @@
-"""NVIDIA's assembler and disassembler, which are optional: what they say about PTX."""
+"""NVIDIA's assembler, disassembler and profiler, which are optional: what they say about PTX."""
 
 from __future__ import annotations
 
@@ -9,12 +9,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from phobos.diagnostics import Error
 
-PACKAGES = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
+PROVIDERS = {
+    "ptxas": "`pip install nvidia-cuda-nvcc`",
+    "nvdisasm": "`pip install nvidia-cuda-nvdisasm`",
+    "ncu": "Nsight Compute, a part of the CUDA toolkit,",
+}
 
 
 class ToolError(Error):
@@ -44,16 +49,24 @@ def find(tool: str) -> str | None:
     return shutil.which(tool) or shutil.which(tool, path=os.pathsep.join([*packaged, "/usr/local/cuda/bin"]))
 
 
-def _run(tool: str, folder: str, *arguments: str) -> str:
+def require(tool: str) -> str:
     path = find(tool)
     if path is None:
-        raise ToolError(f"{tool} is not installed; `pip install {PACKAGES[tool]}` brings it")
+        raise ToolError(f"{tool} is not installed; {PROVIDERS[tool]} brings it")
+    return path
+
+
+def _run(tool: str, folder: str, *arguments: str) -> str:
+    path = require(tool)
     try:
         done = subprocess.run([os.path.abspath(path), *arguments], cwd=folder, capture_output=True, errors="replace")
     except OSError as error:
         raise ToolError(f"cannot run {path}: {error.strerror}") from None
     if done.returncode:
-        raise ToolError(f"{path} failed: {next(iter(done.stderr.splitlines()), f'status {done.returncode}')}")
+        said = done.stderr.splitlines()
+        if tool == "ncu":  # the last line of a traceback, or else its own message, which goes to stdout
+            said = said[-1:] or re.findall(r"==ERROR== (.*)", done.stdout)
+        raise ToolError(f"{path} failed: {next(iter(said), f'status {done.returncode}')}")
     return done.stdout + done.stderr
 
 
@@ -75,3 +88,11 @@ def disassemble(cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cubin").write_bytes(cubin)
         return _run("nvdisasm", folder, "--print-code", "--print-line-info", "kernel.cubin")
+
+
+def sample_warps(command: Sequence[str]) -> str:
+    """Runs the command under `ncu`, and gives the source page of its launches: CSV with a row for each instruction."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = os.path.join(folder, "launches.ncu-rep")
+        _run("ncu", os.curdir, "--section", "SourceCounters", "--clock-control", "none", "--export", report, *command)
+        return _run("ncu", folder, "--import", report, "--page", "source", "--print-source", "sass", "--csv")

@@ -13,7 +13,7 @@ from phobos.dtypes import I64
 from phobos.ir.editing import in_loop
 from phobos.ir.gpu.attributes import Mask, SliceAccess, Width
 from phobos.ir.gpu.pipelines import PipelinedLoadOp
-from phobos.ir.tile import ops, threads
+from phobos.ir.tile import flags, ops, threads
 from phobos.ir.types import memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import root_of
 from phobos.layout.blocked import blocked
@@ -39,6 +39,18 @@ def class_of(job: Job, memory: SSAValue) -> TensorClass:
 def picked_axes(memory: SSAValue) -> set[int]:
     pick = memory.owner
     return {pick.axis.value.data, *picked_axes(pick.memory)} if isinstance(pick, ops.PickOp) else set()
+
+
+def view_name(memory: SSAValue) -> str:
+    """The view, in the author's words."""
+    if is_picked_by_author(memory):
+        return "`pick`"
+    return "a reshape that joins a slice's outer axes" if picked_axes(memory) else "`window`"
+
+
+def is_picked_by_author(memory: SSAValue) -> bool:
+    pick = memory.owner
+    return isinstance(pick, ops.PickOp) and (not flags.JOINS_ROWS.of(pick) or is_picked_by_author(pick.memory))
 
 
 def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:

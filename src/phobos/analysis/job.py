@@ -57,6 +57,7 @@ class Job:
     workspaces: list[Scratch] = field(default_factory=list)  # the kernel's last parameters
     prepasses: list[Prepass] = field(default_factory=list)
     workload: Workload | None = None  # of the loops that a launcher may have split
+    split_obstacle: Obstacle | None = None  # if it has loops, and none of them can be
 
     _remarked: set[Remark] = field(default_factory=set)
 

@@ -40,7 +40,7 @@ NOTHING = Cost(0, 0, 0)
 def cost_of(job: Job, op: Operation) -> Cost:
     """Both sides of a branch count. A loop whose length is not known counts once."""
     if not op.regions:
-        return Cost(_loaded_bytes(op), _arithmetic_cycles(job, op), 0)
+        return Cost(_loaded_bytes(op), arithmetic_cycles(job, op), 0)
     inside = [inner for block in blocks_of(op) for inner in block.ops]
     total = NOTHING
     for inner in inside:
@@ -66,7 +66,7 @@ def _loaded_bytes(op: Operation) -> int:
     return math.prod(shape_of(op.results[0])) * dtype_of(op.results[0]).bytes if is_load else 0
 
 
-def _arithmetic_cycles(job: Job, op: Operation) -> int:
+def arithmetic_cycles(job: Job, op: Operation) -> int:
     if isinstance(op, ops.DotOp):
         dtype, rates = dtype_of(op.a), job.target.rates
         kind = "tf32" if op.tf32 else "fp8" if dtype.is_fp8 else dtype.name

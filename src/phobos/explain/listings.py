@@ -14,7 +14,7 @@ from phobos.ir.kernel import Kernel, span_of
 from phobos.ir.text import ModulePrinter
 
 _PTX_INSTRUCTION = re.compile(r"\s*(?:@(!?%?\w+)\s+)?([a-z][\w.:]*)(?:\s+([^;]*))?;")
-_SASS_INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+((?:@\S+\s+)?([A-Z][\w.]*).*?)\s*;")
+_SASS_INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]+)\*/\s+((?:@\S+\s+)?([A-Z][\w.]*).*?)\s*;")
 
 
 class Place(NamedTuple):
@@ -36,6 +36,7 @@ class Code:
     opcode: str = ""
     operands: str = ""
     guard: str = ""
+    offset_bytes: int | None = None  # of an instruction of SASS, in its entry
 
 
 class _PlacingPrinter(ModulePrinter):
@@ -100,8 +101,9 @@ def sass_listing(sass: str, entry: str, files: list[str]) -> list[Code]:
             named = [file for file in files if location[1].endswith(os.path.basename(file))] or files
             place = Place(named[0], int(location[2]))
         elif instruction := _SASS_INSTRUCTION.match(line):
-            if instruction[2] != "NOP":
-                listing.append(Code("  " + " ".join(instruction[1].split()), place, instruction[2]))
+            offset, text, opcode = instruction.groups()
+            if opcode != "NOP":
+                listing.append(Code("  " + " ".join(text.split()), place, opcode, offset_bytes=int(offset, 16)))
         elif re.fullmatch(r"\.L\w+:", line):
             listing.append(Code(line))
     return listing

@@ -13,15 +13,18 @@ from phobos.analysis.pressure import assembler_remarks
 from phobos.compiler import compile_kernels
 from phobos.contract import Contract
 from phobos.diagnostics import Remark, Source
+from phobos.explain.costs import Cost, main_costs
+from phobos.explain.effort import Effort
 from phobos.explain.facts import Fact, Scheduled
 from phobos.explain.gathering import gather_facts
 from phobos.explain.listings import Code, mlir_listing, ptx_listing, sass_listing
 from phobos.explain.occupancy import Occupancy, occupancy
 from phobos.explain.pictures import Picture, pictures
+from phobos.explain.profile import Profile, profile_facts
 from phobos.explain.shared_map import Region, shared_map
 from phobos.ir.kernel import Kernel, span_of
 from phobos.lower.chosen import chosen_schedule
-from phobos.options import Options
+from phobos.options import Launch, Options
 from phobos.schedule.chosen import Chosen
 from phobos.target import Target
 
@@ -54,6 +57,7 @@ class Report:
     resources: toolkit.Resources | None
     occupancy: Occupancy | None
     missing: str | None  # why there are no resources or no SASS
+    costs: list[Cost]  # the largest first
 
     @property
     def name(self) -> str:
@@ -70,6 +74,7 @@ class Report:
         return {
             **{key: value for key, value in contract.items() if key in ("chip", "constants", "threads", "assumptions")},
             "name": self.name,
+            "costs": list(map(_cost_json, self.costs)),
             "schedule": self.schedule.to_json(),
             "producer_threads": self.job.producer_threads,
             "shared_bytes": self.job.shared_bytes,
@@ -92,6 +97,11 @@ class Report:
         return found
 
 
+def _cost_json(cost: Cost) -> dict[str, Any]:
+    file, line = cost.place[:2] if cost.place else (None, None)
+    return {"kind": cost.kind, "file": file, "line": line, "message": cost.message, "help": cost.cure}
+
+
 def _fact_json(fact: Fact) -> dict[str, Any]:
     return {
         "column": fact.place.column or None,
@@ -104,7 +114,14 @@ def _fact_json(fact: Fact) -> dict[str, Any]:
     }
 
 
-def report_on(kernel: Kernel, options: Options, target: Target, with_sass: bool = False) -> Report:
+def report_on(
+    kernel: Kernel,
+    options: Options,
+    target: Target,
+    with_sass: bool = False,
+    launch: Launch | None = None,
+    profile: Profile | None = None,
+) -> Report:
     output = compile_kernels([(kernel, options)], target)
     job, contract = output.jobs[0], output.contracts[0]
     spans = [kernel.span, *filter(None, map(span_of, kernel.func.walk()))]
@@ -126,14 +143,18 @@ def report_on(kernel: Kernel, options: Options, target: Target, with_sass: bool 
     except toolkit.ToolError as error:
         missing = str(error)
 
-    facts = gather_facts(Scheduled(job, contract, listings["ptx"]), remarks)
+    scheduled = Scheduled(job, contract, listings["ptx"])
+    facts = gather_facts(scheduled, remarks)
+    costs = main_costs(Effort(scheduled, fit, launch), facts, used)
+    if profile:
+        facts[:0] = profile_facts(profile, [source.name for source in touched], scheduled.start)
     lines = [
         Line(source.name, number, source.line(number), [f for f in facts if f.place[:2] == (source.name, number)])
         for source, numbers in touched.items()
         for number in sorted(set(_definitions(source, numbers)))
     ]
     schedule, regions = chosen_schedule(job), shared_map(job)
-    return Report(job, contract, schedule, remarks, lines, regions, pictures(job), listings, used, fit, missing)
+    return Report(job, contract, schedule, remarks, lines, regions, pictures(job), listings, used, fit, missing, costs)
 
 
 def _definitions(source: Source, numbers: set[int]) -> Iterator[int]:

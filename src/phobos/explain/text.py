@@ -22,7 +22,7 @@ TITLES = {"checked": "MLIR as checked", "scheduled": "MLIR as scheduled", "ptx":
 MOST_CODE = 40  # lines of one listing, unless all are asked for
 MOST_ROWS = 18  # of a picture
 BAR_WIDTH = 32
-_BOLD, _DIM = "1", "2"
+_BOLD, _DIM, _HELP = "1", "2", "32"
 _LEVELS = {"chose": "36", "declined": "33", "note": "33", "warning": "1;31"}
 _WARPS = ("31", "32", "33", "34", "35", "36", "91", "92")
 
@@ -31,6 +31,16 @@ def heading(report: Report) -> str:
     constants = " ".join(f"{name}={value}" for name, value in report.contract["constants"].items())
     title = f"{report.name} for {report.contract['chip']}"
     return f"{title} with {constants}" if constants else title
+
+
+def cost_rows(report: Report) -> Iterator[tuple[str, str]]:
+    """What costs most, each with its cure."""
+    for rank, cost in enumerate(report.costs, 1):
+        where = f", on line {cost.place.line}" if cost.place else ""
+        if cost.place and cost.place.file != report.job.kernel.span.source.name:
+            where += f" of {cost.place.file}"
+        yield f"cost {rank}", f"{cost.kind}{where}: {cost.message}"
+        yield "  help", cost.cure
 
 
 def summary(report: Report) -> list[tuple[str, str]]:
@@ -46,7 +56,7 @@ def summary(report: Report) -> list[tuple[str, str]]:
         assumed = "ahead of time, for dense rows at aligned addresses"
     else:
         assumed = "ahead of time, for any layout"
-    rows = [("compiled", assumed), ("threads", threads), *schedule_rows(report.schedule)]
+    rows = [*cost_rows(report), ("compiled", assumed), ("threads", threads), *schedule_rows(report.schedule)]
     if used and fit:
         spills = f"spills {used.spill_store_bytes} bytes" if used.spill_store_bytes else "no spills"
         budget = registers(job)
@@ -83,17 +93,22 @@ class Terminal:
     def _fact(self, fact: Fact) -> Iterator[str]:
         yield from self._entry(fact.label, fact.message, _LEVELS[fact.level], 9)
         if fact.help:
-            yield from self._entry("  help", fact.help, "32", 9)
+            yield from self._entry("  help", fact.help, _HELP, 9)
 
     def _source(self, line: Line) -> Iterator[str]:
         yield f"{self._paint(f'{line.number:>4} |', _DIM)} {self._paint(printable(line.text), _BOLD)}".rstrip()
         for fact in line.facts:
             yield from self._fact(fact)
 
+    def costs(self, report: Report) -> Iterator[str]:
+        for label, text in cost_rows(report):
+            yield from self._entry(label, text, _LEVELS["declined"], 0)
+
     def kernel(self, report: Report) -> str:
         out = [self._paint(heading(report), _BOLD)]
         for topic, text in summary(report):
-            out += self._entry(topic, text, _LEVELS["chose"], 2)
+            style = _HELP if topic == "  help" else _LEVELS["declined" if topic.startswith("cost") else "chose"]
+            out += self._entry(topic, text, style, 2)
         total = max(1, report.job.shared_bytes)
         for region in report.regions:
             end = region.offset_bytes + region.size_bytes

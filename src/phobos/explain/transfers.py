@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from phobos.analysis.access import (
     VECTOR_BYTES,
     class_of,
+    is_picked_by_author,
     is_whole,
     may_straddle_zero,
     open_edges,
@@ -56,7 +57,8 @@ def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:
     message = f"{tile} {'from' if op.results else 'to'} {name}: {', '.join(how)}; {masking}"
     yield kernel.fact(op, topic, message, memory=name.strip("`"), widths_bytes=widths, tma=by_tma, masks=masks)
     if widths and "atomic" not in op.attributes and (why := _why_narrow(kernel, op, widths[0])):
-        yield kernel.declined(op, topic, f"{name}: no 16-byte accesses: {why[0]}", why[1])
+        details = {"memory": name.strip("`"), "width_bytes": widths[0]}
+        yield Fact(kernel.place(op), topic, f"{name}: no 16-byte accesses: {why[0]}", "declined", why[1], details)
 
 
 def run_facts(kernel: Scheduled, op: GetRunOp | SetRunOp) -> Iterator[Fact]:
@@ -141,6 +143,8 @@ def _why_narrow(kernel: Scheduled, op: ops.SliceOp, width_bytes: int) -> tuple[s
     if unit is None:
         return "no axis is known to be contiguous", "pass a tensor with a stride of 1, and leave out `--any-layout`"
     if unit in picked_axes(op.memory):
+        if not is_picked_by_author(op.memory):  # these are ids, read once for each of the rows that a reshape joins
+            return None
         cure = "pick along another axis" if len(kind.shape) > 1 else "where the ids are consecutive, use a plain slice"
         return f"axis {unit}, the contiguous one, is picked", cure
     if width.axis is None:

@@ -274,6 +274,10 @@ class Gpu:
             call("cuStreamWaitEvent", then, event, 0)
             call("cuEventDestroy", event)
 
+    def adopt(self, ptx: str, cubin: bytes) -> None:
+        """From now on this PTX runs as the cubin, and the driver does not assemble it."""
+        self._modules[ptx] = self.allocate("cuModuleLoadData", cubin)
+
     def module(self, ptx: str) -> Any:
         """Assembles the PTX, once; other threads run meanwhile. It stays loaded, since a graph may refer to it."""
         if ptx not in self._modules:

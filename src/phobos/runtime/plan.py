@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from sys import modules
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from phobos.contract import Contract, Parameter
 from phobos.diagnostics import LaunchError
+from phobos.options import Launch
 from phobos.runtime import driver
 from phobos.runtime.arguments.call import Call, check_against
 from phobos.runtime.arguments.grid import Grid, GridSpec
 from phobos.runtime.compile import specialization
-from phobos.runtime.compile.build import Constants, explain
+from phobos.runtime.compile.build import Constants, explain, report
 from phobos.runtime.compile.splits import never_split
 from phobos.runtime.compile.variants import Variant, Variants
 from phobos.runtime.devices.cuda import Cuda
@@ -24,6 +25,10 @@ from phobos.runtime.launch.guards import MISS, settings_of
 from phobos.runtime.launch.matching import Matched
 from phobos.runtime.launch.path import Launchable, through_dynamo
 from phobos.runtime.tune.request import Trial
+
+if TYPE_CHECKING:
+    from phobos.explain import Report
+    from phobos.explain.profile import Profile
 
 
 class Plan(Launchable):
@@ -51,6 +56,7 @@ class Plan(Launchable):
         self.trials = list(trials)  # what the tuner tried, if it ran just now
         sized = device.grid(variant, call, grid)  # so that a wrong grid is refused now
         self._prepared = device.split(variant, call, sized)
+        self._sizes = _sizes_of(device, call, sized)
         if self._prepared is variant:
             self._variant = never_split(variant)  # or a call with other sizes might compile
         if not isinstance(device, Cuda):
@@ -95,7 +101,7 @@ class Plan(Launchable):
         """As `Compiled.explain`, for the very code that this plan launches."""
         if not self._variant.compiled:
             raise LaunchError("the `cpu` device compiles nothing; prepare the plan for `cuda` or `sim:CHIP`")
-        return explain(self._prepared.job, line, format)
+        return explain(self._prepared.job, line, format, self._sizes)
 
     def __call__(self, /, *args: Any, stream: Any = None, **named: Any) -> Any:
         if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
@@ -140,6 +146,17 @@ class Plan(Launchable):
 
     def __repr__(self) -> str:
         return f"<plan of {self._variants.name} on {self.device} with {self.pins}>"
+
+
+def _sizes_of(device: Device, call: Call, grid: Grid) -> Launch:
+    sms = device.gpu.sm_count if isinstance(device, Cuda) else device.target.sms if device.target else 1
+    shapes = {name: tensor.shape for name, tensor in call.tensors.items()}
+    return Launch(grid, sms, shapes, sum(tensor.bounds[1] - tensor.bounds[0] for tensor in call.tensors.values()))
+
+
+def report_on_plan(plan: Plan, with_sass: bool = False, profile: Profile | None = None) -> Report:
+    """For the commands."""
+    return report(plan._prepared.job, with_sass, plan._sizes, profile)
 
 
 def _launcher(device: Cuda, workspace: driver.Buffer | None, variant: Variant, call: Call, grid: Grid) -> Launcher:

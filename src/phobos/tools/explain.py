@@ -1,4 +1,4 @@
-"""`phobos explain`: what each source line became, and why. It needs no GPU."""
+"""`phobos explain`: what each source line became, and why. It needs a GPU only to profile."""
 
 from __future__ import annotations
 
@@ -6,13 +6,23 @@ import argparse
 import shutil
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from phobos import environment
-from phobos.tools.common import UsageError, add_source_options, spare_sources, write_whole
+from phobos.tools.common import UsageError, add_source_options, spare_sources, split_settings, write_whole
+from phobos.tools.run import grid_argument, pick_kernel, prepare
+
+if TYPE_CHECKING:
+    from phobos.explain import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a .ph file, or a .py file that defines kernels")
+    values = "explain the launch that `phobos run` makes with these values, and what its sizes cost"
+    parser.add_argument("values", metavar="NAME=VALUE", nargs="*", default=[], help=values)
+    parser.add_argument("--grid", type=grid_argument, metavar="X[,Y[,Z]]", help="its grid, if that cannot be inferred")
+    profiled = "run that launch on the GPU under ncu, and show each line's share of the time and its main stall"
+    parser.add_argument("--profile", action="store_true", help=profiled)
     parser.add_argument("--kernel", metavar="NAME", help="only this kernel (default: all)")
     line = "follow this line through the MLIR, the PTX and the SASS, and draw which thread holds which element"
     parser.add_argument("--line", type=int, metavar="N", help=line)
@@ -29,30 +39,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from phobos.explain import NoSuchLine, Terminal, render, report_on
-    from phobos.runtime.compile.assumed import ahead_of_time, as_launched
-    from phobos.runtime.module import load
-    from phobos.tools.checking import check_all, report_remarks, target_of
+    from phobos.explain import NoSuchLine, Terminal, render
+    from phobos.tools.checking import report_remarks
 
     if options.full and options.line is None:
         raise UsageError("--full goes with --line")
     if options.html:
         spare_sources(options.html, options)
-    target, module = target_of(options), load(options.file)
-    if options.kernel is not None:
-        try:
-            name = module[options.kernel].name
-        except LookupError as error:
-            raise UsageError(str(error)) from None
-    kernels = check_all(module, options.file, options)
-    if kernels is None:
+    with_sass = options.line is not None or bool(options.html)
+    is_one_launch = options.values or options.grid or options.profile
+    reports = [_of_launch(options, with_sass)] if is_one_launch else _of_source(options, with_sass)
+    if reports is None:
         return 1
-    reports = []
-    for kernel in kernels:
-        if options.kernel is None or kernel.name == name:
-            assumed = ahead_of_time(kernel.parameters, target, options.any_layout)
-            assumed = as_launched(kernel.parameters, target) if options.launched else assumed
-            reports.append(report_on(kernel, assumed, target, options.line is not None or bool(options.html)))
 
     is_terminal = sys.stdout.isatty()
     terminal = Terminal(shutil.get_terminal_size().columns if is_terminal else 120, is_terminal and environment.color())
@@ -66,3 +64,49 @@ def run(options: argparse.Namespace) -> int:
     sys.stdout.flush()
     warnings = [remark for report in reports for remark in report.remarks if remark.level == "warning"]
     return 0 if report_remarks(warnings, options) else 1
+
+
+def _of_source(options: argparse.Namespace, with_sass: bool) -> list[Report] | None:
+    from phobos.explain import report_on
+    from phobos.runtime.compile.assumed import ahead_of_time, as_launched
+    from phobos.runtime.module import load
+    from phobos.tools.checking import check_all, target_of
+
+    target, module = target_of(options), load(options.file)
+    if options.kernel is not None:
+        try:
+            name = module[options.kernel].name
+        except LookupError as error:
+            raise UsageError(str(error)) from None
+    kernels = check_all(module, options.file, options)
+    if kernels is None:
+        return None
+    reports = []
+    for kernel in kernels:
+        if options.kernel is None or kernel.name == name:
+            assumed = ahead_of_time(kernel.parameters, target, options.any_layout)
+            assumed = as_launched(kernel.parameters, target) if options.launched else assumed
+            reports.append(report_on(kernel, assumed, target, with_sass))
+    return reports
+
+
+def _of_launch(options: argparse.Namespace, with_sass: bool) -> Report:
+    from phobos import toolkit
+    from phobos.runtime.module import load
+    from phobos.runtime.plan import report_on_plan
+    from phobos.tools.checking import target_of
+    from phobos.tools.inputs import make_inputs
+    from phobos.tools.profiled import profile
+
+    if options.any_layout or options.index_bits or options.no_std or options.stdlib:
+        raise UsageError("--any-layout, --index-bits, --no-std and --stdlib do not go with the values of a launch")
+    device = f"sim:{target_of(options).name}"
+    if options.profile:
+        toolkit.require("ncu")
+        device = f"cuda:{options.chip.name}" if options.chip else "cuda"
+    kernel = pick_kernel(load(options.file), options.kernel, options.file)
+    words = [*options.values, *split_settings(options.set)]
+    plan = prepare(kernel, make_inputs(kernel, words, seed=0), options.grid, device)
+    return report_on_plan(
+        plan, with_sass, profile(plan, options.file, words, options.grid) if options.profile else None
+    )

@@ -19,9 +19,11 @@ from phobos.tools.common import UsageError, write_whole
 if TYPE_CHECKING:
     from phobos.runtime.kernel import Kernel
     from phobos.runtime.module import Module
+    from phobos.runtime.plan import Plan
+    from phobos.tools.inputs import Inputs
 
 
-def _grid(text: str) -> tuple[int, ...]:
+def grid_argument(text: str) -> tuple[int, ...]:
     sizes = text.replace(",", " ").replace("x", " ").split()
     if not 1 <= len(sizes) <= 3 or not all(size.isdecimal() for size in sizes):
         raise argparse.ArgumentTypeError(f"expected one to three sizes, as in 8,4, but got `{text}`")
@@ -35,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", metavar="NAME", help="which kernel, if the file has several")
     devices = "cpu, sim:CHIP, cuda, cuda:N or cuda:CHIP (default: PHOBOS_DEVICE, else the GPU if there is one)"
     parser.add_argument("--device", help=devices)
-    parser.add_argument("--grid", type=_grid, metavar="X[,Y[,Z]]", help="the grid, if it cannot be inferred")
+    parser.add_argument("--grid", type=grid_argument, metavar="X[,Y[,Z]]", help="the grid, if it cannot be inferred")
     parser.add_argument("--check", action="store_true", help="compare the outputs with those of the cpu device")
     timed = "time it, count its operations and bytes, and say which of the GPU's limits bounds it"
     parser.add_argument("--time", action="store_true", help=timed)
@@ -55,7 +57,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from phobos.runtime.compile.variants import NeedsGrid
     from phobos.runtime.devices.device import default_device, parse_device
     from phobos.tools.inputs import make_inputs
 
@@ -66,13 +67,10 @@ def _run(options: argparse.Namespace) -> int:
         parse_device(device)
     except LaunchError as error:
         raise UsageError(str(error)) from None
-    kernel = _pick(phobos.load(options.file), options.kernel, options.file)
+    kernel = pick_kernel(phobos.load(options.file), options.kernel, options.file)
     inputs = make_inputs(kernel, options.values, options.seed)
     arguments = inputs.arguments
-    try:
-        plan = kernel.prepare(*arguments.values(), grid=options.grid, pins=inputs.pins, device=device)
-    except NeedsGrid as error:
-        raise LaunchError(str(error).partition("\n")[0] + "\nhelp: give one, as in `--grid 8,4`") from None
+    plan = prepare(kernel, inputs, options.grid, device)
     outputs = [parameter["name"] for parameter in plan.parameters if parameter.get("written")]
     for parameter in plan.parameters:
         if parameter.get("written") and not parameter["read"] and parameter["name"] not in inputs.given:
@@ -87,7 +85,7 @@ def _run(options: argparse.Namespace) -> int:
         from phobos.peak.roofline import place
         from phobos.tools.timed import describe
 
-        timing = list(describe(place(plan, list(arguments.values()))))
+        timing = [*_costs(plan), *describe(place(plan, list(arguments.values())))]
     plan(*arguments.values())
     for line in [*(f"{name}: {_summary(arguments[name])}" for name in outputs), *timing]:
         print(line)
@@ -106,7 +104,23 @@ def _run(options: argparse.Namespace) -> int:
     return 0 if all(same for same, _ in verdicts.values()) else 1
 
 
-def _pick(module: Module, name: str | None, path: str) -> Kernel:
+def _costs(plan: Plan) -> list[str]:
+    from phobos.explain import Terminal
+    from phobos.runtime.plan import report_on_plan
+
+    return list(Terminal().costs(report_on_plan(plan))) if plan.ptx else []
+
+
+def prepare(kernel: Kernel, inputs: Inputs, grid: tuple[int, ...] | None, device: str) -> Plan:
+    from phobos.runtime.compile.variants import NeedsGrid
+
+    try:
+        return kernel.prepare(*inputs.arguments.values(), grid=grid, pins=inputs.pins, device=device)
+    except NeedsGrid as error:
+        raise LaunchError(str(error).partition("\n")[0] + "\nhelp: give one, as in `--grid 8,4`") from None
+
+
+def pick_kernel(module: Module, name: str | None, path: str) -> Kernel:
     names = list(module)
     if not names:
         raise CompileError(None, f"{path} has no kernel")

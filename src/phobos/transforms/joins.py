@@ -17,8 +17,8 @@ from xdsl.ir import SSAValue
 from phobos.analysis.job import Job
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder
-from phobos.ir.editing import backward_slice, find, is_repeatable, replace, users
-from phobos.ir.tile import ops
+from phobos.ir.editing import backward_slice, definer_of, find, is_repeatable, replace, users
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
 from phobos.layout.registers import COL
 from phobos.transforms.canonicalize import canonicalize, reshaped_from
@@ -105,6 +105,7 @@ def _at_digits(builder: Builder, op: ops.SliceOp, digits: Mapping[int, Digit]) -
         else:
             ids = builder.elementwise("add", builder.convert(digit.build(builder), index), offsets[axis])
         memory = builder.pick(memory, axis, builder.broadcast(ids, (1, digit.rows)), next(iter(digits)))
+        flags.JOINS_ROWS.set(definer_of(memory), axis not in picked)
         offsets[axis] = builder.constant(0, index)
     return memory, offsets
 

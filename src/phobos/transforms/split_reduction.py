@@ -33,7 +33,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.access import VECTOR_BYTES
-from phobos.analysis.job import Job, Prepass
+from phobos.analysis.job import Job, Obstacle, Prepass
 from phobos.analysis.reductions import Reduction, find_reductions, only_reads
 from phobos.analysis.workload import NOTHING, cost_of
 from phobos.contract import Formula
@@ -63,8 +63,10 @@ def split_reduction(job: Job) -> None:
     """Tells the launcher what a split would share out, or makes the split that the launcher has asked for."""
     if job.options.ahead_of_time or not job.schedule.split_reduction:
         return
-    reductions = _reductions(job)
+    outcomes = find_reductions(job).values()
+    reductions = [found for found in outcomes if isinstance(found, Reduction)]
     if not reductions:
+        job.split_obstacle = next((found for found in outcomes if isinstance(found, Obstacle)), None)
         return
     workload, split = _workload(job, reductions), job.schedule.split
     if not split:
@@ -76,10 +78,6 @@ def split_reduction(job: Job) -> None:
     job.prepasses += [_parts(job, len(sums)), _fix_up(job, len(sums), workload)]
     for reduction in reductions:
         job.remark(reduction.loop, "split", f"split into {split.parts} parts, which a fix-up combines in their order")
-
-
-def _reductions(job: Job) -> list[Reduction]:
-    return [found for found in find_reductions(job).values() if isinstance(found, Reduction)]
 
 
 def _workload(job: Job, reductions: Sequence[Reduction]) -> Workload:
@@ -144,7 +142,8 @@ class _Copy:
         kernel.func.sym_name, options = StringAttr(kernel.name), job.options
         self.options = Options(options.tensors, options.overlaps, declined=options.declined | {STEP, *RULES})
         self.job = Job(kernel, self.options, job.target, job.schedule, workspaces=list(job.workspaces))
-        self.reductions, self.workspaces = _reductions(self.job), list[SSAValue](kernel.body.args[-sums:])
+        self.reductions = [found for found in find_reductions(self.job).values() if isinstance(found, Reduction)]
+        self.workspaces = list[SSAValue](kernel.body.args[-sums:])
         self.grid: list[Formula] = [*_TAIL[:2], ["mul", _TAIL[2], ways or ["scalar", PARTS]]]
 
         index, contexts = kernel.index, find(kernel.func, ops.ContextOp)

@@ -24,6 +24,7 @@ SAME_IN_ALL_CTAS = Flag("tile.same_in_all_ctas", on=scf.IfOp)  # a launch takes 
 
 # The optional rewrites that made an op.
 SWAPPED = Flag("tile.swapped", on=ops.DotOp)  # it computes the transpose of the author's dot
+JOINS_ROWS = Flag("tile.joins_rows", on=ops.PickOp)  # it stands for a reshape, on an axis that the author did not pick
 VERSIONED = Flag("tile.versioned", on=scf.IfOp)  # its sides are one code, for aligned slices and for any
 
 # What is usually so. Each makes a branch on a warp's vote worth its cost.

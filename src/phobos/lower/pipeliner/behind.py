@@ -39,6 +39,7 @@ from phobos.lower.pipeliner.waits import (
     pipelined_load_of,
     postpone_waits,
     wait_for_mmas,
+    why_barriers,
 )
 from phobos.transforms.cleanup import remove_dead
 
@@ -106,9 +107,8 @@ def _keep_in_flight(loop: scf.ForOp, dots: Sequence[ops.DotOp]) -> None:
 
 
 def _overlap_arithmetic(job: Job, loop: scf.ForOp, dots: Sequence[ops.DotOp]) -> None:
-    if not job.producer_threads or not all(map(needs_no_barrier, loop.walk())):
-        message = "MMAs and arithmetic do not overlap: the loop needs barriers"
-        job.remark(loop, "overlap", message, "declined", "let TMA load every operand, and store after the loop")
+    if obstacle := why_barriers(job, loop):
+        job.remark(loop, "overlap", f"MMAs and arithmetic do not overlap: {obstacle}", "declined", obstacle.cure)
         return
     is_chain = len(dots) > 1 and not is_shared(dots[-1].a)  # the last dot takes what the arithmetic gives
     runs_unattended = not any(map(marks.PROMOTE.of, dots)) and bool(find(loop, ConsumerWaitOp))

@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES, class_of, width_of
+from phobos.analysis.access import VECTOR_BYTES, class_of, view_name, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
 from phobos.analysis.resources import LEAST_SPECIALIZED_REGISTERS, registers
@@ -106,7 +106,7 @@ class Obstacles:
         """Why a producer cannot copy a dot's operand: a slice or its pages by TMA, or a view's by `cp.async`."""
         if not isinstance(load.memory, BlockArgument):
             if not self.pages(load, alloc) and (obstacle := self._to_gathering(load)):
-                return Obstacle(f"it takes neither `pick` nor `window`, and {obstacle}", obstacle.cure)
+                return Obstacle(f"it cannot follow {view_name(load.memory)}, and {obstacle}", obstacle.cure)
         elif obstacle := self._to_tensor_map(load):
             return obstacle
         elif not boxes_of(shape_of(load.result), shared_layout_of(alloc.result)):

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from xdsl.dialects import scf
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
+from phobos.analysis.job import Job, Obstacle
 from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import Loop, is_pure
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.ops import MmaWaitOp, PingPongOp
+from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp, MmaWaitOp, PingPongOp
 from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, pipeline_of
+from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.walking import access_of
 
@@ -24,6 +26,27 @@ def needs_no_barrier(op: Operation) -> bool:
         return not access.writes and isinstance(access.root, BlockArgument)
     is_plain = is_pure(op) or bool(op.regions) or isinstance(op, ConsumerReleaseOp | scf.YieldOp | scf.ConditionOp)
     return is_plain and not marks.BUFFER.get(op) and "barrier" not in op.attributes
+
+
+def why_barriers(job: Job, loop: scf.ForOp) -> Obstacle | None:
+    """Why the loop's warpgroups cannot each run at their own pace."""
+    op = next((op for op in loop.walk() if not needs_no_barrier(op)), None)
+    if op is None and job.producer_threads:
+        return None
+    if op is None or isinstance(op, ConsumerWaitOp):
+        return Obstacle("no producer brings the operands", "let TMA load every operand")
+    line, access = (span_of(op) or job.kernel.span).line, access_of(op)
+    if access and isinstance(access.root, BlockArgument):
+        return Obstacle(
+            f"line {line} writes a tensor in the loop", "store after the loop, or give each iteration a CTA"
+        )
+    if isinstance(op, LocalAllocOp):
+        cure = "take that operand straight from a tensor, or make it the left one"
+        return Obstacle(f"line {line} puts an operand in shared memory, which takes barriers", cure)
+    if isinstance(op, ops.ReduceOp | ConvertLayoutOp):
+        cure = "give the tile 64 rows for every 128 threads, so that each warp holds whole rows"
+        return Obstacle(f"warps exchange a tile on line {line}, which takes barriers", cure)
+    return Obstacle(f"line {line} takes a barrier", "move it out of the loop")
 
 
 def pipelined_load_of(operand: SSAValue) -> PipelinedLoadOp | None:

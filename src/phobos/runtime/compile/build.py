@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from phobos import contract, environment
 from phobos.contract import Contract, Formula, Parameter, Requirement
 from phobos.diagnostics import Error, Remark
-from phobos.options import Options
+from phobos.options import Launch, Options
 from phobos.runtime import forks
 from phobos.runtime.compile import cache, collector
 from phobos.schedule.splits import Workload
@@ -24,6 +24,8 @@ from phobos.syntax import Program, tree
 from phobos.target import Target, find_target
 
 if TYPE_CHECKING:
+    from phobos.explain import Report
+    from phobos.explain.profile import Profile
     from phobos.ir.kernel import Kernel
 
 Constants = Mapping[str, int | str]
@@ -266,16 +268,22 @@ class Compiled:
         return f"<{self.contract['entry']} compiled for {self.contract['chip']} with {self.contract['constants']}>"
 
 
-def explain(job: Job, line: int | None, format: str) -> str:
-    """Compiles the variant again, with the passes' decisions kept."""
+def explain(job: Job, line: int | None, format: str, launch: Launch | None = None) -> str:
     with compiling():
-        from phobos.explain import FORMATS, render, report_on
+        from phobos.explain import FORMATS, render
 
         if format not in FORMATS:
             raise Error(f"the format must be one of {', '.join(FORMATS)}, not {format!r}")
-        kernel = job.unit.check(job.name, job.constants, job.index_bits)
-        report = report_on(kernel, job.options, job.target, line is not None or format == "html")
-    return render([report], line, format)
+    return render([report(job, line is not None or format == "html", launch)], line, format)
+
+
+@compiling()
+def report(job: Job, with_sass: bool, launch: Launch | None, profile: Profile | None = None) -> Report:
+    """Compiles the variant again, with the passes' decisions kept."""
+    from phobos.explain import report_on
+
+    kernel = job.unit.check(job.name, job.constants, job.index_bits)
+    return report_on(kernel, job.options, job.target, with_sass, launch, profile)
 
 
 def show_phase(phase: str, text: str) -> None:
