@@ -89,7 +89,7 @@ kernel adam(G: tensor<bf16>[N], rate: f32, P: tensor<f32>[N], M: tensor<f32>[N],
 @launch(THREADS)
 kernel running_sums(X: tensor<f32>[M, N], Y: tensor<f32>[M, N]) {
   let row = ctx.block.x
-  Y[row, :] = transpose(cumsum(transpose(X[row, :])))
+  Y[row, :] = cumsum<axis 1>(X[row, :])
 }
 
 @autotune(BP in [32, 128])

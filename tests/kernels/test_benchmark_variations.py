@@ -10,7 +10,9 @@ from support.ptxas import assemble
 
 pytest.importorskip("torch")
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "variations"))
-common, *families = map(importlib.import_module, ["case", "products", "attention", "bandwidth", "precision", "sorts"])
+common, *families = map(
+    importlib.import_module, ["case", "products", "attention", "bandwidth", "folds", "precision", "sorts"]
+)
 sys.path.pop(0)
 
 CASES = {make.__name__: (family.__name__, make) for family in families for make in family.CASES}

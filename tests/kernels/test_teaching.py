@@ -21,6 +21,15 @@ def test_matvec(device, data):
         assert_same(y, wide(a) @ wide(x).T)
 
 
+def test_recurrence(device, data):
+    a, x, h = data.normal((2, 300, 40)) / 2, data.normal((2, 300, 40)), blank((2, 300, 40))
+    launch(example("recurrence", "recurrence"), device, a, x, h)
+    want = wide(x)
+    for t in range(1, 300):
+        want[:, t] += a[:, t] * want[:, t - 1]
+    assert_close(h, want, 1e-5)
+
+
 def test_block_scan(device, data):
     for shape in [(2, 601), (1, 1)]:
         x, y = data.whole(shape, "i32", -999, 999), blank(shape, "i32")

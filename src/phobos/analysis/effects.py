@@ -36,6 +36,7 @@ from phobos.ir.builder import constant_of
 from phobos.ir.editing import closure, controls, find, in_loop, users
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import flags, ops, threads
+from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.types import MemoryType, is_tile
 from phobos.ir.walking import access_of, accesses_in, enclosing, post_order, root_of
 from phobos.options import Options
@@ -85,7 +86,7 @@ def _lifetime(read: Operation) -> list[Operation]:
     """The read, and the ops to which a pass may move it down: those that use its tile, or one computed from that."""
 
     def later(op: Operation) -> list[Operation]:
-        if isinstance(op, ops.DotOp | ops.ReduceOp):  # these are never computed again
+        if isinstance(op, ops.DotOp | ops.ReduceOp | CombiningOp):  # these are never computed again
             return []
         passed_on = [value for value in op.results if is_tile(value) or isinstance(value.type, MemoryType)]
         return [user for value in passed_on for user in users(value)]

@@ -19,6 +19,7 @@ from phobos.ir.editing import Loop
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
+from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of
 from phobos.ir.walking import blocks_of
 from phobos.toolkit import Resources
@@ -44,7 +45,7 @@ def _crowds(block: Block, after: frozenset[SSAValue]) -> list[tuple[int, Operati
         live -= set(op.results)
         inside = {operand for inner in blocks_of(op) for user in inner.walk() for operand in user.operands}
         captured = {value for value in inside if _is_held(value) and not op.is_ancestor(value.owner)}
-        if isinstance(op, Loop | ops.DotOp | ops.ReduceOp | gpu.BarrierOp):
+        if isinstance(op, Loop | ops.DotOp | ops.ReduceOp | CombiningOp | gpu.BarrierOp):
             held = live | captured | set(filter(_is_held, op.results))
             found.append((sum(map(registers_of, held)), op))
         for inner in blocks_of(op):

@@ -65,7 +65,7 @@ def _reduced(cx: Context, kind: str, tile: Computed, chosen: list[int]) -> Compu
     """The axes stay, with size 1."""
     sizes, ssa = list(tiles.own_shape(cx, tile)), tile.ssa
     for axis in sorted(chosen, reverse=True):
-        if sizes[axis] > 1:
+        if sizes[axis] > 1 or (kind in ("max", "min") and tile.dtype.is_half):  # `maxima` looks for the op
             ssa = cx.builder.reduce(kind, ssa, axis - len(sizes))
         elif kind == "argmax":
             ssa = cx.builder.fill(0, I32, sizes)

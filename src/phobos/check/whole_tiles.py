@@ -22,6 +22,11 @@ def _summable(call: Call) -> tuple[Computed, int, int]:
     return call.matrix(replace(operand, value=value), computed_in(value.dtype))
 
 
+def matrix(call: Call) -> Value:
+    tile, rows, cols = _summable(call)
+    return replace(tile, shape=(rows, cols))
+
+
 def _with_room(call: Call, tile: Computed) -> Computed:
     """`i8` and `i16` are added up in `i32`, so that an assignment to a wider type gets the whole sum."""
     if not tile.held.is_short:

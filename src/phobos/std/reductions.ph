@@ -7,19 +7,19 @@ fn rowmean(t) = rowsum(t) / extent(t, -1)
 fn rowvar(t) = rowmean(square(t - rowmean(t)))
 
 /// The smallest of each row.
-fn rowmin(t) = _rowmin(t)
+fn rowmin(t) = min<axis 1>(_matrix(t))
 
 /// The column of each row's first smallest element.
-fn rowargmin(t) = _rowmin(where(t == _rowmin(t), iota(-1), extent(t, -1))) % extent(t, -1)
+fn rowargmin(t) = argmin<axis 1>(_matrix(t))
 
 /// The sum of each column.
 fn colsum(t) = _colsum(t)
 
 /// The largest of each column.
-fn colmax(t) = _colmax(t)
+fn colmax(t) = max<axis 0>(_matrix(t))
 
 /// The smallest of each column.
-fn colmin(t) = _colmin(t)
+fn colmin(t) = min<axis 0>(_matrix(t))
 
 /// The mean of each column.
 fn colmean(t) = colsum(t) / extent(t, -2)
