@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -62,8 +63,9 @@ def _transpose(e: Emitter, op: ops.TransposeOp) -> Any:
 
 def _registers_under(op: ops.ExtractSliceOp | ops.InsertSliceOp, part: SSAValue) -> list[int]:
     """For each register of the part, that of the whole."""
-    registers, (top, left) = layout_of(op.source).registers_at(2), map(int, op.starts.get_values())
-    return [registers[top + row, left + col] for row, col in layout_of(part).offsets(2)]
+    starts = [int(start) for start in op.starts.get_values()]
+    registers = layout_of(op.source).registers_at(len(starts))
+    return [registers[tuple(map(operator.add, starts, point))] for point in layout_of(part).offsets(len(starts))]
 
 
 @emits(ops.ExtractSliceOp)

@@ -56,7 +56,7 @@ def _shape(alloc: ops.AllocOp) -> tuple[int, ...]:
 def _fits_registers(job: Job, alloc: ops.AllocOp) -> bool:
     element_bytes, threads = dtype_of(alloc.result).bytes, job.kernel.threads
     whole = block = _shape(alloc)
-    if len(whole) != 2 or math.prod(whole) * max(4, element_bytes) > 4 * PROMOTED_REGISTERS * threads:
+    if math.prod(whole) * max(4, element_bytes) > 4 * PROMOTED_REGISTERS * threads:
         return False
     for op in users(alloc.result):
         if any(isinstance(outer, scf.WhileOp) and not outer.is_ancestor(alloc) for outer in enclosing(op)):

@@ -231,6 +231,7 @@ class MmaOp(Op):
 
     def verify_(self) -> None:
         verify_product(self.a, self.b, self.acc, self.result)
+        require(all(len(shape_of(tile)) == 2 for tile in self.operands), "it multiplies matrices, and takes no batch")
         require(is_shared(self.b), "the right operand lies in shared memory")
         require(self.tiling.data.atom == "wgmma" or not is_future(self.result), "only `wgmma` gives a future")
         require(not self.negate or dtype_of(self.a).is_half, "only half-precision operands can be negated")
