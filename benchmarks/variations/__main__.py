@@ -1,5 +1,6 @@
 """Times kernels that differ from the examples, on a GPU: `python benchmarks/variations [FAMILY or NAME ...]`."""
 
+import importlib
 import os
 import queue
 import statistics
@@ -7,17 +8,13 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
-import attention
-import bandwidth
-import precision
-import products
-import splits
 from measure import measure
 
 from phobos.tools.kbench.worker import Failed, GpuLock, Worker
 
-FAMILIES = products, attention, bandwidth, precision, splits
+FAMILIES = [importlib.import_module(path.stem) for path in sorted(Path(__file__).parent.glob("*.ph"))]
 HANG_SECONDS = 20
 CASE_SECONDS = 300
 

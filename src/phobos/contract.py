@@ -13,10 +13,12 @@ A formula is an integer or a list that starts with its operator:
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
 VERSION = 2  # the newest. A contract has the oldest version that can describe its kernel.
+
+GRID_AXES = "xyz345"  # of the logical grid, as the IR names the fields of `ctx.block`
 
 Formula = int | list[Any]
 
@@ -88,6 +90,11 @@ class Contract(TypedDict):
     # kernel's parameters and scratch, and each has its own `grid`.
     prepare: list[Contract]
     optional: list[str]  # the steps taken that `Options.declined` can leave out
+
+
+def with_axes(grid: Sequence[int], count: int) -> tuple[int, ...]:
+    """The grid, with sizes of 1 after it until it has so many axes."""
+    return (*grid, *[1] * (count - len(grid)))
 
 
 def least_version(contract: Contract) -> int:

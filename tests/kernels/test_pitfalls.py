@@ -253,15 +253,11 @@ def test_ragged_bands_visit_every_tile_once(device, data, bands):
 
 
 @pytest.mark.on("cuda")
-def test_a_tall_grid_works_or_names_its_limit(device):
+def test_a_tall_grid_works(device):
     source = "@launch(32)\nkernel test(Y: tensor<i32>[N]) { Y[ctx.block.y :+ 1] = ctx.block.y }"
     y = blank(70000, "i32")
-    try:
-        launch(source, device, y)
-    except phobos.LaunchError as error:
-        assert all(word in str(error).replace(",", "") for word in ("y", "70000", "65535"))
-    else:
-        assert_same(y, np.arange(70000))
+    launch(source, device, y)
+    assert_same(y, np.arange(70000))
 
 
 def test_tiles_too_big_for_the_chip_are_listed_against_its_limit():

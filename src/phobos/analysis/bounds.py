@@ -20,12 +20,14 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import TypeVar
 
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, SSAValue
 
 from phobos.analysis.intervals import Interval, result_of
+from phobos.contract import GRID_AXES
 from phobos.dtypes import I64
 from phobos.ir.builder import constant_of, wrap
 from phobos.ir.editing import feeds_of
@@ -271,7 +273,7 @@ class Bounds:
                 bound = self.form(loop.ub) - max(1, math.gcd(self._atom_divisor(atom), self.divisor(loop.ub)))
             form += (bound - Affine.of(atom)) * scale
             least = max(least, self._least_of_terms(form))
-        for axis in "xyz":
+        for axis in GRID_AXES:
             if (scale := form.terms.get(f"ctx.block.{axis}", 0)) < 0:
                 form += (Affine.of(f"ctx.blocks.{axis}") - 1 - Affine.of(f"ctx.block.{axis}")) * scale
                 least = max(least, self._least_of_terms(form))
@@ -317,7 +319,8 @@ def _context_ranges(kernel: Kernel | None) -> dict[Atom, Interval]:
     threads = kernel.threads if kernel else 1024
     counts = {"ctx.lane": 32, "ctx.warp": threads // 32, "ctx.thread": threads}
     ranges: dict[Atom, Interval] = {name: Interval(0, count - 1) for name, count in counts.items()}
-    for axis, limit in zip("xyz", GRID_LIMITS, strict=True):
+    limits = GRID_LIMITS if kernel and not kernel.folded_axes else ()
+    for axis, limit in zip_longest(GRID_AXES, limits, fillvalue=GRID_LIMITS[0]):
         ranges[f"ctx.block.{axis}"] = Interval(0, limit - 1)
         ranges[f"ctx.blocks.{axis}"] = Interval(1, limit)
     if kernel and kernel.blocks:

@@ -44,13 +44,13 @@ class _Use:
 
 
 def infer_grid(kernel: Kernel) -> list[Formula] | None:
-    """A formula for each of the three axes, or None."""
+    """A formula for each axis, or None."""
     if kernel.persistent:
         return [kernel.blocks or ["resident"], 1, 1]
     bounds = Bounds(kernel, may_wrap=False)
     read = {op.field.data for op in kernel.func.walk() if isinstance(op, ops.ContextOp) and _matters(op.result)}
     grid: list[Formula] = []
-    for axis in "xyz":
+    for axis in kernel.grid_axes:
         size = _size(list(_uses(kernel, bounds, axis))) if f"block.{axis}" in read else 1
         if size is None:
             return None

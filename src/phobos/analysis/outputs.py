@@ -23,7 +23,7 @@ from xdsl.ir import BlockArgument, Operation
 
 from phobos.analysis.bounds import Affine, Atom, Bounds
 from phobos.analysis.steps import picks_of, progressions
-from phobos.contract import Formula
+from phobos.contract import GRID_AXES, Formula
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
 from phobos.ir.tile.threads import AtomicOp
@@ -131,7 +131,7 @@ def _merged_along(stores: list[dict[str, Any]], axis: int) -> list[dict[str, Any
 
 def _forwards(form: Affine) -> Affine:
     """With `block` in place of each `blocks - 1 - block`, which takes the same values."""
-    for axis in "xyz":
+    for axis in GRID_AXES:
         block, blocks = Affine.of(f"ctx.block.{axis}"), Affine.of(f"ctx.blocks.{axis}")
         scale = form.terms.get(f"ctx.blocks.{axis}", 0)
         if scale and form.terms.get(f"ctx.block.{axis}") == -scale:
@@ -145,10 +145,10 @@ def _split_blocks(kernel: Kernel, bounds: Bounds, atoms: list[Atom], counters: d
     for atom in atoms:
         op = None if isinstance(atom, str) else atom.owner
         if isinstance(op, ops.ElementwiseOp) and op.fn.data in ("div", "rem"):
-            for block in (f"ctx.block.{axis}" for axis in "xyz"):
+            for block in (f"ctx.block.{axis}" for axis in GRID_AXES):
                 if bounds.form(op.args[0]) == Affine.of(block):
                     parts[op.fn.data, block] = atom, _formula(kernel, bounds, bounds.form(op.args[1]))
-    for block in (f"ctx.block.{axis}" for axis in "xyz"):
+    for block in (f"ctx.block.{axis}" for axis in GRID_AXES):
         if block in counters and ("div", block) in parts and ("rem", block) in parts:
             (quotient, divisor), (remainder, modulus) = parts["div", block], parts["rem", block]
             if divisor is not None and divisor == modulus:
@@ -159,13 +159,13 @@ def _split_blocks(kernel: Kernel, bounds: Bounds, atoms: list[Atom], counters: d
 def _counters(kernel: Kernel, bounds: Bounds, op: Operation) -> dict[Atom, _Counter] | None:
     """The axes of the grid and the loops around `op`. None if anything else decides whether it runs."""
     counters: dict[Atom, _Counter] = {
-        f"ctx.block.{axis}": _Counter(0, 1, ["grid", number]) for number, axis in enumerate("xyz")
+        f"ctx.block.{axis}": _Counter(0, 1, ["grid", number]) for number, axis in enumerate(kernel.grid_axes)
     }
     for loop in enclosing(op):
         if not isinstance(loop, scf.ForOp) or "varying" in loop.attributes:
             return None
         first, step = bounds.modular(loop.lb), bounds.modular(loop.step)
-        for axis in "xyz":
+        for axis in GRID_AXES:
             # In `range(block.x * T, N, blocks.x * T)`, the CTAs together make the iterations of `range(0, N, T)`.
             block, size = f"ctx.block.{axis}", step.terms.get(f"ctx.blocks.{axis}", 0)
             is_grid_stride = step == Affine.of(f"ctx.blocks.{axis}") * size and first.terms == {block: size}

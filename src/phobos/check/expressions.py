@@ -26,6 +26,7 @@ from phobos.check.constants import literal
 from phobos.check.context import Context
 from phobos.check.packing import FIELDS
 from phobos.check.values import Constant, Entity, Function, Tuple, Value, View, describe, is_place
+from phobos.contract import GRID_AXES
 from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, DTYPES, F32, I32, DType
 from phobos.quant.formats import GGUF_TYPES
@@ -61,11 +62,14 @@ def resolve(cx: Context, expr: tree.Expr) -> Entity:
             return literal(cx, number)
         case tree.String(value=text):
             return text
+        case tree.ContextField(field="block" | "blocks" as group):
+            return Tuple(tuple(resolve(cx, tree.ContextField(expr.span, f"{group}.{axis}")) for axis in GRID_AXES))
         case tree.ContextField(field=field):
             cx.at(expr.span)
             constants = {"threads": cx.header.threads, "warps": cx.header.threads // 32, "lanes": 32}
             if cx.header.persistent:
-                constants |= {"block.y": 0, "block.z": 0, "blocks.y": 1, "blocks.z": 1}
+                constants |= {f"block.{axis}": 0 for axis in GRID_AXES[1:]}
+                constants |= {f"blocks.{axis}": 1 for axis in GRID_AXES[1:]}
                 constants |= {"blocks.x": cx.header.blocks} if cx.header.blocks else {}
             if field in constants:
                 return cx.integer(constants[field])

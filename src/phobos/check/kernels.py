@@ -17,12 +17,14 @@ from phobos.check.context import Context
 from phobos.check.promotion import promote
 from phobos.check.synchronization import BARRIER_WORDS
 from phobos.check.values import Binding
+from phobos.contract import GRID_AXES
 from phobos.diagnostics import CompileError
 from phobos.dtypes import I64
 from phobos.ir.kernel import Kernel, Parameter
 from phobos.ir.tile import ops
 from phobos.syntax import Program, header, make_source, parse_program, tree
 from phobos.syntax.headers import Constants
+from phobos.target import GRID_LIMITS
 
 Library = Program | Literal["default"] | None
 
@@ -86,6 +88,7 @@ def check_kernel(
         tensorcore=facts.tensorcore is not None,
         requirements=cx.requirements,
         wanted_extents=tuple(sorted(cx.wanted_extents)),
+        folded_axes=_folded_axes(function),
         absent=facts.absent,
         remarks=[*facts.warnings, *cx.remarks],
         persistent=facts.persistent,
@@ -108,6 +111,13 @@ def attempt(cx: Context, definition: tree.KernelDef) -> None:
         statements.run(cx, definition.body)
     except RecursionError:
         raise cx.error("this is nested too deeply", "name some of its parts with `let`") from None
+
+
+def _folded_axes(function: func.FuncOp) -> int:
+    """The axes of the grid up to the last that the kernel reads, if those are more than the hardware has."""
+    fields = [op.field.data for op in function.walk() if isinstance(op, ops.ContextOp)]
+    count = max((GRID_AXES.index(field[-1]) + 1 for field in fields if field.startswith("block")), default=0)
+    return count if count > len(GRID_LIMITS) else 0
 
 
 def _drop_unused(function: func.FuncOp) -> None:

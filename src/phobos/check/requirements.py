@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 
 from phobos.check.context import Context
 from phobos.check.values import Size, Value
-from phobos.contract import Formula, Requirement
+from phobos.contract import GRID_AXES, Formula, Requirement
 from phobos.ir.formulas import to_formula
 from phobos.ir.tile import ops, threads
 
@@ -43,7 +43,7 @@ def formula_of(cx: Context, value: SSAValue, with_grid: bool = False) -> Formula
     def leaf(part: SSAValue) -> Formula | None:
         op = part.owner
         if with_grid and isinstance(op, ops.ContextOp) and op.field.data.startswith("blocks"):
-            return ["grid", "xyz".index(op.field.data[-1])]
+            return ["grid", GRID_AXES.index(op.field.data[-1])]
         if not isinstance(op, ops.ExtentOp):
             return None
         name = op.extent.data

@@ -24,10 +24,10 @@ def _string(f: Function, text: str) -> str:
 @emits(threads.PrintOp)
 def _print(e: Emitter, op: threads.PrintOp) -> None:
     f, per_thread = e.f, "per_thread" in op.attributes
-    who = [e.context[f"block.{axis}"] for axis in "xyz"] + [e.thread] * per_thread
+    who = [e.context[f"block.{axis}"] for axis in e.entry.grid_axes] + [e.thread] * per_thread
     values: list[Value] = [e[value] for value in op.values]
     formats = [*(_FORMATS[value.type] for value in values), "\n"]
-    template = f"block (%lld, %lld, %lld){' thread %lld' * per_thread}: "
+    template = f"block ({', '.join(['%lld'] * len(e.entry.grid_axes))}){' thread %lld' * per_thread}: "
     template += "".join(text.data.replace("%", "%%") + spec for text, spec in zip(op.texts, formats, strict=True))
     with f.when(True if per_thread else e.thread.equals(0)):
         slots = [number.resized("i64") for number in who]

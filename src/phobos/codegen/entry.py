@@ -9,7 +9,7 @@ from phobos.codegen.abi import Signature
 from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Function, Value
 from phobos.codegen.module import Module, quoted
-from phobos.codegen.tile_scheduler import LOGICAL_GRID
+from phobos.codegen.tile_scheduler import logical_grid, scheduled_grid, unfolded
 from phobos.contract import Argument
 from phobos.ir.editing import find
 from phobos.ir.gpu import marks
@@ -39,15 +39,17 @@ def emit_entry(module: Module, function: FuncOp, target: Target) -> list[Argumen
     e.has_roles = threads > entry.threads
     signature = Signature(e)
     signature.bind_parameters()
-    if entry.order.is_linear:
-        grid = [signature.add("i32", "i32", formula) for formula in LOGICAL_GRID]
+    if entry.takes_grid:
+        grid = [signature.add("i32", "i32", formula) for formula in logical_grid(entry)]
     else:
         grid = [f.special(f"nctaid.{axis}") for axis in "xyz"]
-    e.context = {f"blocks.{axis}": size for axis, size in zip("xyz", grid, strict=True)}
-    if entry.order == TileOrder():
+    e.context = {f"blocks.{axis}": size for axis, size in zip(entry.grid_axes, grid, strict=True)}
+    if entry.order == TileOrder() and entry.folded_axes:
+        e.context |= unfolded(f.special("ctaid.x"), entry.grid_axes, e.context)
+    elif entry.order == TileOrder():
         e.context |= {f"block.{axis}": f.special(f"ctaid.{axis}") for axis in "xyz"}
     if entry.order.clustered:
-        e.multicasts = (grid[entry.order.axes[0]] % 2).equals(0)
+        e.multicasts = (scheduled_grid(e)[entry.order.axes[0]] % 2).equals(0)
     e.emit_block(function.body.block)
     tma.prefetch_maps(e)
 

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.contract import Formula
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.attributes import TileOrder
+from phobos.ir.gpu.entry import Entry
 
-LOGICAL_GRID: list[Formula] = [["grid", axis] for axis in range(3)]
+
+def logical_grid(entry: Entry) -> list[Formula]:
+    return [["grid", axis] for axis in range(len(entry.grid_axes))]
 
 
-def launch_grid(order: TileOrder) -> list[Formula]:
-    if not order.is_linear:
-        return LOGICAL_GRID
-    count: Formula = ["mul", ["mul", ["grid", 0], ["grid", 1]], ["grid", 2]]
+def launch_grid(entry: Entry) -> list[Formula]:
+    if not entry.takes_grid:
+        return logical_grid(entry)
+    order, count = entry.order, reduce(lambda a, b: ["mul", a, b], logical_grid(entry))
     if order.persistent and order.uneven:
         count = ["min", count, ["resident"]]
     elif order.persistent:  # the fewest CTAs that need no more rounds
@@ -25,14 +30,31 @@ def launch_grid(order: TileOrder) -> list[Formula]:
     return [["mul", ["cdiv", count, 2], 2] if order.clustered else count, 1, 1]
 
 
+def scheduled_grid(e: Emitter) -> list[Value]:
+    """The three axes that a `TileOrder` names. The third has all later ones folded into it."""
+    x, y, *others = (e.context[f"blocks.{axis}"] for axis in e.entry.grid_axes)
+    return [x, y, reduce(operator.mul, others)]
+
+
+def unfolded(number: Value, axes: str, context: Mapping[str, Value]) -> dict[str, Value]:
+    """The position on these axes of the CTA that is the `number`th among them. The first axis runs fastest."""
+    position = {}
+    for axis in axes[:-1]:
+        size = context[f"blocks.{axis}"]
+        quotient = number // size
+        position[f"block.{axis}"], number = number - quotient * size, quotient
+    return position | {f"block.{axes[-1]}": number}
+
+
 @emits(gpu.ForEachTileOp)
 def _for_each_tile(e: Emitter, op: gpu.ForEachTileOp) -> None:
     f, order = e.f, e.entry.order
-    real, grid = [f.special(f"ctaid.{axis}") for axis in "xyz"], [e.context[f"blocks.{axis}"] for axis in "xyz"]
+    real, grid = [f.special(f"ctaid.{axis}") for axis in "xyz"], scheduled_grid(e)
     count, position = grid[0] * grid[1] * grid[2], _positions(order, grid)
 
     def run_tile(number: Value) -> None:
-        tile = {f"block.{axis}": at for axis, at in zip("xyz", position(number), strict=True)}
+        x, y, others = position(number)
+        tile = {"block.x": x, "block.y": y} | unfolded(others, e.entry.grid_axes[2:], e.context)
         replace(e, context=e.context | tile).emit_block(op.body.block)
 
     if order.persistent:

@@ -85,7 +85,7 @@ def _contract(function: FuncOp, arguments: list[Argument], chip: str) -> Contrac
         },
         "constants": dict(entry.constants),
         "grid": None if entry.grid is None else list(entry.grid),
-        "launch_grid": launch_grid(entry.order),
+        "launch_grid": launch_grid(entry),
         "co_resident": entry.co_resident,
         "cluster": 2 if entry.order.clustered else 1,
         "scratch": list(entry.workspaces),
@@ -94,5 +94,5 @@ def _contract(function: FuncOp, arguments: list[Argument], chip: str) -> Contrac
     }
     if entry.absent:
         contract["absent"] = list(entry.absent)
-    contract["version"] = least_version(contract)
+    contract["version"] = 2 if entry.folded_axes else least_version(contract)
     return contract

@@ -9,6 +9,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 from xdsl.traits import Pure
 
+from phobos.contract import GRID_AXES
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.tile import flags, ops
 from phobos.ir.types import is_tile
@@ -159,9 +160,9 @@ def closure(
 
 
 def block_axes(values: Iterable[SSAValue]) -> set[int]:
-    """The grid axes that the values are read from."""
+    """The grid axes that the values are read from. The third stands for all later ones too."""
     fields = [value.owner.field.data for value in values if isinstance(value.owner, ops.ContextOp)]
-    return {"xyz".index(field[-1]) for field in fields if field.startswith("block.")}
+    return {min(GRID_AXES.index(field[-1]), 2) for field in fields if field.startswith("block.")}
 
 
 def backward_slice(scope: Operation, values: Sequence[SSAValue]) -> list[Operation]:

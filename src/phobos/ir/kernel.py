@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation
 
-from phobos.contract import Requirement, Scratch
+from phobos.contract import GRID_AXES, Requirement, Scratch
 from phobos.diagnostics import Remark, Span
 from phobos.dtypes import DType, index_dtype
 from phobos.ir.tile.threads import GridBarrierOp
@@ -46,6 +46,7 @@ class Kernel:
     scratch: tuple[Scratch, ...] = ()  # the tensors of its `tile.scratch` ops, in the ABI's order
     requirements: list[Requirement] = field(default_factory=list)
     wanted_extents: tuple[str, ...] = ()  # it runs without these as constants, but is faster with them
+    folded_axes: int = 0  # if its logical grid is folded onto the hardware's x axis: how many axes that grid has
     absent: tuple[str, ...] = ()  # the optional tensors that are None in this variant, and so are no parameters
 
     @property
@@ -55,6 +56,10 @@ class Kernel:
     @property
     def index(self) -> DType:
         return index_dtype(self.index_bits)
+
+    @property
+    def grid_axes(self) -> str:
+        return GRID_AXES[: self.folded_axes or 3]
 
     @property
     def co_resident(self) -> bool:

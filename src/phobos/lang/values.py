@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
+from phobos.contract import GRID_AXES
 from phobos.syntax.python_values import ArrayType, Field, Method, Word
 
 if TYPE_CHECKING:
@@ -90,11 +91,16 @@ var: Any = Word("var")
 """`x: ph.var = e` or `x: ph.var[TYPE] = e` declares a variable. Of a slice it is a copy."""
 
 
-class Axes:
+class Axes(Field):
     def __init__(self, group: str) -> None:
+        super().__init__(group)
         self.x = cast(int, Field(f"{group}.x"))
         self.y = cast(int, Field(f"{group}.y"))
         self.z = cast(int, Field(f"{group}.z"))
+
+    def __getitem__(self, axis: int) -> int:
+        """On one of six axes, of which x, y and z are the first three."""
+        return cast(int, Field(f"{self.path}.{GRID_AXES[axis]}"))
 
 
 class Context:

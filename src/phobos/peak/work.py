@@ -16,6 +16,7 @@ import numpy as np
 from xdsl.dialects import arith, scf
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
+from phobos.contract import GRID_AXES, with_axes
 from phobos.dtypes import F16, F64
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import Loop, closure, controls
@@ -52,7 +53,7 @@ def count_work(kernel: Kernel, args: Sequence[Any], grid: Sequence[int]) -> Work
 
 class _Counter:
     def __init__(self, kernel: Kernel, args: Sequence[Any], grid: Sequence[int]) -> None:
-        self.kernel, self.grid, count = kernel, (*grid, 1, 1)[:3], math.prod(grid)
+        self.kernel, self.grid, count = kernel, with_axes(grid, len(kernel.grid_axes)), math.prod(grid)
         self.numbers = (
             np.arange(count) if count <= MOST_CTAS else np.random.default_rng(0).integers(0, count, MOST_CTAS)
         )
@@ -107,7 +108,9 @@ class _Counter:
             return args[0][tuple(np.clip(at, 0, size - 1) for at, size in zip(args[1:], args[0].shape, strict=True))]
         if isinstance(op, ops.ContextOp):
             thread, fields = np.arange(self.kernel.threads)[None], dict[str, Array]()
-            for axis, size, at in zip("xyz", self.grid, np.unravel_index(self.numbers, self.grid, "F"), strict=True):
+            for axis, size, at in zip(
+                GRID_AXES, self.grid, np.unravel_index(self.numbers, self.grid, "F"), strict=False
+            ):
                 fields |= {f"block.{axis}": at[:, None], f"blocks.{axis}": np.array(size)}
             fields |= {"thread": thread, "warp": thread // 32, "lane": thread % 32}
             return fields[op.field.data].astype(dtype.numpy)

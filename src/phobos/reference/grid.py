@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from phobos.contract import with_axes
 from phobos.diagnostics import Diagnostic
 from phobos.ir.kernel import Kernel
 from phobos.reference import quantized, sorting, synchronization, threads, tiles  # noqa: F401  (each registers its actions)
@@ -22,7 +23,7 @@ def run_kernel(kernel: Kernel, args: Sequence[Any], grid: Sequence[int]) -> list
 
     Gives the warnings that the run drew.
     """
-    launch = Launch(kernel, (*grid, 1, 1)[:3], {}, Watch())
+    launch = Launch(kernel, with_axes(grid, len(kernel.grid_axes)), {}, Watch())
     values: list[Any] = []
     for parameter, arg in zip(kernel.parameters, args, strict=True):
         if parameter.shape is None:

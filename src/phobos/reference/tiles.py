@@ -6,6 +6,7 @@ import numpy as np
 from xdsl.dialects import arith
 from xdsl.ir import SSAValue
 
+from phobos.contract import GRID_AXES
 from phobos.dtypes import F32, I8
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import contracted_factors
@@ -26,7 +27,7 @@ def _constant(op: arith.ConstantOp) -> Action:
 def _context(op: ops.ContextOp) -> Action:
     kind, (group, _, axis) = dtype_of(op.result).numpy, op.field.data.partition(".")
     if axis:
-        return lambda cta: kind.type((cta.block if group == "block" else cta.launch.grid)["xyz".index(axis)])
+        return lambda cta: kind.type((cta.block if group == "block" else cta.launch.grid)[GRID_AXES.index(axis)])
     size, count = {"thread": (1, 1024), "warp": (32, 32), "lane": (1, 32)}[group]
     return lambda cta: np.arange(cta.threads, dtype=kind) // size % count
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from phobos.contract import Formula, Scratch
+from phobos.contract import Formula, Scratch, with_axes
 from phobos.ir.kernel import Kernel
 from phobos.reference.grid import run_kernel
 from phobos.reference.memory import new_workspace, sizes_of
@@ -19,7 +19,7 @@ def run_transformed(
     prepasses: Sequence[tuple[Kernel, list[Formula]]],
 ) -> None:
     """`args` are the author's. The workspaces are the kernel's other parameters, and each prepass has its own grid."""
-    grid = (*grid, 1, 1)[:3]
+    grid = with_axes(grid, len(kernel.grid_axes))
     named = {parameter.name: arg for parameter, arg in zip(kernel.parameters, args, strict=False)}
     for workspace in workspaces:
         named[workspace["name"]] = new_workspace(workspace, grid, named)

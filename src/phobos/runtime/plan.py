@@ -55,6 +55,7 @@ class Plan(Launchable):
         self._workspace: driver.Buffer | None = None
         self.trials = list(trials)  # what the tuner tried, if it ran just now
         sized = device.grid(variant, call, grid)  # so that a wrong grid is refused now
+        variant = self._variant = variant.for_grid(sized)
         self._prepared = device.split(variant, call, sized)
         self._sizes = _sizes_of(device, call, sized)
         if self._prepared is variant:

@@ -225,10 +225,11 @@ class ExpressionParser:
         while self.accept("."):
             parts.append(self.name("a field of `ctx`").name)
         field = ".".join(parts)
-        if field not in CONTEXT_FIELDS:
+        if field not in CONTEXT_FIELDS and not (field in ("block", "blocks") and self.next.kind == "["):
             help = tree.suggestion(field, CONTEXT_FIELDS, "ctx.") or "try `ctx.block.x` or `ctx.thread`"
             if field.startswith(("block", "grid")):
-                help = "this CTA's position is `ctx.block.x`, `.y` or `.z`, and the grid's size is in `ctx.blocks`"
+                help = "this CTA's position is `ctx.block.x`, `.y` or `.z`, or `ctx.block[i]` on up to six axes"
+                help += ", and the grid's size is in `ctx.blocks`"
             message = f"`ctx` has no field `{field}`" if field else "`ctx` needs a field"
             raise CompileError(self.since(start), message, help)
         return tree.ContextField(self.since(start), field)

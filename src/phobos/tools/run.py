@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 def grid_argument(text: str) -> tuple[int, ...]:
     sizes = text.replace(",", " ").replace("x", " ").split()
-    if not 1 <= len(sizes) <= 3 or not all(size.isdecimal() for size in sizes):
-        raise argparse.ArgumentTypeError(f"expected one to three sizes, as in 8,4, but got `{text}`")
+    if not 1 <= len(sizes) <= 6 or not all(size.isdecimal() for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected one to six sizes, as in 8,4, but got `{text}`")
     return tuple(map(int, sizes))
 
 
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", metavar="NAME", help="which kernel, if the file has several")
     devices = "cpu, sim:CHIP, cuda, cuda:N or cuda:CHIP (default: PHOBOS_DEVICE, else the GPU if there is one)"
     parser.add_argument("--device", help=devices)
-    parser.add_argument("--grid", type=grid_argument, metavar="X[,Y[,Z]]", help="the grid, if it cannot be inferred")
+    parser.add_argument("--grid", type=grid_argument, metavar="X[,Y..]", help="the grid, if it cannot be inferred")
     parser.add_argument("--check", action="store_true", help="compare the outputs with those of the cpu device")
     timed = "time it, count its operations and bytes, and say which of the GPU's limits bounds it"
     parser.add_argument("--time", action="store_true", help=timed)

@@ -15,7 +15,7 @@ from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
 
 from phobos.analysis.access import class_of
 from phobos.analysis.job import Job, Prepass
-from phobos.contract import Formula
+from phobos.contract import GRID_AXES, Formula
 from phobos.dtypes import DType
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import backward_slice, clone_ops
@@ -197,7 +197,7 @@ def computed(job: Job, name: str, mosaic: Mosaic) -> Workspace:
     """Each CTA of its prepass computes one tile, by a clone of the operand's backward slice."""
     kernel, index, operand = job.kernel, job.kernel.index, mosaic.operand
     depth, width = shape_of(operand)
-    blocks: Formula = ["grid", "xyz".index(mosaic.block_field[-1])]
+    blocks: Formula = ["grid", GRID_AXES.index(mosaic.block_field[-1])]
     extents = f"{name}.depth", f"{name}.width"
     in_order: list[Formula] = [["mul", mosaic.iterations, depth], ["mul", blocks, width]]
     sizes = [in_order[axis] for axis in mosaic.axes]

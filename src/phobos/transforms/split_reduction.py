@@ -61,7 +61,7 @@ _TAIL: list[Formula] = [["max", ["sub", ["grid", axis], ["scalar", name]], 0] fo
 
 def split_reduction(job: Job) -> None:
     """Tells the launcher what a split would share out, or makes the split that the launcher has asked for."""
-    if job.options.ahead_of_time or not job.schedule.split_reduction:
+    if job.options.ahead_of_time or not job.schedule.split_reduction or job.kernel.folded_axes:
         return
     outcomes = find_reductions(job).values()
     reductions = [found for found in outcomes if isinstance(found, Reduction)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from phobos.contract import Formula, Requirement, Scratch
+from phobos.contract import GRID_AXES, Formula, Requirement, Scratch
 from phobos.dtypes import DType, index_dtype
 from phobos.ir.gpu.attributes import TileOrder
 from phobos.ir.records import record_attribute
@@ -38,6 +38,7 @@ class Entry:
     # How it is launched
     grid: tuple[Formula, ...] | None = None  # the logical one, if it follows from the arguments
     order: TileOrder = field(default_factory=TileOrder)
+    folded_axes: int = 0  # of the logical grid, if the launch has them all along x
     co_resident: bool = False
     workspaces: tuple[Scratch, ...] = ()
     prepasses: tuple[str, ...] = ()  # functions of the module to launch first
@@ -45,6 +46,19 @@ class Entry:
     # How it was made
     constants: Mapping[str, int] = field(default_factory=dict)
     optional: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.folded_axes not in (0, *range(3, len(GRID_AXES) + 1)):
+            raise ValueError(f"a folded grid has 3 to {len(GRID_AXES)} axes")
+
+    @property
+    def grid_axes(self) -> str:
+        return GRID_AXES[: self.folded_axes or 3]
+
+    @property
+    def takes_grid(self) -> bool:
+        """Whether the launch has a grid of its own, along x, and passes the logical one as arguments."""
+        return self.order.is_linear or bool(self.folded_axes)
 
     @property
     def index(self) -> DType:

@@ -70,7 +70,7 @@ class Call(NamedTuple):
             if kind == "size":
                 return self.tensors[name].shape[axis]
             if kind == "grid" and grid:
-                return int(grid[name])
+                return int(grid[name]) if name < len(grid) else 1
             assert kind == "resident" and resident, f"a {kind} is not known here"
             return resident()
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from phobos.contract import GRID_AXES, with_axes
 from phobos.diagnostics import LaunchError
 from phobos.target import GRID_LIMITS
 
-Grid = tuple[int, int, int]
-GridSpec = Any  # None or () to infer it, a function of `meta`, or one to three integers
+Grid = tuple[int, ...]  # three sizes, or up to six if the last is not 1
+GridSpec = Any  # None or () to infer it, a function of `meta`, or one to six integers
 
 
 @dataclass(frozen=True)
@@ -19,20 +21,20 @@ class GridTable:
     """What a grid's function gives for each combination of tuned values. A graph can hold this, and no closure."""
 
     combinations: tuple[tuple[tuple[str, int], ...], ...]
-    sizes: tuple[Any, ...] = ()  # three for each combination
+    sizes: tuple[Any, ...] = ()  # six for each combination
 
     def __call__(self, meta: Mapping[str, Any]) -> tuple[Any, ...]:
         wanted = tuple((name, meta[name]) for name, _ in self.combinations[0])
-        start = 3 * self.combinations.index(wanted)
-        return self.sizes[start : start + 3]
+        start = len(GRID_AXES) * self.combinations.index(wanted)
+        return self.sizes[start : start + len(GRID_AXES)]
 
 
 def padded(sizes: Any) -> tuple[Any, ...]:
-    """A grid with three axes. It is not checked, since its sizes may be symbols."""
+    """A grid with six axes. It is not checked, since its sizes may be symbols."""
     listed = tuple(sizes) if isinstance(sizes, (tuple, list)) else (sizes,)
-    if not 1 <= len(listed) <= 3:
-        raise LaunchError(f"the grid must be one to three integers, but is {sizes!r}")
-    return listed + (1,) * (3 - len(listed))
+    if not 1 <= len(listed) <= len(GRID_AXES):
+        raise LaunchError(f"the grid must be one to six integers, but is {sizes!r}")
+    return with_axes(listed, len(GRID_AXES))
 
 
 def given_grid(spec: GridSpec) -> GridSpec:
@@ -46,20 +48,24 @@ def is_fixed(spec: GridSpec) -> bool:
 
 
 def checked_grid(sizes: Any, what: str = "the grid") -> Grid:
-    """One to three whole numbers within the hardware's limits, as three."""
+    """One to six whole numbers that a launch can take."""
     listed = list(sizes) if isinstance(sizes, (tuple, list)) else [sizes]
-    if not 1 <= len(listed) <= 3 or bool in map(type, listed):
-        raise LaunchError(f"{what} must be one to three integers, but is {sizes!r}")
+    if not 1 <= len(listed) <= len(GRID_AXES) or bool in map(type, listed):
+        raise LaunchError(f"{what} must be one to six integers, but is {sizes!r}")
     try:
-        x, y, z = map(operator.index, [*listed, 1, 1][:3])
+        grid = tuple(map(operator.index, with_axes(listed, 3)))
     except TypeError:
-        raise LaunchError(f"{what} must be one to three integers, but is {sizes!r}") from None
-    if 0 <= x <= GRID_LIMITS[0] and 0 <= y <= GRID_LIMITS[1] and 0 <= z <= GRID_LIMITS[2]:
-        return x, y, z
-    for axis, size, limit in zip("xyz", (x, y, z), GRID_LIMITS, strict=True):
-        if size < 0:
-            raise LaunchError(f"{what} has a negative size, {size}, on axis {axis}")
-        if size > limit and x and y and z:
-            cure = "" if axis == "x" else "\nhelp: put the longest axis on `ctx.block.x`"
-            raise LaunchError(f"{what} has {size} CTAs on axis {axis}, and the limit is {limit}{cure}")
-    return x, y, z
+        raise LaunchError(f"{what} must be one to six integers, but is {sizes!r}") from None
+    while len(grid) > 3 and grid[-1] == 1:
+        grid = grid[:-1]
+    if min(grid) < 0:
+        raise LaunchError(f"{what} has a negative size, {min(grid)}, on axis {GRID_AXES[grid.index(min(grid))]}")
+    if (count := math.prod(grid)) > GRID_LIMITS[0] and axes_to_fold(grid):
+        raise LaunchError(f"{what} has {count} CTAs, and the limit is {GRID_LIMITS[0]}")
+    return grid
+
+
+def axes_to_fold(grid: Grid) -> int:
+    """All of them if the hardware cannot take the grid as it is, and else 0."""
+    fits = len(grid) == 3 and all(map(operator.le, grid, GRID_LIMITS))
+    return 0 if fits or 0 in grid else len(grid)

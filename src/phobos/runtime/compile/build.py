@@ -143,6 +143,7 @@ class Summary:
     warnings: list[str]
     co_resident: bool = False
     blocks: int | None = None  # the constant grid of `@persistent(n)`
+    folded_axes: int = 0
     sizes: Sequence[Requirement] = ()
     signals: bool = False  # it has `load_acquire` or `store_release`, so it may wait for a kernel on another stream
     outputs: Mapping[str, list[dict[str, Any]]] = field(default_factory=dict)  # as `find_outputs` gives them
@@ -185,6 +186,7 @@ def _summarize(unit: Unit, name: str, constants: Constants, requested_bits: int 
         warnings=_warnings(kernel.remarks),
         co_resident=kernel.co_resident,
         blocks=kernel.blocks,
+        folded_axes=kernel.folded_axes,
         sizes=kernel.requirements,
         signals=_signals(kernel),
         outputs=find_outputs(kernel),
@@ -226,6 +228,7 @@ class Job:
     chip: str
     options: Options
     shared_bytes: int | None = None  # the GPU's limit for one CTA, which may be below the chip's
+    folded_axes: int = 0  # of a grid that the hardware cannot take as it is
 
     @property
     def target(self) -> Target:
@@ -237,7 +240,19 @@ class Job:
         """Tells apart the jobs of one kernel."""
         constants = tuple(sorted(self.constants.items()))
         is_split = self.options.split is not None  # all splits have the same code
-        return constants, self.index_bits, self.chip, options_identity(self.options), self.shared_bytes, is_split
+        return (
+            constants,
+            self.index_bits,
+            self.chip,
+            options_identity(self.options),
+            self.shared_bytes,
+            self.folded_axes,
+            is_split,
+        )
+
+    def checked(self) -> Kernel:
+        kernel = self.unit.check(self.name, self.constants, self.index_bits)
+        return replace(kernel, folded_axes=max(kernel.folded_axes, self.folded_axes))
 
     @property
     def key(self) -> str:
@@ -282,8 +297,7 @@ def report(job: Job, with_sass: bool, launch: Launch | None, profile: Profile | 
     """Compiles the variant again, with the passes' decisions kept."""
     from phobos.explain import report_on
 
-    kernel = job.unit.check(job.name, job.constants, job.index_bits)
-    return report_on(kernel, job.options, job.target, with_sass, launch, profile)
+    return report_on(job.checked(), job.options, job.target, with_sass, launch, profile)
 
 
 def show_phase(phase: str, text: str) -> None:
@@ -296,7 +310,7 @@ def compile_job(job: Job) -> Compiled:
         from phobos.compiler import compile_kernels
 
         started = time.perf_counter()
-        kernel = job.unit.check(job.name, job.constants, job.index_bits)
+        kernel = job.checked()
         show = show_phase if environment.print_phases() else None
         output = compile_kernels([(kernel, job.options)], job.target, show)
         seconds = time.perf_counter() - started

@@ -26,7 +26,8 @@ Compile = Callable[[Job], Compiled]
 def split_variant(
     variant: Variant, call: Call, grid: Grid, machine: Machine, compile: Compile = build.build
 ) -> Variant:
-    """Or the variant itself, if this launch is better off without a split."""
+    """Or the variant itself, if this launch is better off without a split. A folded grid is never split."""
+    variant = variant.for_grid(grid)
     compiled = variant.compiled
     if not compiled or not (workload := compiled.workload):
         return variant

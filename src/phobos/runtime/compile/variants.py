@@ -18,7 +18,7 @@ from phobos.contract import Formula
 from phobos.diagnostics import CompileError, LaunchError, PerformanceWarning
 from phobos.runtime import forks
 from phobos.runtime.arguments.call import Call, check_against, check_header, declared_shapes, extents_of
-from phobos.runtime.arguments.grid import Grid, GridSpec, checked_grid
+from phobos.runtime.arguments.grid import Grid, GridSpec, axes_to_fold, checked_grid
 from phobos.runtime.compile import build, specialization
 from phobos.runtime.compile.build import Compiled, Constants, Job, Summary, Unit
 from phobos.syntax import Header, header, tree
@@ -53,6 +53,20 @@ class Variant:
         except LaunchError:
             return False
         return specialization.overlaps_of(call, summary.written) == self.job.options.overlaps
+
+    def for_grid(self, grid: Grid) -> Variant:
+        """Itself, unless its entry cannot take this grid. Then one that is compiled to take it folded."""
+        axes = axes_to_fold(grid)
+        if not self.compiled or axes <= max(self.job.folded_axes, self.summary.folded_axes):
+            return self
+        if axes not in self._folded:
+            job = replace(self.job, folded_axes=axes)
+            self._folded[axes] = Variant(job, self.summary, build.build(job))
+        return self._folded[axes]
+
+    @functools.cached_property
+    def _folded(self) -> dict[int, Variant]:
+        return {}
 
     def grid(self, spec: GridSpec, call: Call, resident: Callable[[], int], most: int | None = None) -> Grid:
         """`most` is how many CTAs can wait for each other, if that is more than `resident()`."""

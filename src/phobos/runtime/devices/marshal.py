@@ -95,7 +95,7 @@ def launches(compiled: Compiled, call: Call, grid: Grid, resident: Callable[[Con
         values.entry, values.grid = entry.contract, grid
         if entry.contract is not contract:
             assert entry.contract["grid"] is not None
-            values.grid = [*map(values.fold, entry.contract["grid"]), 1, 1][:3]
+            values.grid = [*map(values.fold, entry.contract["grid"])]
         if 0 not in values.grid and 0 not in (step := values.step(entry)).grid:
             steps.append(step)
     return Launches(steps, template.formats, workspace, zeroed)
@@ -163,7 +163,7 @@ class _Values:
         if kind == "size":
             return self.tensors[formula[1]].shape[formula[2]]
         if kind == "grid":
-            return self.grid[formula[1]]
+            return self.grid[formula[1]] if formula[1] < len(self.grid) else 1
         if kind == "stride":
             _, name, axis = formula
             return 1 if self.unit_axes.get(name) == axis else self.tensors[name].strides[axis]
