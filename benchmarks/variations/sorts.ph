@@ -16,9 +16,18 @@ kernel top_of_rows(X: tensor<f32>[M, N], Values: tensor<f32>[M, K], Columns: ten
   topk(Values[row, :], Columns[row, :], x)
 }
 
-// One CTA walks a whole row, and merges each chunk with the best so far.
-@const(K = 50)
-@autotune(CHUNK in [16384, 8192], THREADS in [512, 256, 1024])
+// A row that no CTA can hold, so the compiler writes a loop.
+@autotune(THREADS in [512, 1024])
+@launch(THREADS)
+kernel top_of_long_rows(X: tensor<f32>[M, N], Values: tensor<f32>[M, K], Columns: tensor<i32>[M, K]) {
+  let row = ctx.block.x
+  var x = X[row, :]
+  topk(Values[row, :], Columns[row, :], x)
+}
+
+// That loop by hand, for any N: each chunk is merged with the best so far.
+@const(K = 50, CHUNK = 16384)
+@autotune(THREADS in [512, 1024])
 @launch(THREADS)
 kernel top_by_merging(X: tensor<f32>[M, N], Values: tensor<f32>[M, K], Columns: tensor<i32>[M, K]) {
   let row = ctx.block.x

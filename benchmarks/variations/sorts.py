@@ -27,8 +27,12 @@ def top_by_merging(n):
     return Case([logits], _largest(50), lambda x: x.topk(50))
 
 
+def top_of_long_rows(n):
+    return top_by_merging(n)
+
+
 def top_in_two_stages(n):
     return top_by_merging(n)
 
 
-CASES = [sorted_rows, top_of_rows, top_by_merging, top_in_two_stages]
+CASES = [sorted_rows, top_of_rows, top_by_merging, top_of_long_rows, top_in_two_stages]

@@ -7,6 +7,7 @@ from support.launching import launch
 from support.passes import after, up_to
 
 from phobos.transforms.promotion import promote_buffers
+from phobos.transforms.strip_mining import strip_mine
 
 SOURCE = """@launch(32)
 kernel test(X: tensor<f32>[2, 300], Y: tensor<f32>[2, 2, 6], n: i32) {
@@ -47,3 +48,26 @@ def test_a_gather_from_a_tile_needs_no_buffer(device, data):
     x, y = data.whole((2, 300)), np.zeros((2, 2, 6), np.float32)
     launch(SOURCE.replace("BODY", body), device, x, y, 2, grid=(1,))
     assert_same(y[0], 2 * (x[0, :16] + x[0, 15::-1])[np.int32(x[:, :6]) & 15])
+
+
+@pytest.mark.parametrize(("length", "k"), [(2051, 7), (2600, 1)])
+def test_a_selection_from_a_row_too_long_to_hold(device, data, length, k):
+    source = f"""@launch(32)
+    kernel test(X: tensor<f32>[1, {length}], V: tensor<f32>[1, {k}], C: tensor<i32>[1, {k}]) {{
+      var x = X[:, :]
+      topk(V[:, :], C[:, :], x)
+    }}"""
+    assert "strip-mined 1024 at a time" in after(up_to(strip_mine), source).remarks
+    x, values, columns = np.full((1, length), np.nan, np.float32), blank((1, k)), blank((1, k), "i32")
+    x[0, [5, 1030, 2000, length - 2, length - 1]] = [-np.inf, 2, 1, 2, -np.inf]
+    launch(source, device, x, values, columns, grid=(1,))
+    assert_same(columns[0], [1030, length - 2, 2000, 5, length - 1, 0, 1][:k])
+    assert_same(values, x[:, columns[0]])
+
+
+def test_many_lines_are_sorted_a_few_at_a_time(device, data):
+    source = """@launch(32)
+    kernel test(X: tensor<f32>[530, 16], Y: tensor<f32>[530, 16]) { Y[:, :] = sort(X[:, :], -X[:, :])[1] }"""
+    assert "strip-mined" in after(up_to(strip_mine), source).remarks
+    launch(source, device, x := data.normal((530, 16)), y := blank(x.shape), grid=(1,))
+    assert_same(y, -np.sort(x))

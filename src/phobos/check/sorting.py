@@ -49,7 +49,7 @@ def sort(call: Call) -> Entity:
             raise call.cx.error(message, "give the values the shape of the keys")
         dtype = operand.value.dtype
         source = tiles.filled(call.cx, operand, dtype, shape, "the keys")
-        moved = source if shape[axis] == 1 else sorting.take(call.cx.builder, source, positions.ssa, axis, True)
+        moved = sorting.take(call.cx.builder, source, positions.ssa, axis, in_range=True)
         found.append(Computed(dtype, dtype, shape, moved))
     return Tuple(tuple(found)) if found[1:] else keys
 
@@ -79,12 +79,7 @@ def take(call: Call) -> Value:
         raise cx.error(f"{message} on another axis than {axis + len(own)}", "on those, sizes are equal or 1")
     shape = tuple(size for size in joint if isinstance(size, int))
     positions = _from_the_start(cx, tiles.filled(cx, given, given.value.dtype, shape, "the result"), own[axis], given)
-    if own[axis] == 1:
-        is_inside = cx.builder.elementwise("eq", positions, cx.builder.constant(0, I32))
-        found = cx.builder.elementwise("select", is_inside, source.ssa, cx.builder.constant(0, source.held))
-    else:
-        found = sorting.take(cx.builder, source.ssa, positions, axis)
-    return replace(source, shape=shape, ssa=found)
+    return replace(source, shape=shape, ssa=sorting.take(cx.builder, source.ssa, positions, axis))
 
 
 def _from_the_start(cx: Context, positions: SSAValue, size: int, given: arithmetic.Operand) -> SSAValue:

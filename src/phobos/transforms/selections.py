@@ -8,14 +8,17 @@ Needs: no buffer has been promoted yet.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.job import Job
+from phobos.dtypes import I32
 from phobos.ir.builder import Builder, constant_of, slice_axes
 from phobos.ir.editing import find, users
 from phobos.ir.tile import ops
 from phobos.ir.tile.sorting import SortOp, TakeOp, sort, take
-from phobos.ir.types import dtype_of, memory_of, shape_of
+from phobos.ir.types import dtype_of, memory_of, padded_shape, shape_of
 from phobos.transforms.cleanup import remove_dead
 
 
@@ -69,3 +72,17 @@ def _hand_over(old: SSAValue, new: SSAValue, axis: int, kept: int) -> None:
         builder.store(user.memory, user.offsets, new)
         user.detach()
         user.erase()
+
+
+def merged(builder: Builder, op: SortOp, earlier: Sequence[SSAValue], later: Sequence[SSAValue]) -> list[SSAValue]:
+    """The op's keys and positions for two neighbouring pieces of its source, from those for each."""
+    axis, shape = op.axis.value.data, list(padded_shape(later[0], -op.axis.value.data))
+    shape[axis] += op.kept
+    place, kept = builder.broadcast(builder.iota(axis, shape[axis]), shape), builder.constant(op.kept, I32)
+    is_earlier, later_place = builder.elementwise("lt", place, kept), builder.elementwise("sub", place, kept)
+    keys, positions = (
+        builder.elementwise("select", is_earlier, take(builder, a, place, axis), take(builder, b, later_place, axis))
+        for a, b in zip(earlier, later, strict=True)
+    )
+    best = sort(builder, keys, axis, op.order.data, op.kept)
+    return [best.keys, take(builder, positions, best.positions, axis, in_range=True)]

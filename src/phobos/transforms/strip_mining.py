@@ -2,7 +2,7 @@
 
 The tiles themselves are never held. Each store, reduction or dot that consumes one gets a loop,
 which computes its pieces again from the loads. So the code's size does not follow the tile's.
-A scan that is cut along its own axis carries its last element from piece to piece.
+A scan that is cut along its own axis carries its last element from piece to piece, and a selection the best so far.
 A tile that cannot be computed again, such as one that a loop carries, is left to spill.
 """
 
@@ -21,14 +21,17 @@ from phobos.ir.builder import Builder
 from phobos.ir.editing import find, in_loop, replace
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp, FoldOp, ScanOp, choosing
+from phobos.ir.tile.sorting import SortOp, TakeOp, sort, take
 from phobos.ir.types import dtype_of, is_tile, shape_of, tile_shape, value_type
 from phobos.ir.walking import root_of
 from phobos.layout.registers import COL, ROW
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.cleanup import remove_dead
+from phobos.transforms.selections import merged
 
 PIECE_ELEMENTS = 16  # for each thread
 PIECE_DEPTH_BYTES = 128
+SELECTED_ELEMENTS = 32  # likewise, for a selection, which has more to do for each piece
 LINE_BYTES = 128  # a store's piece has shorter rows only if no other cut makes its tiles fit
 
 Part = tuple[SSAValue, int]  # a tile, and the axis along which it is cut
@@ -38,7 +41,7 @@ def strip_mine(job: Job) -> None:
     func, changed = job.kernel.func, False
     largest = max((_elements(value) for op in func.walk() for value in op.operands if is_tile(value)), default=0)
     all_fit = largest <= registers(job).for_one_tile * job.kernel.threads
-    kinds = ops.DotOp if all_fit else Operation  # tracing each tile back is quadratic in a chain
+    kinds = ops.DotOp | SortOp if all_fit else Operation  # tracing each tile back is quadratic in a chain
     # From the end, so that a loop over rows takes in the row reductions that lead up to its store.
     while any(_strip_mine_one(job, op, least) for least in (LINE_BYTES, 0) for op in reversed(find(func, kinds))):
         remove_dead(job)
@@ -53,6 +56,8 @@ def _strip_mine_one(job: Job, op: Operation, least_row_bytes: int) -> bool:
         if in_loop(op) or sum(map(_elements, (op.a, op.b))) * element_bytes <= job.target.shared_bytes:
             return False
         return _try(job, op, operands, PIECE_DEPTH_BYTES // element_bytes)
+    if isinstance(op, SortOp):
+        return _strip_mine_selection(job, op)
     if not isinstance(op, ops.StoreOp | ops.ReduceOp | FoldOp) or (isinstance(op, ops.StoreOp) and _is_picked(op)):
         return False
     tiles, threads = op.sources if isinstance(op, FoldOp) else op.operands[-1:], job.kernel.threads
@@ -69,6 +74,16 @@ def _strip_mine_one(job: Job, op: Operation, least_row_bytes: int) -> bool:
             carries_too_much = wanted == 0 and bool(_scans_along(parts))
             cuts.append((carries_too_much, roots, length))
     return any(_try(job, op, roots, length) for _, roots, length in sorted(cuts, key=lambda cut: cut[0]))
+
+
+def _strip_mine_selection(job: Job, op: SortOp) -> bool:
+    """An element and its key take three registers. A piece must be long enough to leave most of itself behind."""
+    most, threads = registers(job).for_one_tile // 3, job.kernel.threads
+    wanted = min(most, SELECTED_ELEMENTS) * threads * op.length // _elements(op.source)
+    length = 1 << (max(1, wanted).bit_length() - 1)
+    is_worth_it = _elements(op.source) > most * threads and length >= 4 * op.kept
+    keeps_its_axis = op.axis.value.data >= ROW or op.length % length != 1  # the last piece does
+    return is_worth_it and keeps_its_axis and _try(job, op, [(op.source, op.axis.value.data)], length)
 
 
 def _scans_along(parts: Sequence[Part]) -> list[ScanOp]:
@@ -97,6 +112,10 @@ def _sources(value: SSAValue, axis: int) -> list[Part] | None:
     op = value.owner
     if isinstance(op, ops.TransposeOp):
         return [(op.source, op.order[axis])]
+    if isinstance(op, SortOp | TakeOp) and axis == op.axis.value.data:
+        return [(op.positions, axis)] if isinstance(op, TakeOp) else None
+    if isinstance(op, SortOp | TakeOp):
+        return [(operand, axis) for operand in op.operands]
     if isinstance(op, ops.ElementwiseOp | ops.IotaOp | ops.ReduceOp | CombiningOp | ops.GatherOp):
         return [(operand, axis) for operand in op.operands if is_tile(operand)]
     return [] if isinstance(op, ops.LoadOp) and not _is_picked(op) else None
@@ -145,7 +164,7 @@ def _try(job: Job, sink: Operation, roots: list[Part], length: int) -> bool:
 
     scans = _scans_along(parts)
     is_backward = any(scan.is_reverse for scan in scans)
-    wants_first_of_equals = isinstance(sink, ops.ReduceOp) and sink.kind.data == "argmax"
+    wants_first_of_equals = isinstance(sink, SortOp) or (isinstance(sink, ops.ReduceOp) and sink.kind.data == "argmax")
     if is_backward and (wants_first_of_equals or not all(scan.is_reverse for scan in scans)):
         return False
 
@@ -207,7 +226,15 @@ class _Pieces:
             if (value, axis) not in self._made:
                 self._made.update(zip([(out, axis) for out in op.outs], self._combined(op, axis), strict=True))
             return
-        if isinstance(op, ops.LoadOp):
+        if isinstance(op, SortOp):
+            if (value, axis) not in self._made:
+                own = sort(builder, self[op.source, axis], op.axis.value.data, op.order.data, op.kept)
+                self._made.update(zip([(result, axis) for result in op.results], own.results, strict=True))
+            return
+        if isinstance(op, TakeOp):
+            source = op.source if axis == op.axis.value.data else self[op.source, axis]
+            piece = take(builder, source, self[op.positions, axis], op.axis.value.data, op.in_range is not None)
+        elif isinstance(op, ops.LoadOp):
             offsets, lengths = self.slice(op, axis)
             piece = builder.load(op.memory, offsets, lengths, op.axes[-len(tile_shape(shape)) :])
         elif isinstance(op, ops.IotaOp):
@@ -263,6 +290,11 @@ def _consume(
         axes = sink.axes[-len(shape_of(tiles[0])) :]
         builder.store(sink.memory, pieces.slice(sink, axis)[0], tiles[0], axes, sink.update)
         return []
+    if isinstance(sink, SortOp):
+        own = sort(builder, tiles[0], axis, sink.order.data, min(sink.kept, pieces.length))
+        best = [own.keys, builder.elementwise("add", own.positions, builder.convert(pieces.start, I32))]
+        joined = merged(builder, sink, state, best)
+        return pieces.unless_first(best, joined) if own.kept == sink.kept else joined
     if isinstance(sink, FoldOp):
         folded = builder.fold(sink.combiner.data, tiles, axis, sink.captures)
         left, right = (folded, state) if pieces.first else (state, folded)

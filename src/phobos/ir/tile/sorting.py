@@ -95,5 +95,8 @@ def sort(builder: Builder, source: SSAValue, axis: int, order: str, kept: int) -
 
 
 def take(builder: Builder, source: SSAValue, positions: SSAValue, axis: int, in_range: bool = False) -> SSAValue:
+    if _size(shape_of(source), axis) == 1:
+        is_inside = builder.elementwise("eq", positions, builder.constant(0, I32))
+        return builder.elementwise("select", is_inside, source, builder.constant(0, dtype_of(source)))
     result = value_type(dtype_of(source), shape_of(positions))
     return builder.make(TakeOp, [source, positions], [result], axis=integer(axis), **flag("in_range", in_range)).result
