@@ -8,9 +8,8 @@ from phobos.analysis.buffers import LiveBuffer, buffers_of
 from phobos.analysis.job import Job
 from phobos.explain.facts import count, listed, memory_name, tile_name
 from phobos.explain.tiles import reader_name
-from phobos.ir.editing import find
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
-from phobos.ir.gpu.pipelines import PipelinedLoadOp, pipeline_of
+from phobos.ir.gpu.pipelines import PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
@@ -32,7 +31,8 @@ class Region:
 def _purpose(job: Job, buffer: LiveBuffer) -> str:
     op = buffer.op
     if buffer.pipeline:
-        loads = [load for load in find(job.kernel.func, PipelinedLoadOp) if pipeline_of(load) is buffer.pipeline]
+        loads = [load for load in job.kernel.func.walk() if isinstance(load, PipelinedLoadOp | StreamedLoadOp)]
+        loads = [load for load in loads if pipeline_of(load) is buffer.pipeline]
         tiles = dict.fromkeys(memory_name(job, load.memory) for load in loads)
         return f"{count(buffer.pipeline.spec.stages, 'stage')} of {listed(list(tiles))}"
     if isinstance(op, ops.StoreOp):

@@ -11,7 +11,7 @@ import math
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation
 
-from phobos.analysis.access import VECTOR_BYTES, are_apart, class_of, may_straddle_zero, width_of
+from phobos.analysis.access import VECTOR_BYTES, are_apart, class_of, may_straddle_zero, view_name, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
 from phobos.ir.editing import in_loop
@@ -149,7 +149,7 @@ def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None
 def _why_not_stored_by_tma(job: Job, bounds: Bounds, store: ops.StoreOp, buffer: SharedLayout) -> Obstacle | None:
     rows, cols = shape_of(store.value)
     if not isinstance(store.memory, BlockArgument):
-        return Obstacle("it takes neither `pick` nor `window`", "store to a plain slice")
+        return Obstacle(f"it cannot follow {view_name(store.memory)}", "store to a plain slice")
     if not class_of(job, store.memory).mappable or len(store.offsets) > 5:
         return Obstacle("no tensor map can describe the tensor", "use 2 to 5 axes, with positive strides")
     if rows % 16 or cols % buffer.panel:
