@@ -20,6 +20,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
 from phobos.ir.gpu.pipelines import PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.tile import ops
+from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
 from phobos.ir.walking import enclosing
 from phobos.schedule.splits import LOAD_CYCLES, SM_BYTES_PER_CYCLE
@@ -175,8 +176,8 @@ def _trips_through_shared_memory(effort: Effort, facts: Sequence[Fact]) -> Itera
             barriers, moved_bytes = 1, math.prod(shape_of(tile)) * dtype_of(tile).bytes
             message = f"{tile_name(tile)} is indexed, so it passes through a tile in shared memory"
             cure = "index it only at constant positions, by which it stays in registers, or less often"
-        elif isinstance(op, ops.ReduceOp | ops.CumsumOp) and marks.BUFFER.get(op) and in_loop(op):
-            barriers, message = 4, f"in each iteration, warps meet to reduce {tile_name(op.source)}"
+        elif isinstance(op, ops.ReduceOp | CombiningOp) and marks.BUFFER.get(op) and in_loop(op):
+            barriers, message = 4, f"in each iteration, warps meet to reduce {tile_name(op.operands[0])}"
             cure = "give each warp rows of its own, or combine tiles in the loop and reduce once after it"
         else:
             continue
