@@ -46,6 +46,7 @@ from phobos.options import Options
 from phobos.schedule.heuristics import propose
 from phobos.target import Target
 from phobos.transforms.assumptions import trim_assumptions
+from phobos.transforms.batches import split_batches
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.cleanup import remove_dead
 from phobos.transforms.concats import expand_concats
@@ -64,6 +65,7 @@ from phobos.transforms.scaled_loops import join_scaled_loops
 from phobos.transforms.scores import fold_scales
 from phobos.transforms.selections import shorten_sorts
 from phobos.transforms.split_reduction import split_reduction
+from phobos.transforms.steps import widen_steps
 from phobos.transforms.strip_mining import strip_mine
 from phobos.transforms.swap import swap_operands
 from phobos.transforms.trip_counts import find_trip_counts
@@ -78,9 +80,11 @@ Pass = Callable[[Job], None]
 TRANSFORMS: tuple[Pass, ...] = (
     pass_workspaces,
     canonicalize,
+    split_batches,
     unroll_short_loops,
     expand_concats,
     shorten_sorts,
+    widen_steps,
     promote_buffers,
     remove_redundancies,
     narrow_operands,

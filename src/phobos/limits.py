@@ -16,6 +16,7 @@ MAX_THREAD_ELEMENTS = 2048  # of a tile that is held whole. Far fewer spill, and
 MAX_FORMULA = 10_000  # operators in a size that the launcher computes, with every name written out
 MAX_FORMULA_DEPTH = 500  # of those operators; a launcher and `json` follow them by recursion
 MAX_RANK = 32
+MAX_BATCH = 256  # matrices of a dot that are multiplied one after another
 MAX_EXTENT = 2**46 - 1  # of any tensor's axis. Only a broadcast view could be longer. It keeps positions from wrapping.
 MAX_PARAMETER_BYTES = 4096  # what every driver can pass to an entry
 MAX_VARIANTS = 4096  # in a kernel's search space

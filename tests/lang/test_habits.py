@@ -299,7 +299,7 @@ def test_a_write_in_an_inner_function_is_foreseen():
         ("y = ph.zeros(6, 8)", "brackets of its own"),
         ("y = ph.zeros((n, 8))", "must be a constant"),
         ("y = ph.zeros((6, 8), device=x.device)", "leave it out"),
-        ("y = ph.cat((x, x))", "its own slice"),
+        ("y = ph.stack((x, x))", "a new axis"),
         ("y = x.to(ph.float16)", "ph.f16"),
         ("y = math.exp(x)", "ph.exp"),
         ("y = ph.iota(0)[:, None]", "ph.arange"),

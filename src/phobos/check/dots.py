@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from phobos.check import views
+from dataclasses import replace
+
+from phobos.check import arithmetic, shapes, tiles, views, whole_tiles
 from phobos.check.arithmetic import Operand, check_number, convert, settle, wider
 from phobos.check.calls import Call
 from phobos.check.context import Context
-from phobos.check.values import Computed, Mapped, Value, Variable, counted
+from phobos.check.values import Computed, Mapped, Value, Variable, counted, shape_text
 from phobos.dtypes import BF16, DTYPES, F8E8M0, F16, F32, F64, I8, I16, I32, DType
 from phobos.ir.narrowing import exact_operand_type
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of
+from phobos.ir.types import dtype_of, tile_shape
 
 
 def _operand_type(cx: Context, a: Operand, b: Operand) -> tuple[DType, bool]:
@@ -44,6 +46,22 @@ def _warn_if_mixed(cx: Context, a: Operand, b: Operand) -> None:
         cx.warn(cx.site, "dot", message, f"for tensor cores, convert both to {half}, or add `@tensorcore`")
 
 
+def _is_matrix(value: Value) -> bool:
+    return sum(size != 1 for size in arithmetic.shape_of(value)[:-1]) <= 1
+
+
+def _matrices(call: Call, operand: Operand, held: DType, has_batch: bool) -> tuple[Computed, list[int]]:
+    """The operand, with its batch, rows and columns. Beside a batch, only points and leading axes of size 1 drop."""
+    settled = Operand(settle(call.cx, operand.value), operand.span)
+    if not has_batch:
+        tile, rows, cols = call.matrix(settled, held)
+        return tile, [rows, cols]
+    tile, points = tiles.compute(call.cx, settled.value, held), tiles.points_of(operand.value)
+    sizes = tiles.own_shape(call.cx, tile)
+    shape = tile_shape([size for axis, size in enumerate(sizes, -len(sizes)) if axis not in points])
+    return replace(tile, shape=shape, ssa=call.cx.builder.reshape(tile.ssa, shape)), list(shape)
+
+
 def dot(call: Call, transposed: bool) -> Value:
     cx, a, b = call.cx, call.tile(0), call.tile(1)
     check_number(cx, a, str(call))
@@ -53,8 +71,9 @@ def dot(call: Call, transposed: bool) -> Value:
     dtype, tf32 = _operand_type(cx, a, b)
     if dtype.bits < 32 or tf32:
         cx.needs_wide_index()
-    left, rows, k = call.matrix(Operand(settle(cx, a.value), a.span), dtype)
-    right, b_rows, b_cols = call.matrix(Operand(settle(cx, b.value), b.span), b.value.dtype if dtype.is_fp8 else dtype)
+    has_batch = not (_is_matrix(a.value) and _is_matrix(b.value))
+    left, (*a_batch, rows, k) = _matrices(call, a, dtype, has_batch)
+    right, (*b_batch, b_rows, b_cols) = _matrices(call, b, b.value.dtype if dtype.is_fp8 else dtype, has_batch)
     if dtype == F32 and not tf32 and not exact_operand_type(left.ssa, right.ssa):
         _warn_if_mixed(cx, a, b)
     b_k, cols = (b_cols, b_rows) if transposed else (b_rows, b_cols)
@@ -66,12 +85,27 @@ def dot(call: Call, transposed: bool) -> Value:
                 help += ", and a vector is one row; for a vector as the result, sum `a * b` along its rows"
         has, other = counted(k, "column"), counted(b_k, "column" if transposed else "row")
         raise cx.error(f"{a} has {has} but {b} has {other}", help)
-    views.check_tile_size(cx, (rows, cols))
+    if (batch := arithmetic.joint_shape(cx, tuple(a_batch), tuple(b_batch))) is None:
+        batches = f"{a} is a batch of {shape_text(tuple(a_batch))} and {b} one of {shape_text(tuple(b_batch))}"
+        help = "the axes before the last two broadcast; a point drops its axis, and `at :+ 1` keeps it"
+        raise cx.error(f"{batches}, which do not broadcast", help)
+    shape = (*(size for size in batch if isinstance(size, int)), rows, cols)
+    views.check_tile_size(cx, shape)
     acc = F32 if dtype.is_narrow else I32 if dtype == I8 else dtype
-    second = cx.builder.transpose(right.ssa) if transposed else right.ssa
-    return Computed(
-        acc, acc, (rows, cols), cx.builder.dot(left.ssa, second, cx.builder.fill(0, acc, (rows, cols)), tf32)
-    )
+    second = right.ssa
+    if transposed and b_batch:
+        second = cx.builder.permute(second, (*range(-len(b_batch) - 2, -2), -1, -2))
+    elif transposed:
+        second = cx.builder.transpose(second)
+    return Computed(acc, acc, shape, cx.builder.dot(left.ssa, second, cx.builder.fill(0, acc, shape), tf32))
+
+
+def transpose_each(call: Call) -> Value:
+    operand = call.tile(0)
+    if _is_matrix(operand.value):
+        return whole_tiles.transpose(call)
+    tile, shape = _matrices(call, operand, operand.value.dtype, has_batch=True)
+    return shapes.permuted(call.cx, tile, [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2])
 
 
 def accumulated(cx: Context, target: Variable, value: Value) -> Computed | None:

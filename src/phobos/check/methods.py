@@ -9,7 +9,19 @@ import inspect
 from dataclasses import replace
 from functools import partial
 
-from phobos.check import arithmetic, builtins, elementwise, folds, shapes, sorting, tiles, tuples, whole_tiles
+from phobos.check import (
+    arithmetic,
+    builtins,
+    dots,
+    elementwise,
+    folds,
+    rearranging,
+    shapes,
+    sorting,
+    tiles,
+    tuples,
+    whole_tiles,
+)
 from phobos.check.arithmetic import Operand, operate
 from phobos.check.calls import Builtin, Call, by_name
 from phobos.check.context import Context
@@ -72,7 +84,7 @@ CONVERSIONS = frozenset(f".{name}" for name in ("to", *_TYPES))
 
 ATTRIBUTES = by_name(
     Builtin("T(x: Tile) -> Tile", "`[R, C]` as `[C, R]`.", whole_tiles.transpose),
-    Builtin("mT(x: Tile) -> Tile", "Another name for `T`.", whole_tiles.transpose),
+    Builtin("mT(x: Tile) -> Tile", "`T` of each matrix in a batch.", dots.transpose_each),
     Builtin("shape(x: Tile) -> tuple[int, ...]", "The size of each axis. A point keeps its axis.", shapes.shape),
     Builtin("ndim(x: Tile) -> int", "The count of axes.", shapes.rank),
     Builtin("dtype(x: Tile) -> DType", "The type of the elements.", _dtype),
@@ -120,6 +132,8 @@ METHODS = by_name(
         )
         for name in ("reshape", "view")
     ),
+    Builtin("permute(x: Tile, *dims: Axes) -> Tile", "With these axes.", rearranging.permute, longest_list=MAX_RANK),
+    Builtin("flip(x: Tile, axis: Axes = ..., *, dim: Axes = ...) -> Tile", "Reversed along `axis`.", rearranging.flip),
     Builtin("flatten(x: Tile) -> Tile", "The elements along one axis.", shapes.flatten),
     Builtin("unsqueeze(x: Tile, dim: int) -> Tile", "With a new axis of size 1.", shapes.unsqueeze),
     Builtin("squeeze(x: Tile, dim: int = ...) -> Tile", "Without this axis of size 1, or all such.", shapes.squeeze),
@@ -153,6 +167,11 @@ FUNCTIONS = by_name(
         "full_like(x: Tile, fill_value: float, dtype: DType = ...) -> Tile",
         "One value, in the shape and type of `x`.",
         partial(shapes.filled_like, None),
+    ),
+    Builtin(
+        "cat(tiles: tuple[Tile, ...] | list[Tile], axis: int = ..., *, dim: int = ...) -> Tile",
+        "The tiles, one after another along `axis`, which is 0 by default.",
+        rearranging.concat,
     ),
     Builtin(
         "arange(start: int, end: int = ...) -> Tile",

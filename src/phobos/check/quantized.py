@@ -70,7 +70,7 @@ def _operand(call: Call, position: int, role: str, dtype: DType, transposed: boo
     """A plain slice is read where it lies. Anything else is first put in a buffer."""
     cx, text = call.cx, call.text(position)
     view = places.in_memory(cx, _typed(call, position, role, dtype), text)
-    if view.window or view.picks or len(view.shape) < 2 or isinstance(view.memory.owner, ops.FlatOp):
+    if view.window or not views.is_dense(view) or len(view.shape) < 2 or isinstance(view.memory.owner, ops.FlatOp):
         tile, rows, cols = call.matrix(call[position], dtype)
         view = views.allocate(cx, dtype, (rows, cols), text[1:-1], tile.ssa)
     return _Operand(view, text, transposed)

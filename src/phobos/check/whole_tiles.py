@@ -112,7 +112,8 @@ def gather(call: Call) -> Value:
     if not isinstance(positions.value, Tile):
         cut = views.Cut(positions.span, arithmetic.as_index(cx, positions.value), is_point=True)
         return views.read_element(cx, views.slice_view(cx, table, [cut]))
-    if table.picks or len(table.shape) > 2 or (len(table.shape) == 2 and memory_of(table.memory).shape[0] != 1):
+    is_one_row = len(table.shape) == 1 or (len(table.shape) == 2 and memory_of(table.memory).shape[0] == 1)
+    if not (is_one_row and views.is_dense(table)):
         copy = tiles.compute(cx, table)  # one row of a larger memory
         table = views.allocate(cx, table.dtype, tiles.own_shape(cx, copy)[-1:], table.name, copy.ssa)
     is_shifted = cx.form(table.offsets[-1]) != cx.form(0)

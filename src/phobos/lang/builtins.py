@@ -31,6 +31,7 @@ __all__ = [
     "barrier",
     "bitcast",
     "byteperm",
+    "cat",
     "ceil",
     "concat",
     "copysign",
@@ -877,6 +878,10 @@ def ones_like(x: Tile, dtype: DType[Any] = ...) -> Tile:
 @python_only
 def full_like(x: Tile, fill_value: float, dtype: DType[Any] = ...) -> Tile:
     """One value, in the shape and type of `x`."""
+
+@python_only
+def cat(tiles: tuple[Tile, ...] | list[Tile], axis: int = ..., *, dim: int = ...) -> Tile:
+    """The tiles, one after another along `axis`, which is 0 by default."""
 
 @python_only
 def arange(start: int, end: int = ...) -> Tile:

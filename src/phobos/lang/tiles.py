@@ -77,7 +77,7 @@ class Tile(TypeName):
 
     @property
     def mT(self) -> Tile:
-        """Another name for `T`."""
+        """`T` of each matrix in a batch."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -242,6 +242,12 @@ class Tile(TypeName):
 
     def view(self, *shape: Axes) -> Tile:
         """In another shape; one size may be -1."""
+
+    def permute(self, *dims: Axes) -> Tile:
+        """With these axes."""
+
+    def flip(self, axis: Axes = ..., *, dim: Axes = ...) -> Tile:
+        """Reversed along `axis`."""
 
     def flatten(self) -> Tile:
         """The elements along one axis."""

@@ -196,6 +196,13 @@ def _terms(own: Array, marks: Array, other: Array) -> Array:
 
 
 def _dot(op: ops.DotOp, watch: Watch, result: Array, args: list[Array], marks: list[Array]) -> Array:
+    if result.ndim > 2:
+        found = np.zeros(result.shape, np.int32)
+        arrays = [np.broadcast_to(array, result.shape[:-2] + array.shape[-2:]) for array in (*args, *marks)]
+        for at in np.ndindex(*result.shape[:-2]):
+            matrices = [array[at] for array in arrays]
+            found[at] = _dot(op, watch, result[at], matrices[:3], matrices[3:])
+        return found
     left, right = _terms(args[0], marks[0], args[1]), _terms(args[1].T, marks[1].T, args[0].T).T
     padding = np.maximum(_all_fill(marks[0], 1), _all_fill(marks[1], 0))
     if not (left.any() or right.any() or marks[2].any() or args[2].any()):

@@ -32,7 +32,7 @@ _CURES = {
     "num_programs": "the grid's size is `ph.ctx.blocks.x`, `.y` or `.z`",
     "load": "read a slice, as in `X[at : at + TILE]`; it is masked for you",
     "constexpr": "a constant is a keyword-only parameter, as in `*, TILE: int = 64`",
-    **dict.fromkeys(("cat", "concat", "stack"), "assign each part to its own slice of the result"),
+    "stack": "give each part a new axis, as in `ph.concat(x[None], y[None], axis=0)`",
     **dict.fromkeys(("empty", "empty_like"), "write `ph.zeros(shape, dtype)`"),
     "triu": "write `ph.where(ph.iota(-1) >= ph.iota(-2), x, 0)`",
     "einsum": "write it with `@`, `.T` and `.sum(axis=..)`",

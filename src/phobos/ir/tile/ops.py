@@ -172,6 +172,7 @@ class DotOp(Op):
     `f16`, `bf16`, fp8 and `i8` operands are meant for tensor cores, and so are `f32` ones under `tf32`,
     which rounds them to ten bits of fraction, ties away from zero. The others are for the FMA units.
     The sum is `f32` for floats but `f64` (or `f16` for `f16`), `i32` for `i8`, and else the operands' type.
+    Axes before the last two are a batch, and those of `a` and `b` broadcast to the accumulator's.
     """
 
     name = "tile.dot"
@@ -189,11 +190,14 @@ class DotOp(Op):
 
     def verify_(self) -> None:
         verify_product(self.a, self.b, self.acc, self.result)
+        batch = shape_of(self.result)[:-2]
+        require(all(broadcasts(shape_of(side)[:-2], batch) for side in (self.a, self.b)), "the batches disagree")
 
 
 def verify_product(a: SSAValue, b: SSAValue, acc: SSAValue, result: SSAValue) -> None:
-    (rows, depth), (b_depth, cols) = shape_of(a), shape_of(b)
-    require(depth == b_depth and shape_of(acc) == shape_of(result) == (rows, cols), "the shapes disagree")
+    (rows, depth), (b_depth, cols) = shape_of(a)[-2:], shape_of(b)[-2:]
+    fits = shape_of(acc) == shape_of(result) and shape_of(acc)[-2:] == (rows, cols)
+    require(depth == b_depth and fits, "the shapes disagree")
     are_alike = dtype_of(a) == dtype_of(b) or (dtype_of(a).is_fp8 and dtype_of(b).is_fp8)
     require(are_alike and dtype_of(acc) == dtype_of(result), "the element types disagree")
 
