@@ -12,6 +12,7 @@ from xdsl.dialects import arith
 from xdsl.ir import SSAValue
 
 from phobos.codegen import numbers, positions, votes, whole_numbers
+from phobos.codegen.assembly import run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.halves import packed_fma
 from phobos.codegen.llvm import Value
@@ -127,6 +128,8 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [numbers.apply(fn, *row) for row in zip(*args, strict=True)]
     if flags.USUALLY_TRUE.of(op):
         votes.vote_early(e, results, args[0], args[1][0])
+    if flags.UNDER_MMAS.of(op):
+        run(e.f, "pmevent", 0)  # ptxas 13.0 moves nothing across this
     typed = list(zip(args, map(dtype_of, op.args), strict=True))
     e.provenance.record(fn, results, dtype, typed, tuple(shape_of(arg) != shape_of(op.result) for arg in op.args))
     return results if is_tile(op.result) else results[0]

@@ -14,7 +14,18 @@ from phobos.analysis.job import Job
 from phobos.analysis.resources import least_pipeline_bytes, shared_bytes_for_pipelines
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder
-from phobos.ir.editing import ancestor_in, find, in_loop, is_pure, move_before, positions, replace, terminator, users
+from phobos.ir.editing import (
+    ancestor_in,
+    contracted_factors,
+    find,
+    in_loop,
+    is_pure,
+    move_before,
+    positions,
+    replace,
+    terminator,
+    users,
+)
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Pieces, PiecesAttr, Stages
 from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelineOp, StreamedLoadOp, pipeline_of
@@ -46,10 +57,18 @@ def stream_loads(job: Job) -> None:
         fits = least_pipeline_bytes(job, [stages]) <= shared_bytes_for_pipelines(job)
         if fits and boxes_of(shape_of(load.result), buffer):
             assert load.parent
-            readers = [ancestor_in(load.parent, user) for user in users(load.result)]
+            readers = [ancestor_in(load.parent, user) for user in _readers_of(load)]
             move_before(load, min(readers, key=positions(load.parent).__getitem__))
             job.remark(load, "pipeline", f"copied ahead by TMA into {buffer}")
             _stream(load, job.add_pipeline(stages), Pieces(COL, buffer), terminator(load.parent))
+
+
+def _readers_of(load: ops.LoadOp) -> list[Operation]:
+    """A sum's contracted product counts too: it is the same instruction, and may be what waits for an MMA."""
+    direct = users(load.result)
+    operands = [operand.owner for user in direct for operand in user.operands if contracted_factors(operand)]
+    later = [op for op in operands if isinstance(op, Operation) and op.parent is load.parent]
+    return [*direct, *(op for op in later if load.is_before_in_block(op))]
 
 
 def stream_epilogue_loads(job: Job) -> None:
