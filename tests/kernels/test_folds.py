@@ -203,6 +203,7 @@ def test_cpu_warns_when_fill_changes_a_fold(statement, warning):
         ("t = sum<axis 0, reverse>(t)", "`sum` has no option `reverse`"),
         ("t = sum<axis 0, over ctx.lane>(t)", "`sum` has no option `over`"),
         ("t = argmin<axis 0, axis 1>(t)", "`argmin` takes one axis"),
+        ("t = any(t > 0)", "`any<axis 0>(..)` on tiles"),
         ("t = prod(t)", "write `prod<axis -1>(..)`"),
         ("t = rowsum<axis 0>(t)", "`rowsum` takes no options"),
         ("t = scan<axis 0>(t, t)", "takes a `fn` as its last argument, but `t` is"),

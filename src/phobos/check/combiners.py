@@ -55,7 +55,7 @@ def _prepare(call: Call) -> tuple[list[Computed], Combiner, list[SSAValue]]:
     last, function = len(call) - 1, call.entities[-1]
     if not isinstance(function, Function):
         message = f"{call} takes a `fn` as its last argument, but {call.text(last)} is {describe(function)}"
-        raise call.cx.error(message)
+        raise call.cx.error(message, "the axis goes by its name: `<axis 0>` or, in Python, `axis=0`")
     operands = [operand for position in range(last) for operand in call.items(position)]
     if (count := len(function.definition.parameters)) != 2 * len(operands):
         message = f"{call} is given {counted(len(operands), 'tile')}, so {call.text(last)} must take"

@@ -50,6 +50,7 @@ NAMES = {
     "None": "`reshape` adds an axis",
     "pass": "a block may be empty",
     "len": "write `extent(x, 0)`",
+    "associative_scan": "write `scan<axis 0>(t, .., f)`",
     "program_id": "this CTA's position is `ctx.block.x`, `.y` or `.z`",
     "num_programs": "the grid's size is `ctx.blocks.x`, `.y` or `.z`",
     "load": "read a slice, as in `X[at :+ TILE]`; it is masked for you",
@@ -105,6 +106,8 @@ def field_help(owner: str, field: str) -> str | None:
 
 def fold_help(name: str) -> str | None:
     """The folds over threads have the names that other languages give to the reductions of a tile."""
+    if name in ("any", "all", "reduce"):
+        return f"write `{name}<over ctx.lane>(..)` across lanes, or `{name}<axis 0>(..)` on tiles; in Python, `axis=0`"
     if name not in ("sum", "max", "min", "argmax"):
         return None
     on_tiles = f"`row{name}(t)` reduces each row of a tile, `{name}<axis 0>(t)` any axis"
