@@ -140,6 +140,18 @@ EXPANSION: tuple[Pass, ...] = (
     specialize_warps,
     remove_dead,
 )
+# These change how results are rounded, so a `@precise` kernel goes without them.
+INEXACT: frozenset[Pass] = frozenset(
+    {
+        join_scaled_loops,
+        contract_multiplies,
+        approximate_divisions,
+        take_out_factors,
+        fold_scales,
+        free_sums,
+        defer_sums,
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -208,6 +220,8 @@ def schedule(kernel: Kernel, options: Options, target: Target, watch: Watch | No
 
 def _run(passes: Sequence[Pass], job: Job, watch: Watch | None) -> Job:
     for run_pass in passes:
+        if job.kernel.precise and run_pass in INEXACT:
+            continue
         try:
             run_pass(job)
         except RecursionError:

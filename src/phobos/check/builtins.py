@@ -218,7 +218,7 @@ BUILTINS = by_name(
     # Only the library sees names that start with `_`.
     Builtin("_like(x: Value, other: Value) -> Number", "`x` in the type of `other`.", elementwise.like),
     Builtin("_widened(x: Value) -> Number", "`x` in the type that it is computed in.", elementwise.widened),
-    Builtin("_accurate_or(x: Value, a: Value, b: Value) -> Number", "`a` for an `f64`.", elementwise.accurate_or),
+    Builtin("_accurate_or(x: Value, a: Value, b: Value) -> Number", "`a` if precise.", elementwise.accurate_or),
     Builtin("_i64_or_zero(x: Value) -> Int", "`x` if it is an `i64`, and else 0.", elementwise.i64_or_zero),
     Builtin("_unsigned_like(x: Value, other: Value) -> Number", "`x`, signed as `other`.", elementwise.unsigned_like),
     Builtin("_has_whole_rows(t: Tile) -> Int", "Whether a softmax may take `t` alone.", whole_tiles.has_whole_rows),

@@ -67,7 +67,7 @@ def _as_stored(call: Call) -> Operand:
 
 def accurate_or(call: Call) -> Value:
     """The second argument where the first needs all its digits, and else the third, which is cheaper."""
-    return call[1 if call[0].value.dtype == F64 else 2].value
+    return call[1 if call[0].value.dtype == F64 or call.cx.header.precise else 2].value
 
 
 def argsel(call: Call) -> Value:

@@ -85,6 +85,7 @@ def check_kernel(
         pipeline=facts.pipeline,
         pipeline_depth=facts.pipeline_depth,
         dynamic_shared=facts.dynamic_shared,
+        precise=facts.precise,
         tensorcore=facts.tensorcore is not None,
         requirements=cx.requirements,
         wanted_extents=tuple(sorted(cx.wanted_extents)),

@@ -62,7 +62,7 @@ def _store(e: Emitter, op: ops.StoreOp) -> None:
             else:
                 ptx.store(address, [values[register] for register in registers], guard, bool(part.memory.picks))
         if op.update:
-            update_all(op.update, updates, dtype, e.target)
+            update_all(op.update, updates, dtype, e.target, e.entry.precise)
         return []
 
     _widest_first(e, part, layout, store, e.target.atomic_run(op.update, dtype) if op.update else 16)

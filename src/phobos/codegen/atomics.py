@@ -12,14 +12,14 @@ from phobos.codegen import ptx
 from phobos.codegen.assembly import At, Out, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import BITS, Value
-from phobos.codegen.updates import float_extreme
+from phobos.codegen.updates import add_keeping_subnormals, float_extreme
 from phobos.codegen.words import type_of
 from phobos.ir.builder import constant_of
 from phobos.ir.tile import flags, threads
 from phobos.ir.types import dtype_of
 
 
-def _act(op: threads.AtomicOp, address: Value, values: Sequence[Value]) -> list[Value]:
+def _act(e: Emitter, op: threads.AtomicOp, address: Value, values: Sequence[Value]) -> list[Value]:
     f, kind, space, type = address.f, op.kind.data, ptx.space_of(address), type_of(dtype_of(op.memory))
     bits, scope = BITS[type], "gpu" if flags.GPU_SCOPE.of(op) else "sys"
     if kind == "load":
@@ -30,6 +30,8 @@ def _act(op: threads.AtomicOp, address: Value, values: Sequence[Value]) -> list[
     qualifiers = f"{'acq_rel' if is_ordered else 'relaxed'}.{'cta' if space == 'shared' else 'gpu'}.{space}"
     if kind in ("max", "min") and is_float:
         return [float_extreme(kind, address, values[0], qualifiers)]
+    if kind == "add" and is_float and e.entry.precise:
+        return [add_keeping_subnormals(address, values[0], qualifiers)]
     if kind == "add" and op.old and not is_float and not is_ordered and constant_of(op.values[0]) == 0:
         return run(f, f"ld.{qualifiers}.b{bits}", Out(type), At(address))  # adding 0 is a way to poll
     letter = "f" if is_float else "b" if kind == "cas" else "u" if (kind, bits) == ("add", 64) else "s"
@@ -43,12 +45,12 @@ def _act(op: threads.AtomicOp, address: Value, values: Sequence[Value]) -> list[
 def _atomic(e: Emitter, op: threads.AtomicOp) -> Value | None:
     address, values = e[op.memory].at([e[offset] for offset in op.offsets]), [e[value] for value in op.values]
     if "per_thread" in op.attributes:
-        old = _act(op, address, values)
+        old = _act(e, op, address, values)
         return old[0] if op.old else None
     if "barrier" in op.attributes:
         e.barrier()
     with e.f.when(e.thread.equals(0)):
-        old = _act(op, address, values)
+        old = _act(e, op, address, values)
         if op.old:
             ptx.store(e.buffer(op), old)
     if op.old or ("synchronizes" in op.attributes and op.kind.data != "store"):

@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 
 from phobos.codegen import numbers, positions, votes, whole_numbers
 from phobos.codegen.assembly import run
+from phobos.codegen.elementary import ACCURATE, accurately
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.halves import packed_fma
 from phobos.codegen.llvm import Value
@@ -108,6 +109,8 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = _converted(e, op, args[0])
     elif fn == "bitcast":
         results = [value.cast("bitcast", type_of(dtype)) for value in args[0]]
+    elif e.entry.precise and fn in ACCURATE:
+        results = [accurately(fn, *row) for row in zip(*args, strict=True)]
     elif flags.APPROXIMATE.of(op):
         results = [
             numbers.divide_approximately(a, b, flags.DIVISOR_AT_LEAST_ONE.of(op)) for a, b in zip(*args, strict=True)
@@ -138,7 +141,8 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
 def _converted(e: Emitter, op: ops.ElementwiseOp, values: Sequence[Value]) -> list[Value]:
     source, target = dtype_of(op.args[0]), dtype_of(op.result)
     by_bits = whole_numbers.convert(e, values, source, target) if is_tile(op.result) and target.is_float else None
-    return by_bits or packed_fma(e, op, spread) or numbers.convert(values, source, target, e.target)
+    fused = by_bits or (None if e.entry.precise else packed_fma(e, op, spread))
+    return fused or numbers.convert(values, source, target, e.target)
 
 
 def _contracted(e: Emitter, op: ops.ElementwiseOp, args: Sequence[Sequence[Value]]) -> list[Value]:

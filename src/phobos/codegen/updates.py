@@ -21,12 +21,17 @@ class Update(NamedTuple):
     guard: Guard
 
 
-def update_all(kind: str, updates: Sequence[Update], dtype: DType, target: Target) -> None:
+def update_all(kind: str, updates: Sequence[Update], dtype: DType, target: Target, precise: bool) -> None:
     """A thread's share of a tile. `kind` is `add`, `max` or `min`."""
     updates = [update for update in updates if update.guard is not False]
     if dtype.is_half and (kind != "add" or (dtype == BF16 and not target.bf16_atomics)):
         for update in updates:
             _by_swapping(kind, update, dtype, target)
+    elif precise and (kind, dtype) == ("add", F32):
+        for address, values, guard in updates:
+            with address.f.when(guard):
+                for position, value in enumerate(values):
+                    add_keeping_subnormals(address + position * F32.bytes, value, ptx.space_of(address))
     elif dtype.is_float and kind != "add":
         _float_extremes(kind, updates)
     else:
@@ -60,6 +65,18 @@ def _by_swapping(kind: str, update: Update, dtype: DType, target: Target) -> Non
 
     with f.when(guard):
         f.loop([f.constant("i16", 0)], attempt, lambda found: found)
+
+
+def add_keeping_subnormals(address: Value, value: Value, qualifiers: str) -> Value:
+    """`atom.add.f32` would flush them. Gives the old value."""
+    f = address.f
+
+    def attempt(now: list[Value]) -> tuple[Value, list[Value]]:
+        new = now[0].cast("bitcast", "float").binary("fadd", value).cast("bitcast", "i32")
+        (found,) = run(f, f"atom.{qualifiers}.cas.b32", Out("i32"), At(address), now[0], new)
+        return found.compare("ne", now[0]), [found]
+
+    return f.loop([f.of(0)], attempt, lambda found: found)[0].cast("bitcast", "float")
 
 
 class _FloatOrder:

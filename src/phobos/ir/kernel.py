@@ -47,6 +47,7 @@ class Kernel:
     requirements: list[Requirement] = field(default_factory=list)
     wanted_extents: tuple[str, ...] = ()  # it runs without these as constants, but is faster with them
     folded_axes: int = 0  # if its logical grid is folded onto the hardware's x axis: how many axes that grid has
+    precise: bool = False  # no pass may change how a result is rounded
     absent: tuple[str, ...] = ()  # the optional tensors that are None in this variant, and so are no parameters
 
     @property

@@ -16,6 +16,7 @@ from phobos.syntax.python_values import Captured, Decorated, Decoration, Definit
 
 __all__ = ["aligned", "autotune", "cluster", "const", "dynshared", "fn", "global_", "grid_barriers", "index_bits"]
 __all__ += ["kernel", "launch", "padstage", "persistent", "pipeline", "registers", "shared", "swizzle", "tensorcore"]
+__all__ += ["precise"]
 __all__ += ["tune_by", "tuned", "types"]
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -156,6 +157,12 @@ def launch(threads: Setting, min_blocks: Setting | None = None, max_regs: Settin
 def aligned(**multiples: Setting) -> Decorator:
     """Promises that extents are multiples: `@ph.aligned(M="BM")`."""
     return _attribute("aligned", (), multiples)
+
+
+@_brackets_optional
+def precise(*nothing: Any) -> Any:
+    """Nothing is fused, reordered or approximated beyond 2 ulp, and subnormals are kept."""
+    return _attribute("precise", nothing)
 
 
 @_brackets_optional

@@ -26,6 +26,7 @@ def gpu_function(job: Job, written: Kernel, grid: Sequence[Formula] | None, opti
         index_bits=64 if kernel.index_bits == 64 else 32,
         reads=tuple(name for name in names if name in reads),
         writes=tuple(name for name in names if name in writes),
+        precise=kernel.precise,
         absent=written.absent,
         tensors={name: facts for name, facts in options.tensors.items() if name in names},
         overlaps=options.overlaps,

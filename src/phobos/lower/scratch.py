@@ -131,6 +131,8 @@ def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None
     # TMA adds in the type of its tensor map, which the contract leaves to a host that launches PTX by itself.
     if store.atomic and (job.options.ahead_of_time or not dtype_of(store.value).is_float or store.update != "add"):
         return None
+    if store.atomic and job.kernel.precise:  # nothing promises that TMA keeps subnormals
+        return None
     per_warp = min((mode.stride for mode in layout.warp if mode.axis == COL), default=layout.extent(COL))
     row_bytes = math.gcd(per_warp * element_bytes, 128)
     if element_bytes == 8 or row_bytes < 32 or width.aligned * element_bytes < VECTOR_BYTES:

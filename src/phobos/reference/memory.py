@@ -162,17 +162,17 @@ COMBINE: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def atomic_flush(memory: SSAValue) -> Callable[[Array], Array]:
+def atomic_flush(cta: Cta, memory: SSAValue) -> Callable[[Array], Array]:
     """What an atomic addition does to its operands and its result. In a tensor of `f32`, subnormals become zeros."""
     kind = memory_of(memory)
-    if (kind.space, kind.dtype) != ("global", F32):
+    if (kind.space, kind.dtype) != ("global", F32) or cta.launch.kernel.precise:
         return lambda x: x
     return lambda x: np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
 
 
 @action(ops.StoreOp)
 def _store(op: ops.StoreOp) -> Action:
-    lengths, order, flush = op.lengths, _order(op), atomic_flush(op.memory)
+    lengths, order = op.lengths, _order(op)
     shape, back = [lengths[axis] for axis in order], np.argsort(order)
 
     def run(cta: Cta, memory: Memory, *operands: Array) -> None:
@@ -183,10 +183,12 @@ def _store(op: ops.StoreOp) -> Action:
         elif op.update in ("max", "min"):
             _keep_extremes(memory.array, key, part, COMBINE[op.update], may_repeat=bool(memory.picks))
         elif memory.picks:  # ids may repeat
+            flush = atomic_flush(cta, op.memory)
             memory.array[key] = flush(memory.array[key])
             np.add.at(memory.array, key, flush(part))
             memory.array[key] = flush(memory.array[key])
         else:
+            flush = atomic_flush(cta, op.memory)
             memory.array[key] = flush(flush(memory.array[key]) + flush(part))
         cta.launch.changes += 1
 

@@ -23,11 +23,11 @@ _UPDATES: dict[str, Callable[..., Array]] = {
 @action(threads.AtomicOp)
 def _atomic(op: threads.AtomicOp) -> Action:
     update, rank, per_thread = _UPDATES.get(op.kind.data), len(op.offsets), "per_thread" in op.attributes
-    flush = atomic_flush(op.memory) if op.kind.data == "add" else lambda x: x
 
     def act(cta: Cta, array: Array, key: tuple[Array, ...], values: tuple[Array, ...]) -> Array:
         old = array[key]
         if update:
+            flush = atomic_flush(cta, op.memory) if op.kind.data == "add" else lambda x: x
             array[key] = flush(update(flush(old), *map(flush, values)))
             cta.launch.changes += bool(array[key] != old)
         return old

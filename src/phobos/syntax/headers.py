@@ -63,6 +63,7 @@ class Header:
     threads: int = 256
     min_blocks: int | None = None
     max_registers: int | None = None
+    precise: bool = False
     tensorcore: str | None = None  # what `f32` operands are rounded to: `f16`, `bf16` or `tf32`
     pipeline: Literal["default", "required", "off"] = "default"
     pipeline_depth: int | None = None
@@ -115,6 +116,7 @@ class _Reader:
             "launch": self.launch,
             "aligned": self.aligned,
             "tensorcore": self.tensorcore,
+            "precise": self.precise,
             "pipeline": self.pipeline,
             "index_bits": self.index_bits,
             "dynshared": self.dynshared,
@@ -352,6 +354,17 @@ class _Reader:
     def tensorcore(self, attribute: tree.Attribute) -> None:
         word = self.word(attribute, ("f16", "bf16", "tf32", "wmma", "sync"))
         self.header.tensorcore = word if word in ("bf16", "tf32") else "f16"
+        self.refuse_both_precisions(attribute)
+
+    def precise(self, attribute: tree.Attribute) -> None:
+        self.positional(attribute, 0, 0)
+        self.header.precise = True
+        self.refuse_both_precisions(attribute)
+
+    def refuse_both_precisions(self, attribute: tree.Attribute) -> None:
+        if self.header.precise and self.header.tensorcore:
+            help = "keep `@precise`, and convert the operands that may be rounded, as in `dot(f16(a), f16(b))`"
+            raise CompileError(attribute.span, "`@tensorcore` allows roundings that `@precise` forbids", help)
 
     def pipeline(self, attribute: tree.Attribute) -> None:
         self.header.pipeline = "required"

@@ -80,7 +80,9 @@ def _prepass(kernel: Kernel, workspace: Workspace) -> Kernel:
     workspace.fill(builder, body.args[:-1], body.args[-1])
     builder.insert(ReturnOp())
     func = FuncOp(name, (types, []), Region(body))
-    return Kernel(name, kernel.span, func, parameters, kernel.index_bits, aligned=kernel.aligned)
+    return Kernel(
+        name, kernel.span, func, parameters, kernel.index_bits, aligned=kernel.aligned, precise=kernel.precise
+    )
 
 
 def _type_of(parameter: Parameter) -> Attribute:

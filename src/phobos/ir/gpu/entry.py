@@ -21,6 +21,7 @@ class Entry:
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()  # the optional tensors that it was compiled without
+    precise: bool = False  # its functions of `f32` are within 2 ulp, and its atomics keep subnormals
 
     # What it assumes about its arguments
     tensors: Mapping[str, TensorClass] = field(default_factory=dict)
