@@ -19,7 +19,7 @@ def generate(seed):
     world = World(seed)
     body = [*declaration(world), *block(world, world.rng.randint(2, 4), nesting=2)]
     body += [output(world, variable) for variable in world.variables if variable.shape]
-    attributes = [f"@tensorcore({world.tensorcore})"] if world.tensorcore else []
+    attributes = [f"@tensorcore({world.tensorcore})"] if world.tensorcore else ["@precise"] * world.chance(0.15)
     attributes += world.rng.choice([[]] * 6 + [["@pipeline(off)"], ["@pipeline(2)"], ["@pipeline(3)"]])
     attributes += world.rng.choice([[]] * 6 + [["@index_bits(32)"], ["@index_bits(64)"]])
     tensors, arguments = tuple(world.tensors.values()), tuple(world.scalars.items())

@@ -38,7 +38,6 @@ def widened(case):
     """The same program with its floats in f64 and its bytes in i32."""
     source = re.sub(r"@tensorcore\(\w+\)|@index_bits\(\d+\)", "", case.source)
     source = re.sub(r"\bb?f(16|32)\b", "f64", re.sub(r"\bi8\b", "i32", source))
-    source = source.replace("exp(", "wide_exp(") + "fn wide_exp(x) = f64(exp(f32(x)))\n"  # `exp` has no f64 form
     tensors = [
         replace(t, dtype={"i8": "i32"}.get(t.dtype, t.dtype if t.dtype[0] == "i" else "f64")) for t in case.tensors
     ]

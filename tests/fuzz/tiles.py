@@ -7,6 +7,18 @@ from fuzz.world import STORED_BOUND
 
 # The types whose tiles give this one when they are mixed with it.
 NARROWER = {"f32": ("f16", "bf16", "i32", "i8"), "f64": ("f32", "f16", "i32"), "i32": ("i8",), "i64": ("i32", "i8")}
+FIELDS = ("u1", "u2", "u4", "i2", "i4", "f4e2m1")
+ON_WORDS = (
+    "dp4a({}, {}, 1)",
+    "(byteperm({}, {}, 0x6140) & 0xFFFF)",
+)
+ELEMENTARY = (
+    "round(expm1({}))",
+    "round(10.0 * log1p(abs({})))",
+    "round(10.0 * sin({}))",
+    "round(10.0 * atan2({}, 2.0))",
+    "copysign({}, -1.0)",
+)
 
 
 def is_float(dtype):
@@ -43,6 +55,7 @@ def tile(world, shape, dtype, depth, bound=None):
         kinds |= {transposed: 1.2, running_sum: 0.5 * (rows < EXACT[dtype]), triangle: 0.4, gathered: 0.2}
         kinds |= {product: 2.5 if rows > 1 and columns > 1 else 0.5, reduction: 12 * (columns == 1)}
         kinds |= {ordered: 0.5, taken: 0.5}
+        kinds |= {unpacked: 0.6, packed: 0.4, on_words: 0.3, elementary: 0.4}
         kinds[transposed] += 5 * (rows == 1)
     value = convert(world, world.pick(kinds)(world, shape, dtype, depth - 1), dtype)
     return fit(world, value, min(bound or EXACT[dtype], EXACT[dtype]))
@@ -114,6 +127,7 @@ def arithmetic(world, shape, dtype, depth):
     b = operand(world, shape, dtype, depth, room // max(a.bound, 4) if symbol == "*" else room // 4)
     parts = (a, b) if world.chance(0.7) else (b, a)
     if symbol in ("min", "max"):
+        symbol += world.rng.choice(("", "", "imum"))
         return like(a, f"{symbol}({{}}, {{}})", max(a.bound, b.bound), *parts)
     if symbol == "^":
         return like(a, f"({{}} {world.rng.choice('^&|')} {{}})", 2 * max(a.bound, b.bound), *parts)
@@ -193,6 +207,43 @@ def taken(world, shape, dtype, depth):
     return Expr(
         f"take<axis {axis - 2}>({{}}, {{}} * 3)", (source, fit(world, positions, 40)), dtype, shape, source.bound
     )
+
+
+def along(shape, axis, size):
+    return (shape[0], size) if axis == -1 else (size, shape[1])
+
+
+def unpacked(world, shape, dtype, depth):
+    """The factor spreads a small number over the whole word. Twice a 4-bit float is a whole number."""
+    axis, field = world.rng.choice((-1, -2)), world.rng.choice(FIELDS)
+    counts = {word: int(word[1:]) // int(field[1]) for word in ("u8", "i16", "i32", "u32", "i64")}
+    if not (words := [word for word, count in counts.items() if shape[axis] % count == 0]):
+        return leaf(world, shape, dtype, depth)
+    word = world.rng.choice(words)
+    source = tile(world, along(shape, axis, shape[axis] // counts[word]), "i32", depth)
+    call = f"unpack<axis {axis}>({word}(i32({{}} * 1540483477)), {field})"
+    return Expr(f"i32(2.0 * {call})" if field == "f4e2m1" else call, (source,), "i32", shape, 15)
+
+
+def packed(world, shape, dtype, depth):
+    axis, field = world.rng.choice((-1, -2)), world.rng.choice(FIELDS[1:])
+    if world.chance(0.3):
+        source = tile(world, along(shape, -1, 2 * shape[-1]), "i32", min(depth, 1))
+        return Expr("i32(bitcast(u8({}), i16))", (source,), "i32", shape, 2**15)
+    kind = "i32" if field == "f4e2m1" else world.dtype()  # the sign of a float's 0 is open, and would show
+    source = tile(world, along(shape, axis, shape[axis] * 8 // int(field[1])), kind, min(depth, 1))
+    return Expr(f"i32(pack<axis {axis}>({{}}, {field}, u8))", (source,), "i32", shape, 255)
+
+
+def on_words(world, shape, dtype, depth):
+    parts = tile(world, shape, "i32", depth), operand(world, shape, "i32", 0, 1000)
+    return Expr(world.rng.choice(ON_WORDS), parts, "i32", shape, 2**17)
+
+
+def elementary(world, shape, dtype, depth):
+    """On these few whole numbers, none comes near a tie."""
+    kind = world.rng.choice(("f32", "f64"))
+    return Expr(world.rng.choice(ELEMENTARY), (tile(world, shape, kind, depth, 4),), kind, shape, 100)
 
 
 def reduction(world, shape, dtype, depth):
