@@ -53,6 +53,7 @@ PAST = {
     "tile": (kernel("var t: tile<f32>[1000000, 1000000] = 0.0"), "limit is 4,194,304"),
     "broadcast": (kernel("X[0:+1000000, 0:+1] = rowsum(X[0:+1000000, 0:+1] * X[0:+1, 0:+1000000])"), "4,194,304"),
     "held tile": (kernel("X[0 :+ 2048, 0 :+ 2048] = cumsum(transpose(X[0 :+ 2048, 0 :+ 2048]))"), "limit is 2048"),
+    "batch": (kernel("let z = zeros(f32, 999, 9, 9); X[:999, :81] = reshape(dot(z, z), 999, 81)"), "limit is 256"),
     "rank": (kernel("", parameters=f"X: tensor<f32>[{'1, ' * 1000}]"), "limit is 32"),
     "arguments": (kernel("", parameters=", ".join(f"X{i}: tensor<f32>[M, N]" for i in range(500))), "limit is 4,096"),
     "search": (kernel("", f"@autotune({', '.join(f'T{i} in [1, 1024]' for i in range(30))})"), "limit is 4,096"),

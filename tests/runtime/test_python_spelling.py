@@ -299,7 +299,7 @@ REFUSED = [
     ("a = [1, 2]", None, "container"),
     ("a = b = 1", "a = b = 1", "`a = b = c`"),
     ("a = n is 4.0", "4.0", "`is`"),
-    ("a = X[0, ::2]", "2", "no step"),
+    ("a = X[0, ::0]", "0", "step cannot be 0"),
     ("a = math.exp(n)", "math.exp", "is Python's"),
     ("a = math", "math", "of type module"),
     ("a = math.nan", "math.nan", "NaN"),

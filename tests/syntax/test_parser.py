@@ -131,7 +131,7 @@ def test_where_a_line_may_break():
         ("var x", 6, "needs a type or a value"),
         ("return 1", 8, "takes no value"),
         ("f(x) = 1", 1, "only a name or a slice"),
-        ("x[0:4:2] = 1", 6, "no step"),
+        ("x[0:4:2:1] = 1", 8, "expected `,` or `]`"),
         ("let x = ctx.block", 9, "ctx.block.x"),
         ("let x = threadIdx.x", 9, "ctx.thread"),
         ("if a and b {}", 6, "&&"),

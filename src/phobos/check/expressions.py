@@ -17,6 +17,7 @@ from phobos.check import (
     places,
     shapes,
     signatures,
+    steps,
     tuples,
     views,
 )
@@ -181,7 +182,9 @@ def _cut(cx: Context, item: tree.Expr | tree.Range) -> views.Cut:
 
     if isinstance(item, tree.Range):
         start = index(item.start, "a slice's start") or cx.integer(0)
-        return views.Cut(item.span, start, index(item.end, "a slice's end"), index(item.length, "a slice's length"))
+        end, length = index(item.end, "a slice's end"), index(item.length, "a slice's length")
+        step = steps.step_of(cx, evaluate(cx, item.step)) if item.step else 1
+        return views.Cut(item.span, start, end, length, step=step, starts_last=step < 0 and not item.start)
     if isinstance(item, tree.Call) and item.callee.name[0] != "." and _callee(cx, item) is builtins.BUILTINS["pick"]:
         _check_count(cx, item, 1, 1)
         return picks.cut_of(cx, evaluate(cx, item.args[0]), item.span)

@@ -156,7 +156,7 @@ class _Counter:
         if isinstance(op, ops.DotOp):
             kind = "tf32" if op.tf32 else "f16acc" if dtype_of(op.result) == F16 else dtype_of(op.a).name
             unit = "tensor" if op.wants_tensor_cores or dtype_of(op.a) == F64 else "fma"
-            size = 2 * math.prod(shape_of(op.a)) * shape_of(op.b)[-1]
+            size = 2 * math.prod(shape_of(op.result)) * shape_of(op.a)[-1]
             self.operations[unit, "fp8" if dtype_of(op.a).is_fp8 else kind] += size * times
         elif isinstance(op, quantized.ScaledDotOp):
             size = 2 * math.prod(shape_of(op.result)) * op.decoder.format.block_weights

@@ -171,14 +171,17 @@ class ExpressionParser:
         low = None if self.next.kind == ":" else self.expression()
         if self.accept(":+"):
             length = self.expression()
-            return tree.Range(self.since(start), low, length=length)
+            step = self.slice_step()
+            return tree.Range(self.since(start), low, length=length, step=step)
         if low and self.next.kind != ":":
             return low
         self.take()
         high = None if self.next.kind in (",", "]", ":") else self.expression()
-        if self.next.kind == ":":
-            raise CompileError(self.next.span, "a slice takes no step")
-        return tree.Range(self.since(start), low, high)
+        step = self.slice_step()
+        return tree.Range(self.since(start), low, high, step=step)
+
+    def slice_step(self) -> tree.Expr | None:
+        return self.expression() if self.accept(":") else None
 
     def primary(self) -> tree.Expr:
         token = self.next

@@ -189,16 +189,13 @@ class ExpressionReader(NameReader, ABC):
             return tree.NewAxis(span) if node.value is None else tree.OtherAxes(span)
         if not isinstance(node, ast.Slice):
             return self.inner(node)
-        if node.step:
-            cure = "select the positions, as in `X[ph.pick(2 * ph.arange(n))]` for every second one"
-            raise CompileError(self.span(node.step), "a slice takes no step", cure)
-        start, end = (self.inner(bound) if bound else None for bound in (node.lower, node.upper))
+        start, end, step = (self.inner(part) if part else None for part in (node.lower, node.upper, node.step))
         first = node.upper  # Python reads `s:+n * 2` as `s : (+n) * 2`
         while isinstance(first, ast.BinOp):
             first = first.left
         if isinstance(first, ast.UnaryOp) and isinstance(first.op, ast.UAdd):
-            return tree.Range(span, start or tree.Constant(span, 0), length=end)
-        return tree.Range(span, start, end)
+            return tree.Range(span, start or tree.Constant(span, 0), length=end, step=step)
+        return tree.Range(span, start, end, step=step)
 
     def call(self, node: ast.Call) -> tree.Expr:
         span, target = self.span(node), self.outside(node.func)
