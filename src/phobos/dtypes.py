@@ -53,7 +53,7 @@ class DType:
         """A float type's largest finite number."""
         return float(ml_dtypes.finfo(self.numpy).max)
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.name in _BEYOND_NUMPY:
             return np.dtype(_BEYOND_NUMPY[self.name])

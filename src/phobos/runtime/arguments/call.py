@@ -65,6 +65,8 @@ class Call(NamedTuple):
 
     def evaluate(self, formula: Formula, grid: Grid | None = None, resident: Callable[[], int] | None = None) -> int:
         """Of a formula over the tensors' sizes, and over the grid and the resident CTAs if those are given."""
+        if isinstance(formula, int):
+            return formula
 
         def leaf(kind: str, name: Any = None, axis: int = 0) -> int:
             if kind == "size":
@@ -74,7 +76,7 @@ class Call(NamedTuple):
             assert kind == "resident" and resident, f"a {kind} is not known here"
             return resident()
 
-        return formula if isinstance(formula, int) else int(evaluate(formula, leaf))
+        return int(evaluate(formula, leaf))
 
 
 class Binder:
@@ -199,7 +201,8 @@ def check_against(
 ) -> None:
     """Refuses a call that a checked kernel cannot take."""
     extents = extents_of({p["name"]: p.get("shape", ()) for p in parameters}, call.tensors)
-    _check_aligned(extents, {name: multiple for name, multiple in aligned.items() if name.isidentifier()})
+    if aligned:
+        _check_aligned(extents, {name: multiple for name, multiple in aligned.items() if name.isidentifier()})
     for name, extent in extents.items():
         if extent > MAX_EXTENT:
             raise LaunchError(f"the extent `{name}` is {extent:,}, and the limit is {MAX_EXTENT:,}")

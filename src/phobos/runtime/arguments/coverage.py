@@ -13,20 +13,25 @@ Box = list[range]  # the positions on each axis
 
 def writes_everything(stores: Sequence[dict[str, Any]], call: Call, name: str, grid: Grid) -> bool:
     """True only if it is certain."""
-    unwritten = [[range(size) for size in call.tensors[name].shape]]
+    unwritten = [list(map(range, call.tensors[name].shape))]
     for store in stores:
         written = _box(store, call, grid)
-        if written is not None:
-            unwritten = [rest for box in unwritten for rest in _subtract(box, written)]
+        if written is None:
+            continue
+        unwritten = [rest for box in unwritten if not _holds(written, box) for rest in _subtract(box, written)]
         if not unwritten:
             return True
     return False
 
 
+def _holds(outer: Box, inner: Box) -> bool:
+    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, inner, strict=True))
+
+
 def _box(store: dict[str, Any], call: Call, grid: Grid) -> Box | None:
     """What the store surely writes, over all its CTAs and iterations. None if it may not run."""
     counts = [call.evaluate(formula, grid) for formula in store["counts"]]
-    if 0 in grid or any(count <= 0 for count in counts):
+    if 0 in grid or min(counts, default=1) <= 0:
         return None
     box = []
     for axis in store["axes"]:

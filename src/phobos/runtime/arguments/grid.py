@@ -50,6 +50,11 @@ def is_fixed(spec: GridSpec) -> bool:
 def checked_grid(sizes: Any, what: str = "the grid") -> Grid:
     """One to six whole numbers that a launch can take."""
     listed = list(sizes) if isinstance(sizes, (tuple, list)) else [sizes]
+    if len(listed) == 3:  # every new shape comes through here twice, so the usual grid leaves early
+        x, y, z = listed
+        most_x, most_y, most_z = GRID_LIMITS
+        if type(x) is type(y) is type(z) is int and 0 <= x <= most_x and 0 <= y <= most_y and 0 <= z <= most_z:
+            return x, y, z
     if not 1 <= len(listed) <= len(GRID_AXES) or bool in map(type, listed):
         raise LaunchError(f"{what} must be one to six integers, but is {sizes!r}")
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -52,6 +53,7 @@ def _size_of(header: Header, output: str, size: str, extents: Mapping[str, int])
     return found
 
 
+@functools.cache
 def torch_dtype(dtype: DType) -> Any:
     return getattr(sys.modules["torch"], dtype.numpy.name)
 

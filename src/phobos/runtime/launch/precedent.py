@@ -56,7 +56,9 @@ class Precedent:
         self._header, self._types = matched.binder.header, matched.binder.types
         self._names, self._sizes, self._first = matched.names, matched.sizes, matched.first
         self._outputs = list(matched.outputs)
-        self._declared = declared_shapes(self._header)
+        self._given_shapes = {
+            name: shape for name, shape in declared_shapes(self._header).items() if name in self._names
+        }
         self._converters = {
             p.name: scalar_converter(p.name, self._types.get(p.type_name or "", p.dtype))
             for p in self._header.parameters
@@ -107,8 +109,8 @@ class Precedent:
             if tensor.ordinal != before.ordinal or len(tensor.shape) != len(before.shape):
                 return None
         if self._outputs or self._sizes:
-            extents = extents_of(self._declared, {name: tensors[name] for name in arguments if name in tensors})
-            if any(extents.setdefault(name, size) != size for name, size in self._sizes.items()):
+            extents = extents_of(self._given_shapes, tensors)
+            if self._sizes and any(extents.setdefault(name, size) != size for name, size in self._sizes.items()):
                 return None
             for number, name in enumerate(self._outputs, 1):
                 shape, dtype = output = output_of(self._header, name, extents, self._types)
