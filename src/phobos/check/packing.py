@@ -156,12 +156,11 @@ def _e2m1_codes(build: Builder, numbers: SSAValue) -> SSAValue:
     Each is added to a number whose last place is 1, which rounds it to nearest even and leaves it in the low bits.
     """
     dtype, bits, anchor = (F64, I64, 2.0**52) if dtype_of(numbers) == F64 else (F32, I32, 2.0**23)
-    numbers = build.convert(numbers, dtype)
+    numbers = _with(build, "min", build.convert(numbers, dtype), 6)  # which a NaN becomes too, whatever its sign
     size, least = build.elementwise("abs", numbers), build.constant(anchor + 7, dtype)
     for slope, start in (2, 0), (1, 2), (0.5, 4):
         least = build.elementwise("min", _with(build, "add", _with(build, "mul", size, slope), anchor + start), least)
     sign = _with(build, "and", _with(build, "shr", build.elementwise("bitcast", numbers, dtype=bits), bits.bits - 4), 8)
-    sign = build.elementwise("select", build.elementwise("eq", numbers, numbers), sign, build.constant(0, bits))
     return build.elementwise("or", build.elementwise("bitcast", least, dtype=bits), sign)
 
 
