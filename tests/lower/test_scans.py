@@ -22,6 +22,7 @@ from phobos.layout.registers import Layout, Mode
 from phobos.lower import layouts
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.contraction import contract_multiplies
+from phobos.transforms.strip_mining import strip_mine
 
 LINK = "fn link(a1, x1, a2, x2) = (a1 * a2, a2 * x1 + x2)\n"
 
@@ -71,6 +72,15 @@ def test_a_scan_down_the_columns_gives_each_thread_neighbouring_rows():
     layout = layout_of(find(ir.job.kernel.func, ScanOp)[0].outs[0])
     assert [digit.level for digit in digits_along(layout, -2)] == ["register", "lane", "warp"]
     assert (layout.run(-1), layout.warp_run(-1)) == (4, 32)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cols", "piece"), [(256, 1024, "f32[256, 32]"), (4096, 64, "f32[64, 64]"), (4, 65536, "f32[4, 1024]")]
+)
+def test_a_large_scan_is_cut_across_its_axis_unless_that_leaves_rows_too_short(rows, cols, piece):
+    source = f"kernel k(X: tensor<f32>[{rows}, {cols}]) {{ X[:, :] = cumsum<axis 0>(X[:, :]) }}"
+    ir = after(up_to(strip_mine), source).has(f"tile.scan .. : {piece}")
+    assert ir.count("tile.fold") == (rows == 4096)  # it takes the carry
 
 
 def scanning(function, body="X[:, :] = scan<axis 0>(X[:, :], f)"):

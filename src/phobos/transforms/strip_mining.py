@@ -71,8 +71,10 @@ def _strip_mine_one(job: Job, op: Operation, least_row_bytes: int) -> bool:
             length = 1 << (max(1, wanted).bit_length() - 1)  # rounded down to a power of two
             if axis == COL and isinstance(op, ops.StoreOp):
                 length = max(length, least_row_bytes // min(dtype_of(value).bytes for value, _ in parts))
-            carries_too_much = wanted == 0 and bool(_scans_along(parts))
-            cuts.append((carries_too_much, roots, length))
+            is_too_large = largest * length > registers(job).for_one_tile * threads * shape[axis]
+            # A carry costs barriers, and would be as large as a piece that is too large.
+            has_carry = bool(_scans_along(parts))
+            cuts.append(((is_too_large and (has_carry or axis == COL), has_carry), roots, length))
     return any(_try(job, op, roots, length) for _, roots, length in sorted(cuts, key=lambda cut: cut[0]))
 
 
