@@ -37,6 +37,8 @@ def test_every_f8e8m0_reads_as_its_power_of_two(device):
         "s * 0.5": powers / 2,
         "bf16(s)": powers.astype(TYPES["bf16"]),
         "f32(f8e8m0(f16(s)))": np.float32(with_fewer_exponents),
+        "f32(sort<axis 0, descending>(s))": powers[::-1],
+        "dot_t(f32(s[1:2, :]), f32(f16(s[1:2, :] * 0.0 + where(iota(1) == 0, 1.0, 0.0))))": powers[1:2, :1],
         "rowmax(s)": np.fmax.reduce(powers, 1, keepdims=True),
     }
     check_expressions(device, {"s": s}, cases)

@@ -130,6 +130,8 @@ def test_a_product_with_mxfp4_weights_in_python(device, data):
         ("let q = pack(t, u4, f32)", "`pack` makes integers"),
         ("let q = bitcast(B[0 :+ 2, 0 :+ 6], f32)", "joins 4 elements into one of 32 bits"),
         ("let q = bitcast(a, f16)", "of 32 bits, and `f16` has 16"),
+        ("let q = bitcast(t > 0, u8)", "`bitcast` takes and gives numbers"),
+        ("var q: tile<u4>[4, 4]", "read them as in `unpack(t, u4)`"),
         ("let q = dp4a(t, 1, 0)", "`dp4a` takes integers"),
     ],
 )

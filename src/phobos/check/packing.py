@@ -123,19 +123,11 @@ def _packed(call: Call, codes: Computed, field: DType, word: DType, axis: int) -
     return Computed(word, word, tuple(shape), _Fields(word, field, tuple(shape), axis).join(cx.builder, codes.ssa))
 
 
-def _settled(cx: Context, operand: Operand) -> Computed:
-    """The tile in its own type. One that is only made of `iota` has no axes to divide."""
-    tile = tiles.compute(cx, settle(cx, operand.value))
-    if not tile.shape:
-        raise cx.error(f"{operand} has no shape", "assign it to a tile with a type first")
-    return tile
-
-
 def _unpack(call: Call) -> Value:
     cx, operand, field = call.cx, call.tile(0), _field(call)
     if operand.value.dtype.kind not in ("int", "uint"):
         raise cx.error(f"{call} takes integers, but {operand.described}", "`bitcast(x, i32)` gives a float's bits")
-    tile = _settled(cx, operand)
+    tile = tiles.compute(cx, settle(cx, operand.value))
     codes = _unpacked(cx, tile, field, axes.one(call, tile.shape, default=-1))
     return apply(cx, "from_e2m1", [codes], F32) if field.is_float else codes
 
@@ -168,7 +160,7 @@ def _pack(call: Call) -> Value:
     cx, operand, field, word = call.cx, call.tile(0), _field(call), call.dtype(2)
     if word.kind not in ("int", "uint"):
         raise cx.error(f"{call} makes integers, but is given the type `{word}`", "name one such as `u8` or `i32`")
-    tile = _settled(cx, operand)
+    tile = tiles.compute(cx, settle(cx, operand.value))
     if field.is_float and tile.dtype != BOOL:
         codes = _e2m1_codes(cx.builder, tile.ssa)
     else:
@@ -185,7 +177,7 @@ def resized(call: Call, operand: Operand, dtype: DType) -> Value:
     """A tile's bytes as elements of another width."""
     cx, source = call.cx, operand.value.dtype
     value = _same_width(cx, settle(cx, operand.value), _BITS[source.bits])
-    tile = _settled(cx, replace(operand, value=value))
+    tile = tiles.compute(cx, value)
     last = len(tile.shape) - 1
     if dtype.bits < source.bits:
         bits = convert(cx, _unpacked(cx, tile, U32 if dtype.bits == 32 else _BITS[dtype.bits], last), _BITS[dtype.bits])
@@ -202,11 +194,12 @@ def _bitcast(call: Call) -> Value:
     value = as_word(settle(cx, operand.value), False)
     if value.dtype == cx.index and not isinstance(value, Tile):  # an index has lost its element's width
         value = convert(cx, value, {8: I8, 16: U16, 32: I32}.get(dtype.bits, value.dtype))
-    if BOOL in (dtype, value.dtype) or (value.dtype.bits != dtype.bits and not isinstance(value, Tile)):
+    if BOOL in (dtype, value.dtype):
+        help = "write `x != 0` for a `bool`, and `where(c, 1, 0)` or `pack(c, u1, u8)` for a number"
+        raise cx.error(f"`bitcast` takes and gives numbers, but {operand.described}, and the type is `{dtype}`", help)
+    if value.dtype.bits != dtype.bits and not isinstance(value, Tile):
         message = f"{operand.described}, of {value.dtype.bits} bits, and `{dtype}` has {dtype.bits}"
-        raise cx.error(
-            message, f"`bitcast` changes the width only of a tile of numbers; `{dtype}(x)` converts the value"
-        )
+        raise cx.error(message, f"`bitcast` keeps the width of a scalar; `{dtype}(x)` converts the value")
     if value.dtype.bits != dtype.bits:
         return resized(call, replace(operand, value=value), dtype)
     return readable(cx, _same_width(cx, value, dtype))

@@ -10,7 +10,7 @@ from phobos.check import arithmetic, axes, tiles, views
 from phobos.check.calls import Builtin, Call, by_name
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Entity, Scalar, Tile, Tuple, Value, View, shape_text
-from phobos.dtypes import BOOL, I32, I64, U32
+from phobos.dtypes import BF16, BOOL, F8E8M0, I32, I64, U32
 from phobos.ir.tile import sorting
 
 MOST_SORTED = 16  # tiles in one call
@@ -27,8 +27,11 @@ def _sorted(cx: Context, keys: Computed, axis: int, order: str, kept: int) -> tu
     shape = tuple(kept if at == axis else size for at, size in enumerate(tiles.own_shape(cx, keys)))
     if keys.shape[axis] == 1:
         return keys, Computed(I32, I32, shape, cx.builder.fill(0, I32, shape))
-    op = sorting.sort(cx.builder, keys.ssa, axis - len(shape), order, kept)
-    return replace(keys, shape=shape, ssa=op.keys), Computed(I32, I32, shape, op.positions)
+    signed = cx.builder.convert(keys.ssa, BF16) if keys.held == F8E8M0 else keys.ssa  # a float's key has a sign bit
+    op = sorting.sort(cx.builder, signed, axis - len(shape), order, kept)
+    return replace(keys, shape=shape, ssa=cx.builder.convert(op.keys, keys.held)), Computed(
+        I32, I32, shape, op.positions
+    )
 
 
 def _sorted_whole(call: Call) -> tuple[Computed, Computed, int]:

@@ -38,9 +38,15 @@ STATEMENTS = {
     "assert": "write `assert(condition)`",
 }
 
+PACKED_TYPES = dict.fromkeys(
+    ("u1", "u2", "u4", "i2", "i4", "f4e2m1", "int4", "uint4", "fp4", "e2m1"),
+    "fewer than 8 bits are stored in integers: read them as in `unpack(t, u4)`, and write them by `pack(t, u4, u8)`",
+)
+
 # Names and functions that nothing defines, with or without a module in front.
 NAMES = {
     **{theirs: f"write `{ours}(x)`" for theirs, ours in TYPES.items()},
+    **PACKED_TYPES,
     **{"True": "write `true`", "False": "write `false`", "INFINITY": "write `inf`", "warpSize": "write `ctx.lanes`"},
     **{"fmaxf": "write `max(a, b)`", "fminf": "write `min(a, b)`"},
     **dict.fromkeys(("cat", "concatenate"), "write `concat<axis 0>(x, y)`"),

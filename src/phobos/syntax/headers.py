@@ -91,6 +91,7 @@ def element_type(name: tree.Name, bound: Mapping[str, DType]) -> DType:
         return dtype
     ours = habits.TYPES.get(name.name)
     help = f"write `{ours}`" if ours else f"the types are {', '.join([*bound, *DTYPES])}"
+    help = habits.PACKED_TYPES.get(name.name, help)
     if name.name == "constexpr":
         help = "declare constants before the kernel, with `@const(NAME = value)` or `@autotune(NAME in [..])`"
     raise CompileError(name.span, f"unknown type `{name.name}`", help)
