@@ -2,7 +2,7 @@
 
 // Adds to each lane's `x` those of the lanes below it. `x` is passed by reference.
 fn scan_lanes(x) {
-  for<unroll 5> step in range(5) {
+  for<const> step in range(5) {
     let below = shfl<up 1 << step>(x)
     if ctx.lane >= 1 << step { x += below }
   }

@@ -59,7 +59,11 @@ class Watch:
         prepasses = [(self.transformed.get(first.kernel.name, first).kernel, first.grid) for first in job.prepasses]
         try:
             run_transformed(
-                job.kernel, (*arrays.values(), *self.case.scalars), self.case.grid, job.workspaces, prepasses
+                job.kernel,
+                (*arrays.values(), *(x for x in self.case.scalars if x is not None)),
+                self.case.grid,
+                job.workspaces,
+                prepasses,
             )
         except phobos.KernelError as error:
             return Fault(kind, str(error))

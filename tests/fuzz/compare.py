@@ -38,6 +38,8 @@ class Fault(NamedTuple):
 
 
 def place(tensor):
+    if not tensor.shape:
+        return blank(1, tensor.dtype).reshape(())
     *leading, last = shape = tensor.shape
     match tensor.placement:
         case "framed":

@@ -4,6 +4,7 @@ Inputs are never written. Every other tensor is divided among the CTAs, and each
 """
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 from fuzz import scalars, tiles
 from fuzz.program import EXACT, Expr, Program, Statement
@@ -23,7 +24,10 @@ def generate(seed):
     attributes += world.rng.choice([[]] * 6 + [["@pipeline(off)"], ["@pipeline(2)"], ["@pipeline(3)"]])
     attributes += world.rng.choice([[]] * 6 + [["@index_bits(32)"], ["@index_bits(64)"]])
     tensors, arguments = tuple(world.tensors.values()), tuple(world.scalars.items())
-    return Program(world.threads, tuple(attributes), tensors, arguments, tuple(body), world.grid)
+    arguments += ((scalars.ABSENT, None),)
+    program = Program(world.threads, tuple(attributes), tensors, arguments, tuple(body), world.grid)
+    types = ((scalars.ABSENT, "tensor<i32>[L]?"),)
+    return replace(program, types=types, second_axis=world.pick({1: 12, 2: 1, 3: 1, 5: 1}))
 
 
 def block(world, count, nesting):
@@ -32,6 +36,7 @@ def block(world, count, nesting):
         kinds = {declaration: 2, binding: 1, assignment: 4, accumulation: 3, partial_assignment: 1.2, store: 2}
         kinds |= {per_thread: 1.5, scalar_update: 0.8, early_exit: 0.8 if world.in_loop else 0.05}
         kinds |= {top_k: 0.4}
+        kinds |= {atomic_update: 0.5}
         if nesting:
             can_loop = world.turns * 2 <= MOST_TURNS
             kinds |= {branch: 2, loop: 3 * can_loop, product_loop: (7 if world.friendly else 2) * can_loop}
@@ -154,6 +159,16 @@ def store(world):
     return [Statement(f"{slab.name}{subscripts} = {{}}", (*starts, value))]
 
 
+def atomic_update(world):
+    """All CTAs update one tensor, with few enough small numbers that any order gives the same."""
+    shape, dtype = world.shape(), world.rng.choice(("f32", "f64", "i32", "i64", "f16", "bf16"))
+    kind = world.rng.choice(("add", "max", "min"))
+    tensor = world.tensor("Out", dtype, [world.ragged(2 * size) for size in shape], 3)
+    subscripts, starts = tiles.window(world, shape, "")
+    value = tile(world, shape, world.dtype(), 1, 4 if kind == "add" else STORED_BOUND)
+    return [Statement(f"atomic_{kind}({tensor.name}{subscripts}, {{}})", (*starts, value))]
+
+
 def output(world, variable):
     """Stores a variable to this CTA's tile of a new tensor, whose last tiles may be cut."""
     (rows, columns), (x, y) = variable.shape, ("x", "y") if world.chance(0.7) else ("y", "x")
@@ -207,6 +222,11 @@ def loop_head(world, step):
     if world.chance(0.12):
         form = f"var {i} = -{step}\nwhile {i} + {step} < min({{}}, {counter.bound})"
         return form, (limit,), counter, turns, f"{i} += {step}"
+    if world.chance(0.15):
+        last = Expr(f"({{}} - 1) / {step} * {step}", (limit,), "limit", (), counter.bound)
+        return f"for {i} in range(min({{}}, {counter.bound}), -1, -{step})", (last,), counter, turns, ""
+    if end == "constant" and turns < 4 and world.chance(0.4):
+        return f"for<const> {i} in range(0, {limit}, {step})", (), counter, turns, ""
     unroll = f"<unroll {world.rng.choice((2, 3))}>" if world.chance(0.1) else ""
     return f"for{unroll} {i} in range({world.rng.choice((0, 0, 0, step))}, {{}}, {step})", (limit,), counter, turns, ""
 

@@ -69,10 +69,15 @@ class Tensor:
     constant_shape: bool = False
     alias: str | None = None  # an earlier tensor, which is passed again
     contents: Contents = Contents()
+    divisor: int = 0  # if given, the last size is declared as a formula of the first, with this divisor
+    is_optional: bool = False
 
     def declaration(self):
         sizes = self.shape if self.constant_shape else [f"{self.name}_{axis}" for axis in range(len(self.shape))]
-        return f"{self.name}: tensor<{self.dtype}>[{', '.join(map(str, sizes))}]"
+        if self.divisor and len(sizes) > 1:
+            rest = self.shape[-1] - int((self.shape[0] - 2) / self.divisor)
+            sizes = [*sizes[:-1], f"({sizes[0]} - 2) / {self.divisor} + {rest}"]
+        return f"{self.name}: tensor<{self.dtype}>[{', '.join(map(str, sizes))}]{'?' * self.is_optional}"
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,7 @@ class Program:
     family: str = "tame"
     header: tuple[str, ...] = ()  # attributes that the program's meaning depends on
     types: tuple[tuple[str, str], ...] = ()  # of scalars, where that is not `i32`
+    second_axis: int = 1  # the axis of the launch's grid that `ctx.block.y` is written as
 
     def case(self):
         """Parameters that the body does not use are left out."""
@@ -109,4 +115,8 @@ class Program:
         signature = "".join(f"\n  {parameter}," for parameter in parameters)
         functions = "".join(f"{text}\n" for name, text in FUNCTIONS.items() if name in used)
         source = f"{functions}{attributes}\nkernel test({signature}\n) {{\n{body}}}\n"
-        return Case(source, tensors, tuple(scalars.values()), self.grid, self.family)
+        grid = self.grid
+        if self.second_axis > 1:
+            source = re.sub(r"(ctx\.blocks?)\.y", rf"\1[{self.second_axis}]", source)
+            grid = (grid[0], *[1] * (self.second_axis - 1), grid[1])
+        return Case(source, tensors, tuple(scalars.values()), grid, self.family)

@@ -4,6 +4,7 @@ from fuzz.program import Expr
 from fuzz.world import STORED_BOUND
 
 OWN = "ctx.block.x, ctx.block.y"
+ABSENT = "Absent"  # an optional tensor that is None
 
 
 def index(form, bound, *parts):
@@ -17,7 +18,10 @@ def integer(world, depth=1):
     kinds = {"constant": 2, "block": 2, "argument": 2, "counter": 5 * bool(world.counters)}
     kinds |= {"variable": 3 * bool(scalars), "arithmetic": 4 * depth}
     kinds |= {"element": 1.5 * depth * bool(tiles), "stored": depth * bool(world.slabs)}
+    kinds |= {"no axes": 0.4}
     match world.pick(kinds):
+        case "no axes":
+            return index(f"i32({world.tensor('In', world.dtype(), (), 9).name}[])", 9)
         case "constant":
             return index(str(rng.randint(0, 5)), 5)
         case "block":
@@ -67,6 +71,8 @@ def position(world, count):
 def condition(world):
     a, b = integer(world), integer(world, 0)
     forms = ["{} % 2 == {} % 2", "{} < {}", "{} >= {}", "({} + {}) & 1 == 1", "!({} == {})", "{} > 1 && {} != 2"]
+    if world.chance(0.1):
+        forms = [f"(!present({ABSENT}) || {ABSENT}[L - 1] > 0) && {{}} < {{}}"]
     return Expr(world.rng.choice(forms), (a, b), "bool", (), 1)
 
 

@@ -82,7 +82,7 @@ def collective(world, x):
 
 def sink(world, x):
     """Lets the threads' integers be seen."""
-    match world.pick({"tile": 3, "tensor": 2, "fetch": 1, "atomic": 1, "generate": 1}):
+    match world.pick({"tile": 3, "tensor": 2, "fetch": 1, "atomic": 1, "release": 1, "generate": 1}):
         case "tile":
             tile = world.rng.choice(tiles_of(world))
             (rows, columns), value = tile.shape, f"({x} + e) % {tile.base + 1}"
@@ -93,12 +93,17 @@ def sink(world, x):
         case "tensor":
             out = world.tensor("Out", world.dtype(), (*world.grid, 2 * world.threads), 3)
             return Statement(f"store({out.name}[{OWN}, 2 * ctx.thread :+ 2], {x}, ctx.lane)")
+        case "release":
+            out = world.tensor("Out", world.rng.choice(("i32", "i64")), (*world.grid, world.threads), 3)
+            own = f"<scope {world.rng.choice(('gpu', 'sys'))}>({out.name}[{OWN}, :], ctx.thread"
+            return Statement(f"store_release{own}, (load_acquire{own}) + {x}) % 41)")
         case "fetch":
-            out = world.tensor("Out", "i32", (2, 3), 3)
+            out = world.tensor("Out", world.rng.choice(("i32", "i64")), (2, 3), 3)
             return Statement(f"fetch_{world.rng.choice(('add', 'max'))}({out.name}, ctx.thread % 6, {x} % 4)")
         case "atomic":
             out = world.tensor("Out", "i32", (2, 3), 3)
-            return Statement(f"atomic_add({out.name}, {{}}, max<over ctx.thread>({x}))", (scalars.position(world, 6),))
+            form = f"atomic_{world.rng.choice(('add', 'max', 'min'))}({out.name}, {{}}, max<over ctx.thread>({x}))"
+            return Statement(form, (scalars.position(world, 6),))
     tile = Variable(world.name("g"), world.rng.choice(("f16", "f32", "i32")), world.shape(), 12, mutable=False)
     world.variables.append(tile)
     declaration = f"let {tile.name}: tile<{tile.dtype}>{list(tile.shape)} = generate(pattern)"

@@ -84,6 +84,7 @@ class World:
         aligned = self.chance(0.9 if self.friendly else 0.3)
         placement = self.rng.choice(ALIGNED_PLACEMENTS if aligned else PLACEMENTS)
         tensor = Tensor(self.name(prefix), dtype, tuple(shape), bound, placement, constant_shape=self.chance(0.15))
+        tensor = replace(tensor, divisor=self.pick({0: 12, 1: 1, 3: 1}), is_optional=self.chance(0.1))
         self.tensors[tensor.name] = tensor
         return tensor
 

@@ -11,7 +11,7 @@ from support.ptxas import assemble
 pytest.importorskip("torch")
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "variations"))
 common, *families = map(
-    importlib.import_module, ["case", "products", "attention", "bandwidth", "folds", "precision", "sorts"]
+    importlib.import_module, ["case", "products", "attention", "bandwidth", "folds", "lookback", "precision", "sorts"]
 )
 sys.path.pop(0)
 
@@ -32,7 +32,7 @@ def test_a_variation_is_right_and_gets_the_fast_instructions(device, name):
     args, wanted = common.arguments(kernel, case)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        plan = kernel.prepare(*args, grid=case.grid, device=device)
+        plan = kernel.prepare(*args, grid=case.grid, pins=case.pins, device=device)
     plan(*args)
     common.check(args, wanted)
     if family in ("products", "attention") and plan.contract["chip"] == "sm_90a":

@@ -193,3 +193,13 @@ def test_torch_compile_keeps_a_formula_symbolic():
         wanted = torch.nn.functional.pad(x, (0, n % 2)).reshape(-1, 2).sum(1) * 2 + 1
         assert compiled(x, torch.tensor(2.0)).tolist() == wanted.tolist()
     assert len(graphs) == 1
+
+
+def test_an_operator_takes_none():
+    torch = pytest.importorskip("torch")
+    from phobos.torch import op
+
+    x, y, total = torch.arange(4.0), torch.zeros(4), torch.zeros(())
+    affine = op(kernel_of(AFFINE))
+    torch.compile(lambda *args: affine(*args), backend="aot_eager", fullgraph=True)(x, y, None, x, total)
+    assert y.tolist() == [4, 6, 8, 10] and total == 28

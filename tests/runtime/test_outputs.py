@@ -150,6 +150,12 @@ COVERAGE = [
     (f"if ctx.block.x != 1 {{ Y[{ROWS}, 0 :+ 32] = 1.0 }}", 3, False),
     (f"if ctx.block.x == 1 {{ return }}; Y[{ROWS}, 0 :+ 32] = 1.0", 3, False),
     (f"let w = window(Y[0 : 5, 0 : N]); w[{ROWS}, 0 :+ 32] = 1.0", 3, False),
+    ("for m in range(M - 1, -1, -1) { Y[m, 0 :+ 32] = 1.0 }", 1, True),
+    ("for m in range(M - 1, 0, -1) { Y[m, 0 :+ 32] = 1.0 }", 1, False),
+    ("for m in range(M - 2, -1, -1) { Y[m, 0 :+ 32] = 1.0 }", 1, False),
+    ("for m in range((cdiv(M, 4) - 1) * 4, -1, -4) { Y[m :+ 4, 0 :+ 32] = 1.0 }", 1, True),
+    ("for m in range(M - 1, -1, -4) { Y[m :+ 4, 0 :+ 32] = 1.0 }", 1, False),
+    ("for m in range(9, -1, -4) { Y[m :+ 4, 0 :+ 32] = 1.0 }", 1, False),
     (f"var t: tile<f32>[4, 32] = 1.0; atomic_add(Y[{ROWS}, 0 :+ 32], t)", 3, False),
 ]
 

@@ -240,3 +240,21 @@ def test_on_a_real_gpu_variants_are_held_to_a_reference_in_pytorch(device):
     for values, reference in [("16, 64, 32", None), ("64, 16, 32", lambda x, y: {"Y": 2 * x})]:
         with pytest.warns(PerformanceWarning, match="dropped T=64"):
             assert torch.equal(flawed(values, reference)(x), 2 * x)
+
+
+def test_the_tuner_takes_none_a_formula_and_a_tensor_with_no_axes(gpu):
+    kernel = phobos.parse(
+        """@autotune(T in [32, 64]) @launch(32)
+        kernel halve(X: tensor<f32>[N], bias: tensor<f32>[N]?, Y: tensor<f32>[N / 2], Total: tensor<f32>[]) {
+          var x = X[ctx.block.x * T :+ T]
+          if present(bias) { x += bias[ctx.block.x * T :+ T] }
+          Y[ctx.block.x * T :+ T] = x
+          if ctx.block.x == 0 { Total[] = X[1] }
+        }"""
+    ).halve
+    x = DeviceArray.from_numpy(np.arange(129, dtype=np.float32))
+    for bias, factor in (None, 1), (x, 2):
+        with warnings.catch_warnings(action="error"):
+            plan = kernel.prepare(x, bias)
+        y, total = plan(x, bias)
+        assert len(plan.trials) >= 2 and y.numpy().tolist() == [factor * i for i in range(64)] and total.numpy() == 1

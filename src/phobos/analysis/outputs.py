@@ -21,7 +21,7 @@ from typing import Any
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation
 
-from phobos.analysis.bounds import Affine, Atom, Bounds
+from phobos.analysis.bounds import Affine, Atom, Bounds, loop_of
 from phobos.analysis.steps import picks_of, progressions
 from phobos.contract import GRID_AXES, Formula
 from phobos.ir.kernel import Kernel
@@ -77,12 +77,15 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
         return None
     if "atomic" in op.attributes or "per_thread" in op.attributes:
         return None
-    counters = _counters(kernel, bounds, op)
-    if counters is None:
-        return None
     if any(dtype_of(offset) != kernel.index for offset in op.offsets):
         return None
     starts = [stepped[axis].lowest if axis in stepped else bounds.modular(at) for axis, at in enumerate(op.offsets)]
+    falling = {atom for start in starts for atom, scale in start.terms.items() if scale < 0 and loop_of(atom)}
+    counters = _counters(kernel, bounds, op, falling)
+    if counters is None:
+        return None
+    for atom in falling:  # from here on it stands for `-1 - counter`
+        starts = [start - (Affine.of(atom) * 2 + 1) * start.terms.get(atom, 0) for start in starts]
     lengths = list(op.lengths) if isinstance(op, ops.StoreOp) else [1] * len(starts)
     for axis, positions in stepped.items():  # as a loop over single positions
         counters[f"element {axis}"] = _Counter(0, abs(positions.step), positions.count)
@@ -156,7 +159,7 @@ def _split_blocks(kernel: Kernel, bounds: Bounds, atoms: list[Atom], counters: d
                 counters[quotient], counters[remainder] = _Counter(0, 1, whole_rows), _Counter(0, 1, divisor)
 
 
-def _counters(kernel: Kernel, bounds: Bounds, op: Operation) -> dict[Atom, _Counter] | None:
+def _counters(kernel: Kernel, bounds: Bounds, op: Operation, falling: set[Atom]) -> dict[Atom, _Counter] | None:
     """The axes of the grid and the loops around `op`. None if anything else decides whether it runs."""
     counters: dict[Atom, _Counter] = {
         f"ctx.block.{axis}": _Counter(0, 1, ["grid", number]) for number, axis in enumerate(kernel.grid_axes)
@@ -164,6 +167,11 @@ def _counters(kernel: Kernel, bounds: Bounds, op: Operation) -> dict[Atom, _Coun
     for loop in enclosing(op):
         if not isinstance(loop, scf.ForOp) or "varying" in loop.attributes:
             return None
+        if loop.body.block.args[0] in falling:
+            if not (counter := _reversed(kernel, bounds, loop)):
+                return None
+            counters[loop.body.block.args[0]] = counter
+            continue
         first, step = bounds.modular(loop.lb), bounds.modular(loop.step)
         for axis in GRID_AXES:
             # In `range(block.x * T, N, blocks.x * T)`, the CTAs together make the iterations of `range(0, N, T)`.
@@ -178,6 +186,16 @@ def _counters(kernel: Kernel, bounds: Bounds, op: Operation) -> dict[Atom, _Coun
         count: Formula = ["cdiv", ["sub", end, first.constant], step.constant]
         counters[loop.body.block.args[0]] = _Counter(first.constant, step.constant, count)
     return counters
+
+
+def _reversed(kernel: Kernel, bounds: Bounds, loop: scf.ForOp) -> _Counter | None:
+    """The values of `-1 - counter` in rising order. That is the variable of a loop that counts down."""
+    highest, below, step = bounds.form(loop.lb) * -1 - 1, bounds.form(loop.ub) * -1 - 1, bounds.form(loop.step)
+    last = _formula(kernel, bounds, highest)
+    if last is None or below.terms or step.terms or bounds.divisor(highest - highest.constant) % step.constant:
+        return None
+    first = below.constant + 1 + (highest.constant - below.constant - 1) % step.constant
+    return _Counter(first, step.constant, ["cdiv", ["sub", last, first - 1], step.constant])
 
 
 def _formula(kernel: Kernel, bounds: Bounds, form: Affine, quotients: int = MOST_QUOTIENTS) -> Formula | None:
