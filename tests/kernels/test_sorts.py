@@ -130,8 +130,8 @@ def test_take_counts_from_the_end_and_gives_zero_outside(device, data):
 @pytest.mark.parametrize(
     ("dtype", "rows", "length", "k", "threads"),
     [
-        ("f32", 1, 1000, 50, 128),  # bisection, by the whole CTA
-        ("f32", 2, 1024, 64, 32),  # two lines in a thread, and more keys wanted than there are threads
+        ("f32", 1, 1000, 50, 256),  # bisection, by the whole CTA
+        ("f32", 2, 400, 40, 32),  # two lines in a thread, and more keys wanted than there are threads
         ("bf16", 3, 2048, 9, 192),  # teams that share their barriers
         ("i32", 8, 264, 5, 64),  # teams that share a warp
         ("f32", 4, 60, 2, 64),  # passes

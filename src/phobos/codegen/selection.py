@@ -9,7 +9,7 @@ Here k is 3, and the buffer holds 6:
     bound 10    *  *    *  *  *  *                                       6 will do
 
 Those go to the buffer, where one warp sorts them. No two keys are equal, so the search always ends. It starts between
-the smallest key and the largest of at least k groups' smallest, and most data then takes about four steps.
+the smallest key and the largest of at least k groups' smallest, and most data then takes two or three steps.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ from phobos.codegen.sort_keys import Key, Keys, chosen, in_order, is_less
 from phobos.codegen.teams import Team
 from phobos.layout.blocked import cdiv
 from phobos.layout.sorting import SortPlan
+
+ENOUGH_GROUPS = 128  # with fewer, normally distributed keys take no fewer steps
 
 
 @dataclass(frozen=True)
@@ -137,12 +139,18 @@ def _count_below(words: Sequence[Value], bound: Value) -> Value:
 
 
 def _first_ends(team: Team, keys: Keys, lines: Sequence[Sequence[Entry]], least: int) -> list[Value]:
-    """A bound for each line with no key below it, and then one for each with `least` or more."""
-    smaller, larger, groups = partial(apply, "min"), partial(apply, "max"), cdiv(least, team.lanes * team.warps)
-    ranges = []
+    """A bound for each line with no key below it, and then one for each with `least` or more.
+
+    The fewer the groups, the closer the two are. So a group is part of a thread's keys, or those of several lanes.
+    """
+    smaller, larger, members = partial(apply, "min"), partial(apply, "max"), team.lanes * team.warps
+    groups, joined = cdiv(least, members), min(team.lanes, members // max(least, ENOUGH_GROUPS))
+    joined_bits = max(1, joined).bit_length() - 1
+    ranges: list[Key] = []
     for line in lines:
-        firsts = [reduce(smaller, [entry.rank for entry in line[group::groups]]) for group in range(groups)]
-        ranges.append((reduce(smaller, firsts), reduce(larger, firsts)))
-    found = team.fold(ranges, lambda a, b: (smaller(a[0], b[0]), larger(a[1], b[1])))
+        firsts: list[Key] = [(reduce(smaller, [one.rank for one in line[group::groups]]),) for group in range(groups)]
+        ranks = [rank for (rank,) in team.fold_lanes(firsts, lambda a, b: (smaller(*a, *b),), slice(joined_bits))]
+        ranges.append((reduce(smaller, ranks), reduce(larger, ranks)))
+    found = team.fold(ranges, lambda a, b: (smaller(a[0], b[0]), larger(a[1], b[1])), joined_bits)
     past_positions = 1 << keys.low_bits - 1
     return [keys.join(low, 0)[0] for low, _ in found] + [keys.join(high, past_positions)[0] for _, high in found]

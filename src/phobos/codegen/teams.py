@@ -43,11 +43,19 @@ class Team:
             offset, member = offset + member % size * place, member // size
         return offset
 
-    def fold(self, keys: Sequence[Key], combine: Callable[[Key, Key], Key]) -> list[Key]:
-        """Each combined with those of all members. There is one for each of the thread's lines."""
-        for bit in self.lines.layout.lane_bits(self.lines.axis):
-            keys = [combine(key, shuffled(key, bit)) for key in keys]
+    def fold(self, keys: Sequence[Key], combine: Callable[[Key, Key], Key], first_bit: int = 0) -> list[Key]:
+        """Each combined with those of all members. There is one for each of the thread's lines.
+
+        Members whose numbers differ only below `first_bit` have the same, and count as one.
+        """
+        keys = self.fold_lanes(keys, combine, slice(first_bit, None))
         return [reduce(combine, found) for found in self._of_all_warps(keys)]
+
+    def fold_lanes(self, keys: Sequence[Key], combine: Callable[[Key, Key], Key], bits: slice) -> Sequence[Key]:
+        """The same among the members of a warp whose numbers differ in these bits."""
+        for bit in self.lines.layout.lane_bits(self.lines.axis)[bits]:
+            keys = [combine(key, shuffled(key, bit)) for key in keys]
+        return keys
 
     def count(self, counts: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         """For each, its sum over the members before this one, and its sum over all."""
