@@ -159,3 +159,9 @@ def test_transpose(device, data, shape, dtype):
     x, y = data.normal(shape, dtype), blank(shape[::-1], dtype, frame=True)
     launch(example("transpose", "transposed"), device, x, y)
     assert_same(y, x.T)
+
+
+def test_max_pool(device, data):
+    x, y = data.normal((2, 37, 136), "f16"), blank((2, 18, 68), "f16", frame=True)
+    launch(example("max_pool", "max_pool"), device, x, y)
+    assert_same(y, x[:, :36].reshape(2, 18, 2, 68, 2).max((2, 4)))

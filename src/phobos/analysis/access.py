@@ -9,6 +9,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
+from phobos.analysis.steps import picks_of, step_of
 from phobos.dtypes import I64
 from phobos.ir.editing import in_loop
 from phobos.ir.gpu.attributes import Mask, SliceAccess, Width
@@ -44,7 +45,7 @@ def picked_axes(memory: SSAValue) -> set[int]:
 def view_name(memory: SSAValue) -> str:
     """The view, in the author's words."""
     if is_picked_by_author(memory):
-        return "`pick`"
+        return "a step" if all(step_of(pick) != 1 for pick in picks_of(memory)[1].values()) else "`pick`"
     return "a reshape that joins a slice's outer axes" if picked_axes(memory) else "`window`"
 
 

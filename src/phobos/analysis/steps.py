@@ -33,6 +33,17 @@ def picks_of(memory: SSAValue) -> tuple[SSAValue, dict[int, ops.PickOp]]:
     return memory, picks
 
 
+def step_of(pick: ops.PickOp) -> int:
+    """The step that its author wrote, or else 1. This is for messages, and proves nothing."""
+    form = Bounds(may_wrap=False).modular(pick.ids)
+    return form.terms[iota] if (iota := _only_iota(form)) else 1
+
+
+def _only_iota(form: Affine) -> SSAValue | None:
+    tiles = [atom for atom in form.terms if not isinstance(atom, str) and is_tile(atom)]
+    return tiles[0] if len(tiles) == 1 and isinstance(tiles[0].owner, ops.IotaOp) else None
+
+
 def progressions(bounds: Bounds, op: ops.SliceOp) -> dict[int, Progression]:
     """For each axis of the memory on which the slice has one."""
     found, picks = {}, picks_of(op.memory)[1]
@@ -43,10 +54,9 @@ def progressions(bounds: Bounds, op: ops.SliceOp) -> dict[int, Progression]:
             continue
         # Narrower ids wrap where an offset would not.
         form = bounds.modular(pick.ids) if bits == index_bits else bounds.form(pick.ids)
-        tiles = [atom for atom in form.terms if not isinstance(atom, str) and is_tile(atom)]
-        if len(tiles) == 1 and isinstance(tiles[0].owner, ops.IotaOp):
-            step = form.terms[tiles[0]]
-            found[axis] = Progression(pick.ids, form - Affine.of(tiles[0]) * step, step, op.lengths[axis])
+        if iota := _only_iota(form):
+            step = form.terms[iota]
+            found[axis] = Progression(pick.ids, form - Affine.of(iota) * step, step, op.lengths[axis])
     return found
 
 

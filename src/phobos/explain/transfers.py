@@ -16,6 +16,7 @@ from phobos.analysis.access import (
     picked_axes,
     width_of,
 )
+from phobos.analysis.steps import picks_of, step_of
 from phobos.explain.facts import Fact, Scheduled, count, in_registers, listed, memory_name, swizzle_name
 from phobos.explain.listings import access_bytes
 from phobos.ir.gpu import marks
@@ -106,7 +107,7 @@ def _masks(kernel: Scheduled, op: ops.SliceOp) -> list[str]:
         if isinstance(view, ops.WindowOp):
             found.append("its window")
         elif isinstance(view, ops.PickOp):
-            found.append("each id")
+            found.append("each id" if step_of(view) == 1 else f"each step along axis {view.axis.value.data}")
         view = view.memory.owner
     return found
 
@@ -116,13 +117,15 @@ def _widths(kernel: Scheduled, op: Operation, memory: SSAValue) -> list[int]:
     space = memory_of(memory).space
     prefixes = ["cp.async.c"] if isinstance(op, PipelinedLoadOp) else [f"ld.{space}"]
     if not op.results:
-        prefixes = [f"{name}.{space}" for name in ("st", "red", "atom")]
+        prefixes = [f"{name}.{space}" for name in ("st", "st.relaxed.gpu", "red", "atom")]
     return sorted({size for code in kernel.emitted(op, *prefixes) if (size := access_bytes(code))}, reverse=True)
 
 
 def _own_widths(kernel: Scheduled, op: ops.SliceOp, widths: list[int]) -> list[int]:
     """Those of one slice, where several share a place, as they do in a function of the library."""
     width, element_bytes = width_of(kernel.job, kernel.bounds, op), dtype_of(op.tile).bytes
+    if width.rows > 1:
+        return widths
     most = width.aligned if isinstance(op, PipelinedLoadOp) else width.lines
     if width.axis and in_registers(op.tile) and not marks.STAGING.get(op):
         most = min(most, layout_of(op.tile).run(width.axis))
@@ -145,6 +148,9 @@ def _why_narrow(kernel: Scheduled, op: ops.SliceOp, width_bytes: int) -> tuple[s
     if unit in picked_axes(op.memory):
         if not is_picked_by_author(op.memory):  # these are ids, read once for each of the rows that a reshape joins
             return None
+        if (step := step_of(picks_of(op.memory)[1][unit])) != 1:
+            cure = "access the positions between as well, in the same block, or step along another axis"
+            return f"axis {unit}, the contiguous one, has a step of {step}", cure
         cure = "pick along another axis" if len(kind.shape) > 1 else "where the ids are consecutive, use a plain slice"
         return f"axis {unit}, the contiguous one, is picked", cure
     if width.axis is None:
