@@ -17,7 +17,7 @@ ROWS = """@launch(128) kernel test(X: tensor<{}>[M, N], Y: tensor<f32>[M, N]) {{
   {}
 }}"""
 RECURRENCE = """var h: tile<f32>[1, 128] = 0.0
-  for n in range(0, N, 128) { h = h * 0.5 + X[m, n :+ 128] }
+  for n in range(0, N, 256) { h = h * 0.5 + X[m, n :+ 128] }
   Y[m, 0 :+ 128] = h"""
 STEPS = "var x = X[m, 0 :+ 1024]\n  for i in range(N) { x = x * x + 0.5 }\n  Y[m, 0 :+ 1024] = x"
 OVERLAPPING = " + ".join(f"X[m * 8 + {row} :+ 8, 0 :+ 512]" for row in range(5))

@@ -23,6 +23,7 @@ The numbers give the order:
   (reductions, broadcasts). Those lead only from the large tile to the small one, whose layout says too little about
   the large one's.
 - Where a scan or a fold in order runs across the lines of memory, each thread takes neighbouring lines.
+- A load that is stored to shared memory along its other axis gives each thread a block: see `layout.transposing`.
 - Tiles made from `iota` and scalars alone take no part. They are computed again in each layout that wants them.
 
 Nothing is revisited. Wherever a link does not hold in the end, or a layout would scatter the accesses of a load or a
@@ -48,7 +49,7 @@ from phobos.diagnostics import DoesNotFit
 from phobos.ir.builder import Builder
 from phobos.ir.editing import Loop, closure, flows
 from phobos.ir.gpu.layout_rules import Derive, Link, Slice, in_registers, rule_of, same, steps_of
-from phobos.ir.gpu.ops import ConvertLayoutOp, LocalLoadOp
+from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp, LocalLoadOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
@@ -59,6 +60,8 @@ from phobos.layout.blocked import blocked, unpadded
 from phobos.layout.mma import FRAGMENT_LANES
 from phobos.layout.ordered import in_order, values_exchanged
 from phobos.layout.registers import COL, Layout
+from phobos.layout.shared import SharedLayout
+from phobos.layout.transposing import in_blocks, load_passes
 from phobos.limits import MAX_THREAD_ELEMENTS
 from phobos.transforms.cleanup import clean_up
 
@@ -197,6 +200,7 @@ class _Assignment:
         """The layout that suits memory, unless it stops at a reshape that another, nearly as good, gets through."""
         shape = shape_of(anchor)
         best = self._for_scans(anchor, width, memory_layout(self.job, width, shape))
+        best = self._for_transposing(anchor, width, best)
         if self._reaches_all(anchor, best):
             return best
         shapes = [shape_of(tile) for tile in self._tied_to(anchor) if math.prod(shape_of(tile)) == math.prod(shape)]
@@ -205,6 +209,29 @@ class _Assignment:
         if other and other.registers <= 2 * best.registers and self._reaches_all(anchor, other):
             return other
         return best
+
+    def _for_transposing(self, anchor: SSAValue, width: Width, best: Layout) -> Layout:
+        """Another layout, if a load goes on to shared memory, and the two together then take far fewer passes."""
+        shape, along, element_bytes = shape_of(anchor), width.axis, dtype_of(anchor).bytes
+        if along is None or len(shape) > 2 or not isinstance(anchor.owner, ops.LoadOp):
+            return best
+        tied = set(self._tied_to(anchor))
+        allocs = [op for op in self.ops if isinstance(op, LocalAllocOp) and op.source in tied]
+
+        def stores(layout: Layout) -> list[tuple[SharedLayout, Layout]]:
+            reached = self._reached(anchor, layout)
+            return [(shared_layout_of(op.result), reached[op.source]) for op in allocs if op.source in reached]
+
+        def passes(layout: Layout) -> int:
+            stored = sum(shared.wavefronts(held) for shared, held in stores(layout))
+            return stored + load_passes(layout, along, width.start, element_bytes)
+
+        if not allocs or not any(held.run(shared.axis) == 1 for shared, held in stores(best)):
+            return best
+        others = in_blocks(shape, self.job.warps, along, width.lines)
+        others = (layout for layout in others if layout.warp_run(along) * element_bytes >= SECTOR_BYTES)
+        other = min((layout for layout in others if self._reaches_all(anchor, layout)), key=passes, default=best)
+        return other if 3 * passes(other) <= 2 * passes(best) else best
 
     def _for_scans(self, anchor: SSAValue, width: Width, best: Layout) -> Layout:
         """Of the layouts that suit memory as well as `best`, the one that is cheapest for the scans it reaches."""
