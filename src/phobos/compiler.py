@@ -53,6 +53,7 @@ from phobos.transforms.concats import expand_concats
 from phobos.transforms.contraction import contract_multiplies
 from phobos.transforms.division import approximate_divisions
 from phobos.transforms.factors import take_out_factors
+from phobos.transforms.halos import merge_overlapping_loads
 from phobos.transforms.hoist_to_prepass import hoist_to_prepass
 from phobos.transforms.joins import join_rows
 from phobos.transforms.legalize_dots import legalize_dots
@@ -61,6 +62,7 @@ from phobos.transforms.narrow_operands import narrow_operands
 from phobos.transforms.narrow_shuffles import narrow_shuffles
 from phobos.transforms.promotion import promote_buffers
 from phobos.transforms.redundancies import remove_redundancies
+from phobos.transforms.roots import shorten_roots
 from phobos.transforms.scaled_loops import join_scaled_loops
 from phobos.transforms.scores import fold_scales
 from phobos.transforms.selections import shorten_sorts
@@ -69,7 +71,7 @@ from phobos.transforms.steps import widen_steps
 from phobos.transforms.strip_mining import strip_mine
 from phobos.transforms.swap import swap_operands
 from phobos.transforms.trip_counts import find_trip_counts
-from phobos.transforms.unrolling import unroll_short_loops
+from phobos.transforms.unrolling import unroll_scalar_loads, unroll_short_loops
 from phobos.transforms.versions import version_on_alignment
 from phobos.transforms.workspaces import pass_workspaces
 
@@ -105,6 +107,9 @@ TRANSFORMS: tuple[Pass, ...] = (
     fold_scales,
     narrow_shuffles,
     canonicalize,
+    merge_overlapping_loads,
+    shorten_roots,
+    unroll_scalar_loads,
 )
 # The lowering has three parts. After each of the first two, a schedule that does not fit gives way to the next.
 PIPELINING: tuple[Pass, ...] = (

@@ -54,6 +54,8 @@ OPTIONAL_STEPS = {
     "precomputing": "precompute_operands",
     "swapping": "swap_operands",
     "versions": "version_on_alignment",
+    "halos": "merge_overlapping_loads",
+    "unrolling": "unroll_scalar_loads",
     "gathering": "producer_gathers",
     "paging": "tma_pages",
     "unpacking": "stage_packed_operands",

@@ -20,7 +20,7 @@ RECURRENCE = """var h: tile<f32>[1, 128] = 0.0
   for n in range(0, N, 256) { h = h * 0.5 + X[m, n :+ 128] }
   Y[m, 0 :+ 128] = h"""
 STEPS = "var x = X[m, 0 :+ 1024]\n  for i in range(N) { x = x * x + 0.5 }\n  Y[m, 0 :+ 1024] = x"
-OVERLAPPING = " + ".join(f"X[m * 8 + {row} :+ 8, 0 :+ 512]" for row in range(5))
+OVERLAPPING = " + ".join(f"X[m * 8 :+ 8, {4 * tap} :+ 512]" for tap in range(5))
 # For each kind: a body that has it, the type of its input, and the number of rows.
 CASES = {
     "too few CTAs": (STEPS, "f32", 8),

@@ -35,6 +35,11 @@ def loop(right, b="f16", start="k", end="K", more=""):
     return source, {}
 
 
+def stencil(value, first=""):
+    header = "@launch(32) kernel test(X: tensor<f32>[M, 128], Y: tensor<f32>[M, 128])"
+    return f"{header} {{ let m = ctx.block.x * 8; {first}\n Y[m :+ 8, :] = {value} }}", {}
+
+
 PLAIN = "B[n :+ 128, k :+ 64]"
 # For each optional step, a kernel that takes it, and what else to decline so that it does.
 TAKERS = {
@@ -52,6 +57,8 @@ TAKERS = {
     "precomputing": (loop(f"{PLAIN} * {PLAIN}"), ()),
     "swapping": (loop(f"{PLAIN} * {PLAIN}"), ("precomputing",)),
     "versions": (loop(PLAIN, start="at + k"), ()),
+    "halos": (stencil("X[m :+ 8, :] + X[m + 1 :+ 8, :]"), ()),
+    "unrolling": (stencil("total", "var total = X[m :+ 8, :]; for j in range(M) { total += X[j, 0] }"), ()),
     "gathering": (loop("B[pick(I[n :+ 128]), k :+ 64]"), ()),
     "streams": (loop(PLAIN, more="acc = acc * S[m :+ 1, k :+ 128]"), ()),
 }

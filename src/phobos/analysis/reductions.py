@@ -43,6 +43,8 @@ def find_reductions(job: Job) -> dict[scf.ForOp, Reduction | Obstacle]:
 
 
 def _reduction(job: Job, loop: scf.ForOp) -> Reduction | Obstacle:
+    if job.kernel.precise:
+        return Obstacle("`@precise` keeps the order of its iterations", "remove `@precise`")
     if job.kernel.co_resident or job.effects.ctas_may_wait:
         return Obstacle("the kernel's CTAs may wait for each other", "split the loop over a grid axis yourself")
     if not all(map(only_reads, [*loop.walk(), *may_run_before([loop])])) or find(job.kernel.func, scf.WhileOp):

@@ -115,6 +115,8 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [
             numbers.divide_approximately(a, b, flags.DIVISOR_AT_LEAST_ONE.of(op)) for a, b in zip(*args, strict=True)
         ]
+    elif flags.NEVER_SUBNORMAL.of(op):
+        results = [numbers.root_of_normal(fn, value) for value in args[0]]
     elif flags.USUALLY_BY_ONE.of(op):
         results = votes.scale_unless_by_one(e, *(args if shape_of(op.args[0]) == shape_of(op.result) else args[::-1]))
     elif fn == "select" and (operands := votes.shortcut_operands(op)):

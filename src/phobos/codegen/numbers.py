@@ -157,6 +157,11 @@ def apply(fn: str, *args: Value) -> Value:
     return (_ON_FLOATS if args[-1].type in _SUFFIXES else _ON_INTEGERS)[fn](*args)
 
 
+def root_of_normal(fn: str, a: Value) -> Value:
+    """The `sqrt` or `rsqrt` of an `f32` that is not subnormal."""
+    return _approximate(f"{fn}.approx.ftz")(a)
+
+
 def divide_approximately(a: Value, b: Value, by_one_or_more: bool) -> Value:
     """Within two units of an `f32`'s last place. Both are first scaled so that 1 / b is a normal number."""
     f, reciprocal = a.f, _approximate("rcp.approx.ftz")

@@ -124,7 +124,7 @@ def _repeated_loads(effort: Effort) -> Iterator[Cost]:
             passes.setdefault(b, a)
     for load in overlapping:
         message = f"slices of {memory_name(kernel.job, load.memory)} overlap, and each is loaded whole"
-        cure = "where slices differ on an outer axis, load one that covers them, and slice that tile"
+        cure = "they load as one if they differ on an outer axis: make that long, with 8 bytes a thread in the others"
         yield Cost("repeated loads", kernel.place(load), message, cure, _load_cycles(effort, load))
     for load, first in passes.items():
         message = f"{memory_name(kernel.job, load.memory)} is read again, after line {kernel.line(first)}"

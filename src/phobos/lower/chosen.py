@@ -55,6 +55,8 @@ def taken_schedule(job: Job) -> Schedule:
         "precomputing": "precomputing" in prepasses,
         "swapping": any(map(flags.SWAPPED.of, everything)),
         "versions": any(map(flags.VERSIONED.of, everything)),
+        "halos": any(map(flags.WITH_HALO.of, everything)),
+        "unrolling": any(map(flags.UNROLLED_FOR_LOADS.of, everything)),
         "gathering": job.has_async_producer,
         "paging": any(op.pages for op in everything if isinstance(op, PipelinedLoadOp)),
         "unpacking": any(map(marks.UNPACKED.of, everything)),

@@ -40,10 +40,10 @@ def normalize_loops(job: Job) -> None:
         _derive_from_counter(job, counted)
         for op in list(counted.body.block.ops):
             if isinstance(op, ops.ViewOp):
-                _hoist(job, counted, op.result)
+                hoist(job, counted, op.result)
         for dot in _unconditional_dots(counted):
             for operand in dot.a, dot.b:
-                _hoist(job, counted, operand)
+                hoist(job, counted, operand)
     clean_up(job)
 
 
@@ -66,7 +66,7 @@ def is_invariant(job: Job, loop: Loop, value: SSAValue, counter: SSAValue | None
     return all(is_pure(op) or (op in masked and not job.effects.written_in(loop, op.operands[0])) for op in steps)
 
 
-def _hoist(job: Job, loop: Loop, value: SSAValue) -> bool:
+def hoist(job: Job, loop: Loop, value: SSAValue) -> bool:
     """Moves the computation of `value` before the loop if it can, and says whether it stands there."""
     if not is_invariant(job, loop, value):
         return False
@@ -81,7 +81,7 @@ def _step_of(job: Job, loop: scf.ForOp | scf.WhileOp, now: SSAValue, following: 
     if is_tile(now) or dtype_of(now) != job.kernel.index or now not in args:
         return None
     step = args[1] if args[0] is now else args[0]
-    return step if _hoist(job, loop, step) else None
+    return step if hoist(job, loop, step) else None
 
 
 def _can_count_steps(job: Job, loop: scf.ForOp) -> bool:
@@ -124,7 +124,7 @@ def _count(job: Job, loop: scf.WhileOp) -> None:
     step = _step_of(job, loop, after.args[index], terminator(after).operands[index])
     if step is None or not _ends_alike(job, compared[1], step):
         return
-    if not all(map(is_pure, list(before.ops)[:-1])) or not _hoist(job, loop, compared[1]):
+    if not all(map(is_pure, list(before.ops)[:-1])) or not hoist(job, loop, compared[1]):
         return
     builder = Builder.before(loop)
     counted = builder.loop(loop.operands[index], compared[1], step, loop.operands)

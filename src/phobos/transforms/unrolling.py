@@ -1,19 +1,28 @@
-"""Fully unrolls a very short loop on tiles. Its loads can then start together, and its slices are fixed."""
+"""Unrolls loops on tiles, so that the loads of several iterations can start together.
+
+A very short loop is written out in full, which also fixes its slices. A light one that waits for scalars from memory,
+as a sparse row's loop waits for its columns, gets several copies of its body. LLVM unrolls only loops with no tiles.
+"""
 
 from __future__ import annotations
+
+import math
 
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder, constant_of
-from phobos.ir.editing import clone_ops, find, replace, terminator
-from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, memory_of
+from phobos.ir.editing import clone_ops, find, is_pure, replace, terminator
+from phobos.ir.tile import flags, ops
+from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
 from phobos.transforms.canonicalize import canonicalize
+from phobos.transforms.loops import hoist
 
 MOST_ITERATIONS = 4
 MOST_OPS = 64  # in an iteration
+COPIES = 4
+MOST_LIGHT_STEPS = 160  # of each thread, in an iteration that is worth copying
 
 
 def unroll_short_loops(job: Job) -> None:
@@ -48,3 +57,27 @@ def _counter_values(loop: scf.ForOp) -> range | None:
     wants_pipeline = find(loop, ops.DotOp) and any(memory_of(load.memory).space == "global" for load in loads)
     is_plain = loads and not wants_pipeline and not any(op.regions for op in body)
     return range(int(low), int(high), int(step)) if is_plain else None
+
+
+def unroll_scalar_loads(job: Job) -> None:
+    if job.kernel.pipeline != "default" or not job.schedule.unroll_scalar_loads:
+        return
+    for loop in find(job.kernel.func, scf.ForOp):
+        if flags.UNROLL.get(loop) is None and _waits_for_scalars(job, loop):
+            for load in find(loop, ops.LoadOp):  # a slice that never moves would be held once for each copy
+                hoist(job, loop, load.result)
+            flags.UNROLL.set(loop, COPIES)
+            flags.UNROLLED_FOR_LOADS.set(loop)
+            job.remark(loop, "pipeline", f"unrolled {COPIES} times, so that its scalars are loaded together")
+
+
+def _waits_for_scalars(job: Job, loop: scf.ForOp) -> bool:
+    """And does nothing that would keep a later iteration's loads behind it."""
+    *body, _ = loop.body.block.ops
+    reads = [op for op in body if isinstance(op, ops.GetOp | ops.LoadOp)]
+    if not all(op in reads or (is_pure(op) and not isinstance(op, ops.DotOp | ops.ReduceOp)) for op in body):
+        return False
+    if not any(isinstance(op, ops.GetOp) and memory_of(op.memory).space == "global" for op in reads):
+        return False
+    tiles = [value for op in body for value in op.results if is_tile(value)]
+    return 0 < sum(-(-math.prod(shape_of(tile)) // job.kernel.threads) for tile in tiles) <= MOST_LIGHT_STEPS

@@ -19,12 +19,15 @@ DIVISOR_AT_LEAST_ONE = Flag("tile.divisor_at_least_one", on=ops.ElementwiseOp)
 ON_POSITIONS = Flag(
     "tile.on_positions", on=ops.ElementwiseOp
 )  # it compares sums of `iota` and scalars that do not wrap
+NEVER_SUBNORMAL = Flag("tile.never_subnormal", on=ops.ElementwiseOp)  # of the argument of a `sqrt` or an `rsqrt`
 ALREADY_TF32 = Flag("tile.already_tf32", on=ops.LoadOp)  # a prepass has rounded what it loads
 SAME_IN_ALL_CTAS = Flag("tile.same_in_all_ctas", on=scf.IfOp)  # a launch takes one side in every CTA
 
 # The optional rewrites that made an op.
 SWAPPED = Flag("tile.swapped", on=ops.DotOp)  # it computes the transpose of the author's dot
 JOINS_ROWS = Flag("tile.joins_rows", on=ops.PickOp)  # it stands for a reshape, on an axis that the author did not pick
+WITH_HALO = Flag("tile.with_halo", on=ops.LoadOp)  # it stands for several of the author's, which overlap
+UNROLLED_FOR_LOADS = Flag("tile.unrolled_for_loads", on=scf.ForOp)  # its `unroll` is not the author's
 VERSIONED = Flag("tile.versioned", on=scf.IfOp)  # its sides are one code, for aligned slices and for any
 
 # What is usually so. Each makes a branch on a warp's vote worth its cost.
