@@ -89,6 +89,21 @@ kernel gguf_q4_k(X: tensor<f16>[M, K], W: tensor<u8>[N, BYTES], Y: tensor<f16>[M
   Y[m :+ 16, n :+ BN] = acc
 }
 
+// Four-bit floats, with a power of two for each 32.
+@autotune(BN in [64, 128])
+@launch(2 * BN)
+kernel mxfp4(X: tensor<bf16>[M, K], W: tensor<u8>[N, BYTES], S: tensor<f8e8m0>[N, G], Y: tensor<bf16>[M, N]) {
+  let n = ctx.block.x * BN
+  let m = ctx.block.y * 16
+  var acc: tile<f32>[16, BN] = 0.0
+  for k in range(0, K, 128) {
+    let values = reshape(unpack(W[n :+ BN, k / 2 :+ 64], f4e2m1), BN, 4, 32)
+    let w = reshape(values * reshape(S[n :+ BN, k / 32 :+ 4], BN, 4, 1), BN, 128)
+    acc += dot_t(X[m :+ 16, k :+ 128], bf16(w))
+  }
+  Y[m :+ 16, n :+ BN] = acc
+}
+
 // One token's heads attend to an fp8 cache in pages of 16.
 @autotune(BC in [128, 64])
 @launch(128)

@@ -63,6 +63,17 @@ def gguf_q4_k(n):
     return Case([normal(ROWS, n), w], lambda x, _: x @ torch.tensor(dequantize("Q4_K", w.cpu().numpy())).T)
 
 
+def mxfp4(n):
+    w = torch.randint(256, (columns(n), n // 2), dtype=torch.uint8)
+    s = torch.randint(118, 124, (columns(n), n // 32), dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+    def answer(x, _, scales):
+        return x @ (torch.cat([sizes, -sizes])[fields(w, (0, 4)).long()] * scales.repeat_interleave(32, 1)).T
+
+    return Case([normal(ROWS, n, dtype=BF16), w, s], answer)
+
+
 def fp8_cache(n):
     batch, heads, pages = n // 128, max(1, n // 512), n // 16
     table = torch.randperm(batch * pages).view(batch, pages)
@@ -87,4 +98,4 @@ def backward_recurrence(n):
     return Case([torch.rand(shape).to(BF16), normal(*shape, dtype=BF16)], answer)
 
 
-CASES = [gptq, awq, nibbles, signed_fields, scaled_bytes, gguf_q4_k, fp8_cache, backward_recurrence]
+CASES = [gptq, awq, nibbles, signed_fields, scaled_bytes, gguf_q4_k, mxfp4, fp8_cache, backward_recurrence]

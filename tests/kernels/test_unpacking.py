@@ -49,49 +49,75 @@ def test_fields_convert_exactly(device, dtype):
     check_expressions(device, {"w": w, "z": z, "b": b}, converted)
 
 
-def product(dtype, weights, threads=128):
+@pytest.mark.parametrize(("dtype", "scale"), [("bf16", "f8e8m0"), ("f16", "f8e8m0"), ("f16", "f8e4m3")])
+def test_four_bit_floats_convert_and_scale_exactly(device, dtype, scale):
+    codes = np.arange(256, dtype=np.uint8).reshape(64, 4)
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+    values = np.append(sizes, -sizes)[np.stack([codes & 15, codes >> 4], -1).reshape(64, 8)]
+    s = np.linspace(0, 255, 64).astype(np.uint8).reshape(64, 1).view(TYPES[scale])  # from the least to NaN
+    with np.errstate(over="ignore"):
+        cases = {"unpack(w, f4e2m1)": values, "unpack(w, f4e2m1) * s": values * s.astype(np.float32)}
+        converted = {f"{dtype}({text})": want.astype(TYPES[dtype]) for text, want in cases.items()}
+    check_expressions(device, {"w": codes, "s": s}, converted)
+
+
+def product(dtype, weights, threads=128, rows=32):
     """With X the identity, Y is the weights themselves."""
-    return f"""@launch({threads})
+    return f"""@const(ROWS = {rows}) @launch({threads})
     kernel test(X: tensor<{dtype}>[M, K], W: tensor<i32>[WORDS, N], S: tensor<{dtype}>[G, N], Z: tensor<u8>[G, N],
                 Y: tensor<f32>[M, N]) {{
       let n = ctx.block.x * 64
-      let m = ctx.block.y * 32
-      var acc: tile<f32>[32, 64] = 0.0
+      let m = ctx.block.y * ROWS
+      var acc: tile<f32>[ROWS, 64] = 0.0
       for g in range(G) {{
-        let q: tile<i32>[4, 8, 64] = reshape(W[g * 4 :+ 4, n :+ 64], 4, 1, 64) >> 4 * iota(1) & 15
+        let q: tile<i32>[8, 8, 64] = reshape(W[g * 8 :+ 8, n :+ 64], 8, 1, 64) >> 4 * iota(1) & 15
         let z = i32(Z[g, n :+ 64])
         let s = S[g, n :+ 64]
-        acc += dot(X[m :+ 32, g * 32 :+ 32], {weights})
+        acc += dot(X[m :+ ROWS, g * 64 :+ 64], {weights})
       }}
-      Y[m :+ 32, n :+ 64] = acc
+      Y[m :+ ROWS, n :+ 64] = acc
     }}"""
 
 
 @pytest.mark.parametrize(
-    ("dtype", "weights", "columns", "threads"),
+    ("dtype", "weights", "columns", "threads", "rows"),
     [
-        ("bf16", "bf16(reshape(q, 32, 64) - z) * s", 80, 128),
-        ("f16", "f16((f32(reshape(q, 32, 64)) - f32(z)) * s)", 80, 256),
-        ("f16", "f16(reshape(q - z, 32, 64)) * s", 67, 128),
+        ("bf16", "bf16(reshape(q, 64, 64) - z) * s", 80, 128, 32),
+        ("f16", "f16((f32(reshape(q, 64, 64)) - f32(z)) * s)", 80, 256, 32),
+        ("f16", "f16(reshape(q - z, 64, 64)) * s", 67, 128, 8),
     ],
 )
-def test_each_weight_is_rounded_once(device, dtype, weights, columns, threads):
-    w, z = extreme(np.int32, 12, columns), extreme(np.uint8, 3, columns)
-    s = np.random.default_rng(1).normal(size=(3, columns)).astype(TYPES[dtype])
-    q = (w[:, None] >> 4 * FIELDS[:, None] & 15).reshape(3, 32, columns)
+def test_each_weight_is_rounded_once(device, dtype, weights, columns, threads, rows):
+    w, z = extreme(np.int32, 16, columns), extreme(np.uint8, 2, columns)
+    s = np.random.default_rng(1).normal(size=(2, columns)).astype(TYPES[dtype])
+    q = (w[:, None] >> 4 * FIELDS[:, None] & 15).reshape(2, 64, columns)
     # The smallest scales and the largest, beside weights that keep the product finite.
     s[0, :2] = {"bf16": 1e-39, "f16": 1e-7}[dtype]
-    s[1, 0], w[4:8, 0], z[1, 0], q[1, :, 0] = {"bf16": 3e38, "f16": 6e4}[dtype], 0x11111111, 0, 1
+    s[1, 0], w[8:, 0], z[1, 0], q[1, :, 0] = {"bf16": 3e38, "f16": 6e4}[dtype], 0x11111111, 0, 1
     want = ((q - z[:, None]).astype(np.float32) * s[:, None].astype(np.float32)).astype(TYPES[dtype])
-    y = blank((96, columns), np.float32)
-    launch(product(dtype, weights, threads), device, np.eye(96, dtype=TYPES[dtype]), w, s, z, y)
-    assert_same(y + 0, want.reshape(96, columns).astype(np.float32) + 0)
+    y = blank((128, columns), np.float32)
+    launch(product(dtype, weights, threads, rows), device, np.eye(128, dtype=TYPES[dtype]), w, s, z, y)
+    assert_same(y + 0, want.reshape(128, columns).astype(np.float32) + 0)
 
 
 @pytest.mark.parametrize(("chip", "copy"), [("sm_80", "cp.async.cg"), ("sm_90a", "cp.async.bulk.tensor")])
 def test_the_loop_neither_converts_nor_passes_through_shared_memory(chip, copy):
-    ptx = kernel_of(product("bf16", "bf16(reshape(q, 32, 64) - z) * s")).compile(chip=chip).ptx
+    ptx = kernel_of(product("bf16", "bf16(reshape(q, 64, 64) - z) * s")).compile(chip=chip).ptx
     up_to_last_mma = ptx[: ptx.rindex("mma")]
     assert copy in ptx
     assert "fma.rn.bf16x2" in up_to_last_mma
     assert not re.search(r"cvt\.r\w+\.f32\.s32|st\.shared|ld\.global", up_to_last_mma)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "f8e4m3", "f8e5m2"])
+def test_bytes_that_lie_along_the_columns_are_widened_in_registers(device, dtype):
+    source = f"""@launch(128)
+    kernel test(X: tensor<f16>[16, K], W: tensor<{dtype}>[K, 64], Y: tensor<f32>[16, 64]) {{
+      var acc: tile<f32>[16, 64] = 0.0
+      for k in range(0, K, 32) {{ acc += dot(X[:, k :+ 32], f16(W[k :+ 32, :])) }}
+      Y[:, :] = acc
+    }}"""
+    rng, y = np.random.default_rng(2), blank((16, 64), np.float32)
+    x, w = rng.integers(-4, 5, (16, 72)).astype(np.float16), rng.integers(-8, 9, (72, 64)).astype(TYPES[dtype])
+    launch(source, device, x, w, y, grid=(1,))
+    assert_same(y + 0, x.astype(np.float32) @ w.astype(np.float32) + 0)

@@ -30,6 +30,7 @@ MOST_REGISTERS = 255  # in a thread
 MOST_CONSUMER_REGISTERS = 232
 LEAST_PRODUCER_REGISTERS = 32
 LEAST_GATHERING_REGISTERS = 64  # a producer that copies by `cp.async` holds an address for each of its rows
+LEAST_PAGING_REGISTERS = 56  # and one that copies pages by TMA, the coordinates of each
 LEAST_SPECIALIZED_REGISTERS = 40  # with fewer at launch, a kernel gets no producer
 LOOP_REGISTERS = 28  # the addresses, counters and row statistics of a loop around MMAs
 PROMOTED_REGISTERS = 128  # the most for a tile that could as well lie in shared memory
@@ -78,7 +79,8 @@ def registers(job: Job, producer_threads: int | None = None) -> Registers:
     at_launch = min(kernel.max_registers or MOST_REGISTERS, MOST_REGISTERS, _whole(REGISTERS_PER_SM // resident))
     if producers == WARPGROUP:  # `setmaxnreg` is for whole warpgroups, and deals out only what the launch gave
         pool = at_launch * (kernel.threads + producers)
-        kept = LEAST_GATHERING_REGISTERS if job.has_async_producer else LEAST_PRODUCER_REGISTERS
+        kept = LEAST_PAGING_REGISTERS if any(one.spec.paged for one in job.pipelines) else LEAST_PRODUCER_REGISTERS
+        kept = LEAST_GATHERING_REGISTERS if job.has_async_producer else kept
         consumer = min(MOST_CONSUMER_REGISTERS, _whole((pool - kept * producers) // kernel.threads))
         if consumer > at_launch:
             return Registers(at_launch, consumer, _whole((pool - consumer * kernel.threads) // producers))

@@ -166,8 +166,8 @@ class Emitter:
         return point
 
     def origin(self, layout: Layout, rank: int) -> list[Number]:
-        """The coordinates of this thread's first register."""
-        return self.coordinates(layout.thread, self.thread, rank)
+        """The coordinates of this thread's first register. An elected thread holds the first thread's elements."""
+        return [0] * rank if self.is_elected else self.coordinates(layout.thread, self.thread, rank)
 
     def is_first_replica(self, layout: Layout) -> Guard:
         return all_of(digit.equals(0) for mode, digit in self.digits(layout.thread, self.thread) if mode.axis is None)

@@ -9,15 +9,28 @@ import numpy as np
 
 from phobos.codegen.assembly import compute
 from phobos.codegen.llvm import Value
-from phobos.codegen.words import pack, unpack
+from phobos.codegen.words import Part, pack, unpack
 from phobos.dtypes import F8E5M2, DType, saturated
 from phobos.target import Target
 
 
 def to_f16(values: Sequence[Value], source: DType, chip: Target) -> list[Value]:
     """Exact."""
-    pairs = [(word, half) for word in pack(values) for half in range(2)][: (len(values) + 1) // 2]
+    parts = [value for value in values if isinstance(value, Part)]
+    if len(parts) == len(values) and len(parts) % 2 == 0:
+        pairs = [_side_by_side(low, high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    else:
+        pairs = [(word, half) for word in pack(values) for half in range(2)][: (len(values) + 1) // 2]
     return unpack([_widen_pair(word, half, source, chip) for word, half in pairs], "i16", len(values))
+
+
+def _side_by_side(low: Part, high: Part) -> tuple[Value, int]:
+    """A word, and the half of it that has the two. Its other half has their neighbours, which may be wanted too."""
+    if low.word is high.word and low.index % 2 == 0 and high.index == low.index + 1:
+        return low.word, low.index // 2
+    half, own = low.index % 2, low.index | 4 + high.index << 4
+    selector = own << 8 * half | (own ^ 0x11) << 8 - 8 * half
+    return compute(low.f, "prmt.b32", "i32", low.word, high.word, selector), half
 
 
 def _widen_pair(word: Value, half: int, source: DType, chip: Target) -> Value:

@@ -1,27 +1,32 @@
 """`a * b`, `a + b`, `a - b` and `a * b + c` on half-precision tiles, two elements to an instruction.
 
 The IR widens the operands to `f32` and rounds the result. A packed `fma` rounds once too, from the exact value.
-An `f32` operand counts as a half if it is a whole number that the half holds, as `f32(nibble) - 8.0` is.
+An `f32` operand counts as a half if that holds all its values, as it does those of an fp8 or of `f32(nibble) - 8.0`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 
 from xdsl.ir import SSAValue
 
-from phobos.codegen import whole_numbers
+from phobos.codegen import ptx, whole_numbers
 from phobos.codegen.assembly import compute
 from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Value
 from phobos.codegen.numbers import convert
 from phobos.codegen.provenance import exact_range
+from phobos.codegen.whole_numbers import SHRINKAGE
 from phobos.codegen.words import pack, unpack
-from phobos.dtypes import BF16, F32
+from phobos.dtypes import BF16, F8E8M0, F16, F32
 from phobos.ir.editing import operands_if
 from phobos.ir.gpu import marks
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, layout_of, shape_of
+
+LEAST_SHARING = 8  # pairs to a scale, for it to be worth testing and enlarging that
 
 
 def _as_fma(total: SSAValue) -> list[list[SSAValue | float]]:
@@ -48,6 +53,31 @@ def _before_renaming(tile: SSAValue) -> SSAValue:
     return tile
 
 
+def _cheaper_factors(e: Emitter, wide: Sequence[Sequence[Value]], words: list[list[Value]]) -> list[list[Value]]:
+    """Pairs of `bf16` with the same products, where one side is fields and the other a few scales.
+
+    The fields are converted in one step fewer if they may come out 64 times too small, and the scales make up for that.
+    A scale of 2^122 or more would overflow, so a warp that meets one enlarges the fields instead.
+    """
+    f = e.f
+    for values, scales in (wide[0], words[1]), (wide[1], words[0]):
+        distinct = list({str(scale): scale for scale in scales}.values())
+        if LEAST_SHARING * len(distinct) <= len(scales) and (fields := whole_numbers.shrunk(e, values)):
+            break
+    else:
+        return words
+    factor, zero = (pack(convert([f.constant("float", x)] * 2, F32, BF16, e.target))[0] for x in (SHRINKAGE, -0.0))
+
+    def enlarged(pairs: Sequence[Value]) -> list[Value]:
+        return [compute(f, "fma.rn.bf16x2", "i32", pair, factor, zero) for pair in pairs]
+
+    carries = reduce(or_, [(scale & 0x7F807F80) + 0x03800380 for scale in distinct])  # into the sign, from 2^122 on
+    are_small, usual = ptx.vote((carries & f.of(0x80008000)).equals(0), "all"), [*fields, *enlarged(distinct)]
+    chosen = f.branch(are_small, lambda: usual, lambda: [*enlarged(fields), *distinct])
+    new = dict(zip(map(str, distinct), chosen[len(fields) :], strict=True))
+    return [chosen[: len(fields)], [new[str(scale)] for scale in scales]]
+
+
 def packed_fma(
     e: Emitter, op: ops.ElementwiseOp, spread: Callable[[Emitter, SSAValue, SSAValue], Sequence[Value]]
 ) -> list[Value] | None:
@@ -65,14 +95,19 @@ def packed_fma(
             return convert([e.f.constant("float", wide)] * count, F32, dtype, e.target)
         values = spread(e, wide, total)
         nodes = [e.provenance.of(value, F32) for value in values]
-        if all(node.fn == "convert" and node.args[0].dtype == dtype for node in nodes):
-            return [node.args[0].value for node in nodes]
-        if all(node.fn and node.range and node.range in exact_range(dtype) for node in nodes):
+        source, *others = {node.args[0].dtype if node.fn == "convert" else F32 for node in nodes}
+        if not others and (source == dtype or source.is_fp8) and (source, dtype) != (F8E8M0, F16):
+            return convert([node.args[0].value for node in nodes], source, dtype, e.target)
+        are_whole = all(node.fn and node.range and node.range in exact_range(dtype) for node in nodes)
+        if are_whole or all(node.fn == "from_e2m1" for node in nodes):
             return whole_numbers.convert(e, values, F32, dtype) or []
         return []
 
     for way in _as_fma(total):
         if all(operands := [halves(wide) for wide in way]):
-            rows = zip(*map(pack, operands), strict=True)
+            a, b, c = map(pack, operands)
+            if dtype == BF16 and not isinstance(way[0], float) and not isinstance(way[1], float):
+                a, b = _cheaper_factors(e, [spread(e, way[0], total), spread(e, way[1], total)], [a, b])
+            rows = zip(a, b, c, strict=True)
             return unpack([compute(e.f, f"fma.rn.{dtype}x2", "i32", *row) for row in rows], "i16", count)
     return None

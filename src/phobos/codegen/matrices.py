@@ -15,9 +15,9 @@ from phobos.layout.mma import is_fragments
 from phobos.layout.registers import COL, ROW, Layout, Point
 
 
-def block_points(row: int, col: int) -> list[Point]:
+def block_points(row: int, col: int, rows_apart: int = 8) -> list[Point]:
     """A thread's four elements of the 16x8 block at this offset, in the instructions' order."""
-    return [(row + down, col + across) for down in (0, 8) for across in (0, 1)]
+    return [(row + down, col + across) for down in (0, rows_apart) for across in (0, 1)]
 
 
 def block_loader(e: Emitter, tile: SharedTile, layout: Layout, outer_axis: int) -> Callable[[int, int], list[Value]]:

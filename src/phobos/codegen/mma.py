@@ -27,13 +27,13 @@ def type_names(op: gpu.MmaOp) -> tuple[str, str]:
     return total, "tf32.tf32" if op.tf32 else f"{a}.{b}"
 
 
-def left_fragments(e: Emitter, a: SSAValue) -> Callable[[int, int], list[Value]]:
+def left_fragments(e: Emitter, a: SSAValue, tiling: Tiling) -> Callable[[int, int], list[Value]]:
     """Gives the four words of a left operand in registers, for 16 rows and a step."""
     layout = layout_of(a)
     registers, values, within = layout.registers_at(2), e[a], e.within(layout, shape_of(a), [COL])
 
     def words(row: int, k: int) -> list[Value]:
-        points = block_points(row, k) + block_points(row, k + 8)
+        points = block_points(row, k, tiling.rows_apart) + block_points(row, k + 8, tiling.rows_apart)
         return pack([e.f.select(within(point), values[registers[point]], 0) for point in points])
 
     return words
@@ -68,7 +68,7 @@ def multiply_by_mma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     points = tiling.layout.offsets(2)
     accumulators = dict(zip(points, e[op.acc], strict=True))
     rows, cols = (sorted({point[axis] for point in points if point[axis] % 16 == 0}) for axis in (ROW, COL))
-    left = block_loader(e, e[op.a], tiling.layout, ROW) if is_shared(op.a) else left_fragments(e, op.a)
+    left = block_loader(e, e[op.a], tiling.layout, ROW) if is_shared(op.a) else left_fragments(e, op.a, tiling)
     right = block_loader(e, e[op.b], tiling.layout, COL)
     steps = range(0, shape_of(op.a)[COL], DEPTH_BYTES // dtype_of(op.a).bytes)
     for index, k in enumerate(steps):
@@ -79,7 +79,7 @@ def multiply_by_mma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
         for col, b in zip(cols, rights, strict=True):
             for half in range(2):
                 for row, a in zip(rows, lefts, strict=True):
-                    block = block_points(row, col + 8 * half)
+                    block = block_points(row, col + 8 * half, tiling.rows_apart)
                     totals = _mma(e, op, a, b[2 * half : 2 * half + 2], [accumulators[point] for point in block])
                     accumulators.update(zip(block, totals, strict=True))
     return [accumulators[point] for point in points]

@@ -193,7 +193,8 @@ class Provenance:
     ) -> None:
         """Each operand has a value for each of the results."""
         floats = [(values[0], kind) for values, kind in operands if kind.is_float]
-        is_followed = fn == "convert" or (fn in ("add", "sub") and all(self.of(*first).range for first in floats))
+        is_conversion = fn in ("convert", "from_e2m1")
+        is_followed = is_conversion or (fn in ("add", "sub") and all(self.of(*first).range for first in floats))
         if (floats or dtype.is_float) and not is_followed:
             return
         for register, result in enumerate(results):

@@ -10,14 +10,16 @@ from phobos.codegen.assembly import At, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Number, Value
 from phobos.codegen.pipelines import full_barrier
+from phobos.codegen.provenance import Node
 from phobos.codegen.roles import one_thread
 from phobos.contract import Argument
 from phobos.ir.gpu.attributes import Pages
 from phobos.ir.gpu.ops import TmaStoreOp
 from phobos.ir.gpu.pipelines import TmaLoadOp, pipeline_of
 from phobos.ir.tile.ops import PickOp
-from phobos.ir.types import layout_of
+from phobos.ir.types import dtype_of, layout_of
 from phobos.ir.walking import root_of
+from phobos.layout.boxes import MOST_ELEMENTS
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.target import MAX_NARROW_EXTENT
@@ -51,10 +53,20 @@ def _page_start(e: Emitter, memory: SSAValue, pages: Pages, line: Number) -> dic
         axis, layout, memory = pick.axis.value.data, layout_of(pick.ids), pick.memory
         assert layout.thread_reach(COL) < pages.rows
         position = e[pick.ids][layout.registers_at(2)[0, line - line % pages.rows]]
+        position, more = _less_constant(e.provenance.of(position, dtype_of(pick.ids)))
         if axis == pages.axis:
-            position = position - e.f.of(e.origin(layout, 2)[COL]).resized(position.type) + line % pages.rows
-        found[axis] = _clamped(position)
+            position -= e.f.of(e.origin(layout, 2)[COL]).resized(position.type)
+            more += line % pages.rows
+        found[axis] = _clamped(position) + more
     return found
+
+
+def _less_constant(position: Node) -> tuple[Value, int]:
+    """As a sum. Pages at small distances from one position then share its clamp, and the producer's few registers."""
+    for base, other in (position.args, position.args[::-1]) if position.fn == "add" else ():
+        if other.range and other.range.low == other.range.high and 0 <= other.range.low <= MOST_ELEMENTS:
+            return base.value, other.range.low
+    return position.value, 0
 
 
 def _clamped(start: Value) -> Value:

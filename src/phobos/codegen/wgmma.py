@@ -64,7 +64,7 @@ def multiply_by_wgmma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     accumulators, starts_at_zero = dict(zip(points, e[op.acc], strict=True)), is_zero(op.acc)
     type, step = e[op.acc][0].type, DEPTH_BYTES // dtype.bytes
     blocks = {
-        (row, col): [point for more in range(0, width, 8) for point in block_points(row, col + more)]
+        (row, col): [point for more in range(0, width, 8) for point in block_points(row, col + more, tiling.rows_apart)]
         for row, col in sorted(points)
         if row % 16 == col % width == 0
     }
@@ -74,7 +74,7 @@ def multiply_by_wgmma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
         else [Out.tied(word) for word in pack([accumulators[point] for point in block])]
         for corner, block in blocks.items()
     }
-    left = _descriptors(e, op.a, tiling, ROW) if is_shared(op.a) else _own_registers(e, left_fragments(e, op.a))
+    left = _descriptors(e, op.a, tiling, ROW) if is_shared(op.a) else _own_registers(e, left_fragments(e, op.a, tiling))
     right = _descriptors(e, op.b, tiling, COL)
     # The operands' signs. ptxas 13.0 drops a minus on a left operand of which some registers are constants.
     options = [1, -1 if op.negate else 1] if dtype.is_float else []

@@ -35,6 +35,7 @@ from phobos.dtypes import BF16, F32, DType
 
 MOST_FIELD_BITS = 16  # of one that goes to `f32` by its bits
 MOST_TERM = 2**16  # so that `f32` adds up any number of them exactly
+SHRINKAGE = 64  # the last bit of a subnormal `bf16` counts 2^-133, and the largest factor is 2^127
 MASK_THEN_XOR = 0x6A  # the truth table of `a & b ^ c`
 
 
@@ -73,10 +74,15 @@ class _Number:
 
 
 def convert(e: Emitter, values: Sequence[Value], source: DType, target: DType) -> list[Value] | None:
-    """None unless the values are whole numbers of which enough is known."""
-    if source.is_float and not (target.is_half and e.provenance.of(values[0], source).range):
+    """None unless the values are whole numbers of which enough is known, or have been widened from a few bits."""
+    first = e.provenance.of(values[0], source)
+    if source.is_float and not (target.is_half and first.fn):
         return None
     nodes = [e.provenance.of(value, source) for value in values]
+    if all(node.fn == "convert" and node.args[0].dtype == target and source == F32 for node in nodes):
+        return [node.args[0].value for node in nodes]
+    if all(node.fn == "from_e2m1" for node in nodes):
+        return _from_e2m1(e, [node.args[0] for node in nodes], target)
     if not all(node.range and node.range in exact_range(F32) for node in nodes):
         return None
     if target == F32:
@@ -88,6 +94,32 @@ def convert(e: Emitter, values: Sequence[Value], source: DType, target: DType) -
         word = _to_halves(e, pair, target) if target != BF16 or e.target.bf16 else None
         words += [word] if word is not None else _rounded(e, [_to_f32(e, node) for node in pair], target)
     return unpack(words, "i16", len(values))
+
+
+def shrunk(e: Emitter, values: Sequence[Value]) -> list[Value] | None:
+    """The `f32` values over SHRINKAGE, exactly, as pairs of `bf16`. None unless that saves each an instruction."""
+    nodes = [e.provenance.of(value, F32) for value in values]
+    if len(nodes) % 2 or not all(node.fn and node.range and node.range in exact_range(BF16) for node in nodes):
+        return None
+    words = [_to_halves(e, pair, BF16, shrinks=True) for pair in zip(nodes[::2], nodes[1::2], strict=True)]
+    return None if any(word is None for word in words) else [word for word in words if word is not None]
+
+
+def _from_e2m1(e: Emitter, codes: Sequence[Node], dtype: DType) -> list[Value] | None:
+    """With its sign on top and its other bits around the point, a code reads as a half that is too small."""
+    if len(codes) % 2 or (dtype == BF16 and not e.target.bf16):
+        return None
+    limits, words = ml_dtypes.finfo(dtype.numpy), []
+    up = limits.nmant - 1
+    factor, zero = (_rounded(e, [e.f.constant("float", x)] * 2, dtype)[0] for x in (2.0**-limits.minexp, -0.0))
+    for pair in zip(codes[::2], codes[1::2], strict=True):
+        fields = [_Number(word, low, 4, flips, 1, 0, ()) for word, low, flips in (_field(code, 4) for code in pair)]
+        if (bits := _placed(e, fields, [0, 0], [0, 0])) is None:
+            return None
+        twice = bits * (1 << up | 1 << 12) if up + 4 <= 12 else bits << up | bits << 12
+        small = twice & e.f.of((0x8000 | 7 << up) * 0x10001)
+        words.append(compute(e.f, f"fma.rn.{dtype}x2", "i32", small, factor, zero))
+    return unpack(words, "i16")
 
 
 def _rounded(e: Emitter, pair: Sequence[Value], dtype: DType) -> list[Value]:
@@ -133,6 +165,7 @@ def _field(node: Node, width: int) -> tuple[Value, np.ndarray, int]:
 
 def _in_each_thread(e: Emitter, table: np.ndarray) -> Value | None:
     """The table's entry for this thread, if it is a sum of the bits of the thread's number, each times a constant."""
+    table = table[:1] if e.is_elected else table
     first, places = int(table[0]), np.arange((len(table) - 1).bit_length())
     factors = table[1 << places] - first
     if (first + (np.arange(len(table))[:, None] >> places & 1) @ factors != table).any():
@@ -182,7 +215,7 @@ def _to_f32(e: Emitter, node: Node) -> Value:
     return numbers.convert([node.value], node.dtype, F32, e.target)[0]
 
 
-def _to_halves(e: Emitter, nodes: Sequence[Node], dtype: DType) -> Value | None:
+def _to_halves(e: Emitter, nodes: Sequence[Node], dtype: DType, shrinks: bool = False) -> Value | None:
     pair, fraction_bits = [_split(node) for node in nodes], ml_dtypes.finfo(dtype.numpy).nmant
     room = fraction_bits + (dtype == BF16)
     if any(number.width > room for number in pair):
@@ -192,6 +225,8 @@ def _to_halves(e: Emitter, nodes: Sequence[Node], dtype: DType) -> Value | None:
     if any((n.low % 8 != place).any() or place + n.width > room for n, place in zip(pair, places, strict=True)):
         places = [0, 0]
     is_subnormal = any(place + number.width > fraction_bits for number, place in zip(pair, places, strict=True))
+    if shrinks and not is_subnormal:
+        return None
     units = [0 if is_subnormal else 1 << fraction_bits - place for place in places]
     ways = [[number.reading(unit), number.inverted().reading(unit)] for number, unit in zip(pair, units, strict=True)]
     pair = [fitting[0] for way in ways if (fitting := [n for n in way if n.addend_range in exact_range(dtype)])]
@@ -203,9 +238,14 @@ def _to_halves(e: Emitter, nodes: Sequence[Node], dtype: DType) -> Value | None:
         (b,), (c,) = _rounded(e, [e.f.constant("float", x) for x in factors], dtype), _rounded(e, addends, dtype)
         return compute(e.f, f"fma.rn.{dtype}x2", "i32", a, b, c)
 
-    if is_subnormal:  # the last bit counts 2^-133, and the largest factor is 2^127
-        bits = fma(bits, [2.0 ** (127 - place) for place in places], [e.f.constant("float", -0.0)] * 2)
-    return fma(bits, [n.sign * (64 if is_subnormal else 1) for n in pair], [_addend(e, n) for n in pair])
+    signs, addends = [number.sign for number in pair], [_addend(e, number) for number in pair]
+    if not is_subnormal:
+        return fma(bits, signs, addends)
+    factors = [2.0 ** (127 - place) for place in places]
+    if shrinks:
+        small = [numbers.apply("mul", addend, e.f.constant("float", 1 / SHRINKAGE)) for addend in addends]
+        return fma(bits, [sign * factor for sign, factor in zip(signs, factors, strict=True)], small)
+    return fma(fma(bits, factors, [e.f.constant("float", -0.0)] * 2), [sign * SHRINKAGE for sign in signs], addends)
 
 
 def _placed(e: Emitter, pair: Sequence[_Number], places: Sequence[int], exponents: Sequence[int]) -> Value | None:
@@ -227,6 +267,9 @@ def _placed(e: Emitter, pair: Sequence[_Number], places: Sequence[int], exponent
     if (a_bit == b_bit).all() and a_bit.max() + max(a.width, b.width) <= 16:
         selector = _in_each_thread(e, 0x5410 + 0x11 * a_byte + 0x1100 * b_byte)
         word = None if selector is None else _shifted_down(e, permute(_word(a), _word(b), selector), a_bit)
+    elif a.word is b.word and (b.low - a.low == a.width).all() and 2 * a.width + b.width <= 16 and not any(places):
+        word = _shifted_down(e, _word(a), a.low)  # neighbours, which one multiplication parts
+        word = None if word is None else (word & (1 << a.width + b.width) - 1) * (1 + (1 << 16 - a.width))
     else:
         low, high = (_shifted_down(e, _word(n), distance) for n, distance in zip(pair, distances, strict=True))
         word = None if low is None or high is None else permute(low, high, 0x5410)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from phobos.layout.blocked import cdiv, divisors, round_up
@@ -19,6 +19,7 @@ class Tiling:
     warp_rows: int  # warps down the result
     warp_cols: int  # and across it
     instruction_cols: int = 8
+    rows_apart: int = 8  # a lane's two rows of a block of 16: see `with_adjacent_rows`
 
     def __str__(self) -> str:
         return f"{self.atom} on {self.warp_rows} x {self.warp_cols} warps"
@@ -30,10 +31,19 @@ class Tiling:
     def left_operand(self, depth: int) -> Layout:
         """Of a 16-bit left operand in registers: the accumulator's own, so that chaining moves nothing."""
         assert self.warp_cols == 1
-        return fragments(self.layout.extent(ROW), round_up(depth, 16), self.warp_rows, 1)
+        return fragments(self.layout.extent(ROW), round_up(depth, 16), self.warp_rows, 1, self.rows_apart)
+
+    def with_adjacent_rows(self) -> Tiling:
+        """Rows do not meet in an MMA, so with the left operand in registers the hardware's may stand for any of them.
+
+        Here its rows g and g + 8 stand for 2g and 2g + 1. If memory is contiguous down the rows, a lane then takes both
+        in one access.
+        """
+        layout = fragments(self.layout.extent(ROW), self.cols_per_warp, self.warp_rows, self.warp_cols, rows_apart=1)
+        return replace(self, layout=layout, rows_apart=1)
 
 
-def fragments(rows: int, cols_per_warp: int, warp_rows: int, warp_cols: int) -> Layout:
+def fragments(rows: int, cols_per_warp: int, warp_rows: int, warp_cols: int, rows_apart: int = 8) -> Layout:
     """Tensor-core accumulators, in blocks of 16x8. Each cell is lane:registers.
 
              cols 0-1  2-3     4-5     6-7
@@ -48,11 +58,11 @@ def fragments(rows: int, cols_per_warp: int, warp_rows: int, warp_cols: int) -> 
     return Layout(
         register=(
             Mode(2, COL, 1),
-            Mode(2, ROW, 8),
+            Mode(2, ROW, rows_apart),
             Mode(cols_per_warp // 8, COL, 8),
             Mode(cdiv(rows, block_rows), ROW, block_rows),
         ),
-        lane=FRAGMENT_LANES,
+        lane=FRAGMENT_LANES if rows_apart == 8 else (FRAGMENT_LANES[0], Mode(8, ROW, 2)),
         warp=(Mode(warp_rows, ROW, 16), Mode(warp_cols, COL, cols_per_warp)),
     )
 
@@ -77,13 +87,14 @@ def mma_tiling(rows: int, cols: int, warps: int, by_rows: bool) -> Tiling:
     )
 
 
-def wgmma_tiling(rows: int, cols: int, warps: int, widest: int) -> Tiling:
+def wgmma_tiling(rows: int, cols: int, warps: int, widest: int, narrowest: int = 16) -> Tiling:
     """Warpgroups take 64 rows each, and split the columns only when there are too few rows."""
     groups = warps // 4
     down = min(reversed(divisors(groups)), key=lambda down: cdiv(rows, 64 * down) * cdiv(cols, 16 * (groups // down)))
-    share = round_up(cdiv(cols, groups // down), 16)
+    unit = narrowest if cols <= narrowest else 16
+    share = round_up(cdiv(cols, groups // down), unit)
     pieces = cdiv(share, widest)
-    width = round_up(cdiv(share, pieces), 16)
+    width = round_up(cdiv(share, pieces), unit)
     return Tiling("wgmma", fragments(rows, width * pieces, 4 * down, groups // down), 4 * down, groups // down, width)
 
 

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from xdsl.dialects import scf
 from xdsl.ir import Operation
 
 from phobos.analysis.buffers import LiveBuffer, buffers_of, place_buffers
 from phobos.analysis.job import Job
-from phobos.analysis.pressure import registers_of
 from phobos.analysis.resources import least_stages, registers, shared_bytes_per_cta
 from phobos.diagnostics import DoesNotFit
-from phobos.ir.editing import find, in_loop
+from phobos.ir.editing import find
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.pipelines import (
     PipelinedLoadOp,
@@ -25,16 +23,12 @@ from phobos.ir.gpu.pipelines import (
 )
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
-from phobos.ir.tile.quantized import DequantOp
-from phobos.ir.types import dtype_of, is_shared, is_tile, shape_of, shared_layout_of
-from phobos.layout.blocked import round_up
+from phobos.ir.types import dtype_of, shape_of, shared_layout_of
+from phobos.lower.pipeliner.packed import ctas_for_unpacking
 from phobos.lower.scratch import set_staging
-from phobos.target import REGISTERS_PER_SM
 
 MOST_STAGES = {"tma": 6, "cp.async": 4}
 GOOD_STAGES = 4
-BUSY_WARPS = 16  # on an SM
-UNPACKING_REGISTERS = 48  # for the words that an operand comes from, and the loop's addresses
 
 
 def fits_shared_memory(job: Job) -> bool:
@@ -82,23 +76,12 @@ def allocate(job: Job) -> None:
 
 
 def _share_the_sm(job: Job, buffers: list[LiveBuffer]) -> None:
-    """Unpacking is arithmetic, whose latencies other warps hide. So more CTAs on an SM are worth more than stages.
-
-    Needs: each pipeline has its fewest stages.
-    """
-    kernel, dots = job.kernel, find(job.kernel.func, ops.DotOp)
-    unpacks = any(map(marks.UNPACKED.of, dots)) or any(map(in_loop, find(kernel.func, DequantOp)))
-    if not unpacks or kernel.min_blocks or kernel.max_registers or kernel.co_resident or registers(job).are_traded:
-        return
-    held = {tile for dot in dots for tile in (dot.a, dot.b, dot.result) if not is_shared(tile)}
-    carried = [value for loop in find(kernel.func, scf.ForOp) for value in loop.results if is_tile(value)]
-    needed = max(sum(map(registers_of, tiles)) for tiles in (held, carried)) + UNPACKING_REGISTERS
-    warps = job.warps + job.producer_threads // 32
-    for ctas in range(BUSY_WARPS // job.warps, 1, -1):
-        has_registers = round_up(ctas * warps, 4) * 32 * round_up(needed, 8) <= REGISTERS_PER_SM
-        if has_registers and place_buffers(job, buffers) <= shared_bytes_per_cta(job, ctas):
-            kernel.min_blocks = ctas
-            return
+    """Leaves room for as many CTAs as the kernel wants on an SM, and as fit with the fewest stages."""
+    if not registers(job).are_traded:
+        for ctas in range(ctas_for_unpacking(job, job.producer_threads), 1, -1):
+            if place_buffers(job, buffers) <= shared_bytes_per_cta(job, ctas):
+                job.kernel.min_blocks = ctas
+                return
 
 
 def _set_staging_copies(job: Job, copies: int) -> None:

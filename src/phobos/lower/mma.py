@@ -51,7 +51,10 @@ def select_mma(job: Job) -> None:
         majors = [contiguous_axis(job, bounds, operand) for operand in (dot.a, dot.b)]
         if dot.wants_tensor_cores and not dtype_of(dot.a).is_half:
             majors = [COL, ROW]  # only 16-bit operands can be transposed on the way in
-        tiling = _choose_tiling(job, dot, majors, dot in by_rows or _is_unpacked(dot, majors[0]))
+        is_unpacked = _is_unpacked(dot, majors[0])
+        tiling = _choose_tiling(job, dot, majors, dot in by_rows or is_unpacked)
+        if is_unpacked and majors[0] == ROW and tiling.warp_cols == 1:
+            tiling = tiling.with_adjacent_rows()
         marks.TILING.set(dot, tiling)
         if _promotes(job, dot):
             marks.PROMOTE.set(dot)
@@ -61,7 +64,7 @@ def select_mma(job: Job) -> None:
         is_fresh = isinstance(dot.a.owner, Operation) and dot.a.owner.parent is dot.parent
         # In shared memory, a computed operand takes a barrier in every iteration, which holds the warpgroups in step.
         is_computed = isinstance(dot.a.owner, ops.ElementwiseOp) and in_loop(dot) and majors[0] == COL
-        wants_registers = dot in chained or (is_computed and tiling.atom == "wgmma") or _is_unpacked(dot, majors[0])
+        wants_registers = dot in chained or (is_computed and tiling.atom == "wgmma") or is_unpacked
         in_registers = wants_registers and is_fresh and dtype_of(dot.a).is_half and tiling.warp_cols == 1
         if not in_registers:
             dot.operands[0] = _local_alloc(dot, dot.a, _operand_layout(dot.a, tiling, ROW, majors[0]), COL)
@@ -72,12 +75,13 @@ def select_mma(job: Job) -> None:
 
 
 def _is_unpacked(dot: ops.DotOp, major: int) -> bool:
-    """Whether a loop computes the left operand from loads such that both halves of a register come from one access."""
+    """Whether a loop computes the left operand from loads that are cheap to read in its layout."""
     steps = unpacking_of(dot.a, dot.parent) if in_loop(dot) and dtype_of(dot.a).is_half else None
     if not steps or not any(isinstance(op, ops.ElementwiseOp) for op in steps):
         return False
     has_fields = any(isinstance(op, ops.ReshapeOp | ops.InsertSliceOp) for op in steps)
-    return has_fields or (flags.SWAPPED.of(dot) and major == COL)
+    has_bytes = any(isinstance(op, ops.LoadOp) and dtype_of(op.result).bytes == 1 for op in steps)
+    return has_fields or (flags.SWAPPED.of(dot) and (major == COL or has_bytes))
 
 
 def _promotes(job: Job, dot: ops.DotOp) -> bool:
@@ -144,7 +148,8 @@ def _choose_tiling(job: Job, dot: ops.DotOp, majors: list[int], by_rows: bool) -
         elif widest <= 0:
             job.remark(dot, "dot", "no wgmma: too few registers", "declined", "launch fewer threads")
         else:
-            return wgmma_tiling(rows, cols, job.warps, widest)
+            narrowest = 8 if flags.SWAPPED.of(dot) and majors[1] == ROW else 16  # a swizzle's panels are wider
+            return wgmma_tiling(rows, cols, job.warps, widest, narrowest)
     elif job.target.capability == TARGETS["sm_90a"].capability:
         job.remark(dot, "dot", f"no wgmma: {job.target.name} leaves it out", "declined", "compile for sm_90a")
     return mma_tiling(rows, cols, job.warps, by_rows)

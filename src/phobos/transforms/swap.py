@@ -58,8 +58,10 @@ def _sharing(dot: ops.DotOp) -> list[ops.DotOp]:
 
 def _gains(job: Job, dot: ops.DotOp) -> bool:
     rows, cols = shape_of(dot.result)
-    if not in_loop(dot) or not dtype_of(dot.a).is_half or not isinstance(dot.a.owner, ops.LoadOp):
+    if not in_loop(dot) or not dtype_of(dot.a).is_half:
         return False
+    if not isinstance(dot.a.owner, ops.LoadOp) and (rows > MOST_ROWS["mma"] or rows >= 16 * job.warps):
+        return False  # then the left operand can stay in registers, or is as costly to share as the right
     is_computed = any(isinstance(op, ops.ElementwiseOp) for op in unpacking_of(dot.b, dot.parent) or ())
     most_rows = MOST_ROWS["wgmma" if job.target.wgmma and job.warps % 4 == 0 else "mma"]
     return is_computed and cols % (16 * job.warps) == 0 and rows <= most_rows

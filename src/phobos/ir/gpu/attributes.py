@@ -68,6 +68,7 @@ class Stages:
     barriers_offset_bytes: int = 0  # under TMA, a `full` and an `empty` mbarrier for each stage: 16 bytes
     multicast: bool = False  # the other CTA of a cluster also writes to it
     async_copies: int = 0  # how many tiles of a stage a producer warpgroup copies by `cp.async`, beside TMA
+    paged: bool = False  # TMA copies some tile of a stage page by page
     # These three guide the choice of `stages`.
     in_loop: bool = True
     least_stages: int = 1

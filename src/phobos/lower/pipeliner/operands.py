@@ -36,7 +36,7 @@ from phobos.ir.walking import enclosing
 from phobos.layout.blocked import round_up
 from phobos.lower.mma import atoms_reading
 from phobos.lower.pipeliner.obstacles import Obstacles, picked_ids
-from phobos.lower.pipeliner.packed import offer_packed_loads
+from phobos.lower.pipeliner.packed import ctas_for_unpacking, offer_packed_loads
 from phobos.target import MAX_THREADS
 from phobos.transforms.cleanup import remove_dead
 
@@ -87,6 +87,8 @@ def pipeline(job: Job) -> None:
             offer.withdraw()
         else:
             marks.UNPACKED.set(offer.dot)
+    if produced:
+        job.producer_threads = _producer_threads(job)
     remove_dead(job)
     if job.target.cp_async:
         _note_converted(job)
@@ -128,7 +130,6 @@ def _give_to_producer(job: Job, operands: Sequence[_Operand]) -> None:
         wait = _load_through_pipeline(job, "tma", group)
         release = Builder.after(last).make(ConsumerReleaseOp, [wait.pipeline, wait.stage])
         marks.READ_BY_THREADS.set(release, is_read_by_threads)
-    job.producer_threads = _producer_threads(job)
 
 
 def _producer_threads(job: Job) -> int:
@@ -136,7 +137,8 @@ def _producer_threads(job: Job) -> int:
     kernel = job.kernel
     has_room = kernel.threads % 128 == 0 and kernel.threads + 128 <= MAX_THREADS
     is_short = registers(job, producer_threads=128).at_launch < MOST_CONSUMER_REGISTERS and not kernel.max_registers
-    return 128 if job.has_async_producer or (has_room and is_short) else 32
+    has_the_sm = ctas_for_unpacking(job, producer_threads=32) == 1
+    return 128 if job.has_async_producer or (has_room and is_short and has_the_sm) else 32
 
 
 def _give_to_threads(job: Job, obstacles: Obstacles, operands: Sequence[_Operand]) -> None:
@@ -202,6 +204,7 @@ def _load_through_pipeline(job: Job, engine: Engine, group: Sequence[_Operand]) 
         elif operand.pages:
             how = f"TMA, in pages of {operand.pages.rows} rows,"
             new.pages = PagesAttr(operand.pages)
+            chosen.update(paged=True)
         for user in users(alloc.result):
             if isinstance(user, ops.TransposeOp) and order.get(user, len(order)) < order[reader]:
                 move_before(user, reader)

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from phobos.analysis.access import width_of
@@ -20,15 +21,22 @@ from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, in_loop, replace, users
+from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, memory_of, shape_of, value_type
+from phobos.ir.tile.quantized import DequantOp
+from phobos.ir.types import dtype_of, is_shared, is_tile, memory_of, shape_of, value_type
 from phobos.layout.blocked import round_up
 from phobos.layout.boxes import MOST_ELEMENTS
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.lower.pipeliner.obstacles import picked_ids
+from phobos.target import REGISTERS_PER_SM
 from phobos.transforms.swap import unpacking_of
+
+BUSY_WARPS = 16  # on an SM
+UNPACKING_REGISTERS = 32  # for the words that an operand comes from, and the loop's addresses
+MOST_DEQUANT_ROWS = 32  # with more, the tensor cores are the limit
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,24 @@ def offer_packed_loads(job: Job) -> list[Offer]:
                 free = [load for load in loads if load.result not in ids and not _is_operand(load)]
                 offers += [offer for load in free if (offer := _offer(job, bounds, load, dot))]
     return offers
+
+
+def ctas_for_unpacking(job: Job, producer_threads: int) -> int:
+    """How many CTAs should share an SM, as far as registers allow: 1 unless a loop unpacks and the choice is ours.
+
+    Unpacking is arithmetic, whose latencies only other warps hide. So more CTAs are worth more than more stages.
+    """
+    kernel, dots = job.kernel, find(job.kernel.func, ops.DotOp)
+    has_few_rows = dots and all(shape_of(dot.result)[ROW] <= MOST_DEQUANT_ROWS for dot in dots)
+    unpacks = any(map(marks.UNPACKED.of, dots)) or (has_few_rows and any(map(in_loop, find(kernel.func, DequantOp))))
+    if not unpacks or kernel.min_blocks or kernel.max_registers or kernel.co_resident:
+        return 1
+    carried = [value for loop in find(kernel.func, scf.ForOp) for value in loop.results if is_tile(value)]
+    operands = [_bytes_of(dot.a) for dot in dots if not is_shared(dot.a)]
+    held_bytes = max(sum(map(_bytes_of, tiles)) for tiles in (carried, [dot.result for dot in dots])) + sum(operands)
+    needed = round_up(held_bytes // 4 // kernel.threads + UNPACKING_REGISTERS, 8)
+    warps = REGISTERS_PER_SM // (32 * needed) // 4 * 4  # each quarter of an SM has its own registers
+    return max(1, min(BUSY_WARPS // job.warps, warps // (job.warps + producer_threads // 32)))
 
 
 def _bytes_of(tile: SSAValue) -> int:
