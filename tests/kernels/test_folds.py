@@ -159,7 +159,7 @@ def test_python_drops_a_folded_axis(device, data):
         def test(X: ph.tensor[ph.f32][3, 4, 8], H: ph.tensor[ph.f32][3, 4, 8], Y: ph.tensor[ph.f32][4, 3, 8]):
             x = X[:, :, :]
             _, h = ph.scan(-1.0, x, link, axis=1, reverse=True)
-            H[:, :, :] = h + x.cumsum(dim=1) + ph.cummax(x, axis=0, reverse=True) * ph.cumprod(x * 0 - 1, axis=2)
+            H[:, :, :] = h + ph.cumsum(x, 1) + ph.cummax(x, axis=0, reverse=True) * ph.cumprod(x * 0 - 1, axis=2)
             Y[0, :, :] = ph.reduce(x, lambda a, b: b if b != 0 else a, axis=1)
             Y[1, :, :] = ph.reduce((-1.0, x), link, axis=1)[1]
             Y[2, :, :] = x.prod(axis=1)

@@ -208,6 +208,8 @@ class ExpressionReader(NameReader, ABC):
         if target is len and len(node.args) == 1:
             return tree.Call(span, tree.Name(span, ".size"), (self.inner(node.args[0]), tree.Constant(span, 0)))
         has_axis = any(keyword.arg in ("axis", "dim", "keepdims", "keepdim") for keyword in node.keywords)
+        if isinstance(target, Word) and target.name not in ("max", "min") and node.args[1:]:
+            has_axis = True  # as in `ph.sum(x, 1)`
         if isinstance(target, Method) or (isinstance(target, Word) and has_axis and target.name in habits.ALONG_AXIS):
             return self.method(node, target.name)
         callee = self.expression(node.func)
