@@ -15,6 +15,9 @@ EXACT = {"i8": 127, "bf16": 256, "f16": 2048, "f32": 2**23, "f64": 2**23, "i32":
 FUNCTIONS = {
     "stir": "fn stir(x, by) { let old = x; x = (old + by) % 41 }",
     "mix": "fn mix(a, b) = a ^ b",
+    "link": "fn link(a1, x1, a2, x2) = (a1 * a2, a2 * x1 + x2)",
+    "latest": "fn latest(a, b) = where(b != 0, b, a)",
+    "capped": "fn capped(a, b) = min(max(a, b), ctx.block.x)",
     "pattern": "fn pattern(row, unit) = (row * 5 + unit + phase) % 13",
 }
 
