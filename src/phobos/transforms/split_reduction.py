@@ -165,7 +165,7 @@ class _Copy:
             if name:  # the mask changes nothing, and tells the analyses that the number is small
                 axis = "xyz".index(name)
                 logical = do("add", firsts[axis], (block if field == "block" else blocks)[axis])
-                editing.replace(op, do("and", logical, builder.constant(MOST_TILES, index)))
+                op.result.replace_all_uses_with(do("and", logical, builder.constant(MOST_TILES, index)))
 
     def place(self, builder: Builder, part: SSAValue, value: SSAValue) -> list[SSAValue]:
         """Where a partial sum like `value` starts in its workspace."""
