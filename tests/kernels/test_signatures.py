@@ -23,7 +23,7 @@ kernel test(X: tensor<f32>[N], Y: tensor<f32>[N], gain: tensor<f32>[]?, bias: te
   let at = ctx.block.x * 32
   var y = X[at :+ 32]
   if present(gain) && gain[] > 0.0 { y *= gain }
-  if present(bias) { y += bias[at :+ 32] + f32(B) }
+  if N > 0 && present(bias) { y += bias[at :+ 32] + f32(B) }
   Y[at :+ 32] = y
   if present(Total) { atomic_add(Total[], rowsum(where(at + iota(-1) < N, y, 0.0))) }
 }"""
@@ -104,6 +104,8 @@ def test_none_is_matched_to_its_parameter_when_outputs_are_left_out():
         plan(x, gain, x, None)
     with pytest.raises(phobos.LaunchError, match="`gain` must be a tensor"):
         plan(x, None, None, None)
+    with pytest.raises(phobos.LaunchError, match="`gain` must be a tensor of f32"):
+        kernel(x, 3.0, None, device="cpu")
     with pytest.raises(phobos.LaunchError, match="`X`"):
         kernel(None, x, None, None, None, device="cpu")
 

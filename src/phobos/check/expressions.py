@@ -26,7 +26,7 @@ from phobos.check.calls import Builtin, Call
 from phobos.check.constants import literal
 from phobos.check.context import Context
 from phobos.check.packing import FIELDS
-from phobos.check.values import Constant, Entity, Function, Tuple, Value, View, describe, is_place
+from phobos.check.values import Entity, Function, Scalar, Tuple, Value, View, describe, is_place
 from phobos.contract import GRID_AXES
 from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, DTYPES, F32, I32, DType
@@ -133,10 +133,12 @@ def _chain(cx: Context, expr: tree.Binary) -> Value:
             return literal(cx, (first == other) == (step.op == "=="))
     left, start = _read(cx, first, expr.first), expr.span
     for position, step in enumerate(expr.steps):
-        is_settled = isinstance(left.value, Constant) and step.op == ("||" if left.value.number else "&&")
-        if is_settled and cx.header.absent and signatures.tests_presence(expr.first, *expr.steps[:position]):
+        if signatures.settles(cx, step.op, left.value, expr.first, *expr.steps[:position]):
             continue  # the right side of `present(X) && X[0] > 0` cannot be checked without `X`
         right = evaluate(cx, step.operand)
+        if isinstance(left.value, Scalar) and signatures.settles(cx, step.op, right.value, step):
+            left = right
+            continue
         cx.at(step.span)
         end = step.operand.span
         length = min(start.length, end.column + end.length - start.column) if end.line == start.line else start.length

@@ -9,7 +9,7 @@ from phobos.check.arithmetic import as_read, calculate
 from phobos.check.calls import Call
 from phobos.check.constants import literal
 from phobos.check.context import Context, NeedsExtent
-from phobos.check.values import Absent, Binding, Entity, Scalar, Value, View, describe
+from phobos.check.values import Absent, Binding, Constant, Entity, Scalar, Value, View, describe
 from phobos.contract import Formula, Requirement
 from phobos.ir.types import Memory, MemoryType, value_type
 from phobos.syntax import Parameter, sizes, tree
@@ -102,7 +102,10 @@ def present(call: Call) -> Value:
     return literal(call.cx, not isinstance(entity, Absent))
 
 
-def tests_presence(*parts: tree.Node) -> bool:
+def settles(cx: Context, op: str, side: Value, *parts: tree.Node) -> bool:
+    """Whether one side of `&&` or `||`, whose code is `parts`, decides it by a test of `present`."""
+    if not (cx.header.absent and isinstance(side, Constant) and op == ("||" if side.number else "&&")):
+        return False
     nodes = [node for part in parts for node in tree.walk(part)]
     return any(isinstance(node, tree.Call) and node.callee.name == "present" for node in nodes)
 

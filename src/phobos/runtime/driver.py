@@ -102,7 +102,7 @@ class LaunchConfig(ctypes.Structure):
 _CONFIG_START = struct.Struct("<7I")
 
 
-def launch_config(grid: tuple[int, int, int], threads: int, shared_bytes: int) -> LaunchConfig:
+def launch_config(grid: tuple[int, ...], threads: int, shared_bytes: int) -> LaunchConfig:
     """Packing its first fields takes a fifth of the time that ctypes would."""
     config = LaunchConfig()
     _CONFIG_START.pack_into(config, 0, *grid, threads, 1, 1, shared_bytes)

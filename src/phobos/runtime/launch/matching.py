@@ -161,12 +161,13 @@ def _ways_to_leave_out(
         pairs = list(zip(rest, positional, strict=True))
         if variants.optional and any(value is None and name not in variants.optional for name, value in pairs):
             continue
-        if all(_may_be(value, name in tensors) for name, value in pairs):
+        if all(_may_be(value, tensors.get(name)) for name, value in pairs):
             yield left_out[::-1]
 
 
-def _may_be(value: Any, is_tensor: bool) -> bool:
-    return not isinstance(value, (int, float)) if is_tensor else not getattr(value, "ndim", 0)
+def _may_be(value: Any, shape: Sequence[int | str] | None) -> bool:
+    """A number is let through for a tensor with no axes, so that reading it says what is wrong."""
+    return not isinstance(value, (int, float)) if shape else not getattr(value, "ndim", 0)
 
 
 def _missing(variants: Variants, missing: Sequence[str], outputs: Sequence[str] | None) -> LaunchError:
