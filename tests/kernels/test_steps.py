@@ -117,6 +117,23 @@ def test_a_length_may_be_known_only_at_run_time(device, data, length):
     assert_same(z[::-1], np.concatenate([x[::2], np.zeros(500, np.float32)]))
 
 
+def test_a_slice_that_is_too_large_to_hold_is_taken_in_pieces(device, data):
+    source = """
+    @launch(32)
+    kernel test(X: tensor<f32>[N], Y: tensor<f32>[N], S: tensor<f32>[1]) {
+      Y[20000 :+ 9001 : -2] = X[0 :+ 9001 : 2] - X[1 :+ 9001 : 2]
+      Y[1 :+ 9001 : 2] *= 2.0
+      S[:] = sum<axis 0>(X[20000 :+ 9001 : -1])
+    }"""
+    x, y, total = data.whole(20000, "f32"), data.whole(20000, "f32"), blank(1)
+    want = y.copy()
+    launch(source, device, x, y, total, grid=(1,))
+    want[19998:1998:-2] = x[2:18002:2] - x[3:18002:2]
+    want[1:18002:2] *= 2
+    assert_same(y, want)
+    assert total[0] == x[11000:].sum()
+
+
 UPSAMPLE = """
 @launch(32)
 kernel test(X: tensor<f32>[H, W], Y: tensor<f32>[H2, W2]) {{

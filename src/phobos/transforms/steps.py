@@ -29,6 +29,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from phobos.analysis.access import VECTOR_BYTES, class_of, picked_axes
 from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
+from phobos.analysis.resources import registers
 from phobos.analysis.steps import Progression, interleave, picks_of, progressions
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find, is_pure, replace, users
@@ -38,6 +39,7 @@ from phobos.ir.walking import access_of, post_order, root_of
 from phobos.transforms.canonicalize import canonicalize
 
 SECTOR_BYTES = 32
+MOST_FLIPPED_BYTES = 32 * 1024  # a flip may take as much shared memory
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,11 @@ def _is_worth_it(job: Job, bounds: Bounds, group: Sequence[_Stepped]) -> bool:
     first, phases = group[0], {access.phase for access in group}
     period_bytes, root = first.period * dtype_of(first.op.tile).bytes, root_of(first.op.memory)
     if isinstance(first.op, ops.StoreOp) and job.effects.overlap(root, root):
+        return False
+    elements = math.prod(first.op.lengths)
+    if elements > registers(job).for_one_tile * job.kernel.threads:  # its pieces are widened once it is strip-mined
+        return False
+    if elements * dtype_of(first.op.tile).bytes > MOST_FLIPPED_BYTES and any(one.positions.step < 0 for one in group):
         return False
     if len(phases) == first.period:
         return period_bytes <= SECTOR_BYTES

@@ -16,6 +16,7 @@ from xdsl.ir import Operation, SSAValue
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
+from phobos.analysis.steps import picks_of, step_of
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, in_loop, replace
@@ -28,6 +29,7 @@ from phobos.layout.registers import COL, ROW
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.cleanup import remove_dead
 from phobos.transforms.selections import merged
+from phobos.transforms.steps import widen_steps
 
 PIECE_ELEMENTS = 16  # for each thread
 PIECE_DEPTH_BYTES = 128
@@ -48,6 +50,7 @@ def strip_mine(job: Job) -> None:
         changed = True
     if changed:
         canonicalize(job)
+        widen_steps(job)
 
 
 def _strip_mine_one(job: Job, op: Operation, least_row_bytes: int) -> bool:
@@ -99,10 +102,14 @@ def _elements(value: SSAValue) -> int:
 
 
 def _is_picked(op: Operation) -> bool:
-    memory = op.operands[0]
-    while isinstance(view := memory.owner, ops.ViewOp) and not isinstance(view, ops.PickOp):
-        memory = view.operands[0]
-    return memory is not root_of(memory)
+    """Other than by steps, whose positions are cheap to compute again and never repeat."""
+    return any(step_of(pick) == 1 for pick in picks_of(op.operands[0])[1].values())
+
+
+def _positions(op: ops.SliceOp, axis: int) -> list[Part]:
+    """Those of the step on this axis of the slice's tile, if it has one."""
+    pick = picks_of(op.memory)[1].get(op.axes[axis])
+    return [(pick.ids, COL)] if pick else []
 
 
 def _is_cut(value: SSAValue, axis: int) -> bool:
@@ -120,7 +127,7 @@ def _sources(value: SSAValue, axis: int) -> list[Part] | None:
         return [(operand, axis) for operand in op.operands]
     if isinstance(op, ops.ElementwiseOp | ops.IotaOp | ops.ReduceOp | CombiningOp | ops.GatherOp):
         return [(operand, axis) for operand in op.operands if is_tile(operand)]
-    return [] if isinstance(op, ops.LoadOp) and not _is_picked(op) else None
+    return _positions(op, axis) if isinstance(op, ops.LoadOp) and not _is_picked(op) else None
 
 
 def _parts(roots: Sequence[Part]) -> list[Part] | None:
@@ -156,7 +163,8 @@ def _can_read_again(job: Job, read: Operation, axis: int, sink: Operation, sink_
 
 
 def _try(job: Job, sink: Operation, roots: list[Part], length: int) -> bool:
-    parts, (tile, axis) = _parts(roots), roots[0]
+    tile, axis = roots[0]
+    parts = _parts(roots + (_positions(sink, axis) if isinstance(sink, ops.StoreOp) else []))
     size = shape_of(tile)[axis]
     if not parts or length >= size:
         return False
@@ -213,11 +221,16 @@ class _Pieces:
     def __getitem__(self, part: Part) -> SSAValue:
         return self._made.get(part, part[0])
 
-    def slice(self, op: ops.SliceOp, axis: int) -> tuple[list[SSAValue], list[int]]:
+    def slice(self, op: ops.SliceOp, axis: int) -> tuple[SSAValue, list[SSAValue], list[int]]:
+        """The piece's memory, offsets and lengths."""
         offsets, lengths, walked = list(op.offsets), list(op.lengths), op.axes[axis]
-        start = self.builder.convert(self.start, dtype_of(offsets[walked]))
-        offsets[walked], lengths[walked] = self.builder.elementwise("add", offsets[walked], start), self.length
-        return offsets, lengths
+        (memory, picks), lengths[walked] = picks_of(op.memory), self.length
+        for picked, pick in picks.items():
+            memory = self.builder.pick(memory, picked, self[pick.ids, COL] if picked == walked else pick.ids)
+        if walked not in picks:
+            start = self.builder.convert(self.start, dtype_of(offsets[walked]))
+            offsets[walked] = self.builder.elementwise("add", offsets[walked], start)
+        return memory, offsets, lengths
 
     def make(self, value: SSAValue, axis: int) -> None:
         builder, op, shape = self.builder, value.owner, list(shape_of(value))
@@ -237,8 +250,7 @@ class _Pieces:
             source = op.source if axis == op.axis.value.data else self[op.source, axis]
             piece = take(builder, source, self[op.positions, axis], op.axis.value.data, op.in_range is not None)
         elif isinstance(op, ops.LoadOp):
-            offsets, lengths = self.slice(op, axis)
-            piece = builder.load(op.memory, offsets, lengths, op.axes[-len(tile_shape(shape)) :])
+            piece = builder.load(*self.slice(op, axis), op.axes[-len(tile_shape(shape)) :])
         elif isinstance(op, ops.IotaOp):
             piece = builder.elementwise("add", builder.iota(axis, self.length), builder.convert(self.start, I32))
         elif isinstance(op, ops.TransposeOp):
@@ -290,7 +302,7 @@ def _consume(
         return [builder.dot(tiles[0], tiles[1], state[0], sink.tf32 is not None)]
     if isinstance(sink, ops.StoreOp):
         axes = sink.axes[-len(shape_of(tiles[0])) :]
-        builder.store(sink.memory, pieces.slice(sink, axis)[0], tiles[0], axes, sink.update)
+        builder.store(*pieces.slice(sink, axis)[:2], tiles[0], axes, sink.update)
         return []
     if isinstance(sink, SortOp):
         own = sort(builder, tiles[0], axis, sink.order.data, min(sink.kept, pieces.length))
