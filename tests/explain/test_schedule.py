@@ -40,6 +40,17 @@ def stencil(value, first=""):
     return f"{header} {{ let m = ctx.block.x * 8; {first}\n Y[m :+ 8, :] = {value} }}", {}
 
 
+RECURRENCE = """kernel test(X: tensor<f32>[T, 256], Y: tensor<f32>[T, 256]) {
+  var h: tile<f32>[256] = 0.0
+  for t in range(T) {
+    h = h * 0.5 + X[t, :]
+    Y[t, :] = h
+  }
+}"""
+PAGED = """kernel test(Q: tensor<f16>[128, 64], K: tensor<f16>[PAGES, 16, 64], Table: tensor<i32>[P],
+                       S: tensor<f32>[128, 64]) {
+  S[:, :] = dot_t(Q[:, :], reshape(K[pick(Table[0 :+ 4]), :, :], 64, 64))
+}"""
 PLAIN = "B[n :+ 128, k :+ 64]"
 # For each optional step, a kernel that takes it, and what else to decline so that it does.
 TAKERS = {
@@ -60,6 +71,9 @@ TAKERS = {
     "halos": (stencil("X[m :+ 8, :] + X[m + 1 :+ 8, :]"), ()),
     "unrolling": (stencil("total", "var total = X[m :+ 8, :]; for j in range(M) { total += X[j, 0] }"), ()),
     "gathering": (loop("B[pick(I[n :+ 128]), k :+ 64]"), ()),
+    "paging": ((PAGED, {}), ()),
+    "unpacking": (loop(f"f16({PLAIN})", b="i8"), ("rounding", "precomputing")),
+    "batching": ((RECURRENCE, {}), ()),
     "streams": (loop(PLAIN, more="acc = acc * S[m :+ 1, k :+ 128]"), ()),
 }
 

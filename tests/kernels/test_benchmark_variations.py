@@ -11,7 +11,8 @@ from support.ptxas import assemble
 pytest.importorskip("torch")
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "variations"))
 common, *families = map(
-    importlib.import_module, ["case", "products", "attention", "bandwidth", "folds", "lookback", "precision", "sorts"]
+    importlib.import_module,
+    ["case", "products", "attention", "bandwidth", "folds", "lookback", "packed", "precision", "sorts"],
 )
 sys.path.pop(0)
 
