@@ -60,6 +60,7 @@ from phobos.transforms.legalize_dots import legalize_dots
 from phobos.transforms.loops import normalize_loops
 from phobos.transforms.narrow_operands import narrow_operands
 from phobos.transforms.narrow_shuffles import narrow_shuffles
+from phobos.transforms.permutations import resolve_permutations
 from phobos.transforms.promotion import promote_buffers
 from phobos.transforms.redundancies import remove_redundancies
 from phobos.transforms.roots import shorten_roots
@@ -88,6 +89,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     shorten_sorts,
     widen_steps,
     promote_buffers,
+    resolve_permutations,
     remove_redundancies,
     narrow_operands,
     join_rows,

@@ -12,7 +12,7 @@ pytest.importorskip("torch")
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "variations"))
 common, *families = map(
     importlib.import_module,
-    ["case", "products", "attention", "bandwidth", "folds", "lookback", "packed", "precision", "sorts"],
+    ["case", "products", "attention", "bandwidth", "folds", "lookback", "packed", "precision", "shapes", "sorts"],
 )
 sys.path.pop(0)
 

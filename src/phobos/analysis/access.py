@@ -11,18 +11,20 @@ from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.analysis.steps import picks_of, step_of
 from phobos.dtypes import I64
+from phobos.ir.builder import constant_of
 from phobos.ir.editing import in_loop
 from phobos.ir.gpu.attributes import Mask, SliceAccess, Width
 from phobos.ir.gpu.pipelines import PipelinedLoadOp
 from phobos.ir.tile import flags, ops, threads
 from phobos.ir.types import memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import root_of
-from phobos.layout.blocked import blocked
+from phobos.layout.blocked import blocked, by_rows
 from phobos.layout.registers import COL, ROW, Layout
 from phobos.limits import MAX_EXTENT
 from phobos.options import TensorClass
 
 VECTOR_BYTES = 16
+MOST_RUN_BYTES = 48  # of whole rows in one thread. With more, each of a warp's accesses would touch too many lines.
 
 Run = threads.GetRunOp | threads.SetRunOp
 
@@ -73,7 +75,23 @@ def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:
     if bounds.divisor(offset - offset.constant) % most == 0:  # off by a constant, so never better than it looks
         most = start
     edge = most if kind.space == "shared" and memory is op.memory else math.gcd(most, edge)
-    return Width(op.axes.index(unit) - len(shape), most, start, edge)
+    return Width(op.axes.index(unit) - len(shape), most, start, edge, _rows_in_vectors(facts, op))
+
+
+def _rows_in_vectors(facts: TensorClass, op: ops.SliceOp) -> int:
+    """For a slice of whole rows that are too short for vectors, as pairs and triples are: how many fill some."""
+    kind, last = memory_of(op.memory), len(op.offsets) - 1
+    memory, picked = picks_of(op.memory)
+    is_plain = isinstance(memory, BlockArgument) and picked.keys().isdisjoint((last - 1, last))
+    if not is_plain or op.axes[ROW:] != (last - 1, last) or facts.unit_axis != last or kind.dtype.kind == "bool":
+        return 1
+    row_bytes = op.lengths[last] * kind.dtype.bytes
+    is_whole = kind.shape[last] == op.lengths[last] and constant_of(op.offsets[last]) == 0
+    may_be_packed = row_bytes % facts.stride_multiple == 0
+    run_bytes = math.lcm(row_bytes, VECTOR_BYTES)
+    if not (is_whole and may_be_packed) or run_bytes > MOST_RUN_BYTES:
+        return 1
+    return math.gcd(run_bytes // row_bytes, op.lengths[last - 1])
 
 
 def contiguous_axis(job: Job, bounds: Bounds, value: SSAValue) -> int:
@@ -164,6 +182,8 @@ def are_apart(bounds: Bounds, a: ops.SliceOp, b: Operation) -> bool:
 
 def memory_layout(job: Job, width: Width, shape: tuple[int, ...]) -> Layout:
     """The layout in which a slice is best loaded or stored."""
+    if width.rows > 1:
+        return by_rows(shape, job.warps, width.rows)
     longest = next((axis for axis in range(-1, -len(shape) - 1, -1) if shape[axis] > 1), COL)
     return blocked(shape, job.warps, width.axis or longest, width.lines)
 

@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 
 from phobos.codegen import ptx
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value, all_of
-from phobos.codegen.memories import Slice, vectors
+from phobos.codegen.memories import Slice, vectors, vectors_across_rows
 from phobos.codegen.staging import gather_rows
 from phobos.codegen.updates import Update, update_all
 from phobos.codegen.words import pack, type_of, unpack
 from phobos.ir.gpu import marks
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, shape_of
-from phobos.layout.registers import Layout
+from phobos.layout.registers import COL, ROW, Layout, Point
+
+Vectors = Iterable[tuple[Point, list[int]]]  # the offset and the registers of each
 
 
 def _widest_first(
-    e: Emitter, part: Slice, layout: Layout, access: Callable[[int | None, int], list[Value]], most: int = 16
+    e: Emitter, part: Slice, layout: Layout, access: Callable[[Vectors], list[Value]], most: int = 16
 ) -> list[Value]:
-    """Has `access(axis, run)` use vectors, behind one test for the whole tile unless they are provably safe."""
-    width = part.access.width
+    """Has `access` use vectors, behind one test for the whole tile unless they are provably safe."""
+    width, rank = part.access.width, len(part.shape)
+
+    def along_lines(run: int) -> list[Value]:
+        return access(vectors(layout, rank, width.axis, run))
+
     if width.axis is None:
-        return access(None, 1)
-    axis, run = width.axis, min(layout.run(width.axis), width.lines, most)
+        return along_lines(1)
+    run = min(layout.run(width.axis), width.lines, most)
     safe = min(run, width.start, width.edges)
+    if width.rows > 1 and layout.thread_period(COL) == 1 and layout.extent(COL) == part.shape[COL]:
+        rows, element_bytes = math.gcd(layout.run(ROW), width.rows), dtype_of(part.op.tile).bytes
+        if (across := math.gcd(rows * part.shape[COL], 16 // element_bytes, most)) > run:
+            packed = vectors_across_rows(layout, rank, rows, across)
+            is_packed = part.has_packed_rows(rows, across * element_bytes)
+            return e.f.branch(is_packed, lambda: access(packed), lambda: along_lines(safe))
     if safe == run:
-        return access(axis, run)
-    return e.f.branch(part.splits_no_run(axis, run), lambda: access(axis, run), lambda: access(axis, safe))
+        return along_lines(run)
+    return e.f.branch(part.splits_no_run(width.axis, run), lambda: along_lines(run), lambda: along_lines(safe))
 
 
 @emits(ops.LoadOp)
@@ -36,10 +49,10 @@ def _load(e: Emitter, op: ops.LoadOp) -> list[Value]:
     layout, type = layout_of(op.result), type_of(dtype_of(op.result))
     part, read_only = Slice(e, op, layout), marks.READ_ONLY.of(op)
 
-    def load(axis: int | None, run: int) -> list[Value]:
+    def load(runs: Vectors) -> list[Value]:
         found: dict[int, Value] = {}
-        for point, registers in vectors(layout, len(part.shape), axis, run):
-            loaded = ptx.load(part.address(point), type, run, part.inside(point), read_only)
+        for point, registers in runs:
+            loaded = ptx.load(part.address(point), type, len(registers), part.inside(point), read_only)
             found.update(zip(registers, loaded, strict=True))
         return pack([found[register] for register in range(layout.registers)])
 
@@ -53,9 +66,9 @@ def _store(e: Emitter, op: ops.StoreOp) -> None:
         layout, values = gather_rows(e, op, staging)
     part, is_first = Slice(e, op, layout), e.is_first_replica(layout)
 
-    def store(axis: int | None, run: int) -> list[Value]:
+    def store(runs: Vectors) -> list[Value]:
         updates = []
-        for point, registers in vectors(layout, len(part.shape), axis, run):
+        for point, registers in runs:
             address, guard = part.address(point), all_of([is_first, part.inside(point)])
             if op.atomic:
                 updates.append(Update(address, [values[register] for register in registers], guard))

@@ -12,7 +12,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import SliceAccess
 from phobos.ir.tile import ops
 from phobos.ir.types import layout_of, memory_of, shape_of
-from phobos.layout.registers import Layout, Point
+from phobos.layout.registers import COL, ROW, Layout, Point
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,15 @@ def vectors(layout: Layout, rank: int, axis: int | None, run: int) -> Iterator[t
         if point[axis] % run == 0:
             before, after = point[:axis], point[rank + axis + 1 :]
             yield point, [registers[(*before, point[axis] + i, *after)] for i in range(run)]
+
+
+def vectors_across_rows(layout: Layout, rank: int, rows: int, run: int) -> Iterator[tuple[Point, list[int]]]:
+    """The same where a thread holds whole rows, and each `rows` of them lie end to end."""
+    registers = layout.registers_at(rank)
+    points = sorted(registers)
+    assert layout.run(ROW) % rows == 0 == rows * layout.extent(COL) % run
+    for first in range(0, len(points), run):
+        yield points[first], [registers[point] for point in points[first : first + run]]
 
 
 class Slice:
@@ -162,6 +171,14 @@ class Slice:
         above = (low - self.origin[axis] <= steps[axis] for axis, low in self.lows.items())
         picked = (self._is_picked(axis, position) for axis, position in self._ids(point).items())
         return all_of([self._exists, self._within(point), *below, *above, *picked])
+
+    def has_packed_rows(self, rows: int, vector_bytes: int) -> Value:
+        """Whether each run of so many rows is contiguous, starts a vector, and is all inside or all outside."""
+        *outer, pitch, element_bytes = (self.e.f.of(stride, "i64") for stride in self.memory.strides_bytes)
+        misfit = pitch ^ element_bytes * self.shape[COL]
+        for distance in self.memory.address, *outer:
+            misfit |= distance & vector_bytes - 1
+        return self.splits_no_run(ROW, rows) & misfit.equals(0)
 
     def splits_no_run(self, axis: int, run: int) -> Value:
         """Whether the slice's start and edges are multiples of `run` on this axis of the tile."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
-from phobos.layout.registers import Layout, Mode
+from phobos.layout.algebra import reshape
+from phobos.layout.registers import COL, ROW, Layout, Mode
 
 
 def cdiv(a: int, b: int) -> int:
@@ -65,6 +67,29 @@ def _spread(shape: tuple[int, ...], order: list[int], run: int, lanes: int, warp
     inner = mode(run, order[0])
     lane, warp = share_out(lanes, 32), share_out(warps_along, warps)
     return Layout((inner, *(mode(cdiv(shape[axis], covered[axis]), axis) for axis in order)), lane, warp)
+
+
+def by_rows(shape: Sequence[int], warps: int, rows: int) -> Layout:
+    """For a short last axis: each thread takes runs of up to `rows` whole rows."""
+    column = blocked((*shape[:-1], 1), warps, ROW, rows)
+    return replace(column, register=(Mode(shape[COL], COL, 1), *column.register))
+
+
+def sliceable_layouts(whole: tuple[int, ...], block: tuple[int, ...], warps: int, run: int, rows: int) -> list[Layout]:
+    """Layouts for a block that a tile's slices are made of. The first suit memory best.
+
+    A vector of the whole tile is `run` elements. If its rows are short, it may take `rows` of them to fill vectors.
+    """
+    fast_axis = next((axis for axis in range(-1, -len(block) - 1, -1) if block[axis] > 1), COL)
+    # Where the slices take single positions of the last axes, one vector has some of each.
+    fast_run = run // math.gcd(run, math.prod(whole[len(whole) + fast_axis + 1 :]))
+    found = [blocked(block, warps, fast_axis, fast_run if fast_axis == COL else max(fast_run, rows))]
+    found.append(unpadded(block, warps, run))
+    # Slices that are cut again and again, as in an FFT, want all registers on the highest digits, or on the lowest.
+    flat = 1, math.prod(block)
+    for length in max(1, run // 4), 1 << max(1, flat[COL] // (32 * warps)).bit_length() - 1:
+        found += filter(None, [reshape(blocked(flat, warps, COL, length), flat, block)])
+    return found
 
 
 def unpadded(shape: Sequence[int], warps: int, run: int, pads_first_axis: bool = False) -> Layout:

@@ -56,10 +56,10 @@ from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.types import dtype_of, is_tile, layout_of, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import blocks_of, enclosing
 from phobos.layout.algebra import refinement, reshape, resize
-from phobos.layout.blocked import blocked, unpadded
+from phobos.layout.blocked import sliceable_layouts, unpadded
 from phobos.layout.mma import FRAGMENT_LANES
 from phobos.layout.ordered import in_order, values_exchanged
-from phobos.layout.registers import COL, Layout
+from phobos.layout.registers import COL, ROW, Layout
 from phobos.layout.shared import SharedLayout
 from phobos.layout.transposing import in_blocks, load_passes
 from phobos.limits import MAX_THREAD_ELEMENTS
@@ -252,17 +252,23 @@ class _Assignment:
     def _for_slices(self, op: Slice) -> Layout:
         """For the op's result, a layout whose threads repeat within this slice, and within the others of its tile."""
         whole, steps = shape_of(op.source), steps_of(op)
-        for other in [tile.owner for tile in self._tied_to(op.result)]:
+        tied = self._tied_to(op.result)
+        for other in [tile.owner for tile in tied]:
             if isinstance(other, Slice) and shape_of(other.source) == whole:
                 finer = steps | {axis: math.gcd(step, steps.get(axis, 0)) for axis, step in steps_of(other).items()}
                 if math.prod(_block(whole, finer)) >= self.job.kernel.threads:
                     steps = finer
-        block, run = _block(whole, steps), VECTOR_BYTES // dtype_of(op.result).bytes
-        fast_axis = next((axis for axis in range(-1, -len(block) - 1, -1) if block[axis] > 1), COL)
-        # Where the slices take single positions of the last axes, one vector of the whole tile has some of each.
-        fast_run = run // math.gcd(run, math.prod(whole[len(whole) + fast_axis + 1 :]))
-        candidates = blocked(block, self.job.warps, fast_axis, fast_run), unpadded(block, self.job.warps, run)
-        return next(filter(None, (resize(layout, shape_of(op.result), steps) for layout in candidates)))
+        accesses = [(access.tile, width) for access, width in self.widths.items() if access.tile in tied]
+        leader = max(accesses, key=self._priority)[1] if accesses else Width()
+        run = max(VECTOR_BYTES // dtype_of(op.result).bytes, leader.lines)
+        rows = max((width.rows for _, width in accesses), default=1)
+        candidates = sliceable_layouts(whole, _block(whole, steps), self.job.warps, run, rows)
+        layouts = filter(None, (resize(layout, shape_of(op.result), steps) for layout in candidates))
+
+        def slices_served(layout: Layout) -> int:
+            return sum(isinstance(tile.owner, Slice) for tile in self._reached(op.result, layout))
+
+        return max(layouts, key=slices_served)
 
     def _tied_to(self, value: SSAValue) -> list[SSAValue]:
         """It, and the tiles with no layout yet that two-way links lead to."""
@@ -315,6 +321,8 @@ class _Assignment:
             or memory_of(op.memory).space == "shared"
             or math.prod(shape) <= 2 * self.job.kernel.threads
         ):
+            return own
+        if width.rows > 1 and own.thread_period(COL) == 1 and own.warp_run(ROW) >= 32:
             return own
         if own.lane == FRAGMENT_LANES and width.axis == COL:
             return own

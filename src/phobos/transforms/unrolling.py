@@ -30,19 +30,23 @@ def unroll_short_loops(job: Job) -> None:
         return
     short = {loop: counters for loop in find(job.kernel.func, scf.ForOp) if (counters := _counter_values(loop))}
     for loop, counters in short.items():
-        builder, body, values = Builder.before(loop), loop.body.block, list[SSAValue](loop.iter_args)
-        for number in counters:
-            counter = builder.constant(number, dtype_of(loop.lb))
-            mapping: dict[SSAValue, SSAValue] = dict(zip(body.args, [counter, *values], strict=True))
-            clone_ops(builder, list(body.ops)[:-1], mapping)
-            values = [mapping.get(value, value) for value in terminator(body).operands]
         message = (
             f"its {len(counters)} iterations are unrolled" if len(counters) > 1 else "its one iteration is no loop"
         )
         job.remark(loop, "pipeline", message)
-        replace(loop, *values)
+        unroll(loop, counters)
     if short:
         canonicalize(job)
+
+
+def unroll(loop: scf.ForOp, counters: range) -> None:
+    builder, body, values = Builder.before(loop), loop.body.block, list[SSAValue](loop.iter_args)
+    for number in counters:
+        counter = builder.constant(number, dtype_of(loop.lb))
+        mapping: dict[SSAValue, SSAValue] = dict(zip(body.args, [counter, *values], strict=True))
+        clone_ops(builder, list(body.ops)[:-1], mapping)
+        values = [mapping.get(value, value) for value in terminator(body).operands]
+    replace(loop, *values)
 
 
 def _counter_values(loop: scf.ForOp) -> range | None:

@@ -27,7 +27,7 @@ _ATAN = Fit(_atan_tail, 0, 1, 9, 21)
 def less_whole_turns(x: Real) -> Real:
     """An `f32` brought to [-π, π], where the hardware's sine is good. Up to 1e6 it is off by at most 1.3e-7."""
     high, low = pieces(2 * PI, 24, 24)
-    turns = x.fma(float(1 / (2 * PI)), 0.0).rint()  # adding 0 turns -0.0 into 0.0, which leaves x its sign
+    turns, _ = x.nearest_multiple(2 * PI)  # never -0.0, which leaves x its sign
     return turns.fma(-low, turns.fma(-high, x))
 
 

@@ -62,9 +62,6 @@ class Real:
     def sqrt(self) -> Real:
         return self._intrinsic("sqrt")
 
-    def rint(self) -> Real:
-        return self._intrinsic("rint")
-
     def with_sign_of(self, other: Real) -> Real:
         return self._intrinsic("copysign", other)
 

@@ -30,6 +30,7 @@ class Width:
     lines: int = 1  # every line of the memory starts at a multiple of this
     start: int = 1  # so does the slice, provably
     edges: int = 1  # and the masks' edges lie on multiples of this
+    rows: int = 1  # so many short rows fill whole vectors, if a test finds that they lie end to end
 
     @property
     def aligned(self) -> int:
