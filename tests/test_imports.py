@@ -11,10 +11,10 @@ PACKAGE = Path(__file__).parents[1] / "src" / "phobos"
 LAYERS = [
     {"__main__"},
     {"tools"},
-    {"lang", "torch", "peak"},
+    {"lang", "torch", "jax", "peak"},
     {"__init__"},
     {"runtime"},
-    {"explain"},
+    {"explain", "gradients"},
     {"compiler"},
     {"reference", "sim"},
     {"codegen"},

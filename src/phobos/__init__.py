@@ -16,6 +16,7 @@ from phobos.diagnostics import CompileError, DoesNotFit, Error, KernelError, Lau
 if TYPE_CHECKING:
     from phobos.runtime.arguments.array import DeviceArray
     from phobos.runtime.compile.build import Compiled
+    from phobos.runtime.gradients.pullbacks import vjp
     from phobos.runtime.kernel import Kernel
     from phobos.runtime.module import Module, load, parse
     from phobos.runtime.plan import Plan
@@ -37,10 +38,11 @@ __all__ = [
     "gpu_count",
     "load",
     "parse",
+    "vjp",
 ]
 
 _HOMES = {"DeviceArray": "arguments.array", "Compiled": "compile.build", "Kernel": "kernel", "Plan": "plan"}
-_HOMES |= dict.fromkeys(("Module", "load", "parse"), "module")
+_HOMES |= dict.fromkeys(("Module", "load", "parse"), "module") | {"vjp": "gradients.pullbacks"}
 
 
 def cdiv(a: int, b: int) -> int:
@@ -56,7 +58,7 @@ def gpu_count() -> int:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("lang", "torch", "peak", "quant"):
+    if name in ("lang", "torch", "jax", "peak", "quant"):
         return importlib.import_module(f"phobos.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'phobos' has no attribute '{name}'")

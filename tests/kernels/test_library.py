@@ -37,6 +37,7 @@ def elementwise_cases(x, p):
         "exp2(x)": 2**x,
         "log2(p)": np.log2(p),
         "sign(x)": np.sign(x),
+        "stop_gradient(x)": x,
         "erf(x)": erf(x),
         "relu(x)": x - below,
         "squared_relu(x)": (x - below) ** 2,

@@ -119,7 +119,7 @@ def test_a_module_is_exported_with_a_dynamic_batch(place, strict):
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_result_that_needs_a_gradient_fails_only_at_backward(place, is_compiled):
+def test_a_result_that_needs_a_gradient_has_one(place, is_compiled):
     layer, x = Layer(place), whole(place, 4, 32)
     function = compiled(layer, place) if is_compiled else layer
     for _ in range(2):
@@ -127,8 +127,8 @@ def test_a_result_that_needs_a_gradient_fails_only_at_backward(place, is_compile
             assert not function(x).requires_grad
         y = function(x)
         assert y.requires_grad and torch.equal(y, 2 * x + 1)
-    with pytest.raises(LaunchError, match="`double` has no gradient"):
-        y.sum().backward()
+    y.sum().backward()
+    assert torch.equal(layer.weight.grad, 2 * x.sum(0))
 
 
 def test_fake_tensors_give_shapes_and_types(place):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from phobos.check.forms import Form, Forms
-from phobos.check.values import Binding, Constant, Function, Scalar, Site, Size, Value, Variable
+from phobos.check.values import Binding, Constant, Entity, Function, Scalar, Site, Size, Value, Variable
 from phobos.contract import Requirement, Scratch
 from phobos.diagnostics import CompileError, Remark, Span
 from phobos.dtypes import DType, index_dtype
@@ -48,6 +49,15 @@ class Inlining:
     call: Span
 
 
+class Observer(Protocol):
+    """Sees what the IR does not keep: the author's names, and the calls of the library."""
+
+    def after_statement(self, cx: Context) -> None: ...
+
+    def library_call(self, cx: Context, name: str, arguments: Sequence[Entity], result: Value) -> Value:
+        """What stands for the call: its inlined `result`, or another value."""
+
+
 def site_of(op: Operation) -> Site:
     site: Site = vars(op.location)["site"]
     return site
@@ -64,6 +74,7 @@ class Context:
         self.surveying = False  # this attempt only asks whether the index must be wide
         # The tiles that need memory. An attempt that finds another is repeated.
         self.buffered = buffered
+        self.observer: Observer | None = None
 
         self.body = Block()
         self.builder = Builder(self.body)

@@ -164,4 +164,6 @@ def inline(
         cx.calls.pop()
     cx.scope, cx.loops = outer_scope, loops
     cx.at(span)
+    if cx.observer and function.in_library and isinstance(result, Value):
+        return cx.observer.library_call(cx, definition.name, [argument.entity for argument in arguments], result)
     return result

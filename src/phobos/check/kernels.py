@@ -13,7 +13,7 @@ from xdsl.traits import Pure
 
 from phobos.check import persistent, signatures, statements, uniformity, workspaces
 from phobos.check.constants import literal
-from phobos.check.context import Context
+from phobos.check.context import Context, Observer
 from phobos.check.promotion import promote
 from phobos.check.synchronization import BARRIER_WORDS
 from phobos.check.values import Binding
@@ -44,7 +44,12 @@ def library_of(library: Library) -> Program | None:
 
 
 def check_kernel(
-    program: Program, name: str, constants: Constants | None = None, index_bits: int = 32, library: Library = "default"
+    program: Program,
+    name: str,
+    constants: Constants | None = None,
+    index_bits: int = 32,
+    library: Library = "default",
+    observer: Observer | None = None,
 ) -> Kernel:
     """The kernel in the tile IR. Names that `constants` leaves out take their first value."""
     definition, buffered = program.kernels[name], set[Hashable]()
@@ -52,6 +57,7 @@ def check_kernel(
     while True:
         known = len(buffered)
         cx = Context(program, library_of(library), facts, index_bits, buffered)
+        cx.observer = observer
         attempt(cx, definition)
         if len(buffered) == known:
             break

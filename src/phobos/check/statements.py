@@ -67,6 +67,8 @@ def _statement(cx: Context, statement: tree.Statement) -> None:
         case tree.Evaluate():
             expressions.evaluate(cx, statement.value)
             _warn_unused(cx, statement)
+    if cx.observer:
+        cx.observer.after_statement(cx)
     cx.statement = outer
 
 

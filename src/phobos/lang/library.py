@@ -82,6 +82,7 @@ __all__ = [
     "solve_tril",
     "square",
     "squared_relu",
+    "stop_gradient",
     "swiglu",
     "swish",
     "topk",
@@ -347,6 +348,16 @@ def lerp(a: Value, b: Value, w: Value) -> Tile: ...
 @declared
 def lerp(*args: Any, **named: Any) -> Any:
     """`a + w * (b - a)`."""
+
+@overload
+def stop_gradient(x: int) -> int: ...
+@overload
+def stop_gradient(x: float) -> float: ...
+@overload
+def stop_gradient(x: Value) -> Tile: ...
+@declared
+def stop_gradient(*args: Any, **named: Any) -> Any:
+    """`x`, with no gradient."""
 
 @overload
 def exp2(x: float) -> float: ...

@@ -372,6 +372,9 @@ class Tile(TypeName):
     def rcp(self) -> Tile:
         """`1 / x`."""
 
+    def stop_gradient(self) -> Tile:
+        """`x`, with no gradient."""
+
     def exp2(self) -> Tile:
         """2 to the `x`."""
 

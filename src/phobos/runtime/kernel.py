@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from sys import modules
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from phobos import environment
 from phobos.diagnostics import CompileError, LaunchError
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 _NOT_GIVEN: Any = object()
+RuleT = TypeVar("RuleT", bound=Callable[..., Any])
 
 
 class Kernel(Launchable):
@@ -47,6 +48,7 @@ class Kernel(Launchable):
     """
 
     _reference: Reference | None = None
+    _rule: Callable[..., Any] | None = None  # from `backward`
 
     def __init__(self, unit: Unit, name: str, reference: Reference | None = None) -> None:
         self.name = self.__name__ = name
@@ -58,7 +60,22 @@ class Kernel(Launchable):
         self._chosen: dict[tuple[Any, ...], list[Variant]] = {}  # by specialization, so that new shapes are quick
 
     def _snapshot(self) -> Kernel:
-        return Kernel(self.unit, self.name, self._reference)
+        kernel = Kernel(self.unit, self.name, self._reference)
+        kernel._rule = self._rule
+        return kernel
+
+    def _kernel_for_gradients(self) -> Kernel:
+        return self
+
+    def backward(self, rule: RuleT) -> RuleT:
+        """A decorator that gives the kernel `rule(inputs, outputs, cotangents)` in place of its derived gradient.
+
+        Each of those is a tuple in the parameters' order. The rule gives a gradient, or None, for each input.
+        """
+        if not callable(rule):
+            raise LaunchError(f"`{self.name}.backward` takes a function of (inputs, outputs, cotangents), not {rule!r}")
+        self._rule = rule
+        return rule
 
     @property
     def _current(self) -> Variants:
@@ -248,7 +265,7 @@ class Kernel(Launchable):
         return Compiled(compiled.ptx, copy.deepcopy(compiled.contract), warnings, job, compiled.spills)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self.unit, self.name, self._reference)
+        return Kernel, (self.unit, self.name, self._reference), {"_rule": self._rule} if self._rule else None
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._variants.parameters)}) at {self._variants.definition.span}>"

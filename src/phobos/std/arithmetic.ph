@@ -18,6 +18,9 @@ fn clamp(x, lo, hi) = min(max(x, lo), hi)
 /// `a + w * (b - a)`.
 fn lerp(a, b, w) = where(w < 0.5, a + w * (b - a), b - (1 - w) * (b - a))  // exact at both ends
 
+/// `x`, with no gradient.
+fn stop_gradient(x) = _like(x, x)
+
 /// 2 to the `x`.
 fn exp2(x) = _exp2(x)
 

@@ -21,13 +21,17 @@ def target_of(options: argparse.Namespace) -> Target:
     return options.chip or find_target(environment.chip())
 
 
+def library_of(options: argparse.Namespace) -> Library:
+    if options.stdlib:
+        return parse_program(read_source(options.stdlib))
+    return None if options.no_std else "default"
+
+
 def check_all(module: Module, path: str, options: argparse.Namespace) -> list[Kernel] | None:
     """None if there were errors, which it reports: the first of each kernel."""
     if not len(module):
         raise CompileError(None, f"{path} has no kernel")
-    library: Library = None if options.no_std else "default"
-    if options.stdlib:
-        library = parse_program(read_source(options.stdlib))
+    library = library_of(options)
     found = [module[name] for name in module]
     units = {kernel.unit: replace(kernel.unit, library=library) for kernel in found}
     kernels = list(dict.fromkeys((units[kernel.unit], kernel.name) for kernel in found))
@@ -35,7 +39,7 @@ def check_all(module: Module, path: str, options: argparse.Namespace) -> list[Ke
     for unit, name in kernels:
         if unit is not homes[name]:
             raise CompileError(unit.program.kernels[name].span, f"{path} has two kernels called `{name}`")
-    constants = _settings(options.set, [unit.program.kernels[name] for unit, name in kernels], path)
+    constants = settings_of(options.set, [unit.program.kernels[name] for unit, name in kernels], path)
     requested = options.index_bits or environment.index_bits()
     errors: dict[str, Diagnostic] = {}
     bits, checked = 32, []
@@ -51,7 +55,7 @@ def check_all(module: Module, path: str, options: argparse.Namespace) -> list[Ke
     return None if errors else checked
 
 
-def _settings(words: list[str], definitions: list[tree.KernelDef], path: str) -> dict[str, int | str]:
+def settings_of(words: list[str], definitions: list[tree.KernelDef], path: str) -> dict[str, int | str]:
     kinds: dict[str, str] = {}
     for definition in definitions:
         kinds |= dict.fromkeys(size_names(definition), "extent")

@@ -22,6 +22,7 @@ from phobos.tools.common import UsageError, report
 COMMANDS = {
     "compile": "compile a file's kernels to PTX",
     "emit": "print a file's kernels as MLIR",
+    "grad": "print a kernel's backward kernels as source",
     "run": "run a kernel on random or given inputs",
     "kbench": "tune, check and time the bundled kernels",
     "explain": "show what each source line became, and why",

@@ -50,3 +50,9 @@ def is_tracing() -> bool:
     """Whether `make_fx`, `torch.export` or `torch.jit.trace` is recording operators on this thread."""
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return bool(sys.modules["torch"].jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
+
+
+def keeps_only_operators() -> bool:
+    """Whether the tracer at work would lose the backward pass of an `autograd.Function`."""
+    torch = sys.modules["torch"]
+    return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())

@@ -32,6 +32,13 @@ class NeedsGrid(LaunchError):
     """None was given, and none can be inferred."""
 
 
+def needs_grid(name: str) -> NeedsGrid:
+    return NeedsGrid(
+        f"cannot infer the grid of `{name}`: some axis of `ctx.block` walks no tensor in constant steps\n"
+        f"help: give one, as in `{name}[8, 4](...)` or `{name}[lambda meta: (...)](...)`"
+    )
+
+
 @dataclass(frozen=True)
 class Variant:
     """A kernel with every constant fixed, for one specialization. On `cpu` it is not compiled."""
@@ -88,11 +95,7 @@ class Variant:
             return checked_grid(spec(self.meta(call)) if callable(spec) else spec)
         formulas: list[Formula] | None = self.compiled.contract["grid"] if self.compiled else self.summary.grid
         if formulas is None:
-            name = self.job.name
-            raise NeedsGrid(
-                f"cannot infer the grid of `{name}`: some axis of `ctx.block` walks no tensor in constant steps\n"
-                f"help: give one, as in `{name}[8, 4](...)` or `{name}[lambda meta: (...)](...)`"
-            )
+            raise needs_grid(self.job.name)
         return checked_grid([call.evaluate(formula, resident=resident) for formula in formulas], "the inferred grid")
 
 
@@ -114,6 +117,8 @@ class Variants:
         self.optional = tuple(parameter.name for parameter in self.definition.parameters if parameter.is_optional)
         self.tuned: dict[str, dict[str, Any]] = {}  # the tuner's results, by their keys
         self.tuning = forks.lock()
+        self.derived: dict[Any, Any] = {}  # backward kernels, by the constants and the gradients that they are for
+        self.recorded: dict[Any, Any] = {}  # the passes of recent calls under autograd, by their sizes
         self._headers: dict[Any, Header] = {}
         self._summaries: dict[Any, Summary | str] = {}
         self._compiled: dict[Any, Compiled] = {}

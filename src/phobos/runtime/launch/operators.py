@@ -22,6 +22,7 @@ from phobos.runtime.arguments.tensor import Tensor
 from phobos.runtime.compile import build, cache
 from phobos.runtime.compile.build import Constants
 from phobos.runtime.compile.variants import Variants
+from phobos.runtime.gradients import autograd
 from phobos.runtime.launch.guards import MISS, settings_of
 from phobos.runtime.launch.matching import Matched, checked_sizes, match
 
@@ -54,7 +55,7 @@ def operator_of(launchable: Any, recipe: Recipe) -> Operator:
     with _registering:
         known = _operators.setdefault(stem, [])
         for operator in known:
-            if operator.recipe == recipe:
+            if operator.recipe == recipe and operator.returning._rule is launchable._kernel_for_gradients()._rule:
                 return operator
         name = f"{stem}_{len(known)}" if known else stem
         known.append(_register(name, launchable._snapshot(), recipe))
@@ -149,6 +150,9 @@ class Operator(torch.library.CustomOpDef):
             return self.returning[self.recipe.grid](*args, **named, pins=self.pins)
         if named or is_dynamo_compiling() or _dispatch_modes() or has_torch_function(args) or _is_profiling():
             return self._opoverload(*args, **named)
+        if self.recipe.returns and len(args) == len(self.inputs) and interop.needs_gradient(args):
+            named = dict(zip(self.inputs, args, strict=True))
+            return self.returning[self.recipe.grid](**named, pins=self.pins, device=self.recipe.device)
         results = self.kernel._cache.latest(args, self.settings, self.recipe.grid, None)
         if results is not MISS:
             return results
@@ -156,8 +160,6 @@ class Operator(torch.library.CustomOpDef):
 
     def _is_plain(self, args: Sequence[Any]) -> bool:
         if len(args) != len(self.inputs) or pytorch.is_tracing() or torch._C._are_functorch_transforms_active():
-            return False
-        if self.recipe.returns and interop.needs_gradient(args):
             return False
         tensors = [args[position] for position in self.tensor_positions if args[position] is not None]
         return all(type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cuda for tensor in tensors)
@@ -168,11 +170,17 @@ class Operator(torch.library.CustomOpDef):
         sizes = dict(zip(names, args[count:], strict=False))
         return args[:count], sizes, tuple(args[count + len(names) :])
 
+    def settings_in(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], GridSpec]:
+        """The kernel's arguments, all pinned extents and the grid."""
+        args, sizes, axes = self._split(args)
+        grid = self.recipe.grid
+        grid = GridTable(grid.combinations, axes) if isinstance(grid, GridTable) else axes or grid
+        return args, {**self.recipe.sizes, **sizes}, grid
+
     def run(self, args: Sequence[Any]) -> Any:
         grid, pins, device, settings = self.recipe.grid, self.pins, self.recipe.device, self.settings
         if len(args) > len(self.inputs):
-            args, sizes, axes = self._split(args)
-            grid = GridTable(grid.combinations, axes) if isinstance(grid, GridTable) else axes or grid
+            args, sizes, grid = self.settings_in(args)
             pins = {**(pins or {}), **sizes}
             settings = settings_of(grid, device, pins, self.inputs)
         results = self.kernel._cache.latest(args, settings, grid, None)
@@ -223,35 +231,8 @@ def _register(name: str, kernel: Any, recipe: Recipe) -> Operator:
     operator.attach(kernel, recipe)
     operator.register_fake(lambda *args: operator.run_fake(args))
     if recipe.returns and not mutated:
-        _refuse_gradients(operator, variants.name)
+        autograd.register(operator)
     return operator
-
-
-@torch.library.custom_op("phobos::no_gradient", mutates_args=())
-def _no_gradient(cotangent: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, kernel: str) -> torch.Tensor:
-    raise LaunchError(
-        f"`{kernel}` has no gradient\n"
-        "help: write its backward pass as a kernel, and call both from a `torch.autograd.Function`"
-    )
-
-
-@_no_gradient.register_fake
-def _(cotangent: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, kernel: str) -> torch.Tensor:
-    return cotangent.new_empty(shape, dtype=dtype)
-
-
-def _refuse_gradients(operator: Operator, kernel: str) -> None:
-    """The backward pass fails when it runs, and not when `torch.compile` traces it for a model that never runs it."""
-
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.inputs = [(value.shape, value.dtype) if isinstance(value, torch.Tensor) else None for value in inputs]
-
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        cotangent = next(found for found in cotangents if found is not None and found.is_floating_point())
-        wanted = zip(ctx.inputs, ctx.needs_input_grad, strict=True)
-        return tuple(_no_gradient(cotangent, *facts, kernel) if needs else None for facts, needs in wanted)
-
-    operator.register_autograd(backward, setup_context=setup_context)
 
 
 def _written(variants: Variants, constants: Constants) -> set[str]:

@@ -56,6 +56,10 @@ class Launchable(ABC):
     def _snapshot(self) -> Launchable:
         """A kernel whose program stays as it is now, for an operator."""
 
+    def _kernel_for_gradients(self) -> Any:
+        """The kernel whose rule counts, and that makes the forward pass if nothing is saved."""
+        return vars(self).get("_kernel") or self._snapshot()
+
     def _launch(
         self,
         given: Sequence[Any],
@@ -72,7 +76,12 @@ class Launchable(ABC):
             return results
         variants, grid = self._variants, given_grid(grid)
         constants, sizes = variants.split_pins(pins)
-        if interop.is_traced(given) or self._needs_autograd(given, stream):
+        needs_autograd = self._needs_autograd(given, stream)
+        if needs_autograd and not pytorch.keeps_only_operators():
+            from phobos.runtime.gradients.autograd import record
+
+            return record(self, given, keywords, grid, constants, sizes, device)
+        if needs_autograd or interop.is_traced(given):
             from phobos.runtime.launch.operators import call_as_operator
 
             return call_as_operator(self, given, keywords, grid, constants, sizes, device, stream)

@@ -1,0 +1,276 @@
+"""Derives the backward kernels of a kernel, step by step."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from phobos.check.kernels import Library
+from phobos.check.values import Site
+from phobos.diagnostics import LaunchError
+from phobos.dtypes import F32
+from phobos.gradients import build
+from phobos.gradients.carries import loss_of
+from phobos.gradients.grids import Grid, find_grid
+from phobos.gradients.lifting import Forward, lift
+from phobos.gradients.nodes import Node, Store, Symbol, Tensor, refusal, walk
+from phobos.gradients.orientation import oriented
+from phobos.gradients.overlaps import check_not_in_place, stored_once
+from phobos.gradients.partial_sums import Stride
+from phobos.gradients.ranges import counter_of, forward_size, is_free_size
+from phobos.gradients.reverse import Reverse
+from phobos.gradients.rules import Cotangent
+from phobos.gradients.saving import give_tensors
+from phobos.gradients.scheduling import Launch, Scheduler, reads_of
+from phobos.gradients.sizes import sizes_for
+from phobos.gradients.source import WIDTH, File, Step, size_text, write_kernel
+from phobos.gradients.spelling import attribute_text
+from phobos.gradients.statements import Words
+from phobos.gradients.tilings import tile
+from phobos.gradients.tracing import Constants, trace
+from phobos.syntax import Program, tree
+
+_KEPT_ATTRIBUTES = ("launch", "aligned", "pipeline", "dynshared", "tune_by")  # by the forward kernel
+_SHARED_ATTRIBUTES = ("tensorcore", "precise")  # by all kernels
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """Tensors and scalars go by their names in `source`. The forward kernel's parameters keep theirs."""
+
+    source: str
+    forward: Step | None  # None if nothing must be saved, so that the kernel itself serves
+    backward: tuple[Step, ...]
+    pins: dict[str, int]  # the tuned names that the forward kernel has no choice of
+    cotangents: dict[str, str]  # by output
+    gradients: dict[str, str]  # by input
+    tensors: dict[str, Tensor]
+    extents: dict[str, Node]  # that the launcher works out from the others
+    grid: tuple[Node, ...]  # of the kernel itself, at its first values
+    given_grid: tuple[str, ...]  # the scalars for the sizes of the caller's grid
+
+
+def derive(
+    program: Program,
+    name: str,
+    wrt: Collection[str] | None,
+    constants: Constants,
+    index_bits: int,
+    functions: Library = "default",
+    given_axes: int | None = None,
+) -> Derivation:
+    """`wrt` is all inputs of floats if it is None. `given_axes` is how many the caller's grid has, if there is one."""
+    definition = program.kernels[name]
+    try:
+        traced = trace(program, name, constants, index_bits, functions)
+        if traced.kernel.persistent:
+            raise refusal(Site(definition.span), "the kernel is `@persistent`")
+        return _Deriver(definition, lift(traced), given_axes).derive(wrt)
+    except RecursionError as error:
+        raise refusal(Site(definition.span), "a chain of operations is too long to follow") from error
+
+
+class _Deriver:
+    def __init__(self, definition: tree.KernelDef, forward: Forward, given_axes: int | None) -> None:
+        self.definition, self.forward, self.traced = definition, forward, forward.traced
+        self.firsts = self.traced.header.constants
+        check_not_in_place(forward.stores)
+        self.grid: Grid = find_grid(forward, given_axes)
+        self.outputs = list(dict.fromkeys(store.tensor for store in forward.stores))
+        self.tensors = [tensor for tensor in forward.parameters.values() if isinstance(tensor, Tensor)]
+        self.strides: list[Stride] = []
+        self.outputs.sort(key=self.tensors.index)
+        self.inputs = [tensor for tensor in self.tensors if tensor not in self.outputs]
+
+    def wanted(self, wrt: Collection[str] | None) -> list[Tensor]:
+        floats = {tensor.name: tensor for tensor in self.inputs if tensor.dtype.is_float}
+        for name in wrt or ():
+            if name not in floats:
+                parameter = self.forward.parameters.get(name)
+                cure = tree.suggestion(name, floats) or f"its inputs of floats are: {', '.join(floats) or 'none'}"
+                if isinstance(parameter, Node):
+                    cure = f"a scalar has none, so make it a tensor with no axes, and read it as `{name}[]`"
+                raise LaunchError(f"`{self.definition.name}` has no gradient by `{name}`\nhelp: {cure}")
+        return [tensor for name, tensor in floats.items() if wrt is None or name in wrt]
+
+    def pinning(self, names: Collection[str]) -> build.Rewriter:
+        """Gives these tuned names their first values."""
+        symbols = {name: self.traced.symbols[name] for name in names}
+        given = {
+            node: build.symbol(replace(node.attr, size=build.const(self.firsts[name])))
+            for name, node in symbols.items()
+        }
+
+        def change(old: Node, new: Node) -> Node:
+            if new.op == "symbol" and not new.attr.name and new.attr.kind == "constant":
+                return build.symbol(replace(new.attr, size=rewriter(new.attr.size)))
+            return new
+
+        rewriter = build.Rewriter(given, change)
+        return rewriter
+
+    def derive(self, wrt: Collection[str] | None) -> Derivation:
+        wanted, tuned = self.wanted(wrt), self.traced.tuned
+        roots = [node for store in self.forward.stores for node in store.nodes]
+        at_first = self.pinning(tuned)
+        sizes = {size: at_first(forward_size(size)) for size in walk(roots) if is_free_size(size)}
+        stores = stored_once(self.forward.stores, self.grid.ranges, build.Rewriter(at_first.done | sizes))
+        loss, ranges = tile(loss_of(stores), self.grid.ranges, self.grid.covers)
+
+        seen = [node for node in walk([loss, *ranges]) if node.op == "symbol" and not is_free_size(node)]
+        seen += [node for tensor in self.tensors for node in walk(tensor.shape)]
+        used = set(walk(map(forward_size, seen)))
+        pinned = [name for name in tuned if self.grid.is_of_first_values or self.traced.symbols[name] in used]
+        pin = self.pinning(pinned)
+        for tensor in self.tensors:
+            tensor.shape = tuple(map(pin, tensor.shape))
+        ranges = [pin(over) for over in ranges]
+        loss, saves = give_tensors(pin(loss), ranges, self.forward.stores)
+
+        cotangents = {tensor: replace(tensor, name=_d(tensor.name)) for tensor in self.outputs if tensor.dtype.is_float}
+        gradients = {tensor: replace(tensor, name=_d(tensor.name)) for tensor in wanted}
+        reverse = Reverse(wanted, cotangents)
+        reverse.run([(loss, Cotangent(build.const(1, F32)))], tuple(ranges))
+        scheduler = Scheduler(reverse.jobs, self.firsts)
+        scheduler.add_gradients(reverse.contributions, gradients)
+        launches = scheduler.launches(list(gradients.values()))
+
+        read = reads_of([node for launch in launches for store in launch.stores for node in store.nodes])
+        saved = [store for tensor, store in saves.items() if tensor in read]
+        file = self.file([*cotangents.values(), *gradients.values()], [*self.inputs, *cotangents.values()], pin)
+        self.strides = [*filter(None, scheduler.partial_sums.strides.values())]
+        kernels = [self.backward_kernel(file, launch, gradients.values()) for launch in launches]
+        if saved:
+            kernels.insert(0, self.forward_kernel(file, saved, pinned, pin))
+        steps, words = [step for _, step in kernels], file.words
+        texts = "\n\n".join(text for text, _ in kernels)
+        definitions = ["\n".join(file.functions.values())] if file.functions else []
+        return Derivation(
+            "\n\n".join([self.comment(file, steps, bool(saved), pinned), *definitions, self.width(launches) + texts])
+            + "\n",
+            steps[0] if saved else None,
+            tuple(steps[bool(saved) :]),
+            {name: self.firsts[name] for name in pinned},
+            {tensor.name: words.of(cotangent) for tensor, cotangent in cotangents.items()},
+            {tensor.name: words.of(own) for tensor, own in gradients.items()},
+            {name: thing for thing, name in words.given.items() if isinstance(thing, Tensor)},
+            file.extents,
+            tuple(map(at_first, self.grid.counts)),
+            tuple(words.of(count.attr) for count in self.grid.given),
+        )
+
+    def file(self, named: Sequence[Tensor], present: Sequence[Tensor], pin: build.Rewriter) -> File:
+        words, index = Words(), self.traced.kernel.index
+        for name, thing in (*self.forward.parameters.items(), *self.forward.extents.items()):
+            words.given[thing if isinstance(thing, Tensor) else thing.attr] = name
+            words.taken.add(name)
+        for node in self.traced.symbols.values():
+            if node.attr.kind == "extent" or pin(node).attr.size:
+                words.of(pin(node).attr)
+        for tensor in named:
+            words.of(tensor)
+        scalars = {name: thing for name, thing in self.forward.parameters.items() if isinstance(thing, Node)}
+        types = {scalars[p.name].attr: p.dtype for p in self.traced.kernel.parameters if p.name in scalars}
+        return File(words, index, types, present)
+
+    def attributes(self, names: Sequence[str]) -> list[str]:
+        return [attribute_text(attribute) for attribute in self.definition.attributes if attribute.name in names]
+
+    def width(self, launches: Sequence[Launch]) -> str:
+        """Integers must wrap as they do in the kernel itself. A dot on tensor cores widens the file's index anyway."""
+        nodes = walk(node for launch in launches for store in launch.stores for node in store.nodes)
+        is_wide = any(node.op == "dot" and node.args[0].dtype.bits < 32 for node in nodes)
+        bits = self.traced.kernel.index_bits
+        return f"@index_bits({bits})\n" if self.traced.header.index_bits or (bits == 64) != is_wide else ""
+
+    def forward_kernel(
+        self, file: File, saved: Sequence[Store], pinned: Sequence[str], pin: build.Rewriter
+    ) -> tuple[str, Step]:
+        stores = [*self.forward.stores, *saved]
+        nodes = walk([*self.grid.ranges, *(node for store in stores for node in store.nodes)])
+        sizes = {node: pin(forward_size(node)) for node in nodes if node.op == "symbol" and not node.attr.name}
+        rewriter = build.Rewriter({name: pin(name) for name in self.traced.symbols.values()} | sizes)
+        stores = [store.with_nodes(rewriter) for store in stores]
+        for position in range(len(self.forward.stores), len(stores)):
+            store = stores[position]
+            value = build.broadcast(build.convert(store.value, store.place.dtype), (build.ONE, build.ONE))
+            stores[position] = replace(store, value=build.reshape(value, store.place.shape))
+        launch = Launch(tuple(map(rewriter, self.grid.ranges)), stores)
+        lists = [f"{name} in {_listed(values)}" for name, values in self.traced.tuned.items() if name not in pinned]
+        attributes = [f"@autotune({', '.join(lists)})"] if lists else []
+        attributes += self.attributes((*_KEPT_ATTRIBUTES, *_SHARED_ATTRIBUTES))
+        constants = [pin(node) for node in self.traced.symbols.values() if node.attr.kind == "constant"]
+        own = replace(file, tensors=self.inputs)
+        return write_kernel(
+            own, f"{self.definition.name}_forward", launch, attributes, list(self.grid.reversed), constants, True
+        )
+
+    def backward_kernel(self, file: File, launch: Launch, gradients: Collection[Tensor]) -> tuple[str, Step]:
+        launch = replace(launch, stores=oriented(launch.stores))
+        sizes, words = sizes_for(launch, self.firsts, self.traced.kernel.threads), Words(file.words.taken)
+        nodes = list(walk([*launch.grid, *(node for store in launch.stores for node in store.nodes)]))
+        tensors = [node.attr for node in nodes if node.op == "place"]
+        mentioned = walk(
+            map(
+                forward_size,
+                [
+                    *(n for n in nodes if n.op == "symbol" and not is_free_size(n)),
+                    *(size for tensor in tensors for size in tensor.shape),
+                ],
+            )
+        )
+        words.taken -= self.firsts.keys() - {node.attr.name for node in mentioned if node.op == "symbol"}
+        stride = next((stride for stride in self.strides if stride.parts in launch.grid), None)
+        if stride:
+            file.extents.setdefault(file.words.of(stride.parts.args[2].attr), sizes.parts(launch, stride))
+        names = {}
+        for size in sizes.values:
+            ranges = [over for over in nodes if over.op == "range" and size in walk(over.args[3:4])]
+            own = getattr(size.attr.size.attr, "name", "") if size.attr.size.op == "symbol" else ""
+            wish = f"B{counter_of(ranges[0]).attr.name[0].upper()}" if ranges else "SIZE"
+            names[size] = words.new(own if own and own not in words.taken else wish)
+        rewriter = build.Rewriter({size: build.symbol(Symbol(name, "size", True)) for size, name in names.items()})
+        lists = [f"{names[size]} in {_listed(values)}" for size, values in sizes.values.items()]
+        threads = [f"@launch(2 * {names[sizes.rows]})"] if sizes.rows else []
+        if sizes.threads:
+            lists.append(f"{(count := words.new('THREADS'))} in {_listed(sizes.threads)}")
+            if stride and sizes.is_wide:
+                lists.append(f"{(resident := words.new('RESIDENT'))} in [2, 1]")
+                count += f", {resident}"
+            threads = [f"@launch({count})"]
+        attributes = [*([f"@autotune({', '.join(lists)})"] if lists else []), *threads]
+        attributes += self.attributes(_SHARED_ATTRIBUTES)
+        written = list(dict.fromkeys(store.tensor for store in launch.stores))
+        titles = [file.words.of(tensor) for tensor in [t for t in written if t in gradients] or written]
+        name = file.words.new("_".join([self.definition.name, *titles[:3]]))
+        launch = Launch(tuple(map(rewriter, launch.grid)), [store.with_nodes(rewriter) for store in launch.stores])
+        has_limits = any(over.op == "range" and over.args[4:] for over in nodes)
+        return write_kernel(file, name, launch, attributes, list(self.grid.reversed) if has_limits else [])
+
+    def comment(self, file: File, steps: Sequence[Step], has_forward: bool, pinned: Sequence[str]) -> str:
+        name = self.definition.name
+        pins = ", ".join(f"{key} = {self.firsts[key]}" for key in pinned)
+        lines = [
+            f"The gradients of `{name}`. Launch these in order. What a kernel is the first to write starts as zeros."
+        ]
+        lines += [""] if has_forward else ["", f"  {name}, as it is" + (f", with {pins}" if pins else "")]
+        for step in steps:
+            grid = ", ".join(size_text(size, file.words) for size in step.grid)
+            lines.append(f"  {step.kernel}[{grid}]({', '.join((*step.inputs, *step.outputs))})")
+        sizes = [f"  {key} = {size_text(size, file.words)}" for key, size in file.extents.items()]
+        lines += ["", "where", *sizes] if sizes else []
+        wrapped = [
+            part for line in lines for part in textwrap.wrap(line, WIDTH - 3, subsequent_indent="      ") or [""]
+        ]
+        return "\n".join(f"// {line}".rstrip() for line in wrapped)
+
+
+def _d(name: str) -> str:
+    return f"d{name}" if name[0].isupper() else f"d_{name}"
+
+
+def _listed(values: Sequence[int]) -> str:
+    """Two rising values would be read as a range."""
+    is_range = len(values) == 2 and 0 < 2 * values[0] < values[1]
+    return str([*values, *values[1:]] if is_range else list(values))

@@ -1,0 +1,228 @@
+"""Reverse mode: carries cotangents from the loss back to the loads.
+
+The body of a sum is differentiated once, for any iteration, since its cotangent is the same in all of them. What
+reaches a load is a *contribution* to its tensor's gradient, for each step of each range around it. What reaches a value
+from before the loop is summed over the loop, and goes on from there.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from phobos.dtypes import DType
+from phobos.gradients import build, masks, rules, saving
+from phobos.gradients.build import ONE, TRUE, ZERO
+from phobos.gradients.integers import poly
+from phobos.gradients.nodes import Node, Store, Symbol, Tensor, loop_parts, refusal, walk
+from phobos.gradients.ranges import count_of, counter_of, new_counter
+from phobos.gradients.rules import Cotangent
+from phobos.gradients.scans import scan_rule
+from phobos.gradients.temporaries import temporary, title
+
+EXTREMES = ("max", "min", "maximum", "minimum")
+Scope = tuple[Node, ...]  # ranges, from the outermost
+Pending = dict[Node, list[Cotangent]]
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """To the gradient of the place's tensor, it adds `value` there once for each step of each range."""
+
+    place: Node
+    value: Node
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Job:
+    """A store for each step of each range. No two of them touch one element, unless they add."""
+
+    store: Store
+    ranges: Scope
+    tiles: tuple[tuple[Node, int], ...] = ()  # the sizes that it has no choice of
+
+
+def summed_over(over: Node, value: Node) -> Node:
+    rest, scalar = rules.scalar_factor(value)
+    if scalar and not scalar.free & counter_of(over).free:
+        return rules.scaled(build.fold("sum", over, rest), scalar)
+    return build.fold("sum", over, value)
+
+
+class Reverse:
+    def __init__(self, wanted: Collection[Tensor], cotangents: Mapping[Tensor, Tensor]) -> None:
+        self.wanted, self.cotangents = wanted, cotangents
+        self.value = saving.values()
+        self.contributions: list[Contribution] = []
+        self.jobs: list[Job] = []
+        self.active: dict[Node, bool] = {}
+
+    def is_active(self, root: Node) -> bool:
+        """Whether its derivative by a wanted tensor may be other than zero."""
+        for node in walk([root], lambda node: node not in self.active):
+            if node not in self.active:
+                self.active[node] = self._is_active(node)
+        return self.active[root]
+
+    def _is_active(self, node: Node) -> bool:
+        if node.op in ("load", "get"):
+            return node.args[0].attr in self.wanted
+        if node.op == "bitcast" and self.active[node.args[0]]:
+            raise refusal(node.site, "the bits of a number have no derivative", "put `stop_gradient` around it")
+        if node.op == "result" and node.args[0].op == "sums":
+            return self.active[node.args[0].args[1 + node.attr]]
+        if node.op in ("sums", "loop"):
+            return any(self.active[arg] for arg in node.args)
+        if not node.dtype.is_float or node.op in ("stop_gradient", "place"):
+            return False
+        return node.op == "var" or any(self.active[arg] for arg in node.args[: 1 if node.op == "known" else None])
+
+    def run(
+        self, seeds: Iterable[tuple[Node, Cotangent]], scope: Scope, bound: frozenset[Symbol] | None = None
+    ) -> Pending:
+        """Gives the cotangents of the carries among `bound`, and of the nodes that depend on none of those."""
+        pending: Pending = {}
+        results: dict[Node, dict[int, Cotangent]] = {}
+
+        def send(parts: Iterable[tuple[Node, Cotangent]]) -> None:
+            for node, d in parts:
+                if self.is_active(node) and build.number_of(d.value) != 0 and build.FALSE not in d.mask:
+                    pending.setdefault(node, []).append(rules.summed_to(d, node.shape))
+
+        send(seeds)
+        for node in reversed(list(walk(list(pending)))):
+            if node in results:
+                send((self.sums if node.op == "sums" else self.recurrence)(node, results.pop(node), scope))
+            if node not in pending or node.op == "var" or (bound is not None and not node.free & bound):
+                continue
+            d = rules.merged(pending.pop(node))
+            if node.name:
+                (d.value if d.value.op == "neg" else rules.scalar_factor(d.value)[0]).named(f"d_{node.name}")
+            if node.op == "result":
+                results.setdefault(node.args[0], {})[node.attr] = d
+            else:
+                send(self.step(node, d, scope))
+        return pending
+
+    def step(self, node: Node, d: Cotangent, scope: Scope) -> rules.Parts:
+        if node.op == "sink":
+            place, _, guard = map(self.value, node.args)
+            place = build.place(self.cotangents[place.attr], place.args)
+            seed = Cotangent(
+                build.widened(build.load(place)), masks.joined(masks.inside(place), masks.conditions(guard))
+            )
+            factor = build.convert(d.value, seed.value.dtype)
+            yield node.args[1], Cotangent(seed.times(factor).value, masks.joined(seed.mask, d.mask))
+        elif node.op in ("load", "get"):
+            place = self.value(node.args[0])
+            window = [test for test in masks.inside(place) if test not in masks.inside(place, False)]
+            value = masks.masked(d.value, masks.joined(d.mask, window), masks.inside(place, False))
+            self.contributions.append(Contribution(place, build.broadcast(value, place.shape), scope))
+        elif node.op in EXTREMES or (node.op == "reduce" and node.attr[0] in ("max", "min")):
+            for part, share in rules.extreme(node, d, self.value):
+                if part.op == "fold" and part.attr in ("max", "min") and self.is_active(part):
+                    yield from self.running_extreme(part, share, self.value(node), scope)
+                else:
+                    yield part, share
+        elif node.op == "known":
+            if node.args[0].op in EXTREMES:  # its rule compares with the saved value
+                self.value.done[node.args[0]] = self.value(node)
+            yield node.args[0], d
+        elif node.op == "scan" and node.attr[0] != "sum":
+            yield from scan_rule(node, d, self.value, self.derivatives)
+        elif node.is_elementwise:
+            yield from rules.elementwise(node, d, self.value, self.is_active)
+        else:
+            yield from rules.structural(node, d, self.value)
+
+    def derivatives(self, result: Node, by: frozenset[Symbol]) -> Pending:
+        return self.run([(result, Cotangent(build.const(1, build.computed_in(result.dtype))))], (), by)
+
+    def leave(self, over: Node, outer: Pending) -> rules.Parts:
+        """The cotangents of values from before a loop, summed over it."""
+        for node, parts in outer.items():
+            d = rules.merged(parts).settled(lambda test: bool(test.free & counter_of(over).free))
+            yield node, Cotangent(summed_over(over, d.value), d.mask)
+
+    def renamed(self, over: Node) -> tuple[Node, build.Rewriter]:
+        """A counter of its own, since a backward iteration may also recompute the whole loop."""
+        rename = build.Rewriter({counter_of(over): new_counter(counter_of(over))})
+        return self.value(rename(over)), rename
+
+    def sums(self, loop: Node, given: dict[int, Cotangent], scope: Scope) -> rules.Parts:
+        over, rename = self.renamed(loop.args[0])
+        seeds = [(rename(loop.args[1 + at]), Cotangent(d.settled().value, d.mask)) for at, d in sorted(given.items())]
+        yield from self.leave(over, self.run(seeds, (*scope, over), counter_of(over).free))
+
+    def running_extreme(self, fold: Node, d: Cotangent, best: Node, scope: Scope) -> rules.Parts:
+        over, rename = self.renamed(fold.args[0])
+        seeds: list[tuple[Node, Cotangent]] = []
+        for part, share in rules.share(rename(fold.args[1]), d, best, self.value, fold.attr):
+            if part.op == "fold" and part.attr == fold.attr:
+                seeds += self.running_extreme(part, share, best, (*scope, over))
+            else:
+                seeds.append((part, share))
+        yield from self.leave(over, self.run(seeds, (*scope, over), counter_of(over).free))
+
+    def recurrence(self, loop: Node, given: dict[int, Cotangent], scope: Scope) -> rules.Parts:
+        """One launch runs backwards, and stores the carries' cotangents. With those the iterations are independent."""
+        forward, carries, firsts, nexts = loop_parts(loop)
+        counter, low, _, step = self.value(forward).args[:4]
+        count, number = count_of(self.value(forward)), build.var(Symbol("step", "counter", is_natural=True))
+        over = build.loop_range(number, ZERO, count, ONE).named(None, loop.site)
+        rename = build.Rewriter({counter: build.add(low, build.mul(number, step)).named(counter.attr.name)})
+        lasts = {at: d.settled().value for at, d in given.items()}
+        depends = loop.free.union(number.free, *(value.free for value in lasts.values()))
+        seeds = [(rename(nexts[-1]), given[len(carries) - 1])] if len(carries) - 1 in given else []
+        held = {}
+        for at, carry in enumerate(carries[:-1]):
+            if carry.dtype.is_float:
+                dtype = _checkpoint_type(carry, nexts)
+                place = temporary(title(f"d_{carry.attr.name}"), dtype, carry.shape, depends, (*scope, over))
+                if place is None:
+                    reason = "the sizes of the tensors give no bound on this loop's iterations"
+                    raise refusal(loop.site, reason, "bound it by an extent, as in `range(0, min(n, L))`")
+                held[at] = place
+                seeds.append((rename(nexts[at]), Cotangent(place.loaded(build.computed_in(carry.dtype)))))
+        outer = self.run(seeds, (*scope, over), number.free | {carry.attr for carry in carries})
+
+        done = build.var(Symbol("done", "counter", is_natural=True))
+        states = {
+            at: build.var(
+                Symbol(f"d_{carries[at].attr.name}", "carry"), build.computed_in(carries[at].dtype), carries[at].shape
+            )
+            for at in held
+        }
+        loads = {held[at].loaded(state.dtype): state for at, state in states.items()}
+        loads |= {
+            held[at].loaded(held[at].place.dtype): build.convert(state, held[at].place.dtype)
+            for at, state in states.items()
+        }
+        backwards = build.Rewriter({number: (poly(count) - 1 - done).node.named("step"), **loads})
+        zeros = {at: build.full(0, state.dtype, state.shape) for at, state in states.items()}
+        earlier = [rules.merged(outer.pop(carries[at], [Cotangent(zeros[at])])).settled().value for at in held]
+        fit = functools.partial(_fitted, like=states)
+        back = build.loop(
+            build.loop_range(done, ZERO, count, ONE),
+            list(states.values()),
+            [fit(lasts.get(at, zeros[at]), at) for at in held],
+            [fit(backwards(value), at) for at, value in zip(held, earlier, strict=True)],
+        )
+        for position, (at, place) in enumerate(held.items()):
+            store = Store(backwards(place.place), place.stored(states[at]), TRUE, (back,), site=loop.site)
+            self.jobs.append(Job(store, place.ranges[:-1]))
+            yield firsts[at], Cotangent(build.result(back, position))
+        yield from self.leave(over, outer)
+
+
+def _fitted(value: Node, at: int, like: Mapping[int, Node]) -> Node:
+    return build.broadcast(value, like[at].shape) if like[at].shape else build.element(value)
+
+
+def _checkpoint_type(carry: Node, nexts: Iterable[Node]) -> DType:
+    """The carry's cotangent is stored as the carry is, which is as its dots see it."""
+    known = next((node for node in walk(nexts) if node.op == "known" and node.args[0] is carry), None)
+    loads = [node for node in walk(known.args[1:]) if node.op == "load"] if known else []
+    return loads[0].dtype if loads else carry.dtype

@@ -1,0 +1,1 @@
+"""Runs derived backward kernels: for `phobos.vjp`, for PyTorch and for JAX."""

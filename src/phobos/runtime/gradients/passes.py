@@ -1,0 +1,162 @@
+"""The forward and the backward pass of one call: which kernels they launch, and with what sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from phobos.diagnostics import DoesNotFit, LaunchError
+from phobos.gradients.derivation import Derivation, derive
+from phobos.gradients.integers import evaluate
+from phobos.gradients.source import Step
+from phobos.runtime.arguments.grid import padded
+from phobos.runtime.arguments.outputs import Output
+from phobos.runtime.compile import build
+from phobos.runtime.compile.build import Constants, Unit
+from phobos.runtime.compile.variants import Variants, needs_grid
+from phobos.runtime.gradients.calls import Itself, Runner, run_now
+from phobos.runtime.gradients.own_rules import OwnRule
+from phobos.syntax import make_source, parse_program
+
+
+class Derived:
+    """A derivation, and its kernels."""
+
+    def __init__(self, derivation: Derivation, name: str) -> None:
+        from phobos.runtime.kernel import Kernel
+
+        self.derivation = derivation
+        unit = Unit(parse_program(make_source(derivation.source, f"<gradients of {name}>")))
+        self.kernels = {own: Kernel(unit, own) for own in unit.program.kernels}
+        self.fitting: dict[tuple[str, str | None], Constants] = {}  # tuned values, where the first do not fit a device
+
+
+def derived(
+    variants: Variants, constants: Constants, bits: int, wrt: Sequence[str] | None, axes: int | None
+) -> Derived:
+    key = *constants.items(), bits, wrt and tuple(wrt), axes
+    with build.compiling():
+        if key not in variants.derived:
+            unit = variants.unit
+            derivation = derive(unit.program, variants.name, wrt, constants, bits, unit.library, axes)
+            variants.derived[key] = Derived(derivation, variants.name)
+    return cast(Derived, variants.derived[key])
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """Equal ones are one to PyTorch's operators, which two closures would not be."""
+
+    step: Step
+    scalars: tuple[tuple[str, int], ...]
+
+    def __call__(self, meta: Mapping[str, Any]) -> tuple[Any, ...]:
+        values = {**meta, **dict(self.scalars)} if self.scalars else meta
+        return tuple([evaluate(size, values) for size in self.step.grid])
+
+
+class Passes:
+    """For calls with these sizes and integer scalars. Arrays go by the names of the derivation's source."""
+
+    def __init__(self, itself: Itself, wrt: Collection[str] | None) -> None:
+        self.itself, self.scalars = itself, dict[str, Any]()
+        self.sizes: dict[str, Any] = {**itself.extents, **itself.integers}
+        fixed, firsts, summary = itself.first_variant()
+        derive_for = functools.partial(
+            derived, itself.variants, fixed, summary.index_bits, None if wrt is None else sorted(wrt)
+        )
+        if (grid := itself.grid) is None and summary.grid is None:
+            raise needs_grid(itself.variants.name)
+        given = None if grid is None else padded(grid({**itself.extents, **firsts}) if callable(grid) else grid)
+        self.derived = derive_for(None)
+        if given:
+            self._take_grid(given)
+            if padded(self.values_of(self.derivation.grid)) != given:
+                self.derived = derive_for(len(given))
+                self._take_grid(given)
+        derivation = self.derivation
+        self.sizes |= {name: evaluate(size, self.sizes) for name, size in derivation.extents.items()}
+        steps = [*filter(None, [derivation.forward]), *derivation.backward]
+        self.launches = {step.kernel: self._launch_of(step) for step in steps}
+        self.shapes = {name: self._output(name) for step in steps for name in step.outputs}
+        self.wanted = list(derivation.gradients)
+        later = [*(name for step in derivation.backward for name in step.outputs), *derivation.cotangents.values()]
+        needs = dict.fromkeys(name for step in derivation.backward for name in step.inputs)
+        self.kept = [name for name in needs if name not in (*later, *self.scalars)]  # from the forward pass
+
+    @property
+    def derivation(self) -> Derivation:
+        return self.derived.derivation
+
+    def _take_grid(self, given: Sequence[Any]) -> None:
+        self.scalars = dict(zip(self.derivation.given_grid, itertools.chain(given, itertools.repeat(1)), strict=False))
+        self.sizes |= self.scalars
+
+    def values_of(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(evaluate(size, self.sizes) for size in sizes)
+
+    def _output(self, name: str) -> Output:
+        tensor = self.derivation.tensors[name]
+        return Output(self.values_of(tensor.shape), tensor.dtype)
+
+    def _launch_of(self, step: Step) -> Callable[..., Any]:
+        kernel, fitting, device = self.derived.kernels[step.kernel], self.derived.fitting, self.itself.device
+        grid = _Grid(step, tuple((name, int(self.sizes[name])) for name in step.grid_scalars))
+        sizes, key = {name: self.sizes[name] for name in step.pins}, (step.kernel, device)
+
+        def launch(*args: Any, **named: Any) -> Any:
+            def attempt(tuned: Constants) -> Any:
+                return kernel._call_on(grid, *args, **named, pins={**sizes, **tuned} or None, device=device)
+
+            try:
+                return attempt(fitting.get(key, {}))
+            except DoesNotFit:
+                for tuned in kernel._variants.combinations({}):
+                    with contextlib.suppress(DoesNotFit):
+                        results, fitting[key] = attempt(tuned), tuned
+                        return results
+                raise
+
+        return launch
+
+    def _run(self, step: Step, arrays: dict[str, Any], runner: Runner) -> None:
+        given = {name: arrays[name] for name in step.outputs if name in arrays}
+        new = {name: self.shapes[name] for name in step.outputs if name not in arrays}
+        arrays.update(runner(self.launches[step.kernel], {name: arrays[name] for name in step.inputs}, given, new))
+
+    def forward(self, inputs: Sequence[Any], runner: Runner = run_now) -> tuple[tuple[Any, ...], list[Any]]:
+        """The outputs, and what the backward pass needs: a value for each of `kept`."""
+        itself = self.itself
+        arrays = dict(zip(itself.inputs, inputs, strict=True)) | self.scalars
+        if step := self.derivation.forward:
+            self._run(step, arrays, runner)
+        else:
+            arrays.update(zip(itself.outputs, itself.run(inputs, self.derivation.pins, runner), strict=True))
+        return tuple(arrays[name] for name in itself.outputs), [arrays[name] for name in self.kept]
+
+    def backward(self, kept: Sequence[Any], cotangents: Sequence[Any], runner: Runner = run_now) -> dict[str, Any]:
+        """Takes a cotangent for each output, which for one of integers may be anything."""
+        derivation = self.derivation
+        arrays = dict(zip(self.kept, kept, strict=True)) | self.scalars
+        for name, cotangent in zip(self.itself.outputs, cotangents, strict=True):
+            if name in derivation.cotangents:
+                arrays[derivation.cotangents[name]] = cotangent
+        last_uses = {name: step for step in derivation.backward for name in step.inputs}
+        for step in derivation.backward:
+            self._run(step, arrays, runner)
+            for name in step.inputs:
+                if last_uses[name] is step:
+                    del arrays[name]
+        return {name: arrays[gradient] for name, gradient in derivation.gradients.items()}
+
+
+def passes_of(itself: Itself, wrt: Collection[str] | None) -> Passes | OwnRule:
+    name, (_, _, summary) = itself.variants.name, itself.first_variant()
+    for output in summary.outputs:
+        if output not in itself.outputs:
+            raise LaunchError(f"`{name}` has no gradient if it is given its output `{output}`\nhelp: leave it out")
+    return OwnRule(itself, wrt) if itself.kernel._rule else Passes(itself, wrt)

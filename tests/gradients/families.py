@@ -1,0 +1,431 @@
+"""Forward kernels of many kinds, each with arguments of ragged sizes. The tests widen their floats to `f64`."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Family(NamedTuple):
+    source: str
+    args: tuple  # as `random_arguments` takes them
+    grid: tuple | None = None
+    pins: dict | None = None
+    adds: bool = False  # its gradients need atomics
+    step: float = 1e-6  # of the differences. The library computes some things in `f32`.
+
+
+def ids(high, *shape, low=0):
+    return lambda rng: rng.integers(low, high, shape).astype(np.int32)
+
+
+def positive(*shape):
+    return lambda rng: rng.uniform(0.5, 1.5, shape)
+
+
+def attention(score, tensors="", before="", first="0", last="row + BR", start="-inf, 0.0", after=""):
+    top, total = start.split(", ")
+    return f"""
+@autotune(BR in [8, 16], BC in [4, 8])
+kernel attend(Q: tensor<bf16>[B, L, H, 16], K: tensor<bf16>[B, S, G, 16], V: tensor<bf16>[B, S, G, 16], {tensors}
+              O: tensor<bf16>[B, L, H, 16], scale: f32) {{
+  let h = ctx.block.x
+  let b = ctx.block.y
+  let row = (ctx.blocks.z - 1 - ctx.block.z) * BR
+  let g = h / (H / G)
+  {before}
+  var top: tile<f32>[BR, 1] = {top}
+  var total: tile<f32>[BR, 1] = {total}
+  var acc: tile<f32>[BR, 16] = 0.0
+  for col in range({first}, {last}, BC) {{
+    let qk = dot_t(Q[b, row :+ BR, h, :], K[b, col :+ BC, g, :]) * scale
+    let s = {score.replace("KEY", "col + iota(-1)").replace("QUERY", "row + iota(-2)")}
+    let higher = max(top, rowmax(s))
+    let p = exp(s - higher)
+    total = total * exp(top - higher) + rowsum(p)
+    acc = acc * exp(top - higher) + dot(bf16(p), V[b, col :+ BC, g, :])
+    top = higher
+  }}
+  O[b, row :+ BR, h, :] = acc / total {after}
+}}"""
+
+
+QKV = (1, 11, 2, 16), (1, 11, 1, 16), (1, 11, 1, 16)
+CROSS = (2, 9, 1, 16), (2, 6, 1, 16), (2, 6, 1, 16)
+
+FAMILIES = {
+    "gating, with both halves in one tensor": Family(
+        """@autotune(BM in [4, 8], BN in [8, 16])
+        kernel k(X: tensor<bf16>[M, 2 * N], Gain: tensor<f32>[N], Y: tensor<bf16>[M, N]) {
+          let m = ctx.block.x * BM
+          let n = ctx.block.y * BN
+          Y[m :+ BM, n :+ BN] = swiglu(f32(X[m :+ BM, n :+ BN]), X[m :+ BM, N + n :+ BN]) * Gain[n :+ BN]
+        }""",
+        ((5, 22), (11,)),
+    ),
+    "rows of run-time length": Family(
+        """kernel k(X: tensor<f32>[M, N], S: tensor<f32>[], Y: tensor<f32>[M, N]) {
+          Y[ctx.block.x, :] = tanh(X[ctx.block.x, :] * S[])
+        }""",
+        ((3, 7), ()),
+    ),
+    "layer norm of several rows, whose filler has no variance": Family(
+        """kernel k(X: tensor<bf16>[M, N], W: tensor<bf16>[N], Bias: tensor<bf16>[N], Y: tensor<bf16>[M, N]) {
+          var x = f32(X[ctx.block.x * 4 :+ 4, :])
+          layer_norm(x, W[:], Bias[:], 0.0)
+          Y[ctx.block.x * 4 :+ 4, :] = x
+        }""",
+        ((6, 40), (40,), (40,)),
+    ),
+    "a norm in two passes": Family(
+        """@autotune(STEP in [8, 16])
+        kernel k(X: tensor<bf16>[M, N], W: tensor<bf16>[1, N], Y: tensor<bf16>[M, N]) {
+          let row = ctx.block.x
+          var squares: tile<f32>[1, 1] = 0.0
+          for n in range(0, N, STEP) { squares += rowsum(square(f32(X[row, n :+ STEP]))) }
+          let scale = rsqrt(squares / N + 1e-5)
+          for n in range(0, N, STEP) { Y[row, n :+ STEP] = X[row, n :+ STEP] * scale * W[:, n :+ STEP] }
+        }""",
+        ((3, 19), (1, 19)),
+    ),
+    "a group norm that sums whole tiles": Family(
+        """kernel k(X: tensor<f32>[B, L, C], W: tensor<f32>[C], Y: tensor<f32>[B, L, C]) {
+          let b = ctx.block.x
+          let c = ctx.block.y * 4
+          var sums: tile<f32>[8, 4] = 0.0
+          for l in range(0, L, 8) { sums += X[b, l :+ 8, c :+ 4] }
+          let mean = colsum(rowsum(sums)) / (4 * L)
+          for l in range(0, L, 8) { Y[b, l :+ 8, c :+ 4] = silu(X[b, l :+ 8, c :+ 4] - mean) * W[c :+ 4] }
+        }""",
+        ((2, 11, 8), (8,)),
+    ),
+    "a softmax in two passes": Family(
+        """kernel k(X: tensor<f32>[M, N], Y: tensor<f32>[M, N]) {
+          let row = window(X[ctx.block.x, :], -inf)
+          var top: tile<f32>[1, 1] = -inf
+          var total: tile<f32>[1, 1] = 0.0
+          for n in range(0, N, 8) {
+            let higher = max(top, rowmax(row[0, n :+ 8]))
+            total = total * exp2(top - higher) + rowsum(exp2(row[0, n :+ 8] - higher))
+            top = higher
+          }
+          for n in range(0, N, 8) { Y[ctx.block.x, n :+ 8] = exp2(row[0, n :+ 8] - top) / total }
+        }""",
+        ((2, 19),),
+    ),
+    "a shift that does not cancel": Family(
+        """kernel k(X: tensor<f32>[M, N], Top: tensor<f32>[M, 1], Total: tensor<f32>[M, 1]) {
+          var top: tile<f32>[1, 1] = -inf
+          var total: tile<f32>[1, 1] = 0.0
+          for n in range(0, N, 8) {
+            let higher = max(top, rowmax(X[ctx.block.x, n :+ 8]))
+            total = total * exp(top - higher) + rowsum(exp(X[ctx.block.x, n :+ 8] - higher))
+            top = higher
+          }
+          Top[ctx.block.x, :] = top
+          Total[ctx.block.x, :] = total
+        }""",
+        ((2, 19),),
+    ),
+    "a later sum under the same shift": Family(
+        """kernel k(X: tensor<f32>[M, N], Y: tensor<f32>[M, 1]) {
+          let row = window(X[ctx.block.x, :], -inf)
+          var top: tile<f32>[1, 1] = -inf
+          var total: tile<f32>[1, 1] = 0.0
+          for n in range(0, N, 8) {
+            let higher = max(top, rowmax(row[0, n :+ 8]))
+            total = total * exp(top - higher) + rowsum(exp(row[0, n :+ 8] - higher))
+            top = higher
+          }
+          var mean: tile<f32>[1, 1] = 0.0
+          for n in range(0, N, 8) { mean += rowsum(exp(row[0, n :+ 8] - top) * X[ctx.block.x, n :+ 8]) }
+          Y[ctx.block.x, :] = mean / total
+        }""",
+        ((2, 19),),
+    ),
+    "a projection fused with cross-entropy": Family(
+        """kernel k(X: tensor<bf16>[M, K], W: tensor<bf16>[N, K], Labels: tensor<i32>[M, 1], Loss: tensor<f32>[M, 1]) {
+          let m = ctx.block.x * 4
+          var label = Labels[m :+ 4, :]
+          var top: tile<f32>[4, 1] = -inf
+          var total: tile<f32>[4, 1] = 0.0
+          var chosen: tile<f32>[4, 1] = 0.0
+          for n in range(0, N, 8) {
+            var z: tile<f32>[4, 8] = 0.0
+            matmul_t(z, X, W, m, n, 4)
+            mask_cols(z, N - n, -inf)
+            chosen += rowsum(where(iota(-1) == label - n, z, 0.0))
+            let higher = max(top, rowmax(z))
+            total = total * exp(top - higher) + rowsum(exp(z - higher))
+            top = higher
+          }
+          Loss[m :+ 4, :] = top + log(total) - chosen
+        }""",
+        ((6, 7), (11, 7), ids(11, 6, 1)),
+    ),
+    "a loss that all CTAs add to": Family(
+        """kernel k(X: tensor<f32>[M, N], T: tensor<f32>[M, N], Loss: tensor<f32>[1, 1]) {
+          let m = ctx.block.x * 4
+          atomic_add(Loss[:, :], colsum(binary_cross_entropy_with_logits(X[m :+ 4, :], T[m :+ 4, :])))
+        }""",
+        ((6, 5), (6, 5)),
+    ),
+    "a gated pair of dots": Family(
+        """@autotune(BM in [4, 8], BN in [8, 4], BK in [4])
+        kernel k(X: tensor<bf16>[M, K], Gate: tensor<bf16>[N, K], Up: tensor<bf16>[K, N], Y: tensor<bf16>[M, N]) {
+          let m = ctx.block.x * BM
+          let n = ctx.block.y * BN
+          var (gate, up) = (zeros(f32, BM, BN), zeros(f32, BM, BN))
+          for k in range(0, K, BK) {
+            gate += dot_t(X[m :+ BM, k :+ BK], Gate[n :+ BN, k :+ BK])
+            up += dot(X[m :+ BM, k :+ BK], Up[k :+ BK, n :+ BN])
+          }
+          Y[m :+ BM, n :+ BN] = geglu_tanh(gate, up)
+        }""",
+        ((5, 6), (9, 6), (6, 9)),
+    ),
+    "a batched matmul with a shared operand": Family(
+        """kernel k(A: tensor<bf16>[B, M, K], W: tensor<bf16>[K, N], C: tensor<bf16>[B, M, N], alpha: f32) {
+          var acc: tile<f32>[4, 8] = 0.0
+          matmul(acc, A[ctx.block.z, :, :], W, ctx.block.x * 4, ctx.block.y * 8, 4)
+          C[ctx.block.z, ctx.block.x * 4 :+ 4, ctx.block.y * 8 :+ 8] = relu(acc * alpha)
+        }""",
+        ((2, 5, 6), (6, 9), 0.5),
+    ),
+    "small weights that every CTA holds": Family(
+        """kernel k(X: tensor<bf16>[M, 8], A: tensor<bf16>[8, 40], B: tensor<bf16>[40, 8], Y: tensor<bf16>[M, 8]) {
+          let x = X[ctx.block.x * 4 :+ 4, :]
+          Y[ctx.block.x * 4 :+ 4, :] = dot(bf16(softplus(dot(x, A[:, :]))), B[:, :]) + x
+        }""",
+        ((9, 8), (8, 40), (40, 8)),
+    ),
+    "a convolution by dots": Family(
+        """kernel k(X: tensor<bf16>[B, L, C], W: tensor<bf16>[T, C, N], Y: tensor<bf16>[B, L, N]) {
+          let l = ctx.block.x * 4
+          let n = ctx.block.y * 8
+          var acc: tile<f32>[4, 8] = 0.0
+          for tap in range(T) {
+            for c in range(0, C, 4) {
+              acc += dot(X[ctx.block.z, l + tap - T / 2 :+ 4, c :+ 4], W[tap, c :+ 4, n :+ 8])
+            }
+          }
+          Y[ctx.block.z, l :+ 4, n :+ 8] = gelu(acc)
+        }""",
+        ((2, 7, 5), (3, 5, 3)),
+    ),
+    "a depthwise convolution with a stride": Family(
+        """kernel k(X: tensor<bf16>[L, D], Taps: tensor<f32>[3, D], Y: tensor<bf16>[cdiv(L, 2), D]) {
+          let l = ctx.block.x * 4
+          let d = ctx.block.y * 4
+          var acc: tile<f32>[4, 4] = 0.0
+          for tap in range(3) { acc += X[2 * l + tap - 1 :+ 4 : 2, d :+ 4] * Taps[tap, d :+ 4] }
+          Y[l :+ 4, d :+ 4] = silu(acc)
+        }""",
+        ((11, 5), (3, 5)),
+    ),
+    "max pooling over windows that overlap": Family(
+        """kernel k(X: tensor<f32>[H, W, C], Y: tensor<f32>[H / 2, W / 2, C]) {
+          let c = ctx.block.z * 4
+          var best: tile<f32>[1, 4] = -inf
+          for i in range(3) {
+            for j in range(3) { best = max(best, X[2 * ctx.block.x + i, 2 * ctx.block.y + j, c :+ 4]) }
+          }
+          Y[ctx.block.x, ctx.block.y, c :+ 4] = best
+        }""",
+        ((5, 4, 3),),
+    ),
+    "a mean and a maximum up to a length": Family(
+        """kernel k(X: tensor<f32>[B, L, D], W: tensor<f32>[D], Lengths: tensor<i32>[B], Mean: tensor<f32>[B, D],
+                    Most: tensor<f32>[B, D]) {
+          let b = ctx.block.x
+          let d = ctx.block.y * 4
+          var total: tile<f32>[1, 4] = 0.0
+          var most: tile<f32>[1, 4] = -1e30
+          for l in range(0, min(Lengths[b], L), 4) {
+            let x = X[b, l :+ 4, d :+ 4] * W[d :+ 4] + 1.0
+            total += colsum(where(l + iota(-2) < Lengths[b], x, 0.0))
+            most = max(most, colmax(where(l + iota(-2) < Lengths[b], x, -inf)))
+          }
+          Mean[b, d :+ 4] = total / Lengths[b]
+          Most[b, d :+ 4] = most
+        }""",
+        ((2, 10, 5), (5,), np.array([10, 3], np.int32)),
+    ),
+    "embedding bags": Family(
+        """kernel k(Table: tensor<bf16>[V, D], Ids: tensor<i32>[N], Weights: tensor<f32>[N], Ends: tensor<i32>[B + 1],
+                    Y: tensor<bf16>[B, D]) {
+          let d = ctx.block.y * 4
+          var total: tile<f32>[1, 4] = 0.0
+          for at in range(Ends[ctx.block.x], Ends[ctx.block.x + 1]) { total += Table[Ids[at], d :+ 4] * Weights[at] }
+          Y[ctx.block.x, d :+ 4] = total
+        }""",
+        ((4, 6), ids(4, 7), (7,), np.array([0, 3, 3, 7], np.int32)),
+        pins={"B": 3},
+        adds=True,
+    ),
+    "picked rows, and a table": Family(
+        """kernel k(Table: tensor<bf16>[V, D], Ids: tensor<i32>[B, N], Gains: tensor<f32>[4], Y: tensor<bf16>[B, D]) {
+          var total: tile<f32>[1, 8] = 0.0
+          for n in range(0, N, 4) {
+            let own = where(n + iota(-1) < N, Ids[ctx.block.x, n :+ 4], -1)
+            total += colsum(Table[pick(own), 0 :+ 8] * transpose(gather(Gains, own & 3)))
+          }
+          Y[ctx.block.x, 0 :+ 8] = total
+        }""",
+        ((5, 6), ids(5, 2, 7, low=-1), (4,)),
+        adds=True,
+    ),
+    "causal attention with a sink": Family(
+        attention("where(KEY <= QUERY, qk, -inf)", "Sinks: tensor<f32>[H],", start="Sinks[h], 1.0"), (*QKV, (2,), 0.3)
+    ),
+    "a window with a soft cap and a finite mask": Family(
+        attention(
+            "where(KEY <= QUERY && KEY > QUERY - span, 2.0 * tanh(qk / 2.0), -1e30)",
+            "span: i32,",
+            first="max(row - span + 1, 0) / BC * BC",
+            start="-1e30, 0.0",
+        ),
+        (*QKV, 3, 0.3),
+    ),
+    "cross-attention with a pair bias and a gate": Family(
+        attention(
+            "where(KEY < S, qk + Bias[h, row :+ BR, col :+ BC], -inf)",
+            "Bias: tensor<bf16>[H, L, S], Gate: tensor<f32>[B, L, H],",
+            last="S",
+            after="* sigmoid(Gate[b, row :+ BR, h])",
+        ),
+        (*CROSS, (1, 9, 6), (2, 9, 1), 0.3),
+    ),
+    "attention up to a length, with a slope": Family(
+        attention(
+            "where(KEY < length, qk - Slopes[h] * abs(KEY - (QUERY)), -inf)",
+            "Slopes: tensor<f32>[H], Lengths: tensor<i32>[B],",
+            before="let length = Lengths[b]",
+            last="length",
+        ),
+        (*CROSS, (1,), np.array([6, 2], np.int32), 0.3),
+    ),
+    "attention whose tiles are its mask": Family(attention("qk"), (*QKV, 0.3)),
+    "the library's attention, on a folded grid": Family(
+        """kernel k(Q: tensor<bf16>[B, H, L, 8], K: tensor<bf16>[B, H, S, 8], V: tensor<bf16>[B, H, S, 8],
+                    O: tensor<bf16>[B, H, L, 8]) {
+          let (b, h, row) = (ctx.block.y / H, ctx.block.y % H, ctx.block.x * 4)
+          var q: tile<bf16>[4, 8] = Q[b, h, row :+ 4, :]
+          var acc: tile<f32>[4, 8] = 0.0
+          attention(acc, q, K[b, h, :, :], V[b, h, :, :], 0.25, 4, 4)
+          O[b, h, row :+ 4, :] = acc
+        }""",
+        ((2, 2, 5, 8), (2, 2, 6, 8), (2, 2, 6, 8)),
+        grid=(2, 4),
+        step=1e-2,
+    ),
+    "sigmoid attention": Family(
+        """kernel k(Q: tensor<bf16>[L, 8], K: tensor<bf16>[L, 8], V: tensor<bf16>[L, 8], Bias: tensor<f32>[1],
+                    O: tensor<bf16>[L, 8]) {
+          let row = ctx.block.x * 8
+          var acc: tile<f32>[8, 8] = 0.0
+          for col in range(0, row + 8, 4) {
+            let weights = sigmoid(dot_t(Q[row :+ 8, :], K[col :+ 4, :]) + Bias[0])
+            acc += dot(bf16(where(col + iota(-1) <= row + iota(-2), weights, 0.0)), V[col :+ 4, :])
+          }
+          O[row :+ 8, :] = acc
+        }""",
+        ((11, 8), (11, 8), (11, 8), (1,)),
+    ),
+    "one tensor as queries and as keys": Family(
+        """kernel k(X: tensor<f32>[L, 8], Y: tensor<f32>[L, 8]) {
+          var acc: tile<f32>[4, 8] = 0.0
+          for col in range(0, L, 4) {
+            acc += dot(tanh(dot_t(X[ctx.block.x * 4 :+ 4, :], X[col :+ 4, :])), X[col :+ 4, :])
+          }
+          Y[ctx.block.x * 4 :+ 4, :] = acc
+        }""",
+        ((7, 8),),
+    ),
+    "linear attention in chunks": Family(
+        """@const(C = 4)
+        kernel k(Q: tensor<bf16>[H, L, 8], K: tensor<bf16>[H, L, 8], V: tensor<bf16>[H, L, 8], G: tensor<f32>[H, L],
+                 First: tensor<f32>[8, 8], O: tensor<bf16>[H, L, 8], Last: tensor<f32>[H, 8, 8]) {
+          let h = ctx.block.x
+          var state = First[:, :]
+          for at in range(0, L, C) {
+            let (q, k, v) = (Q[h, at :+ C, :], K[h, at :+ C, :], V[h, at :+ C, :])
+            let decay = cumsum(transpose(-abs(G[h, at :+ C])))
+            let whole = rowsum(-abs(G[h, at :+ C]))
+            let fade = where(iota(-1) <= iota(-2), exp(decay - transpose(decay)), 0.0)
+            O[h, at :+ C, :] = dot(q, bf16(state)) * exp(decay) + dot(bf16(dot_t(q, k) * fade), v)
+            state = state * exp(whole) + dot(transpose(bf16(k * exp(whole - decay))), v)
+          }
+          Last[h, :, :] = state
+        }""",
+        ((2, 10, 8), (2, 10, 8), (2, 10, 8), (2, 10), (8, 8)),
+    ),
+    "a nonlinear recurrence of two carries, backwards": Family(
+        """kernel k(X: tensor<f32>[T, D], W: tensor<f32>[D], Y: tensor<f32>[T, D]) {
+          let d = ctx.block.x * 4
+          var (h, c) = (zeros(f32, 1, 4), zeros(f32, 1, 4))
+          for t in range(T - 1, -1, -1) {
+            (h, c) = (tanh(c + X[t, d :+ 4]), h * W[d :+ 4])
+            Y[t, d :+ 4] = h
+          }
+        }""",
+        ((5, 6), (6,)),
+    ),
+    "a recurrence by scans": Family(
+        """fn link(a1, x1, a2, x2) = (a1 * a2, a2 * x1 + x2)
+        kernel k(A: tensor<f32>[T, D], X: tensor<f32>[T, D], Y: tensor<f32>[T, D]) {
+          let d = ctx.block.x * 4
+          var last: tile<f32>[1, 4] = 0.0
+          for t in range(0, T, 4) {
+            let (decay, own) = scan<axis 0>(sigmoid(A[t :+ 4, d :+ 4]), X[t :+ 4, d :+ 4], link)
+            let h = own + decay * last
+            Y[t :+ 4, d :+ 4] = h
+            last = h[3, :]
+          }
+        }""",
+        ((10, 5), (10, 5)),
+    ),
+    "ops along axes": Family(
+        """kernel k(X: tensor<f32>[B, 3, 4, 6], Ids: tensor<i32>[3, 4, 2], Y: tensor<f32>[B, 4, 8, 3]) {
+          var x: tile<f32>[3, 4, 6] = X[ctx.block.x, :, :, :]
+          let mixed = sort<axis 2, descending>(cumprod<axis 1, reverse>(x)) * prod<axis 0>(x) + cummax<axis 2>(x)
+          let joined = concat<axis 2>(flip<axis 1>(mixed), take<axis 2>(x, Ids[:, :, :]))
+          Y[ctx.block.x, :, :, :] = permute(joined - min<axis 1>(joined), 1, 2, 0)
+        }""",
+        ((2, 3, 4, 6), ids(6, 3, 4, 2)),
+    ),
+    "rotary embedding": Family(
+        """kernel k(X: tensor<bf16>[L, H, 8], Angles: tensor<f32>[L, 4], Y: tensor<bf16>[L, H, 8]) {
+          let l = ctx.block.y * 4
+          var x: tile<f32>[4, 8] = X[l :+ 4, ctx.block.x, :]
+          rope(x, cos(Angles[l :+ 4, :]), sin(Angles[l :+ 4, :]))
+          Y[l :+ 4, ctx.block.x, :] = x
+        }""",
+        ((6, 2, 8), (6, 4)),
+    ),
+    "branches, dropout, and a store that many CTAs make": Family(
+        """kernel k(X: tensor<f32>[M, N], Kinds: tensor<i32>[M], Y: tensor<f32>[M, N], First: tensor<f32>[M, 1]) {
+          let row = ctx.block.x
+          let n = ctx.block.y * 4
+          First[row, :] = exp(X[row, 0 :+ 1])
+          if Kinds[row] == 0 { return }
+          var x = X[row, n :+ 4]
+          if Kinds[row] == 1 { x = x * x } else { x = dropout(x, 0.5, 7, row * N + n + iota(-1)) }
+          Y[row, n :+ 4] = x
+        }""",
+        ((4, 6), np.array([0, 1, 2, 2], np.int32)),
+    ),
+    "a loop that strides over the grid": Family(
+        """kernel k(X: tensor<f32>[M, 8], W: tensor<f32>[1, 8], Y: tensor<f32>[M, 8]) {
+          for row in range(ctx.block.x, M, ctx.blocks.x) { Y[row, :] = pow(X[row, :], W[:, :]) }
+        }""",
+        (positive(5, 8), (1, 8)),
+        grid=(2,),
+    ),
+    "a grid that covers only a part": Family(
+        """kernel k(X: tensor<f32>[N], Y: tensor<f32>[N]) {
+          Y[ctx.block.x * 4 :+ 4] = sqrt(X[ctx.block.x * 4 :+ 4])
+        }""",
+        (positive(11),),
+        grid=(2,),
+    ),
+}

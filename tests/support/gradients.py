@@ -1,0 +1,47 @@
+"""Holds derived gradients to finite differences."""
+
+import re
+
+import numpy as np
+
+import phobos
+
+
+def in_f64(source):
+    return re.sub(r"\b(bf16|f16|f32)\b", "f64", source)
+
+
+def only_kernel(source):
+    module = phobos.parse(source)
+    return module[next(iter(module))]
+
+
+def random_arguments(rng, *shapes):
+    """A tuple stands for an array of that shape, and a function for what it makes of the generator."""
+    return [rng.standard_normal(a) if isinstance(a, tuple) else a(rng) if callable(a) else a for a in shapes]
+
+
+def assert_matches_differences(kernel, args, rng, step=1e-6, **options):
+    """Along one random direction for each input of floats. `kernel` may have a grid."""
+
+    def outputs_of(results):
+        return results if isinstance(results, tuple) else (results,)
+
+    results, pullback = phobos.vjp(kernel, *args, device="cpu", **options)
+    for result, plain in zip(outputs_of(results), outputs_of(kernel(*args, device="cpu", **options)), strict=True):
+        np.testing.assert_allclose(result, plain, rtol=step / 1e3, atol=step / 1e3)
+    cotangents = [rng.standard_normal(result.shape) for result in outputs_of(results)]
+    positions = [at for at, arg in enumerate(args) if getattr(arg, "dtype", None) == np.float64]
+    for at, gradient in zip(positions, pullback(*cotangents), strict=True):
+        direction = rng.standard_normal(args[at].shape)
+
+        def loss(sign, at=at, direction=direction):
+            moved = [*args[:at], np.asarray(args[at] + sign * step * direction), *args[at + 1 :]]
+            pairs = zip(outputs_of(kernel(*moved, device="cpu", **options)), cotangents, strict=True)
+            return sum((output * cotangent).sum() for output, cotangent in pairs if output.dtype == np.float64)
+
+        derived, measured = (gradient * direction).sum(), (loss(1) - loss(-1)) / (2 * step)
+        scale = np.linalg.norm(gradient) + abs(measured) + 1e-2
+        assert abs(derived - measured) <= max(1e-5, step / 5) * scale, (
+            f"argument {at}: derived {derived}, and measured {measured}"
+        )
