@@ -38,8 +38,7 @@ fn erf(x) = _accurate_or(x, _erf(x), _quick_erf(x))
 // Near 0, the subtractions in these two would leave only rounding errors. Taylor's series takes over there.
 fn _quick_expm1(x) =
   _accurate_or(x, expm1(x), where(abs(x) < 0.03, x * (1.0 + x * (0.5 + x * 0.16666667)), exp(x) - 1.0))
-fn _quick_erf(x) = where(abs(x) < 0.25, x * _erf_near_zero(x * x), _signed_like(x, 1.0 - _quick_erfc(x)))
-fn _signed_like(x, size) = where(x < 0, -size, size)
+fn _quick_erf(x) = where(abs(x) < 0.25, x * _erf_near_zero(x * x), copysign(1.0 - _quick_erfc(x), x))
 fn _erf_near_zero(s) = 1.128379167 + s * (-0.376126389 + s * (0.112837917 - s * 0.026866171))
 
 // ln(1 + e) for e in [0, 1]: a minimax polynomial with a relative error of 2.2e-7.

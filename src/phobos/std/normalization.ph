@@ -40,10 +40,9 @@ fn _unit_variance(centred, eps) = centred * rsqrt(rowmean(centred * centred) + e
 
 /// Divides each row of `x` by its length, or by `eps` if that is larger.
 fn l2_normalize(x, eps) {
-  x /= _at_least(sqrt(rowsum(x * x)), eps)
+  x /= maximum(sqrt(rowsum(x * x)), eps)
 }
 
-fn _at_least(x, least) = where(x < least, least, x)  // `max` would drop a NaN
 
 /// `w * (x - mean) / sqrt(variance + eps) + b`.
 fn batch_norm(x, mean, variance, w, b, eps) = w * (x - mean) * rsqrt(variance + eps) + b
