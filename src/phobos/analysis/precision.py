@@ -23,7 +23,7 @@ from xdsl.ir import Operation, SSAValue
 from phobos.ir.editing import closure, flows, operands_if, splat_of
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
-from phobos.ir.tile.functions import PASSING_OVER_NAN
+from phobos.ir.tile.functions import ASM, PASSING_OVER_NAN
 from phobos.ir.tile.threads import ShuffleOp
 from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.ir.walking import root_of
@@ -202,4 +202,6 @@ def _jumps(op: Operation) -> bool:
     if kind in _COMPARISONS:  # an error in the last bits changes no sign, but that of a logarithm or a difference
         is_sign = any(splat_of(arg) in (0, math.inf, -math.inf) for arg in op.operands)
         return not is_sign or any(operands_if(arg, "log", "log2", "sub") for arg in op.operands)
-    return kind in ("floor", "ceil", "rem", "bitcast") or (kind == "convert" and not dtype_of(op.results[0]).is_float)
+    if kind == "convert":
+        return not dtype_of(op.results[0]).is_float
+    return kind in ("floor", "ceil", "rem", "bitcast") or kind.startswith(ASM)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from phobos.check import (
+    assembly,
     collectives,
     combiners,
     debugging,
@@ -53,6 +54,7 @@ BUILTINS = by_name(
     Builtin("f16bits(x: Value) -> Float", "The `f16` with the low 16 bits of `x`.", elementwise.f16bits),
     Builtin("popcount(x: Value) -> Int", "The count of ones in the low 32 bits of `x`.", elementwise.popcount),
     *packing.BUILTINS,
+    assembly.BUILTIN,
     # On a whole tile
     Builtin("rowsum(t: Tile) -> Tile", "The sum of each row, as `[R, 1]`.", partial(whole_tiles.reduce, "sum", -1)),
     Builtin("rowmax(t: Tile) -> Tile", "The largest of each row, as `[R, 1]`.", partial(whole_tiles.reduce, "max", -1)),

@@ -11,7 +11,7 @@ from phobos.check.context import Context
 from phobos.check.values import Constant
 from phobos.dtypes import BOOL, F32, F64, I32, I64, DType, converted
 from phobos.ir.builder import wrap
-from phobos.ir.tile.functions import FUNCTIONS
+from phobos.ir.tile.functions import ASM, FUNCTIONS
 from phobos.syntax.integers import FOLDS
 
 
@@ -52,6 +52,8 @@ def fold(cx: Context, fn: str, args: Sequence[Constant], dtype: DType, held: DTy
     if fn == "neg" and first.digits is not None:
         return Constant(dtype, held, -first.number, -first.digits, first.misfit)
     numbers = [cx.number(arg) for arg in args]
+    if fn.startswith(ASM):
+        return None
     if fn == "select":
         chosen = args[1 if first.number else 2]
         return Constant(dtype, held, chosen.number, chosen.digits, whole=chosen.whole)

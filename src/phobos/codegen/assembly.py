@@ -47,6 +47,14 @@ def compute(f: Function, name: str, type: str, *operands: Any) -> Value:
     return run_all(f, [(name, Out(type), *operands)], pure=True)[0]
 
 
+def compute_block(f: Function, lines: Sequence[str], type: str, args: Sequence[Value]) -> Value:
+    """Lines that compute `$0` from `$1` and so on, in a block of their own."""
+    text = "\\0A\\09".join(["{", *lines, "}"])
+    constraints = ",".join([f"=&{_CONSTRAINTS[type]}", *(_CONSTRAINTS[arg.type] for arg in args)])
+    call = f'call {type} asm "{text}", "{constraints}"({", ".join(arg.typed for arg in args)})'
+    return f.pure(type, f"{call} nounwind willreturn memory(none)")
+
+
 def run_all(
     f: Function, instructions: Sequence[Instruction], guard: Guard = True, pure: bool = False, keep: Sequence[Out] = ()
 ) -> list[Value]:

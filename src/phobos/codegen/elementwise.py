@@ -16,12 +16,14 @@ from phobos.codegen.assembly import run
 from phobos.codegen.elementary import ACCURATE, accurately
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.halves import packed_fma
+from phobos.codegen.inline import emit_asm
 from phobos.codegen.llvm import Value
 from phobos.codegen.shared import SharedTile
 from phobos.codegen.words import type_of
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import contracted_factors
 from phobos.ir.tile import flags, ops
+from phobos.ir.tile.functions import ASM
 from phobos.ir.types import Shape, dtype_of, is_shared, is_tile, layout_of, shape_of
 from phobos.layout.registers import Layout, points
 
@@ -111,6 +113,8 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [value.cast("bitcast", type_of(dtype)) for value in args[0]]
     elif e.entry.precise and fn in ACCURATE:
         results = [accurately(fn, *row) for row in zip(*args, strict=True)]
+    elif fn.startswith(ASM):
+        results = emit_asm(e, op, args)
     elif flags.APPROXIMATE.of(op):
         results = [
             numbers.divide_approximately(a, b, flags.DIVISOR_AT_LEAST_ONE.of(op)) for a, b in zip(*args, strict=True)

@@ -73,13 +73,16 @@ class Module:
         return "\n".join([f'target triple = "{TRIPLE}"', *self.globals.values(), *self._functions, *named, *nodes, ""])
 
 
+def ptx_version(text: str, target: Target) -> tuple[int, int]:
+    """Only code with fp8 instructions asks for a driver that new."""
+    return max(target.ptx_version, FP8_PTX_VERSION) if re.search(r"\.e(4m3|5m2)", text) else target.ptx_version
+
+
 def to_ptx(module: Module, target: Target, show: Callable[[str, str], None] | None = None) -> str:
     text = module.text()
     if show:
         show("codegen", text)
-    version = target.ptx_version
-    if re.search(r"\.e(4m3|5m2)", text):  # only a module with fp8 instructions asks for a driver that new
-        version = max(version, FP8_PTX_VERSION)
+    version = ptx_version(text, target)
     if re.search(r"red\.global\.add(\.noftz)?\.v[24]", text):
         version = max(version, VECTOR_ATOMICS_PTX_VERSION)
     run = run_llvm_apart if max(module.integer_steps.values()) > MOST_INTEGER_STEPS else run_llvm

@@ -23,6 +23,7 @@ __all__ = [
     "argmin",
     "argsel",
     "argsort",
+    "asm",
     "atan2",
     "atomic_add",
     "atomic_cas",
@@ -420,6 +421,10 @@ def unpack(t: Tile, field: DType[Any], *, axis: int = ...) -> Tile:
 @declared
 def pack(t: Tile, field: DType[Any], to: DType[Any], *, axis: int = ...) -> Tile:
     """Rounds and saturates the elements to fields, and joins those into integers: the reverse of `unpack`."""
+
+@declared
+def asm(type: DType[Any], text: str, *args: Value) -> Any:
+    """Runs PTX on each element. `$0` is the result, of this type, and `$1` the first of `args`."""
 
 @declared
 def rowsum(t: Tile) -> Tile:

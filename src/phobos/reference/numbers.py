@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from phobos.dtypes import DType, converted
-from phobos.ir.tile.functions import FARTHEST
+from phobos.ir.tile.functions import ASM, FARTHEST
 
 Array = Any  # a NumPy array or scalar
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
@@ -100,7 +101,15 @@ def function(fn: str, result: DType) -> Callable[..., Array]:
         return lambda x: converted(x, result)
     if fn == "bitcast":
         return lambda x: np.asarray(x).view(result.numpy)
-    return FUNCTIONS[fn]
+    return partial(_asm, fn.removeprefix(ASM), result) if fn.startswith(ASM) else FUNCTIONS[fn]
+
+
+def _asm(text: str, result: DType, *args: Array) -> Array:
+    from phobos.sim.inline import snippet  # the simulator is slow to import, and few kernels need it
+
+    args = np.broadcast_arrays(*args)
+    widths = (result.bits, *(1 if arg.dtype == bool else 8 * arg.itemsize for arg in args))
+    return snippet(text, widths).run([arg.ravel() for arg in args]).view(result.numpy).reshape(args[0].shape)
 
 
 def round_to_tf32(x: Array) -> Array:

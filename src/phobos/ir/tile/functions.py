@@ -21,6 +21,7 @@ INTEGERS = frozenset({I8, I16, I32, I64})
 NUMBERS = FLOATS | INTEGERS
 ANY = frozenset(DTYPES.values())
 FARTHEST = 2**29
+ASM = "asm "  # a name that starts with this is no row of the table: the rest of it is the PTX that defines it
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from phobos.dtypes import BOOL, DType
 from phobos.ir.syntax import Op
-from phobos.ir.tile.functions import FUNCTIONS
+from phobos.ir.tile.functions import ASM, FUNCTIONS
 from phobos.ir.types import MemoryType, TileType, dtype_of, memory_of, padded_shape, shape_of
 
 
@@ -75,6 +75,11 @@ class ElementwiseOp(Op):
 
     def verify_(self) -> None:
         fn, dtypes = self.fn.data, [dtype_of(arg) for arg in self.args]
+        require(all(broadcasts(shape_of(arg), shape_of(self.result)) for arg in self.args), "shapes do not broadcast")
+        if fn.startswith(ASM):
+            has_bytes = any(dtype.bits == 8 for dtype in (*dtypes, dtype_of(self.result)))
+            require(bool(dtypes) and not has_bytes, "an `asm` takes operands, and no type of 8 bits")
+            return
         require(fn in FUNCTIONS, f"there is no function `{fn}`")
         row = FUNCTIONS[fn]
         require(len(dtypes) == row.arity, f"`{fn}` takes {row.arity} operands")
@@ -85,7 +90,6 @@ class ElementwiseOp(Op):
         )
         if row.result != "given":
             require(dtype_of(self.result) == (BOOL if row.result == "bool" else dtypes[0]), "wrong result type")
-        require(all(broadcasts(shape_of(arg), shape_of(self.result)) for arg in self.args), "shapes do not broadcast")
 
 
 @irdl_op_definition
