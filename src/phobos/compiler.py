@@ -39,6 +39,7 @@ from phobos.lower.proofs import record_proofs
 from phobos.lower.quantized import plan_quantized
 from phobos.lower.scratch import plan_scratch
 from phobos.lower.sums import defer_sums, free_sums
+from phobos.lower.takes import stage_takes
 from phobos.lower.threads import plan_threads
 from phobos.lower.tile_scheduler import choose_tile_order
 from phobos.lower.warp_specialization import specialize_warps
@@ -129,6 +130,7 @@ PLANNING: tuple[Pass, ...] = (
     lay_out_gather_indices,
     stream_epilogue_loads,
     defer_sums,
+    stage_takes,
     plan_scratch,
     plan_threads,
     overlap,

@@ -36,6 +36,17 @@ def test_a_quotient_that_is_stored_or_floored_is_exact():
     after(approximate_divisions, on_tiles("%e = exp %y", "%q = div %x, %e", "%z = floor %q")).has("div .. {tile.exact}")
 
 
+def test_a_quotient_that_is_sorted_or_is_moved_and_then_floored_is_exact():
+    quotient = "%e = exp %y", "%d = add %e, f32(1.0)", "%q = div %x, %d"
+    for last in (
+        "%z, %at = tile.sort ascending %q {axis = -1} : f32[8, 8], i32[8, 8]",
+        "%at = tile.iota {axis = -1} : i32[8, 8]\n%t = tile.take %q, %at {axis = -2} : f32[8, 8]\n%z = FLOOR",
+        "%t = tile.flip %q {axis = -1} : f32[8, 8]\n%z = FLOOR",
+    ):
+        text = on_tiles(*quotient).replace("tile.store", f"{last}\ntile.store")
+        after(approximate_divisions, text.replace("FLOOR", "tile.elementwise floor %t : f32[8, 8]")).has("tile.exact")
+
+
 def test_a_product_that_a_maximum_may_cancel_is_contracted_only_if_it_never_rounds():
     def before_a_maximum(factor):
         steps = f"%p = mul %x, f32({factor})", "%s = sub %y, %p", "%z = max %s, %y"

@@ -24,6 +24,8 @@ from phobos.ir.editing import closure, flows, operands_if, splat_of
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
 from phobos.ir.tile.functions import ASM, PASSING_OVER_NAN
+from phobos.ir.tile.shapes import FlipOp
+from phobos.ir.tile.sorting import SortOp, TakeOp
 from phobos.ir.tile.threads import ShuffleOp
 from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.ir.walking import root_of
@@ -58,6 +60,10 @@ def kind_of(op: Operation) -> str:
         return op.kind.data
     if isinstance(op, ops.TransposeOp | ops.ReshapeOp | ops.ExtractSliceOp | ops.InsertSliceOp | ShuffleOp):
         return "copy"
+    if isinstance(op, TakeOp | FlipOp):
+        return "copy"
+    if isinstance(op, SortOp):  # its keys are extremes
+        return "max"
     return "dot" if isinstance(op, ops.DotOp) else ""
 
 
@@ -198,6 +204,8 @@ class Precision:
 
 
 def _jumps(op: Operation) -> bool:
+    if isinstance(op, SortOp):  # an ulp may change its positions
+        return True
     kind = kind_of(op)
     if kind in _COMPARISONS:  # an error in the last bits changes no sign, but that of a logarithm or a difference
         is_sign = any(splat_of(arg) in (0, math.inf, -math.inf) for arg in op.operands)

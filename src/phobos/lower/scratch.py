@@ -28,7 +28,6 @@ from phobos.ir.walking import accesses_in, enclosing, root_of
 from phobos.layout.mma import is_fragments
 from phobos.layout.registers import COL, Layout
 from phobos.layout.shared import SharedLayout, exchange_layout
-from phobos.lower.takes import stage_takes
 
 ROUND_BYTES = 32 * 1024  # a larger tile changes its layout in several rounds
 # What a conversion costs a warp, in the SM's cycles. A shuffle takes one, as does a pass over the banks.
@@ -37,7 +36,6 @@ BARRIER_CYCLES = 16  # for the two that stand around an exchange
 
 
 def plan_scratch(job: Job) -> None:
-    stage_takes(job)
     bounds = Bounds(job.kernel, job.options)
     for op in job.kernel.func.walk():
         if isinstance(op, LocalAllocOp):
