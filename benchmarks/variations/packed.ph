@@ -1,4 +1,5 @@
-// Weights and caches of few bits, which are unpacked on their way to a dot with few rows, and recurrences along time.
+// Weights and caches of few bits, which are unpacked on their way to a dot with few rows, and kernels
+// that have trouble keeping enough bytes in flight.
 
 // GPTQ: eight rows of weights in a word, and eight columns of zero points in a word.
 @autotune(BN in [64, 128])
@@ -135,4 +136,31 @@ kernel backward_recurrence(A: tensor<bf16>[B, T, D], G: tensor<bf16>[B, T, D], H
     h = h * A[b, t, d :+ BD] + G[b, t, d :+ BD]
     H[b, t, d :+ BD] = h
   }
+}
+
+// Each CTA takes every so-manyth row, and keeps its share of the weights' gradients in registers.
+@autotune(THREADS in [256, 512])
+@launch(THREADS)
+kernel layer_norm_backward(dY: tensor<bf16>[M, N], X: tensor<bf16>[M, N], W: tensor<bf16>[1, N], dX: tensor<bf16>[M, N],
+                           dW: tensor<f32>[P, N]) {
+  var dw: tile<f32>[1, N] = 0.0
+  let w = f32(W[:, :])
+  for row in range(ctx.block.x, M, P) {
+    let x = f32(X[row, :])
+    let dy = f32(dY[row, :])
+    let centered = x - rowmean(x)
+    let scale = rsqrt(rowmean(centered * centered) + 1e-5)
+    let unit = centered * scale
+    dX[row, :] = (dy * w - rowmean(dy * w) - unit * rowmean(dy * w * unit)) * scale
+    dw += dy * unit
+  }
+  dW[ctx.block.x, :] = dw
+}
+
+@autotune(THREADS in [512, 1024])
+@launch(THREADS)
+kernel long_softmax(X: tensor<bf16>[M, N], Y: tensor<bf16>[M, N]) {
+  let x = f32(X[ctx.block.x, :])
+  let e = exp(x - rowmax(x))
+  Y[ctx.block.x, :] = e / rowsum(e)
 }

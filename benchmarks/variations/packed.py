@@ -98,4 +98,33 @@ def backward_recurrence(n):
     return Case([torch.rand(shape).to(BF16), normal(*shape, dtype=BF16)], answer)
 
 
-CASES = [gptq, awq, nibbles, signed_fields, scaled_bytes, gguf_q4_k, mxfp4, fp8_cache, backward_recurrence]
+def layer_norm_backward(n):
+    rows, parts = n * n // 1024, n // 512 * 33 or 8
+
+    def answer(dy, x, w):
+        scale = (x.var(1, correction=0, keepdim=True) + 1e-5).rsqrt()
+        unit, g = (x - x.mean(1, keepdim=True)) * scale, dy * w
+        dw = torch.zeros(parts, n).index_add(0, torch.arange(rows) % parts, dy * unit)
+        return (g - g.mean(1, keepdim=True) - unit * (g * unit).mean(1, keepdim=True)) * scale, dw
+
+    inputs = [normal(rows, n, dtype=BF16), normal(rows, n, dtype=BF16), normal(1, n, dtype=BF16)]
+    return Case(inputs, answer, grid=lambda _: (parts,))
+
+
+def long_softmax(n):
+    return Case([normal(n * n // 8192, 8 * n, dtype=BF16)], lambda x: x.softmax(1))
+
+
+CASES = [
+    gptq,
+    awq,
+    nibbles,
+    signed_fields,
+    scaled_bytes,
+    gguf_q4_k,
+    mxfp4,
+    fp8_cache,
+    backward_recurrence,
+    layer_norm_backward,
+    long_softmax,
+]

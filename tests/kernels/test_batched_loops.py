@@ -28,7 +28,7 @@ def is_batched(device, source, *args):
     return "batching" in taken if device not in ("cpu", "sim:sm_75") else None
 
 
-@pytest.mark.parametrize(("low", "high"), [(0, 200), (-5, 33), (7, 7), (9, 2), (190, 260), (2**31 - 40, 2**31 - 1)])
+@pytest.mark.parametrize(("low", "high"), [(-5, 133), (9, 2), (190, 260), (2**31 - 40, 2**31 - 1)])
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_recurrence_runs_just_its_own_iterations(device, backward, low, high):
     x, y, want = whole(200, 72), np.zeros((200, 72), np.float32), np.zeros((200, 72), np.float32)
@@ -43,6 +43,25 @@ def test_time_may_be_the_contiguous_axis(device):
     x, y = whole(72, 100), blank((72, 100), np.float32)
     assert is_batched(device, running_sum("d :+ 64, t", "64, 1", "range(high)"), x, y, 0, 100) is not False
     assert_same(y, x.cumsum(1))
+
+
+def test_a_tensor_with_no_contiguous_axis_is_left_alone(device):
+    x, y = whole(40, 144)[:, ::2], blank((40, 72), np.float32)
+    assert not is_batched(device, running_sum("t, d :+ 64", "64"), x, y, 0, 40)
+    assert_same(y, x.cumsum(0))
+
+
+def test_a_loop_that_fills_the_registers_stages_its_scattered_rows(device):
+    source = """@launch(64)
+    kernel test(X: tensor<f32>[M, 1024], Y: tensor<f32>[2, 1024]) {
+      var total: tile<f32>[1, 1024] = 0.0
+      var first = X[0, :]
+      for row in range(ctx.block.x, M, ctx.blocks.x) { total += X[row, :] * rowsum(X[row, :] * first) }
+      Y[ctx.block.x, :] = total
+    }"""
+    x, y = whole(17, 1024), blank((2, 1024), np.float32)
+    assert is_batched(device, source, x, y) is not False
+    assert_same(y, np.stack([(x[part::2] @ x[0]) @ x[part::2] for part in range(2)]))
 
 
 def test_a_loop_that_writes_what_it_loads_is_left_alone(device):

@@ -14,12 +14,16 @@ whole *batch* of iterations:
 It is exact if the loop does not write what it loads, and each slice starts where the last one ended (or ends where that
 one started). The last batch may reach past the loop's end. That part is masked as any slice is, and nothing reads it.
 
+A loop whose tiles take so many registers that few CTAs fit an SM is short of bytes in flight too, however much each
+loads. It gets a batch of one iteration, as does a loop whose slices lie apart. That needs no second loop.
+
 The kernel's own threads copy, by `cp.async`. That takes no further warp, and adds nothing to the launch contract.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
@@ -29,6 +33,7 @@ from phobos.analysis.access import VECTOR_BYTES, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
+from phobos.analysis.resources import LOOP_REGISTERS, shared_bytes_per_cta
 from phobos.dtypes import BOOL, I32
 from phobos.ir.builder import Builder, constant_of, integer
 from phobos.ir.editing import (
@@ -47,19 +52,18 @@ from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp, SubviewOp
 from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.quantized import ScaledDotOp
-from phobos.ir.types import dtype_of, memory_of, shape_of, shared_layout_of, value_type
+from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import enclosing
 from phobos.layout.blocked import round_up
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.lower.pipeliner.obstacles import Obstacles, picked_ids
-from phobos.target import KB
+from phobos.target import KB, REGISTERS_PER_SM
 from phobos.transforms.cleanup import clean_up
 
 BYTES_IN_FLIGHT = 32 * KB  # that an SM needs to hide the latency of memory: about its share of a microsecond's traffic
-STAGE_BYTES = 16 * KB
 PIPELINE_BYTES = 64 * KB
-MOST_STAGES = 6
+LEAST_STAGES, GOOD_STAGES, MOST_STAGES = 3, 4, 6
 ITERATIONS = range(4, 33)  # in a batch
 UNROLLED_OPS = 128  # so that one iteration's reads of the stage start under the arithmetic of those before
 
@@ -91,7 +95,7 @@ def batch_loads(job: Job) -> None:
     if any(isinstance(op, LocalAllocOp | ScaledDotOp) for op in func.walk()) or job.effects.ctas_may_wait:
         return
     innermost = [loop for loop in find(func, scf.ForOp) if sum(isinstance(op, Loop) for op in loop.walk()) == 1]
-    if [loop for loop in innermost if _batch(job, loop)]:
+    if [loop for loop in innermost if _deepen(job, loop)]:
         clean_up(job)
 
 
@@ -99,20 +103,71 @@ def _bytes_of(tile: SSAValue) -> int:
     return math.prod(shape_of(tile)) * dtype_of(tile).bytes
 
 
-def _batch(job: Job, loop: scf.ForOp) -> bool:
-    obstacles, step = Obstacles(job), int(constant_of(loop.step) or 0)
+def _ctas_by_registers(job: Job, loop: scf.ForOp, loads: Sequence[ops.LoadOp]) -> int:
+    """About how many an SM holds if the loop prefetches into registers. A reduction holds its tiles widened, too."""
+    used = {operand for op in loop.walk() for operand in op.operands if not defined_in(loop, operand)}
+    held_bytes = sum(map(_bytes_of, filter(is_tile, used))) + 2 * sum(_bytes_of(load.result) for load in loads)
+    if find(loop, ops.ReduceOp):
+        held_bytes += sum(4 * math.prod(shape_of(load.result)) for load in loads)
+    return max(1, REGISTERS_PER_SM // (held_bytes // 4 + LOOP_REGISTERS * job.kernel.threads))
+
+
+def _deepen(job: Job, loop: scf.ForOp) -> bool:
     loads = [load for load in find(loop, ops.LoadOp) if memory_of(load.memory).space == "global"]
-    resident_ctas = min(job.target.resident_ctas, job.target.resident_warps // job.warps)
-    if resident_ctas * sum(_bytes_of(load.result) for load in loads) >= BYTES_IN_FLIGHT:
-        return False  # loading one iteration ahead, into registers, is enough
-    if step <= 0 or any(map(flags.VARYING.of, (loop, *enclosing(loop)))):
+    if not loads or any(map(flags.VARYING.of, (loop, *enclosing(loop)))):
         return False
-    walks = [walk for load in loads if (walk := _walk(job, obstacles, loop, load))]
+    by_threads = min(job.target.resident_ctas, job.target.resident_warps // job.warps)
+    by_registers = _ctas_by_registers(job, loop, loads)
+    is_crowded = 3 * by_registers <= by_threads  # the count is rough, so only a clear shortage counts
+    # Of so few CTAs, a good part is reducing or storing at any time, and has nothing in flight.
+    ctas, needed_bytes = (by_registers, BYTES_IN_FLIGHT * 3 // 2) if is_crowded else (by_threads, BYTES_IN_FLIGHT)
+    if ctas * sum(_bytes_of(load.result) for load in loads) >= needed_bytes:
+        return False  # loading one iteration ahead, into registers, is enough
+    room_bytes = min(PIPELINE_BYTES, shared_bytes_per_cta(job, ctas) - KB) if is_crowded else PIPELINE_BYTES
+    obstacles = Obstacles(job)
+    loads = [load for load in loads if _may_run_ahead(job, obstacles, loop, load)]
+    if _batch(job, obstacles.bounds, loop, loads, room_bytes):
+        return True
+    return is_crowded and _stage_each_iteration(job, obstacles.bounds, loop, loads, room_bytes)
+
+
+def _may_run_ahead(job: Job, obstacles: Obstacles, loop: scf.ForOp, load: ops.LoadOp) -> bool:
+    if load.parent_op() is not loop or defined_in(loop, load.memory) or obstacles.to_running_ahead(loop, load):
+        return False
+    is_picked = any(isinstance(value.owner, ops.PickOp | ops.FlatOp) for value in closure([load.memory]))
+    return not is_picked and load.result not in picked_ids(job) and dtype_of(load.result) != BOOL
+
+
+def _trips(bounds: Bounds, loop: scf.ForOp) -> int:
+    """The most that there may be."""
+    return (bounds.range(loop.ub).high - bounds.range(loop.lb).low) // max(1, bounds.range(loop.step).low)
+
+
+def _stage_each_iteration(
+    job: Job, bounds: Bounds, loop: scf.ForOp, loads: Sequence[ops.LoadOp], room_bytes: int
+) -> bool:
+    loads = [load for load in loads if len(shape_of(load.result)) == 2 and _can_copy(job, bounds, load)]
+    stage_bytes = sum(_bytes_of(load.result) for load in loads)
+    if (
+        not loads
+        or _trips(bounds, loop) < 2 * LEAST_STAGES
+        or stage_bytes * LEAST_STAGES > job.target.shared_bytes // 2
+    ):
+        return False
+    layouts = {load: _stage_layout(job, bounds, load) for load in loads}
+    for load, tile in zip(loads, _pipeline(job, layouts, room_bytes), strict=True):
+        job.remark(load, "pipeline", "copied ahead by cp.async, since few CTAs fit an SM")
+        replace(load, Builder.before(load).make(LocalLoadOp, [tile.result], [load.result.type]).result)
+    return True
+
+
+def _batch(job: Job, bounds: Bounds, loop: scf.ForOp, loads: Sequence[ops.LoadOp], room_bytes: int) -> bool:
+    step = int(constant_of(loop.step) or 0)
+    walks = [walk for load in loads if (walk := _walk(bounds, loop, load))] if step > 0 else []
     if not walks:
         return False
-    trips = (obstacles.bounds.range(loop.ub).high - obstacles.bounds.range(loop.lb).low) // step
-    most = min(STAGE_BYTES // sum(_bytes_of(walk.load.result) for walk in walks), trips // 2, ITERATIONS[-1])
-    count = 1 << max(most, 1).bit_length() - 1
+    fitting = room_bytes // GOOD_STAGES // sum(_bytes_of(walk.load.result) for walk in walks)
+    count = 1 << max(1, min(fitting, _trips(bounds, loop) // 2, ITERATIONS[-1])).bit_length() - 1
     if count not in ITERATIONS or count * step > Interval.of(I32).high:
         return False
 
@@ -126,23 +181,19 @@ def _batch(job: Job, loop: scf.ForOp) -> bool:
     if not slices:
         replace(outer, *outer.iter_args)
         return False
-    tiles = _pipeline(job, bounds, slices)
+    layouts = {load: _stage_layout(job, bounds, load, walk.axis) for walk, load in slices.items()}
+    tiles = _pipeline(job, layouts, room_bytes)
     inner = _nest(bounds, loop, outer)
-    for walk, tile in tiles.items():
+    for walk, tile in zip(slices, tiles, strict=True):
         job.remark(walk.load, "pipeline", f"copied ahead by cp.async, {count} iterations to a stage")
         inner = _read_from_batch(inner, walk, tile, count)
     return True
 
 
-def _walk(job: Job, obstacles: Obstacles, loop: scf.ForOp, load: ops.LoadOp) -> _Walk | None:
-    if load.parent_op() is not loop or defined_in(loop, load.memory) or obstacles.to_running_ahead(loop, load):
-        return None
-    is_picked = any(isinstance(value.owner, ops.PickOp | ops.FlatOp) for value in closure([load.memory]))
-    if is_picked or load.result in picked_ids(job) or dtype_of(load.result) == BOOL:
-        return None
+def _walk(bounds: Bounds, loop: scf.ForOp, load: ops.LoadOp) -> _Walk | None:
     counter, moves = loop.body.block.args[0], []
     for offset in load.offsets:
-        terms = obstacles.bounds.modular(offset).terms
+        terms = bounds.modular(offset).terms
         others = [atom for atom in terms if atom is not counter and not isinstance(atom, str)]
         if counter in closure(others):
             return None
@@ -171,10 +222,11 @@ def _slice_of_batch(builder: Builder, loop: scf.ForOp, walk: _Walk, count: int) 
 
 def _can_copy(job: Job, bounds: Bounds, load: ops.LoadOp) -> bool:
     width, is_view = width_of(job, bounds, load), isinstance(load.memory.owner, ops.ViewOp)
-    return width.aligned * dtype_of(load.result).bytes >= 4 and not (is_view and width.edges < width.aligned)
+    is_wide = width.axis is not None and width.aligned * dtype_of(load.result).bytes >= 4
+    return is_wide and not (is_view and width.edges < width.aligned)
 
 
-def _stage_layout(job: Job, bounds: Bounds, walk: _Walk, load: ops.LoadOp) -> SharedLayout:
+def _stage_layout(job: Job, bounds: Bounds, load: ops.LoadOp, batched_axis: int | None = None) -> SharedLayout:
     """If an iteration takes a little of each line, the lines are padded, so that they start on different banks."""
     shape, element_bytes, axis = (
         list(shape_of(load.result)),
@@ -182,23 +234,23 @@ def _stage_layout(job: Job, bounds: Bounds, walk: _Walk, load: ops.LoadOp) -> Sh
         width_of(job, bounds, load).axis,
     )
     assert axis
-    if load.axes[axis] == walk.axis and shape[ROW + COL - axis] > 1:
+    if load.axes[axis] == batched_axis and shape[ROW + COL - axis] > 1:
         shape[axis] += VECTOR_BYTES // element_bytes
     return SharedLayout.plain(shape, element_bytes, axis)
 
 
-def _pipeline(job: Job, bounds: Bounds, slices: dict[_Walk, ops.LoadOp]) -> dict[_Walk, PipelinedLoadOp]:
-    layouts = {walk: _stage_layout(job, bounds, walk, load) for walk, load in slices.items()}
-    rooms = [round_up(layout.bytes, layout.alignment_bytes) for layout in layouts.values()]
-    most_stages = min(MOST_STAGES, PIPELINE_BYTES // sum(rooms))
-    pipeline = job.add_pipeline(Stages("cp.async", sum(rooms), most_stages=most_stages)).result
-    builder = Builder.after(list(slices.values())[-1])
-    stage, tiles = builder.make(ConsumerWaitOp, [pipeline], [value_type(I32)]).stage, {}
-    for index, (walk, load) in enumerate(slices.items()):
-        builder.location = load.location
-        kind = value_type(dtype_of(load.result), shape_of(load.result), layouts[walk])
-        attributes = {"axes": load.axes_attr, "offset_bytes": integer(sum(rooms[:index]))}
-        tiles[walk] = builder.make(PipelinedLoadOp, [*load.operands, pipeline, stage], [kind], **attributes)
+def _pipeline(job: Job, layouts: dict[ops.LoadOp, SharedLayout], room_bytes: int) -> list[PipelinedLoadOp]:
+    """The loads as tiles of one stage. Each stands just before its load, which the caller replaces."""
+    sizes = [round_up(layout.bytes, layout.alignment_bytes) for layout in layouts.values()]
+    most_stages = max(LEAST_STAGES, min(MOST_STAGES, room_bytes // sum(sizes)))
+    pipeline = job.add_pipeline(Stages("cp.async", sum(sizes), most_stages=most_stages)).result
+    stage, tiles = Builder.before(next(iter(layouts))).make(ConsumerWaitOp, [pipeline], [value_type(I32)]).stage, []
+    for index, (load, layout) in enumerate(layouts.items()):
+        kind = value_type(dtype_of(load.result), shape_of(load.result), layout)
+        attributes = {"axes": load.axes_attr, "offset_bytes": integer(sum(sizes[:index]))}
+        tiles.append(
+            Builder.before(load).make(PipelinedLoadOp, [*load.operands, pipeline, stage], [kind], **attributes)
+        )
     return tiles
 
 
