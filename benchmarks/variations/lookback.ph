@@ -38,10 +38,13 @@ kernel prefix_sum(X: tensor<i32>[N], State: tensor<i64>[N / (32 * THREADS), 16],
   let of_warp = sum<over ctx.lane>(mine)
   if ctx.lane == 0 { sums[ctx.warp] = of_warp }
   barrier()
+  var of_each = 0
+  if ctx.lane < ctx.warps { of_each = sums[ctx.lane] }
+  var carry = sum<over ctx.lane>(where(ctx.lane < ctx.warp, of_each, 0))
 
   // The first warp looks back at 32 tiles at a time, as far as one whose whole prefix is known.
   if ctx.warp == 0 {
-    let total = sum(sums[0 :+ ctx.warps])
+    let total = sum<over ctx.lane>(of_each)
     if ctx.lane == 0 { publish(tile, start + 1, total) }
     var (other, before, is_known) = (tile - 1 - ctx.lane, 0, false)
     while !is_known {
@@ -64,7 +67,6 @@ kernel prefix_sum(X: tensor<i32>[N], State: tensor<i64>[N / (32 * THREADS), 16],
   // The other warps scan meanwhile.
   let parts = (scanned(own[0]), scanned(own[1]), scanned(own[2]), scanned(own[3]),
                scanned(own[4]), scanned(own[5]), scanned(own[6]), scanned(own[7]))
-  var carry = sum(where(iota(-1) < ctx.warp, sums[0 :+ ctx.warps], 0))
   barrier()
   carry += sums[ctx.warps]
   for<const> i in range(8) {
