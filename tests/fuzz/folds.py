@@ -37,13 +37,14 @@ def _call(world, kind, options, make, length):
 
 def _along(world, kind, source, inner, axis, shape, depth):
     """The op on `axis` of a tile that is made as `source` and seen as `inner`. Its result is seen as `shape`."""
+    counts_from_first = world.chance(0.3)  # a slice may have more axes, of size 1, so this needs a known rank
 
     def make(dtype, bound):
         value = tiles.tile(world, source, dtype, depth, bound)
-        return value if inner == source else _reshaped(value, inner)
+        return _reshaped(value, inner) if counts_from_first or inner != source else value
 
     flag = ", reverse" if kind == "scan" and world.chance(0.4) else ""
-    options = f"<axis {axis - len(inner) * world.chance(0.5)}{flag}>"
+    options = f"<axis {axis if counts_from_first else axis - len(inner)}{flag}>"
     form, parts, dtype, bound = _call(world, kind, options, make, inner[axis])
     if inner != source:
         form = f"reshape({form}, {shape[0]}, {shape[1]})"

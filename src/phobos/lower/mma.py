@@ -22,6 +22,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import LocalAllocOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import flags, ops
+from phobos.ir.tile.folds import FoldOp
 from phobos.ir.types import dtype_of, is_tile, shape_of, value_type
 from phobos.layout.blocked import round_up
 from phobos.layout.mma import DEPTH_BYTES, Tiling, fma_tiling, mma_tiling, wgmma_tiling
@@ -40,7 +41,7 @@ def select_mma(job: Job) -> None:
     chained = {dot for dot in dots if any(dot.a in values for values in reached.values())}
     by_rows = set(chained)
     for dot, values in reached.items():
-        reduced = any(isinstance(use.operation, ops.ReduceOp) for value in values for use in value.uses)
+        reduced = any(isinstance(use.operation, ops.ReduceOp | FoldOp) for value in values for use in value.uses)
         if reduced or any(other.a in values for other in chained):
             by_rows.add(dot)
     # Dots that share an accumulator must share a tiling.
