@@ -9,6 +9,7 @@ from support.arrays import TYPES, assert_same, blank, guarded
 from support.checking import assert_refused
 from support.launching import check_expressions, launch
 
+import phobos
 import phobos.lang as ph
 from phobos import quant
 
@@ -117,6 +118,21 @@ def test_a_product_with_mxfp4_weights_in_python(device, data):
     exponents = data.whole((70, 6), "i32")
     launch(mx_linear, device, x, w, guarded(2.0**exponents, "f8e8m0"), y)
     assert_same(y, x.astype(np.float64) @ (unpacked(w, "f4e2m1") * np.repeat(2.0**exponents, 32, 1)).T)
+
+
+@pytest.mark.parametrize("field", ["i4", "f4e2m1"])
+def test_a_gradient_passes_by_unpacked_weights(data, field):
+    kernel = phobos.parse(f"""
+    kernel test(X: tensor<f32>[M, K], W: tensor<u8>[N, K / 2], Y: tensor<f32>[M, N]) {{
+      let m = ctx.block.x * 16
+      let n = ctx.block.y * 16
+      var acc: tile<f32>[16, 16] = 0.0
+      for k in range(0, K, 32) {{ acc += dot_t(X[m :+ 16, k :+ 32], f32(unpack(W[n :+ 16, k / 2 :+ 16], {field}))) }}
+      Y[m :+ 16, n :+ 16] = acc
+    }}""").test
+    x, w, dy = data.whole((20, 48)), any_bits(data, (18, 24), "u8"), data.whole((20, 18))
+    _, pullback = phobos.vjp(kernel, x, w, wrt=("X",), device="cpu")
+    assert_same(pullback(dy)[0], dy @ unpacked(w, field))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from phobos.check.context import site_of
 from phobos.contract import Formula
-from phobos.dtypes import I32, DType
+from phobos.dtypes import F32, I32, DType
 from phobos.gradients import build, library
 from phobos.gradients.build import NONE, ONE, TRUE, ZERO
 from phobos.gradients.integers import Poly, at_least_zero, inequality, is_position, poly, proves
@@ -105,7 +105,7 @@ class _Lifter:
         return refusal(site_of(self.op), reason, cure)
 
     def unknown(self) -> NoGradient:
-        if self.op.name.removeprefix("tile.") in ("shuffle", "vote", "get_run", "set_run", "bytes"):
+        if self.op.name.removeprefix("tile.") in ("shuffle", "vote", "get_run", "set_run", "word"):
             return self.refuse("this is per-thread code", "write it in tiles")
         return self.refuse(f"there is no rule for `{site_of(self.op).span.text}`")
 
@@ -242,6 +242,10 @@ class _Lifter:
             return first
         if fn == "distance":
             return build.sub(*args)
+        if fn == "from_e2m1":  # no built-in decodes one code, so the backward kernel does it by its bits
+            spread = build.apply("shr", build.apply("shl", first, build.const(28)), build.const(6))
+            small = build.apply("bitcast", build.apply("and", spread, build.const(-0x7E400000)), dtype=F32)
+            return build.mul(small, build.const(2.0**126, F32))
         if not (can_spell(fn) or library.has_slopes(fn) or fn in library.PLAIN_CALLS):
             raise self.unknown()
         node = build.apply(fn, *args, dtype=dtype)
