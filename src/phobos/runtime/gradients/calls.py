@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -12,8 +13,25 @@ from phobos.runtime.arguments.outputs import Output
 from phobos.runtime.compile.build import Constants, Summary
 from phobos.runtime.launch.matching import Matched
 
+
+@dataclass
+class Launch:
+    """A kernel with all but its arguments."""
+
+    kernel: Any
+    grid: GridSpec
+    pins: Mapping[str, Any]
+    device: str | None
+    names: Sequence[str] = ()  # of the arguments that come by position, if outputs may stand between those
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if self.names:
+            args, named = (), dict(zip(self.names, args, strict=False)) | named
+        return self.kernel._call_on(self.grid, *args, **named, pins=self.pins or None, device=self.device)
+
+
 # Takes a kernel's launch, its inputs, the outputs that exist already and those that do not. Gives all the outputs.
-Runner = Callable[[Callable[..., Any], Mapping[str, Any], Mapping[str, Any], Mapping[str, Output]], dict[str, Any]]
+Runner = Callable[[Launch, Mapping[str, Any], Mapping[str, Any], Mapping[str, Output]], dict[str, Any]]
 
 
 def run_now(
@@ -47,10 +65,5 @@ class Itself:
         return {name: value for name, value in firsts.items() if name not in free or not is_first}, firsts, summary
 
     def run(self, inputs: Sequence[Any], pins: Constants, runner: Runner = run_now) -> tuple[Any, ...]:
-        def launch(*args: Any, **named: Any) -> Any:
-            named |= zip(self.inputs, args, strict=False)
-            return self.kernel._call_on(
-                self.grid, **named, pins={**self.pins, **self.sizes, **pins} or None, device=self.device
-            )
-
+        launch = Launch(self.kernel, self.grid, {**self.pins, **self.sizes, **pins}, self.device, self.inputs)
         return tuple(runner(launch, dict(zip(self.inputs, inputs, strict=True)), {}, self.outputs).values())

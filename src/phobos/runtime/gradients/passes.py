@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -18,7 +18,7 @@ from phobos.runtime.arguments.outputs import Output
 from phobos.runtime.compile import build
 from phobos.runtime.compile.build import Constants, Unit
 from phobos.runtime.compile.variants import Variants, needs_grid
-from phobos.runtime.gradients.calls import Itself, Runner, run_now
+from phobos.runtime.gradients.calls import Itself, Launch, Runner, run_now
 from phobos.runtime.gradients.own_rules import OwnRule
 from phobos.syntax import make_source, parse_program
 
@@ -32,7 +32,6 @@ class Derived:
         self.derivation = derivation
         unit = Unit(parse_program(make_source(derivation.source, f"<gradients of {name}>")))
         self.kernels = {own: Kernel(unit, own) for own in unit.program.kernels}
-        self.fitting: dict[tuple[str, str | None], Constants] = {}  # tuned values, where the first do not fit a device
 
 
 def derived(
@@ -57,6 +56,21 @@ class _Grid:
     def __call__(self, meta: Mapping[str, Any]) -> tuple[Any, ...]:
         values = {**meta, **dict(self.scalars)} if self.scalars else meta
         return tuple([evaluate(size, values) for size in self.step.grid])
+
+
+class _Fitting(Launch):
+    """Untuned, it takes the first values that fit the device."""
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        try:
+            return super().__call__(*args, **named)
+        except DoesNotFit:
+            for tuned in self.kernel._variants.combinations({}):
+                pins = {**self.pins, **tuned}
+                with contextlib.suppress(DoesNotFit):
+                    results, self.pins = Launch(self.kernel, self.grid, pins, self.device)(*args, **named), pins
+                    return results
+            raise
 
 
 class Passes:
@@ -103,25 +117,10 @@ class Passes:
         tensor = self.derivation.tensors[name]
         return Output(self.values_of(tensor.shape), tensor.dtype)
 
-    def _launch_of(self, step: Step) -> Callable[..., Any]:
-        kernel, fitting, device = self.derived.kernels[step.kernel], self.derived.fitting, self.itself.device
+    def _launch_of(self, step: Step) -> Launch:
         grid = _Grid(step, tuple((name, int(self.sizes[name])) for name in step.grid_scalars))
-        sizes, key = {name: self.sizes[name] for name in step.pins}, (step.kernel, device)
-
-        def launch(*args: Any, **named: Any) -> Any:
-            def attempt(tuned: Constants) -> Any:
-                return kernel._call_on(grid, *args, **named, pins={**sizes, **tuned} or None, device=device)
-
-            try:
-                return attempt(fitting.get(key, {}))
-            except DoesNotFit:
-                for tuned in kernel._variants.combinations({}):
-                    with contextlib.suppress(DoesNotFit):
-                        results, fitting[key] = attempt(tuned), tuned
-                        return results
-                raise
-
-        return launch
+        sizes = {name: self.sizes[name] for name in step.pins}
+        return _Fitting(self.derived.kernels[step.kernel], grid, sizes, self.itself.device)
 
     def _run(self, step: Step, arrays: dict[str, Any], runner: Runner) -> None:
         given = {name: arrays[name] for name in step.outputs if name in arrays}

@@ -13,6 +13,7 @@ from phobos.tools.common import UsageError
 from phobos.tools.kbench.jobs import Attention, Job, Product, Rowwise, Saxpy, Transpose
 from phobos.tools.kbench.models import model_jobs
 from phobos.tools.kbench.quantized import quantized_jobs
+from phobos.tools.kbench.training import training_jobs
 
 PACKAGE = Path(__file__).parents[2]
 CHECKOUT = PACKAGE.parents[1]
@@ -116,15 +117,16 @@ GROUPS = {
     "bandwidth": [*_bandwidth()],
     "models": [Benchmark(name, f"models/{file}", job) for name, file, job in model_jobs()],
     "quantized": [Benchmark(name, f"quantized/{file}", job) for name, file, job in quantized_jobs()],
+    "training": [Benchmark(name, "training/layers", job) for name, job in training_jobs()],
     "sweep": SWEEP,
 }
 BENCHMARKS = {benchmark.name: benchmark for group in GROUPS.values() for benchmark in group}
 
 
 def select(names: Sequence[str]) -> list[Benchmark]:
-    """The benchmarks that these names, patterns and groups stand for. With none, all but the sweep."""
+    """The benchmarks that these names, patterns and groups stand for. With none, all but the sweep and training."""
     chosen: dict[str, Benchmark] = {}
-    for name in names or [group for group in GROUPS if group != "sweep"]:
+    for name in names or [group for group in GROUPS if group not in ("sweep", "training")]:
         found = GROUPS.get(name) or [b for b in BENCHMARKS.values() if fnmatchcase(b.name, name)]
         if not found:
             cure = suggestion(name, [*BENCHMARKS, *GROUPS]) or "--list describes them"

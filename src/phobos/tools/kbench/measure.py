@@ -19,12 +19,16 @@ from phobos.runtime import driver
 from phobos.runtime.compile import workers
 from phobos.runtime.compile.build import Compiled
 from phobos.runtime.devices.function import load as load_function
+from phobos.runtime.gradients.calls import Itself, Launch, run_now
+from phobos.runtime.gradients.passes import passes_of
+from phobos.runtime.gradients.pullbacks import matched_call
 from phobos.runtime.module import load
 from phobos.runtime.plan import Plan
 from phobos.runtime.timer import Burst, Form, Timer, fastest, interleaved
-from phobos.tools.kbench import peers
+from phobos.tools.kbench import peers, training
 from phobos.tools.kbench.catalog import Benchmark
 from phobos.tools.kbench.data import Tensor
+from phobos.tools.kbench.jobs import Job
 from phobos.tools.kbench.results import Result, Timing, Variant
 from phobos.tools.kbench.worker import GpuLock
 
@@ -70,7 +74,7 @@ def measure(benchmark: Benchmark, settings: Settings) -> Result:
     with warnings.catch_warnings(record=True) as caught, redirect_stderr(io.StringIO()), driver.gpu():
         warnings.simplefilter("always")
         try:
-            _Run(benchmark, settings, result).run()
+            (_TrainingRun if isinstance(benchmark.job, training.Training) else _Run)(benchmark, settings, result).run()
         except (CompileError, LaunchError) as error:
             result.failure = str(error)
     ours = [str(warning.message) for warning in caught if warning.category.__module__.startswith("phobos")]
@@ -104,9 +108,12 @@ class _Run:
             return
         self.time(ours)
 
+    def vendor(self, job: Job, args: Mapping[str, Any]) -> list[Form]:
+        return self.peers.vendor(job, args)
+
     def time(self, ours: Form) -> None:
         job, result = self.job, self.result
-        offers = {peers.peer_name(job): self.peers.vendor}
+        offers = {peers.peer_name(job): self.vendor}
         if self.settings.triton and peers.has_triton_version(job):
             offers["Triton"] = self.peers.triton
         timings: dict[str, Timing] = {}
@@ -226,3 +233,64 @@ class _Run:
         if not good:
             raise Error(reason)
         return good
+
+
+class _TrainingRun(_Run):
+    """Both passes, on PyTorch's tensors. Each launch is tuned when it is first met."""
+
+    job: training.Training
+
+    def run(self) -> None:
+        job, result, started = self.job, self.result, time.perf_counter()
+        try:
+            torch = self.peers.torch
+        except ImportError as error:
+            raise LaunchError(f"its gradients are checked against PyTorch's, and {error}") from None
+        self.args = {name: x if isinstance(x, float) else torch.from_dlpack(x) for name, x in self.args.items()}
+        kernel, chip = load(self.benchmark.path)[job.kernel], self.settings.chip
+        inputs = {name: x for name, x in self.args.items() if name != "cotangent"}
+        matched, constants = matched_call(kernel, (), inputs | job.constants, None)
+        passes = passes_of(Itself(kernel, matched, constants, None, f"cuda:{chip}" if chip else "cuda"), job.wrt)
+        self.plans: dict[str, Plan] = {}
+
+        def work() -> tuple[Any, ...]:
+            outputs, kept = passes.forward([matched.values[name] for name in passes.itself.inputs], self.runner)
+            gradients = passes.backward(kept, [self.args["cotangent"]], self.runner)
+            return *outputs, *(gradients[name] for name in job.wrt)
+
+        ours = work()
+        result.tuning_seconds = time.perf_counter() - started
+        self.forms = [
+            Form(name, functools.partial(training.both_ways, torch, job, formula, self.args), self.peers.torch_graph)
+            for name, formula in training.formulas(torch, job).items()
+        ]
+        pairs = zip(ours, self.forms[0].work(), strict=True)
+        result.error = max(float((got.float() - want.float()).norm() / want.float().norm()) for got, want in pairs)
+        if not result.error <= job.tolerance:
+            result.failure = f"wrong result: an error of {result.error:.1e} where {job.tolerance:.1e} is allowed"
+            return
+        self.time(Form("phobos", work, self.peers.torch_graph))
+
+    def runner(self, launch: Launch, inputs: Mapping[str, Any], given: Mapping[str, Any], new: Any) -> dict[str, Any]:
+        kernel, settings = launch.kernel, self.settings
+        if kernel.name not in self.plans:
+            pins = {name: value for name, value in settings.pins.items() if name in kernel.header.tuned}
+            self.plans[kernel.name] = plan = kernel.prepare(
+                **inputs,
+                **given,
+                grid=launch.grid,
+                pins={**pins, **launch.pins},
+                device=launch.device,
+                retune=True,
+                declined=settings.declined,
+                executor=_compilers(settings.compilers),
+                gpu_lock=settings.gpu_lock,
+            )
+            self.note_variants(kernel.name, plan, list(kernel.header.tuned))
+        return run_now(self.plans[kernel.name], inputs, given, new)
+
+    def vendor(self, job: Job, args: Mapping[str, Any]) -> list[Form]:
+        return self.forms
+
+    def checked(self, forms: Sequence[Form]) -> list[Form]:
+        return list(forms)

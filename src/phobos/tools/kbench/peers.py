@@ -20,13 +20,14 @@ from phobos.tools.kbench.cublas import Compute, Cublas
 from phobos.tools.kbench.jobs import TOLERANCES, Attention, Job, Product, Saxpy
 from phobos.tools.kbench.models import ModelJob, PagedDecode
 from phobos.tools.kbench.quantized import QuantizedProduct
+from phobos.tools.kbench.training import Training
 
 TRITON_KERNELS = CHECKOUT / "benchmarks" / "triton_kernels.py"
 
 
 def peer_name(job: Job) -> str:
     match job:
-        case ModelJob() | QuantizedProduct():
+        case ModelJob() | QuantizedProduct() | Training():
             return job.peer
         case Product(epilogue="bias_relu"):
             return "PyTorch"
