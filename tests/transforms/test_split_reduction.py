@@ -71,3 +71,22 @@ def test_of_two_passes_only_the_first_is_split():
 )
 def test_the_fix_up_is_cut_into_strips_only_if_they_are_independent(last, strips):
     assert split(kernel(last=last)).workload["strips"] == strips
+
+
+def test_each_field_of_ctx_is_replaced_even_as_the_first_op():
+    source = """func.func @test(%X: global f32[8, 64]) {
+      %x = tile.context "block.x" : i32
+      %xs = tile.context "blocks.x" : i32
+      %zero = arith.constant 0 : i32
+      %one = arith.constant 1 : i32
+      %first = tile.load %X[%x, %zero] : f32[1, 64]
+      %sum = scf.for %k = %zero to %one step %one iter_args(%total = %first) -> (f32[1, 64]) : i32 {
+        %row = tile.load %X[%k, %xs] : f32[1, 64]
+        %next = tile.elementwise add %total, %row : f32[1, 64]
+        scf.yield %next : f32[1, 64]
+      }
+      tile.store %X[%x, %zero], %sum
+    }"""
+    job = after(split_reduction, source, split=Split(2)).job
+    parts = Printed(job, job.prepasses[0].kernel)
+    parts.has("%size = tile.elementwise and .., i32(65535)", "tile.load .., %size]")
