@@ -37,6 +37,7 @@ from phobos.lower.pipeliner.operands import pipeline
 from phobos.lower.pipeliner.streams import stream_epilogue_loads, stream_loads
 from phobos.lower.proofs import record_proofs
 from phobos.lower.quantized import plan_quantized
+from phobos.lower.rematerialization import rematerialize
 from phobos.lower.scratch import plan_scratch
 from phobos.lower.sums import defer_sums, free_sums
 from phobos.lower.takes import stage_takes
@@ -130,6 +131,7 @@ PLANNING: tuple[Pass, ...] = (
     lay_out_gather_indices,
     stream_epilogue_loads,
     defer_sums,
+    rematerialize,
     stage_takes,
     plan_scratch,
     plan_threads,

@@ -60,6 +60,7 @@ OPTIONAL_STEPS = {
     "paging": "tma_pages",
     "unpacking": "stage_packed_operands",
     "batching": "batch_loop_loads",
+    "recomputing": "rematerialize",
     "streams": "stream_loop_loads",
     "tails": "stream_epilogue_loads",
     "lookahead": "mmas_in_flight",

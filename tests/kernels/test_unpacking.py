@@ -121,3 +121,20 @@ def test_bytes_that_lie_along_the_columns_are_widened_in_registers(device, dtype
     x, w = rng.integers(-4, 5, (16, 72)).astype(np.float16), rng.integers(-8, 9, (72, 64)).astype(TYPES[dtype])
     launch(source, device, x, w, y, grid=(1,))
     assert_same(y + 0, x.astype(np.float32) @ w.astype(np.float32) + 0)
+
+
+@pytest.mark.on("sim", "cuda")
+def test_a_long_row_of_halves_gives_the_same_bits_when_it_is_widened_again(device):
+    source = """@launch(1024)
+    kernel test(X: tensor<f16>[1, N], Y: tensor<f32>[1, N]) {
+      let x = where(iota(1) < N, f32(X[:, 0 :+ 24576]), -inf)
+      let e = exp(x - rowmax(x))
+      Y[:, 0 :+ 24576] = e / rowsum(e)
+    }"""
+    x = np.random.default_rng(3).normal(size=(1, 24000)).astype(np.float16)
+    x[0, :3] = -np.inf, -6e4, 9
+    once, again = blank(x.shape, np.float32), blank(x.shape, np.float32)
+    assert "recomputing" not in launch(source, device, x, once, grid=(1,), declined=["recomputing"])
+    assert "recomputing" in launch(source, device, x, again, grid=(1,), declined=())
+    assert_same(again, once)
+    assert abs(again.sum() - 1) < 1e-5

@@ -13,8 +13,8 @@ from operator import or_
 from xdsl.ir import SSAValue
 
 from phobos.codegen import ptx, whole_numbers
-from phobos.codegen.assembly import compute
-from phobos.codegen.emitter import Emitter
+from phobos.codegen.assembly import Out, compute, run
+from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.codegen.numbers import convert
 from phobos.codegen.provenance import exact_range
@@ -23,6 +23,7 @@ from phobos.codegen.words import pack, unpack
 from phobos.dtypes import BF16, F8E8M0, F16, F32
 from phobos.ir.editing import operands_if
 from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import OpaqueOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, layout_of, shape_of
 
@@ -111,3 +112,11 @@ def packed_fma(
             rows = zip(a, b, c, strict=True)
             return unpack([compute(e.f, f"fma.rn.{dtype}x2", "i32", *row) for row in rows], "i16", count)
     return None
+
+
+@emits(OpaqueOp)
+def _opaque(e: Emitter, op: OpaqueOp) -> list[Value]:
+    """ptxas sees through a `mov`, so each word has a zero added to it that only the launch knows."""
+    values, zero = e[op.source], compute(e.f, "mov.u32", "i32", "%dynamic_smem_size") >> 24
+    words = [run(e.f, "add.u32", Out("i32"), word, zero)[0] for word in pack(values)]
+    return unpack(words, values[0].type, len(values))

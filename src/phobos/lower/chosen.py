@@ -14,7 +14,7 @@ from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
 from phobos.ir.editing import users
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.ops import PingPongOp
+from phobos.ir.gpu.ops import OpaqueOp, PingPongOp
 from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.gpu.quantized import PART
 from phobos.ir.tile import flags, ops
@@ -61,6 +61,7 @@ def taken_schedule(job: Job) -> Schedule:
         "paging": any(op.pages for op in everything if isinstance(op, PipelinedLoadOp)),
         "unpacking": any(map(marks.UNPACKED.of, everything)),
         "batching": any(pipeline.spec.most_stages for pipeline in job.pipelines),
+        "recomputing": any(isinstance(op, OpaqueOp) for op in everything),
         "streams": in_loop,
         "tails": in_epilogue,
         "lookahead": any(map(_runs_into_next_iteration, running)),

@@ -40,6 +40,9 @@ class Schedule:
     unroll_scalar_loads: bool = True
     conditional_rescale: bool = True
 
+    # Registers
+    rematerialize: bool = True  # a long row of halves stays packed, and is widened again after each reduction
+
     # Pipelines
     least_stages: int = 2  # of a pipeline in a loop. Whatever shared memory is left adds more.
     producer_gathers: bool = True  # a producer warpgroup copies picked rows and windows by `cp.async`

@@ -323,6 +323,20 @@ class HasIterationOp(Op):
 
 
 @irdl_op_definition
+class OpaqueOp(Op):
+    """The same tile, in a way that neither LLVM nor ptxas sees through. What is computed from it is computed anew."""
+
+    name = "pgpu.opaque"
+    source = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(self.source.type == self.result.type, "the result has the operand's type")
+        require(8 <= dtype_of(self.source).bits < 32, "it takes elements that are packed into words")
+
+
+@irdl_op_definition
 class ReloadThreadIdOp(Op):
     """The rest of the block takes its thread's number from a read that LLVM cannot see through.
 
