@@ -58,7 +58,7 @@ def test_text_shows_each_kernel_with_its_lines(file, capsys):
     assert main(["explain", file(name="größe & co.ph"), "--chip", "sm_80", "--set", "T=64"]) == 0
     out, err = capsys.readouterr()
     assert out.startswith("first for sm_80 with T=64") and "\nsecond for sm_80" in out and err == ""
-    assert re.search(r"   5 \|   let s = dot_t.*\n(         .*\n)* +product +mma.sync.aligned.m16n8k16", out)
+    assert re.search(r"   5 \|   let s = dot_t.*\n(         .*\n)* +dot +mma.sync.aligned.m16n8k16", out)
     assert "   1 | fn twice" in out and "\x1b" not in out
 
 

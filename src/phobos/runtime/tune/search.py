@@ -75,10 +75,9 @@ class Search:
         if not admitted and (spilling := [trial for trial in self.trials if isinstance(trial.error, _Spills)]):
             self.allows_spills, self.trials = True, [trial for trial in self.trials if trial not in spilling]
             admitted = self.admit([Trial(trial.pins, trial.declined) for trial in spilling])
-        if declined is None:  # other constants may be best without a split
-            admitted += self.admit(
-                [Trial(t.pins, frozenset(["splitting"])) for t in admitted if "splitting" in t.optional]
-            )
+        unsplit = [Trial(trial.pins, frozenset(["splitting"])) for trial in admitted if "splitting" in trial.optional]
+        if unsplit and declined is None:  # other constants may be best without a split
+            admitted += self.admit(unsplit)
         ranked = self.race(admitted)
         if not ranked:
             raise next(trial.error for trial in self.trials if trial.error)
