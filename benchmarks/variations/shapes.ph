@@ -66,3 +66,30 @@ kernel paired_products(A: tensor<f16>[B, M, K], W: tensor<f16>[B, N, K], C: tens
   }
   C[b :+ 2, m :+ 128, n :+ BN] = acc
 }
+
+// Radix-2 Stockham steps, on 1024 complex numbers.
+@autotune(THREADS in [128, 64, 32])
+@launch(THREADS)
+kernel fourier(X: tensor<f32>[B, 1024, 2], Y: tensor<f32>[B, 1024, 2]) {
+  let (b, i) = (ctx.block.x, arange(1024))
+  var (re, im) = (reshape(X[b, :, 0], 1024), reshape(X[b, :, 1], 1024))
+  for stage in range(10) {
+    let half = 1 << stage
+    let j = i / (2 * half) * half + i % half
+    let angle = f32(i & (2 * half - 1)) * (-3.14159265 / half)
+    let (odd_re, odd_im) = (gather(re, j + 512), gather(im, j + 512))
+    re = gather(re, j) + cos(angle) * odd_re - sin(angle) * odd_im
+    im = gather(im, j) + cos(angle) * odd_im + sin(angle) * odd_re
+  }
+  Y[b, :, 0] = reshape(re, 1024, 1)
+  Y[b, :, 1] = reshape(im, 1024, 1)
+}
+
+// Rows of three, which are too short for a vector.
+@autotune(POINTS in [1024, 2048], THREADS in [128, 256])
+@launch(THREADS)
+kernel unit_vectors(P: tensor<f16>[N, 3], U: tensor<f16>[N, 3]) {
+  let at = ctx.block.x * POINTS
+  let p = f32(P[at :+ POINTS, :])
+  U[at :+ POINTS, :] = p * rsqrt(rowsum(p * p) + 1e-6)
+}

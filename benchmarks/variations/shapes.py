@@ -1,4 +1,4 @@
-"""The cases of shapes.ph, each with a few n² elements. The peer is a copy of as many bytes, or cuBLAS for a dot."""
+"""The cases of shapes.ph, each with a few n² elements. The peer is a copy of as many bytes, or the vendor's library."""
 
 import torch
 from case import Case, normal
@@ -53,6 +53,17 @@ def paired_products(n):
     return Case([normal(n // 128, n // 4, n // 4) for _ in range(2)], answer, answer)
 
 
+def fourier(n):
+    def answer(x):
+        return torch.view_as_real(torch.fft.fft(torch.view_as_complex(x)))
+
+    return Case([normal((n // 128) ** 2 * n // 256, 1024, 2, dtype=F32)], answer, answer)
+
+
+def unit_vectors(n):
+    return Case([normal(n * n, 3)], lambda p: p * (p.square().sum(1, keepdim=True) + 1e-6).rsqrt())
+
+
 CASES = [
     max_pool,
     max_pool_padded,
@@ -62,4 +73,6 @@ CASES = [
     products_of_32,
     products_of_64,
     paired_products,
+    fourier,
+    unit_vectors,
 ]

@@ -6,7 +6,7 @@ Inputs are never written. Every other tensor is divided among the CTAs, and each
 from contextlib import contextmanager
 from dataclasses import replace
 
-from fuzz import scalars, tiles
+from fuzz import scalars, shapes, tiles
 from fuzz.program import EXACT, Expr, Program, Statement
 from fuzz.scalars import OWN
 from fuzz.threads import per_thread
@@ -37,6 +37,7 @@ def block(world, count, nesting):
         kinds |= {per_thread: 1.5, scalar_update: 0.8, early_exit: 0.8 if world.in_loop else 0.05}
         kinds |= {top_k: 0.4}
         kinds |= {atomic_update: 0.5}
+        kinds |= shapes.STATEMENTS | {exchange: 0.3}
         if nesting:
             can_loop = world.turns * 2 <= MOST_TURNS
             kinds |= {branch: 2, loop: 3 * can_loop, product_loop: (7 if world.friendly else 2) * can_loop}
@@ -102,7 +103,9 @@ def bind(world, value):
     """A `let`: a view if the value is a name or a slice."""
     variable = Variable(world.name("v"), value.dtype, value.shape, value.bound, mutable=False)
     world.variables.append(variable)
-    return variable, Statement(f"let {variable.name} = {{}}", (value,))
+    # A conversion that changes nothing leaves a view, so with wider types it would mean something else.
+    copying = " * 1" if value.form == f"{value.dtype}({{}})" else ""
+    return variable, Statement(f"let {variable.name} = {{}}{copying}", (value,))
 
 
 def binding(world):
@@ -113,6 +116,13 @@ def assignment(world):
     target = some_tile(world)
     dtype = target.dtype if world.chance(0.8) else world.dtype()
     return [Statement(f"{target.name} = {{}}", (tile(world, target.shape, dtype, 2, target.base),))]
+
+
+def exchange(world):
+    """Assigns two tiles at once, each from values that may include the other."""
+    targets = some_tile(world), some_tile(world)
+    values = tuple(tile(world, target.shape, target.dtype, 1, target.base) for target in targets)
+    return [Statement(f"({targets[0].name}, {targets[1].name}) = ({{}}, {{}})", values)]
 
 
 def accumulate(world, target, value):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.arrays import assert_same, blank
 from support.checking import assert_refused
-from support.launching import check_expressions, kernel_of, launch
+from support.launching import check_expressions, launch
 from support.python import define
 
 
@@ -132,25 +132,6 @@ def test_a_slice_that_is_too_large_to_hold_is_taken_in_pieces(device, data):
     want[1:18002:2] *= 2
     assert_same(y, want)
     assert total[0] == x[11000:].sum()
-
-
-UPSAMPLE = """
-@launch(32)
-kernel test(X: tensor<f32>[H, W], Y: tensor<f32>[H2, W2]) {{
-  let (row, col) = (ctx.block.y * 2, ctx.block.x * 16)
-  let x = X[row :+ 2, col :+ 16]
-  {}
-}}
-"""
-PHASES = [f"Y[2 * row + {down} :+ 2 : 2, 2 * col + {across} :+ 16 : 2] = x" for down in (0, 1) for across in (0, 1)]
-
-
-@pytest.mark.parametrize("phases", [4, 3])
-def test_the_grid_covers_stepped_stores_and_gaps_are_cleared(device, data, phases):
-    x, kernel = data.whole((5, 40), "f32"), kernel_of(UPSAMPLE.format("; ".join(PHASES[:phases])))
-    want = x.repeat(2, 0).repeat(2, 1)
-    want[1::2, 1::2] *= phases == 4
-    assert_same(kernel(x, pins={"H2": 10, "W2": 80}, device=device) + 0, want + 0)
 
 
 def test_python_gives_an_end_and_a_step(device, data):

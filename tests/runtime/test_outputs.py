@@ -45,6 +45,22 @@ def test_one_output_is_returned_and_a_given_one_is_written_in_place(device, dirt
     assert dirty == []
 
 
+@pytest.mark.on("cpu", "cuda")
+@pytest.mark.parametrize("phases", [4, 3])
+def test_the_grid_covers_stores_with_steps_and_only_gaps_need_clearing(device, dirty, phases):
+    stores = [f"Y[2 * row + {i // 2} :+ 2 : 2, 2 * col + {i % 2} :+ 16 : 2] = x" for i in range(phases)]
+    kernel = phobos.parse(f"""
+    kernel upsample(X: tensor<f32>[H, W], Y: tensor<f32>[2 * H, 2 * W]) {{
+      let (row, col) = (ctx.block.y * 2, ctx.block.x * 16)
+      let x = X[row :+ 2, col :+ 16]
+      {"; ".join(stores)}
+    }}""").upsample
+    want = X.reshape(5, 20).repeat(2, 0).repeat(2, 1)
+    want[1::2, 1::2] *= phases == 4
+    assert np.array_equal(kernel(X.reshape(5, 20), device=device), want)
+    assert device == "cuda" or bool(dirty) == (phases < 4)
+
+
 def test_outputs_come_in_the_order_of_the_parameters(device):
     low, high = KERNELS.split(X, 9.0, device=device)
     assert np.array_equal(low, np.minimum(X, 9)) and high.dtype == np.int32 and np.array_equal(high, X > 9)
