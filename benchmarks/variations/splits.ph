@@ -15,7 +15,7 @@ kernel deep(A: tensor<bf16>[M, K], B: tensor<bf16>[N, K], C: tensor<bf16>[M, N])
 // The gradient of a linear layer's weights, added to what is there.
 @autotune(BN in [128, 64])
 @launch(256)
-kernel weight_gradient(DY: tensor<f16>[T, M], X: tensor<f16>[T, N], Old: tensor<f32>[M, N], DW: tensor<f32>[M, N]) {
+kernel long_batch(DY: tensor<f16>[T, M], X: tensor<f16>[T, N], Old: tensor<f32>[M, N], DW: tensor<f32>[M, N]) {
   let m = ctx.block.y * 128
   let n = ctx.block.x * BN
   var acc: tile<f32>[128, BN] = Old[m :+ 128, n :+ BN]
@@ -49,10 +49,10 @@ kernel few_rows(X: tensor<bf16>[M, K], W: tensor<bf16>[N, K], Y: tensor<bf16>[M,
   Y[0 :+ 16, n :+ BN] = acc
 }
 
-// The gradient of a bias.
+// Column sums, with a CTA for few columns and all rows.
 @autotune(BR in [32, 64], BN in [128, 256])
 @launch(256)
-kernel column_sums(X: tensor<bf16>[M, N], S: tensor<f32>[1, N]) {
+kernel bias_gradient(X: tensor<bf16>[M, N], S: tensor<f32>[1, N]) {
   let n = ctx.block.x * BN
   var total: tile<f32>[1, BN] = 0.0
   for m in range(0, M, BR) {
@@ -64,7 +64,7 @@ kernel column_sums(X: tensor<bf16>[M, N], S: tensor<f32>[1, N]) {
 // The scale that quantizes each of a few long rows, and the row's norm.
 @autotune(BN in [4096, 2048])
 @launch(256)
-kernel row_statistics(X: tensor<f32>[M, N], Top: tensor<f32>[M, 1], Norm: tensor<f32>[M, 1]) {
+kernel row_scales(X: tensor<f32>[M, N], Top: tensor<f32>[M, 1], Norm: tensor<f32>[M, 1]) {
   let m = ctx.block.x
   var top: tile<f32>[1, 1] = 0.0
   var squares: tile<f32>[1, 1] = 0.0

@@ -32,7 +32,7 @@ def few_rows(n):
     return product(16, n // 2, 8 * n, "few_rows")
 
 
-def weight_gradient(n):
+def long_batch(n):
     inputs = [normal(8 * n, n // 8), normal(8 * n, n // 4, scale=0.01), normal(n // 8, n // 4, dtype=F32)]
     return Case(inputs, lambda dy, x, old: old + dy.T @ x, lambda dy, x, _: dy.T @ x)
 
@@ -42,12 +42,12 @@ def router(n):
     return Case(inputs, lambda x, w: (x @ w.T).softmax(1), bare_t)
 
 
-def column_sums(n):
+def bias_gradient(n):
     return Case([normal(16 * n, n // 4, dtype=BF16)], lambda x: x.sum(0, keepdim=True))
 
 
-def row_statistics(n):
+def row_scales(n):
     return Case([normal(8, n * n // 4, dtype=F32)], lambda x: (x.abs().amax(1, True), x.norm(dim=1, keepdim=True)))
 
 
-CASES = [deep, ragged_wave, long_ragged_wave, few_rows, weight_gradient, router, column_sums, row_statistics]
+CASES = [deep, ragged_wave, long_ragged_wave, few_rows, long_batch, router, bias_gradient, row_scales]

@@ -12,7 +12,19 @@ pytest.importorskip("torch")
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "variations"))
 common, *families = map(
     importlib.import_module,
-    ["case", "products", "attention", "bandwidth", "folds", "lookback", "packed", "precision", "shapes", "sorts"],
+    [
+        "case",
+        "products",
+        "attention",
+        "bandwidth",
+        "folds",
+        "lookback",
+        "packed",
+        "precision",
+        "shapes",
+        "sorts",
+        "splits",
+    ],
 )
 sys.path.pop(0)
 
