@@ -32,8 +32,18 @@ def test_each_benchmark_accepts_its_example_and_sees_one_wrong_element(device, n
 
 @pytest.mark.parametrize("chip", TARGETS)
 def test_ptxas_takes_them(chip):
-    for stem, name in ("one_row", "q6_k"), ("few_rows", "q4_k"), ("from_file", "q8_0"):
+    for stem, name in ("one_row", "q6_k"), ("few_rows", "q4_k"), ("from_file", "q8_0"), ("int4", "int4"):
         assert assemble(example(f"quantized/{stem}", name).compile(chip=chip).ptx, chip) == []
+
+
+def test_four_bit_weights(device):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-1, 2, (5, 256)).astype(np.float16), rng.integers(-(2**31), 2**31, (32, 80), np.int32)
+    scales, zeros = (2.0 ** rng.integers(-1, 1, (2, 80))).astype(np.float16), rng.integers(0, 16, (2, 80), np.uint8)
+    q = (w[:, None] >> 4 * np.arange(8)[:, None] & 15).reshape(2, 128, 80)
+    y = np.zeros((5, 80), np.float16)
+    launch(example("quantized/int4", "int4"), device, x, w, scales, zeros, y)
+    assert np.array_equal(y, x @ ((q - zeros[:, None]) * scales[:, None]).reshape(256, 80))
 
 
 @pytest.fixture(scope="module")
