@@ -393,6 +393,14 @@ FAMILIES = {
         }""",
         ((2, 3, 4, 6), ids(6, 3, 4, 2)),
     ),
+    "steps in tiles, and a batch": Family(
+        """kernel k(X: tensor<f32>[B, 2, 4, 6], W: tensor<f32>[B, 2, 4, 3], Y: tensor<f32>[B, 2, 4, 4]) {
+          var x = X[ctx.block.x, :, :, :] * 2.0
+          x[0, :, 1::2, 5::-3] = x[0, :, ::2, 1 :+ 2 : 4] * x[0, :, 2:, :2]
+          Y[ctx.block.x, :, :, :] = dot_t(x[0, :, ::-1, ::2], W[ctx.block.x, :, :, :])
+        }""",
+        ((2, 2, 4, 6), (2, 2, 4, 3)),
+    ),
     "rotary embedding": Family(
         """kernel k(X: tensor<bf16>[L, H, 8], Angles: tensor<f32>[L, 4], Y: tensor<bf16>[L, H, 8]) {
           let l = ctx.block.y * 4

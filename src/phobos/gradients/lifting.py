@@ -14,10 +14,11 @@ from typing import Any
 from xdsl.dialects import arith, scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from phobos.analysis.steps import picks_of
 from phobos.check.context import site_of
 from phobos.contract import Formula
 from phobos.dtypes import F32, I32, DType
-from phobos.gradients import build, library
+from phobos.gradients import build, library, picked_tiles
 from phobos.gradients.build import NONE, ONE, TRUE, ZERO
 from phobos.gradients.integers import Poly, at_least_zero, inequality, is_position, poly, proves
 from phobos.gradients.nodes import (
@@ -308,7 +309,7 @@ class _Lifter:
             self.buffers[op.result] = build.full(0, dtype_of(op.result), build.tile_shape(shape))
             return ()
         memory = op.operands[0] if op.operands else None
-        if memory in self.buffers:
+        if memory is not None and picks_of(memory)[0] in self.buffers:
             return self.buffer_access(op, args)
         if memory not in self.views:
             raise self.unknown()
@@ -370,8 +371,13 @@ class _Lifter:
         self.forward.stores.append(Store(place, value, self.guard, (), adds, site_of(self.op)))
 
     def buffer_access(self, op: Any, args: list[Node]) -> Node | Sequence[Node]:
-        memory = op.operands[0]
-        whole = self.buffers[memory]
+        if isinstance(op, ops.PickOp):
+            return ()
+        memory, picked = picks_of(op.operands[0])
+        whole, rank = self.buffers[memory], len(memory_of(memory).shape)
+        picks = {
+            axis - rank: self.values[pick.ids] for axis, pick in picked.items() if axis - rank >= -len(whole.shape)
+        }
         if not isinstance(op, ops.LoadOp | ops.StoreOp | ops.GetOp | ops.SetOp):
             raise self.unknown()
         if op.attributes.keys() - {"axes"}:
@@ -382,9 +388,18 @@ class _Lifter:
         given = self.shape(op.result) if isinstance(op, ops.LoadOp) else args[-1].shape
         pairs = zip(whole.shape, (*[ONE] * len(starts), *given)[-len(starts) :], strict=True)
         sizes = tuple(own if _forward_size(own) == _forward_size(size) else size for own, size in pairs)
+        sizes = tuple(whole.shape[axis] if axis in picks else size for axis, size in enumerate(sizes, -len(sizes)))
+        if len(picks) < len(picked):
+            raise self.unknown()
         if isinstance(op, ops.LoadOp):
-            return build.extract(whole, starts, sizes)
+            return picked_tiles.read(build.extract(whole, starts, sizes), picks)
         part = build.broadcast(build.convert(args[-1], whole.dtype), (ONE, ONE))
+        if picks:
+            cuts = {axis: _picked(ids, (NONE, NONE)) for axis, ids in picks.items()}
+            if any(cut.op != "span" for cut in cuts.values()):
+                raise self.refuse("several of these ids may be equal", "assign a slice with a step, or use `where`")
+            steps = {axis: (cut.args[0], cut.args[2]) for axis, cut in cuts.items()}
+            part = picked_tiles.written(build.extract(whole, starts, sizes), part, steps)
         self.buffers[memory] = part if sizes == whole.shape else build.insert(whole, part, starts)
         self.buffers[memory].named(self.traced.names.get((memory, *[0] * len(op.offsets))), site_of(op))
         return ()
