@@ -75,7 +75,7 @@ def registers(job: Job, producer_threads: int | None = None) -> Registers:
     kernel = job.kernel
     producers = job.producer_threads if producer_threads is None else producer_threads
     # Each quarter of an SM has its own register file, so warps count in fours.
-    resident = round_up(kernel.threads + producers, WARPGROUP) * (kernel.min_blocks or 1)
+    resident = round_up((kernel.threads + producers) * (kernel.min_blocks or 1), WARPGROUP)
     at_launch = min(kernel.max_registers or MOST_REGISTERS, MOST_REGISTERS, _whole(REGISTERS_PER_SM // resident))
     if producers == WARPGROUP:  # `setmaxnreg` is for whole warpgroups, and deals out only what the launch gave
         pool = at_launch * (kernel.threads + producers)
