@@ -1,6 +1,6 @@
 """Random tile expressions of a given shape and type."""
 
-from fuzz import scalars, shapes
+from fuzz import folds, scalars, shapes
 from fuzz.program import EXACT, Expr
 from fuzz.scalars import OWN
 from fuzz.world import STORED_BOUND
@@ -58,6 +58,7 @@ def tile(world, shape, dtype, depth, bound=None):
         kinds |= {ordered: 0.5, taken: 0.5}
         kinds |= {unpacked: 0.6, packed: 0.4, on_words: 0.3, elementary: 0.4}
         kinds |= shapes.EXPRESSIONS
+        kinds |= {folds.scan: 1.2, folds.fold: 5 if 1 in shape else 0.4}
         kinds[transposed] += 5 * (rows == 1)
     value = convert(world, world.pick(kinds)(world, shape, dtype, depth - 1), dtype)
     return fit(world, value, min(bound or EXACT[dtype], EXACT[dtype]))

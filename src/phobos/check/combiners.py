@@ -114,9 +114,9 @@ class _Tracer:
         cx, span, count = self.cx, self.call.node.args[-1].span, len(self.operands)
         names = [tree.Name(operand.span, f"stand-in {at}") for at, operand in enumerate([*self.operands] * 2)]
         with cx.scoped():
-            for name, value in zip(names, self.traced.args, strict=True):
-                dtype = types.dtype_of(value)
-                cx.scope[name.name] = Binding(Computed(dtype, dtype, _ONE_ELEMENT, value), name.span)
+            for name, stand_in in zip(names, self.traced.args, strict=True):
+                dtype = types.dtype_of(stand_in)
+                cx.scope[name.name] = Binding(Computed(dtype, dtype, _ONE_ELEMENT, stand_in), name.span)
             given = functions.call(cx, function, replace(self.call.node, args=tuple(names), options=()))
         items = given.items if isinstance(given, Tuple) else () if given is None else (given,)
         if len(items) != count:

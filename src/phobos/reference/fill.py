@@ -147,7 +147,7 @@ def _combining(op: CombiningOp, action: Action) -> Action:
     def so_far(function: np.ufunc, marks: Array) -> Array:
         if isinstance(op, FoldOp):
             return function.reduce(marks, axis, keepdims=True).reshape(op.result_shape())
-        flipped = [axis] if op.is_reverse else []
+        flipped = (axis,) if op.is_reverse else ()
         return np.flip(function.accumulate(np.flip(marks, flipped), axis), flipped)
 
     def run(cta: Cta, *operands: Array) -> Array:
