@@ -19,7 +19,7 @@ from phobos.analysis.resources import registers
 from phobos.analysis.steps import picks_of, step_of
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder
-from phobos.ir.editing import find, in_loop, replace
+from phobos.ir.editing import in_loop, replace
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp, FoldOp, ScanOp, choosing
 from phobos.ir.tile.sorting import SortOp, TakeOp, sort, take
@@ -44,8 +44,12 @@ def strip_mine(job: Job) -> None:
     largest = max((_elements(value) for op in func.walk() for value in op.operands if is_tile(value)), default=0)
     all_fit = largest <= registers(job).for_one_tile * job.kernel.threads
     kinds = ops.DotOp | SortOp if all_fit else Operation  # tracing each tile back is quadratic in a chain
-    # From the end, so that a loop over rows takes in the row reductions that lead up to its store.
-    while any(_strip_mine_one(job, op, least) for least in (LINE_BYTES, 0) for op in reversed(find(func, kinds))):
+
+    def sinks() -> list[Operation]:
+        """From the end, so that a loop over rows takes in the row reductions that lead up to its store."""
+        return [op for op in func.walk() if isinstance(op, kinds)][::-1]
+
+    while any(_strip_mine_one(job, op, least) for least in (LINE_BYTES, 0) for op in sinks()):
         remove_dead(job)
         changed = True
     if changed:
