@@ -74,7 +74,29 @@ FAMILIES = {
           layer_norm(x, W[:], Bias[:], 0.0)
           Y[ctx.block.x * 4 :+ 4, :] = x
         }""",
-        ((6, 40), (40,), (40,)),
+        ((6, 520), (520,), (520,)),
+    ),
+    "a softmax of long rows, which saves their sums": Family(
+        """kernel k(X: tensor<f32>[M, N], Y: tensor<f32>[M, N], temperature: f32) {
+          var x = X[ctx.block.x, :] / temperature
+          softmax(x)
+          Y[ctx.block.x, :] = x
+        }""",
+        ((2, 600), 0.7),
+    ),
+    "a batch of dots": Family(
+        """kernel k(A: tensor<f32>[B, 3, 4, 5], W: tensor<f32>[5, 6], C: tensor<f32>[3, 2, 6],
+                    Y: tensor<f32>[B, 3, 4, 2]) {
+          Y[ctx.block.x, :, :, :] = dot_t(tanh(dot(A[ctx.block.x, :, :, :], W[:, :])), C[:, :, :])
+        }""",
+        ((2, 3, 4, 5), (5, 6), (3, 2, 6)),
+    ),
+    "a grid of four axes": Family(
+        """kernel k(X: tensor<f32>[A, B, C, D], W: tensor<f32>[B, D], Y: tensor<f32>[A, B, C, D]) {
+          let (a, b, c, d) = (ctx.block[0], ctx.block[1], ctx.block[2], ctx.block[3] * 4)
+          Y[a, b, c, d :+ 4] = sin(X[a, b, c, d :+ 4] * W[b, d :+ 4])
+        }""",
+        ((2, 2, 3, 5), (2, 5)),
     ),
     "a norm in two passes": Family(
         """@autotune(STEP in [8, 16])

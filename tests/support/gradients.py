@@ -1,10 +1,13 @@
 """Holds derived gradients to finite differences."""
 
 import re
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 
 import phobos
+from phobos.gradients import derivation, sizes
 
 
 def in_f64(source):
@@ -27,7 +30,8 @@ def assert_matches_differences(kernel, args, rng, step=1e-6, **options):
     def outputs_of(results):
         return results if isinstance(results, tuple) else (results,)
 
-    results, pullback = phobos.vjp(kernel, *args, device="cpu", **options)
+    with small_tiles(rng):
+        results, pullback = phobos.vjp(kernel, *args, device="cpu", **options)
     for result, plain in zip(outputs_of(results), outputs_of(kernel(*args, device="cpu", **options)), strict=True):
         np.testing.assert_allclose(result, plain, rtol=step / 1e3, atol=step / 1e3)
     cotangents = [rng.standard_normal(result.shape) for result in outputs_of(results)]
@@ -45,3 +49,17 @@ def assert_matches_differences(kernel, args, rng, step=1e-6, **options):
         assert abs(derived - measured) <= max(1e-5, step / 5) * scale, (
             f"argument {at}: derived {derived}, and measured {measured}"
         )
+
+
+@contextmanager
+def small_tiles(rng):
+    """Backward kernels get tiles of a few elements and few partial sums, so that small tensors need many of each."""
+
+    def shrunk(launch, *args):
+        found = sizes.sizes_for(launch, *args)
+        found.values |= {size: (int(rng.integers(2, 7)),) for size in found.values if size not in launch.tiles}
+        found.rows = None
+        return found
+
+    with patch.object(derivation, "sizes_for", shrunk), patch.multiple(sizes, FEW_CTAS=3, MANY_CTAS=3):
+        yield

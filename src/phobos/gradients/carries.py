@@ -24,9 +24,10 @@ from phobos.gradients import build
 from phobos.gradients.build import TRUE
 from phobos.gradients.integers import is_integer, poly
 from phobos.gradients.nodes import Node, Store, Symbol, bound_by, contains, loop_parts, make, walk
-from phobos.gradients.shifts import STAYS, Response, frozen_maxima, response
+from phobos.gradients.shifts import STAYS, Response, cancelling_maxima, response
 
 MOST_CHEAP_ITERATIONS = 16  # of a loop with no dot, whose result is recomputed and not saved
+LONG_ROW = 512  # elements
 LOSS = build.const(0, F32)
 
 
@@ -53,9 +54,11 @@ def loss_of(stores: Sequence[Store]) -> Node:
             if any(writer.shares.get(node) is not loop and response(node, shift) != STAYS for node in knowns)
         }
         if not stuck and shared <= unmoved:
-            return frozen_maxima(loss)
+            break
         recurrences |= stuck
         unmoved |= shared
+    frozen = cancelling_maxima(loss)
+    return build.Rewriter(change=lambda old, new: writer.frozen(old, new) if old in frozen else new)(loss)
 
 
 def candidates(node: Node, kind: str) -> list[Node]:
@@ -73,6 +76,7 @@ class _Writer:
         self.shifts: dict[Node, Node] = {}  # each with its loop
         self.origins: dict[Node, Node] = {}  # the forward kernel's node for each new one
         self.sums: dict[Node, DType] = {}  # the forward kernel's nodes that are saved sums, and the types they take
+        self.rows: set[Node] = set()  # those that are saved for each row
         nodes = list(walk(node for store in stores for node in store.nodes))
         self.uses = Counter(arg for node in nodes for arg in node.args)
         self.loops = {symbol: node for node in nodes if node.op == "loop" for symbol in bound_by(node)}
@@ -110,8 +114,32 @@ class _Writer:
             self.sums[old] = dtype
             name = old.name or next(arg.name for arg in old.args if arg in self.sums)
             new = build.known(new, self.saved(old.named(name), name, dtype, is_needed=False))
+        elif self.is_row_value(old):
+            self.rows.add(old)
+            is_mean = old.op == "div" and old.args[0].op == "reduce" and not old.args[1].shape
+            name = old.named("mean" if is_mean else None).name or ("total" if old.op == "reduce" else "row_value")
+            new = build.known(new, self.saved(old, name, is_needed=False))
         self.origins.setdefault(new, old)
         return new
+
+    def is_row_value(self, node: Node) -> bool:
+        """A long row's sum, or what is made of such sums alone. To recompute one, the CTA's threads must meet."""
+        if node.free & self.loops.keys() or not node.dtype.is_float:
+            return False
+        if node.op == "reduce":
+            return node.attr[0] == "sum" and self.is_long(node)
+        tiles = [arg for arg in node.args if arg.shape]
+        return node.is_elementwise and bool(tiles) and all(tile in self.rows for tile in tiles)
+
+    def is_long(self, reduction: Node) -> bool:
+        return not 0 <= build.known_size(reduction.args[0].shape[reduction.attr[1]]) < LONG_ROW
+
+    def frozen(self, maximum: Node, new: Node) -> Node:
+        """In place of a maximum that cancels."""
+        old = self.origins.get(maximum)
+        if old and old.op == "reduce" and not old.free & self.loops.keys() and self.is_long(old):
+            new = build.known(new, self.saved(old, old.name or "top", is_needed=False))
+        return build.apply("stop_gradient", new)
 
     def goes_on_with_sum(self, node: Node) -> DType | None:
         """A bias or a scale is saved with the sum. Rounding before the bias could put it across a kink."""

@@ -230,8 +230,12 @@ class _Deriver:
             own = getattr(size.attr.size.attr, "name", "") if size.attr.size.op == "symbol" else ""
             wish = f"B{counter_of(ranges[0]).attr.name[0].upper()}" if ranges else "SIZE"
             names[size] = words.new(own if own and own not in words.taken else wish)
-        rewriter = build.Rewriter({size: build.symbol(Symbol(name, "size", True)) for size, name in names.items()})
-        lists = [f"{names[size]} in {_listed(values)}" for size, values in sizes.values.items()]
+        symbols = {size: Symbol(name, "size", True) for size, name in names.items()}
+        symbols |= {
+            size: Symbol(names[size], "constant", True, size=build.const(n)) for size, n in launch.tiles.items()
+        }
+        rewriter = build.Rewriter({size: build.symbol(symbol) for size, symbol in symbols.items()})
+        lists = [f"{names[size]} in {_listed(own)}" for size, own in sizes.values.items() if size not in launch.tiles]
         threads = [f"@launch(2 * {names[sizes.rows]})"] if sizes.rows else []
         if sizes.threads:
             lists.append(f"{(count := words.new('THREADS'))} in {_listed(sizes.threads)}")

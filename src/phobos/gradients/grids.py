@@ -109,7 +109,7 @@ def _add_axis(forward: Forward, grid: Grid, block: Node, count: Node, size: Node
 
     _put(forward, block, in_positions)
     forward.rewrite(build.Rewriter({count: size}))
-    counter.attr.name = counter.name or counter.attr.name
+    counter.attr.name = counter.name or "ijklmn"[len(grid.ranges) % 6]
     grid.ranges.append(build.loop_range(counter, ZERO, high, step.node))
     grid.counts.append(size)
     grid.covers |= {counter} if is_plain else set()

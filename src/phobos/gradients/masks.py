@@ -112,18 +112,31 @@ def inside(place: Node, with_window: bool = True) -> Mask:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_finite(node: Node) -> bool:
-    """Overflow of sums and products aside."""
+def is_finite(node: Node, unless: Node | None = None) -> bool:
+    """Overflow of sums and products aside. With a condition, it need only be so where that fails."""
+    if unless and node.op in ("exp", "exp2"):
+        return _is_bounded(node.args[0], unless)
     if not node.dtype.is_float or node.op in ("load", "get", "symbol", "saved", "uniform", "randn"):
         return True
     if node.op == "const":
         return math.isfinite(node.attr)
     if node.op == "div":
-        return not node.args[1].shape and not node.args[1].free and is_finite(node.args[0])
+        return not node.args[1].shape and not node.args[1].free and is_finite(node.args[0], unless)
     if node.op in ("fold", "scan"):
         return "sum" in (node.attr if node.op == "scan" else [node.attr]) and is_finite(node.args[-1])
     is_tame = node.op in _KEEP_FINITE or node.op == "select" or library.has_slopes(node.op) or library.is_slope(node.op)
-    return is_tame and all(map(is_finite, node.args))
+    return is_tame and all(is_finite(arg, unless if node.is_elementwise else None) for arg in node.args)
+
+
+def _is_bounded(score: Node, unless: Node) -> bool:
+    """Whether it is at most 0 where the condition fails, as a score is in a row that is all filler."""
+    if score.op == "const":
+        return bool(score.attr <= 0)
+    if score.op in ("select", "add"):
+        return all(_is_bounded(arg, unless) for arg in score.args[-2:])
+    if score.op == "sub":
+        return _is_bounded(score.args[0], unless) and unless in support(score.args[1])
+    return unless in support(score)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -134,8 +147,9 @@ def support(node: Node, is_loose: bool = False) -> Mask:
         return support(arg, is_loose)
 
     def product(a: Node, b: Node, left: Mask, right: Mask) -> Mask:
-        kept = [left if is_loose or is_finite(b) else (), right if is_loose or is_finite(a) else ()]
-        return joined(*kept, shared(left, right))
+        pairs = [*((test, b) for test in left), *((test, a) for test in right)]
+        kept = (test for test, other in pairs if is_loose or is_finite(other, test if node.op == "mul" else None))
+        return joined(kept, shared(left, right))
 
     args = node.args
     match node.op:
@@ -183,6 +197,8 @@ def _unhidden(score: Node, is_loose: bool) -> Mask:
             return shared(*sides)
         case "add":
             return joined(*(_unhidden(arg, is_loose) for arg in args))
+        case "sub" if args[1].op == "select" and build.number_of(args[1].args[2]) == math.inf:
+            return joined(_unhidden(args[0], is_loose), conditions(args[1].args[0]))
         case "sub" | "convert" | "broadcast":
             return _unhidden(args[0], is_loose)
         case "mul" | "div":  # by a scalar that is not positive, the forward kernel has no result either
@@ -216,7 +232,17 @@ def _selected(value: Node, mask: Mask) -> Node:
         return build.convert(_selected(args[0], mask), value.dtype).named(value.name)
     if value.op == "exp" and args[0].op == "sub" and fits:
         scores, shift = args[0].args
+        if build.joint_shape([shift.shape, test.shape]) == shift.shape and _is_score(scores):
+            endless = build.select(test, shift, build.const(math.inf, shift.dtype)).named(shift.name)
+            return build.apply("exp", build.sub(scores, endless)).named(value.name)
         if scores.op == "select" and build.number_of(scores.args[2]) == -math.inf and is_finite(shift):
             hidden = build.select(build.all_of([scores.args[0], *mask]), *scores.args[1:]).named(scores.name)
             return build.apply("exp", build.sub(hidden, shift)).named(value.name)
     return build.select(test, value, build.const(0, value.dtype)).named(value.name)
+
+
+def _is_score(node: Node) -> bool:
+    """Finite, or -inf."""
+    if node.op in ("select", "convert"):
+        return all(map(_is_score, node.args))
+    return is_finite(node) or build.number_of(node) == -math.inf

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from phobos.gradients import build, masks, rules
+from phobos.gradients import build, masks, nodes, rules
 from phobos.gradients.build import NONE, ONE, TRUE, ZERO
 from phobos.gradients.integers import Poly, at_least_zero, extreme, poly, proves
 from phobos.gradients.nodes import Node, Store, Symbol, contains, is_launch_constant
@@ -155,10 +155,10 @@ class Owners:
         if walk.kind in ("one", "fixed"):
             return build.span(start, length, step), ()
         if (over := walk.over) and start is counter_of(over) and over.args[1] is ZERO and poly(over.args[2]) == extent:
-            counter = counter_of(over)
-            if all(
-                part.place.args[axis].args[0] is start or counter not in map(counter_of, part.scope) for part in group
-            ):
+            # The range serves as it is, unless another part has it in some other role.
+            others = [part for part in group if part.place.args[axis].args[0] is not start]
+            roots = [node for part in others for node in (part.value, *part.scope)]
+            if not ({start, length} - {ONE}) & set(nodes.walk(roots)):
                 return build.span(start, length), (with_limits(over),)
         name = start.name or (counter_of(over).attr.name if over else "at")
         key = axis, poly(extent), walk.kind, walk.key

@@ -127,7 +127,7 @@ class Reverse:
                 else:
                     yield part, share
         elif node.op == "known":
-            if node.args[0].op in EXTREMES:  # its rule compares with the saved value
+            if node.args[0].is_elementwise:  # its own rule takes the saved value too
                 self.value.done[node.args[0]] = self.value(node)
             yield node.args[0], d
         elif node.op == "scan" and node.attr[0] != "sum":

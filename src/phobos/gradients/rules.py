@@ -286,9 +286,9 @@ def _dot(node: Node, d: Cotangent, value: Value) -> Parts:
 
         filler = [test for test in masks.support(other) if varies_along(test, axis) and is_only_along(test)]
         own = Cotangent(d.value, masks.joined(d.mask, filler))
-        if not masks.is_finite(other):
-            across = [test for test in d.mask if varies_along(test, axis) and is_only_along(test)]
-            other = masks.masked(other, across, [test for test in d.mask if test not in across and is_only_along(test)])
+        across = [test for test in d.mask if varies_along(test, axis) and is_only_along(test)]
+        given = [test for test in d.mask if test not in across and is_only_along(test)]
+        other = masks.masked(other, [test for test in across if not masks.is_finite(other, test)], given)
         own = own.settled(functools.partial(varies_along, axis=axis))
         rest, scalar = scalar_factor(own.value)
         rounded = build.convert(rest, other.dtype)

@@ -46,7 +46,8 @@ def give_tensors(loss: Node, grid: Sequence[Node], forward: Sequence[Store]) -> 
             loads[node] = build.convert(build.reshape(build.load(output.args[0]), node.shape), node.dtype)
         elif held := temporary(title(save.name), save.dtype, node.shape, node.free, scope):
             around = tuple(loops[counter_of(over)] for over in held.ranges if counter_of(over) in loops)
-            stores[held.tensor] = Store(held.place, save.value, TRUE, around, site=save.site)
+            firsts = [build.apply("eq", *over.args[:2]) for over in grid if over not in held.ranges]
+            stores[held.tensor] = Store(held.place, save.value, build.all_of(firsts), around, site=save.site)
             loads[node] = held.loaded(node.dtype).named(save.name)
     return build.substitute(loss, loads), stores
 

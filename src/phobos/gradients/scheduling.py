@@ -163,7 +163,16 @@ class Scheduler:
             loops = (*(over for over in job.ranges if over not in grid), *job.store.loops)
             launches[at].stores.append(replace(job.store, loops=loops))
             launches[at].tiles.update(job.tiles)
-        return launches
+        return [self.unstrided(launch) for launch in launches]
+
+    def unstrided(self, launch: Launch) -> Launch:
+        """One that has ended up with no partial sums gets its whole grid back."""
+        sizes = [size for store in launch.stores for size in store.tensor.shape]
+        for stride in filter(None, self.partial_sums.strides.values()):
+            if stride.parts in launch.grid and stride.parts.args[2] not in sizes:
+                grid = tuple(stride.over if over is stride.parts else over for over in launch.grid)
+                return Launch(grid, [replace(store, loops=store.loops[1:]) for store in launch.stores], launch.tiles)
+        return launch
 
 
 def _unmoved(node: Node) -> Node:

@@ -135,8 +135,8 @@ def _guards_a_zero(choice: Node) -> bool:
     return test.op == "eq" and test.args[0] is value and build.number_of(test.args[1]) == 0 and instead.op == "const"
 
 
-def frozen_maxima(loss: Node) -> Node:
-    """The loss with no gradient through the maxima that cancel. The last ones go first, as they may hold others."""
+def cancelling_maxima(loss: Node) -> set[Node]:
+    """Those that are subtracted from something, and make no difference in the end."""
 
     def is_maximum(node: Node) -> bool:
         if node.op in ("select", "max", "known", "convert"):
@@ -144,9 +144,7 @@ def frozen_maxima(loss: Node) -> Node:
         return node.dtype.is_float and (node.attr == "max" if node.op == "fold" else _reduces_by(node, "max"))
 
     subtracted = [node.args[1] for node in walk([loss]) if node.op == "sub" and is_maximum(node.args[1])]
-    cancelling = {node for node in subtracted if response(loss, node) == STAYS}
-    rewriter = build.Rewriter(change=lambda old, new: build.apply("stop_gradient", new) if old in cancelling else new)
-    return rewriter(loss)
+    return {node for node in subtracted if response(loss, node) == STAYS}
 
 
 def _reduces_by(node: Node, kind: str) -> bool:

@@ -90,15 +90,15 @@ def write_kernel(
 
     names = [file.words.of(thing) for thing in (*reads, *(scalar.attr for scalar in scalars), *writes)]
     extents = _symbols([*used, *sizes, *counts], "extent")
-    for symbol in (*extents, *_symbols([*counts, *fixed], "scalar", "constant")):
+    for symbol in (*extents, *_symbols(counts, "scalar")):
         file.words.of(symbol.attr)
     for node in walk(nodes):
         if node.op == "scan" and not isinstance(node.attr[0], str):
             file.words.of(node.attr[0][0])
     words = Words(file.words.taken)
     words.given = dict(file.words.given)
-    tuned = [node.attr for node in _symbols([*used, *counts, *constants], "constant", "size") if not node.attr.size]
-    words.given |= {symbol: symbol.name for symbol in tuned}
+    own = _symbols([*used, *counts, *sizes, *constants], "constant", "size")
+    words.given |= {node.attr: node.attr.name for node in own}
     words.taken |= {*words.given.values(), "THREADS", "RESIDENT"}
     body = Body(stores, words, file.index, file.functions, is_forward)
 

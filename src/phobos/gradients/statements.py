@@ -45,7 +45,7 @@ class Words:
     def of(self, thing: Symbol | Tensor | Combiner) -> str:
         if thing not in self.given:
             self.given[thing] = self.new(thing.name)
-            if isinstance(thing, Symbol) and thing.kind in ("extent", "scalar", "constant"):
+            if isinstance(thing, Symbol) and thing.kind in ("extent", "scalar"):
                 thing.name = self.given[thing]  # the launcher looks it up by this
         return self.given[thing]
 
@@ -186,6 +186,7 @@ class Body(Speller):
     @contextmanager
     def inside(self, over: Node, carries: Sequence[Node]) -> Iterator[None]:
         counter, low, high, step = over.args
+        assert counter.attr not in self.bound, "a loop would hide the counter of another"
         bounds = (low, high, step) if step is not ONE else (low, high) if low is not ZERO else (high,)
         self.line(f"for {self.word(counter.attr)} in range({', '.join(map(self.text, bounds))}) {{")
         outer = self.names, self.bound, self.roots, self.waiting

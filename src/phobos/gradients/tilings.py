@@ -55,7 +55,7 @@ def tile(loss: Node, grid: Sequence[Node], covers: set[Node]) -> tuple[Node, lis
     while True:
         tiled: dict[Node, Node] = {}
         for over, size in hopeful.items():
-            if over in grid and is_seamless([loss], counter_of(over), size, list(hopeful)):
+            if over in grid and is_seamless([loss], counter_of(over), size, list(hopeful), is_grid=True):
                 tiled[over] = with_step(over, size)
         for over in sorted(hopeful.keys() & loops.keys(), key=lambda over: counter_of(over).serial):
             size, (loop, *others) = hopeful[over], loops[over]
@@ -76,7 +76,7 @@ def tile(loss: Node, grid: Sequence[Node], covers: set[Node]) -> tuple[Node, lis
     return fix(retiled(loss)), [fix(retiled(over)) for over in grid]
 
 
-def is_seamless(terms: Sequence[Node], counter: Node, size: Node, tiled: Sequence[Node]) -> bool:
+def is_seamless(terms: Sequence[Node], counter: Node, size: Node, tiled: Sequence[Node], is_grid: bool = False) -> bool:
     """Whether each term is a sum over positions. The bounds of the `tiled` ranges are taken not to matter."""
     carried: dict[Node, _Kind] = {}
 
@@ -167,7 +167,9 @@ def is_seamless(terms: Sequence[Node], counter: Node, size: Node, tiled: Sequenc
         _, carries, firsts, nexts = loop_parts(loop)
         carried.update({carry: by_shape(carry, []) for carry in carries})
         for carry, first, after in zip(carries[:-1], firsts, nexts, strict=False):
-            by_shape(carry, [kind(first), kind(after)])
+            is_apart = by_shape(carry, [kind(first), kind(after)]) is _Kind.APART
+            if is_apart and carry.dtype.is_float and (is_grid or counter.attr in loop.free):
+                raise _Seam  # its cotangent, which is stored, would be a sum over one tile
         return [*(carried[carry] for carry in carries[:-1]), summed(carries[-1], nexts[-1:], True)]
 
     try:
