@@ -283,7 +283,7 @@ def test_a_write_in_an_inner_function_is_foreseen():
         ("a, *b = x.shape", "give each value a name"),
         ("y = x.var(dim=1)", ".mean(axis=-1)"),
         ("a, b = x.chunk(2, dim=1)", "x[:, :half]"),
-        ("y = x[:, ::2]", "ph.pick"),
+        ("y = x[:, ::0]", "take one position"),
         ("x[x < 0] = 0", "where(mask"),
         ("x.exp_()", "assign the result"),
         ("y = x.sofmax(1)", "did you mean `.softmax`"),
