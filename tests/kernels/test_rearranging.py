@@ -66,6 +66,7 @@ def test_tiles_are_made_and_expressions_sliced(device, data):
         "arange(5) * 2": np.arange(5, dtype=np.int32) * 2,
         "concat<axis 0>(zeros(i32, 3), full(7, 2), arange(2))": np.array([0, 0, 0, 7, 7, 0, 1], np.int32),
         "full(x[0, 0, 1], 2, 3) + zeros(f16, 4, 1, 1)": np.full((4, 2, 3), x[0, 0, 1]),
+        "sort<axis 1>(zeros(f32, 8, 32), x[1, :, :])[1]": x[1],
         "(x + 1.0)[1, :, :]": x[1:] + 1,
         "(x * x)[:, 4:, 16:][1, :, 3]": (x * x)[1:, 4:, 19:20],
         "transpose((x + x)[0, 2:6, :])": 2 * x[0, 2:6].T,

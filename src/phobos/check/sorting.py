@@ -46,7 +46,8 @@ def sort(call: Call) -> Entity:
     found = [keys]
     for at in range(1, len(call)):
         shape, operand = tiles.own_shape(call.cx, keys), call.tile(at)
-        if arithmetic.joint_shape(call.cx, shape, arithmetic.shape_of(operand.value)) != shape:
+        joint = arithmetic.joint_shape(call.cx, shape, arithmetic.shape_of(operand.value)) or ()
+        if joint != (1,) * (len(joint) - len(shape)) + shape:
             own = shape_text(arithmetic.shape_of(operand.value))
             message = f"{call} moves {operand} with its keys, but it is {own} and {call.text(0)} is {shape_text(shape)}"
             raise call.cx.error(message, "give the values the shape of the keys")
