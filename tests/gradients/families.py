@@ -49,6 +49,7 @@ kernel attend(Q: tensor<bf16>[B, L, H, 16], K: tensor<bf16>[B, S, G, 16], V: ten
 }}"""
 
 
+CAUSAL = "col + iota(-1) <= row + iota(-2)"
 QKV = (1, 11, 2, 16), (1, 11, 1, 16), (1, 11, 1, 16)
 CROSS = (2, 9, 1, 16), (2, 6, 1, 16), (2, 6, 1, 16)
 
@@ -326,6 +327,31 @@ FAMILIES = {
         ),
         (*CROSS, (1,), np.array([6, 2], np.int32), 0.3),
     ),
+    "attention that masks only the diagonal's tiles": Family(
+        attention("qk").replace("let s = qk", f"var s = qk\n if col + BC > row + 1 {{ s = where({CAUSAL}, s, -inf) }}"),
+        (*QKV, 0.3),
+    ),
+    "attention in two loops, of which one has no mask": Family(
+        """fn visit(is_masked) {
+          var s = dot_t(q, K[col :+ 2, :])
+          if is_masked { s = where(col + iota(-1) <= row + iota(-2), s, -inf) }
+          let higher = max(top, rowmax(s))
+          let safe = where(higher == -inf, 0.0, higher)
+          total = total * exp(top - safe) + rowsum(exp(s - safe))
+          acc = acc * exp(top - safe) + dot(bf16(exp(s - safe)), V[col :+ 2, :])
+          top = higher
+        }
+        kernel k(Q: tensor<bf16>[L, 8], K: tensor<bf16>[L, 8], V: tensor<bf16>[L, 8], O: tensor<bf16>[L, 8]) {
+          let row = ctx.block.x * 4
+          let q = bf16(Q[row :+ 4, :] * 0.3)
+          var (top, total, acc) = (full(f32(-inf), 4, 1), zeros(f32, 4, 1), zeros(f32, 4, 8))
+          for col in range(0, row, 2) { visit(false) }
+          for col in range(row, row + 4, 2) { visit(true) }
+          O[row :+ 4, :] = acc / total
+        }""",
+        ((11, 8), (11, 8), (11, 8)),
+        adds=True,
+    ),
     "attention whose tiles are its mask": Family(attention("qk"), (*QKV, 0.3)),
     "the library's attention, on a folded grid": Family(
         """kernel k(Q: tensor<bf16>[B, H, L, 8], K: tensor<bf16>[B, H, S, 8], V: tensor<bf16>[B, H, S, 8],
@@ -405,6 +431,16 @@ FAMILIES = {
           }
         }""",
         ((10, 5), (10, 5)),
+    ),
+    "a scan from the end, whose first tile feeds its second": Family(
+        """fn merge(n1, s1, n2, s2) = (n1 + n2, s1 + s2 + n1 * n2 * weight)
+        kernel k(X: tensor<f32>[3, 5], W: tensor<f32>[1], Y: tensor<f32>[3, 5], Z: tensor<f32>[3, 1]) {
+          let weight = W[0]
+          let (_, pairs) = scan<axis 1, reverse>(X[:, :], sin(X[:, :]), merge)
+          Y[:, :] = pairs
+          Z[:, :] = reduce<axis 1>(X[:, :], X[:, :], merge)[1]
+        }""",
+        ((3, 5), (1,)),
     ),
     "ops along axes": Family(
         """kernel k(X: tensor<f32>[B, 3, 4, 6], Ids: tensor<i32>[3, 4, 2], Y: tensor<f32>[B, 4, 8, 3]) {

@@ -215,6 +215,10 @@ def is_transpose(node: Node) -> bool:
 def reduce(kind: str, node: Node, axis: int) -> Node:
     if size_at(node.shape, axis) is ONE and kind != "argmax":
         return node
+    long = long_axes(node.shape)
+    if 1 < len(long) < len(node.shape) and axis in long:  # points make no difference
+        inner = reshape(node, tuple(node.shape[own] for own in long))
+        return reshape(reduce(kind, inner, long.index(axis) - len(long)), with_size(node.shape, axis, ONE))
     dtype = I32 if kind == "argmax" else node.dtype
     return make("reduce", [node], dtype, with_size(node.shape, axis, ONE), (kind, axis))
 

@@ -233,7 +233,8 @@ class _Writer:
                 if not (best := self.as_extreme(over, carry, first_of[carry], next_of[carry], guard, symbols)):
                     return None
                 is_kept = is_dear or (not _is_cheap(over, [best]) and not old.free & self.loops.keys())
-                results[carry] = build.known(best, self.saved(ends[carry], carry.attr.name)) if is_kept else best
+                kept = self.saved(ends[carry], carry.attr.name, is_needed=False)
+                results[carry] = build.known(best, kept) if is_kept else best
         return [*(results[carry] for carry in carries), build.result(sums, len(terms))]
 
     def shift(

@@ -13,6 +13,8 @@ from phobos.dtypes import F32
 from phobos.gradients import build
 from phobos.gradients.carries import loss_of
 from phobos.gradients.grids import Grid, find_grid
+from phobos.gradients.habits import without_skipped_masks
+from phobos.gradients.integers import is_integer, is_position, poly
 from phobos.gradients.lifting import Forward, lift
 from phobos.gradients.nodes import Node, Store, Symbol, Tensor, refusal, walk
 from phobos.gradients.orientation import oriented
@@ -77,6 +79,7 @@ class _Deriver:
         self.firsts = self.traced.header.constants
         check_not_in_place(forward.stores)
         self.grid: Grid = find_grid(forward, given_axes)
+        forward.rewrite(build.Rewriter(change=without_skipped_masks))
         self.outputs = list(dict.fromkeys(store.tensor for store in forward.stores))
         self.tensors = [tensor for tensor in forward.parameters.values() if isinstance(tensor, Tensor)]
         self.strides: list[Stride] = []
@@ -179,10 +182,12 @@ class _Deriver:
 
     def width(self, launches: Sequence[Launch]) -> str:
         """Integers must wrap as they do in the kernel itself. A dot on tensor cores widens the file's index anyway."""
-        nodes = walk(node for launch in launches for store in launch.stores for node in store.nodes)
+        nodes = list(walk(node for launch in launches for store in launch.stores for node in store.nodes))
         is_wide = any(node.op == "dot" and node.args[0].dtype.bits < 32 for node in nodes)
+        may_wrap = not all(is_position(poly(node)) for node in nodes if is_integer(node))
         bits = self.traced.kernel.index_bits
-        return f"@index_bits({bits})\n" if self.traced.header.index_bits or (bits == 64) != is_wide else ""
+        is_needed = self.traced.header.index_bits or (may_wrap and (bits == 64) != is_wide)
+        return f"@index_bits({bits})\n" if is_needed else ""
 
     def forward_kernel(
         self, file: File, saved: Sequence[Store], pinned: Sequence[str], pin: build.Rewriter
@@ -208,6 +213,8 @@ class _Deriver:
 
     def backward_kernel(self, file: File, launch: Launch, gradients: Collection[Tensor]) -> tuple[str, Step]:
         launch = replace(launch, stores=oriented(launch.stores))
+        if sum(over.args[3] is not build.ONE for over in launch.grid) > 1:  # neighbours in the grid share operands
+            launch.grid = tuple(sorted(launch.grid, key=lambda over: over.args[3] is build.ONE))
         sizes, words = sizes_for(launch, self.firsts, self.traced.kernel.threads), Words(file.words.taken)
         nodes = list(walk([*launch.grid, *(node for store in launch.stores for node in store.nodes)]))
         tensors = [node.attr for node in nodes if node.op == "place"]

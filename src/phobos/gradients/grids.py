@@ -7,6 +7,7 @@ The order of the CTAs is dropped, since it changes no result.
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -15,7 +16,7 @@ from phobos.check.values import Site
 from phobos.contract import Formula
 from phobos.gradients import build
 from phobos.gradients.build import ONE, ZERO
-from phobos.gradients.integers import Poly, at_least_zero, extreme, inequality, poly, proves
+from phobos.gradients.integers import Poly, at_least_zero, evaluate, extreme, inequality, poly, proves
 from phobos.gradients.lifting import Forward
 from phobos.gradients.nodes import INDEX, Node, Store, Symbol, Tensor, is_launch_constant, walk
 
@@ -93,8 +94,9 @@ def _add_axis(forward: Forward, grid: Grid, block: Node, count: Node, size: Node
     step = step if proves(step - 1) else poly(1)
     starts = [start.constant for own, start, _ in walks if own == step]
     is_plain = bool(walks) and not is_given and len(starts) == len(walks) and None not in starts
+    high = extreme("max", [(poly(extent) - start).node for _, start, extent in walks] or [ZERO])
+    is_plain = is_plain and (size is count or _agree(size, build.cdiv(high, step.node), forward))
     if is_plain:
-        high = extreme("max", [(poly(extent) - start).node for _, start, extent in walks])
         size = build.cdiv(high, step.node)
     else:
         high, grid.is_of_first_values = build.mul(size, step.node), True
@@ -114,6 +116,14 @@ def _add_axis(forward: Forward, grid: Grid, block: Node, count: Node, size: Node
     grid.counts.append(size)
     grid.covers |= {counter} if is_plain else set()
     grid.reversed |= {counter} if is_reversed else set()
+
+
+def _agree(inferred: Node, covering: Node, forward: Forward) -> bool:
+    """Whether the launcher's grid is the one that covers what is stored. Both are maxima of a few quotients."""
+    rng, firsts = random.Random(0), forward.traced.header.constants
+    samples = [{name: rng.randrange(2**10, 2**16) for name in forward.extents} | firsts for _ in range(8)]
+    is_known = is_launch_constant(covering) and all(getattr(n.attr, "kind", "") != "scalar" for n in walk([covering]))
+    return is_known and all(evaluate(inferred, sizes) == evaluate(covering, sizes) for sizes in samples)
 
 
 def _put(forward: Forward, block: Node, rewritten: Callable[[Poly], Node]) -> None:

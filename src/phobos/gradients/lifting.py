@@ -17,7 +17,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from phobos.analysis.steps import picks_of
 from phobos.check.context import site_of
 from phobos.contract import Formula
-from phobos.dtypes import F32, I32, DType
+from phobos.dtypes import F32, I32, I64, DType
 from phobos.gradients import build, library, picked_tiles
 from phobos.gradients.build import NONE, ONE, TRUE, ZERO
 from phobos.gradients.integers import Poly, at_least_zero, inequality, is_position, poly, proves
@@ -239,7 +239,7 @@ class _Lifter:
         fn, dtype, first = op.fn.data, self.dtype(op.result), args[0]
         if fn == "copy":
             return build.broadcast(build.convert(first, dtype), self.shape(op.result))
-        if fn == "convert" and first.dtype == INDEX and dtype in (INDEX, I32) and self.is_small(first):
+        if fn == "convert" and first.dtype == INDEX and (dtype == INDEX or (dtype == I32 and self.is_small(first))):
             return first
         if fn == "distance":
             return build.sub(*args)
@@ -257,11 +257,9 @@ class _Lifter:
 
     def is_small(self, scalar: Node) -> bool:
         """Whether it makes no difference to a tile that meets this index if it is cut to 32 bits first."""
-        parameters = {parameter.name: parameter.dtype for parameter in self.traced.kernel.parameters}
-        kinds = [node.args[0].dtype if node.op == "get" else parameters.get(getattr(node.attr, "name", ""))
-                 for node in walk([scalar]) if node.op in ("get", "symbol")]  # fmt: skip
-        is_read = scalar.op in ("get", "symbol")
-        return self.index == I32 or is_read or (is_position(poly(scalar)) and all(k != self.index for k in kinds))
+        wide = [self.forward.parameters[p.name] for p in self.traced.kernel.parameters if p.dtype == I64]
+        is_from_i64 = any((node.attr if node.op == "place" else node) in wide for node in walk([scalar]))
+        return self.index == I32 or (is_position(poly(scalar)) and not is_from_i64)
 
     def branch(self, op: scf.IfOp, test: Node) -> list[Node]:
         guard, buffers, outcomes = self.guard, self.buffers, []

@@ -230,14 +230,14 @@ def _selected(value: Node, mask: Mask) -> Node:
         return build.mul(_selected(args[0], mask), args[1]).named(value.name)
     if value.op == "convert" and args[0].dtype.is_float and not is_finite(args[0]):
         return build.convert(_selected(args[0], mask), value.dtype).named(value.name)
-    if value.op == "exp" and args[0].op == "sub" and fits:
+    if value.op in ("exp", "exp2") and args[0].op == "sub" and fits:
         scores, shift = args[0].args
         if build.joint_shape([shift.shape, test.shape]) == shift.shape and _is_score(scores):
             endless = build.select(test, shift, build.const(math.inf, shift.dtype)).named(shift.name)
-            return build.apply("exp", build.sub(scores, endless)).named(value.name)
+            return build.apply(value.op, build.sub(scores, endless)).named(value.name)
         if scores.op == "select" and build.number_of(scores.args[2]) == -math.inf and is_finite(shift):
             hidden = build.select(build.all_of([scores.args[0], *mask]), *scores.args[1:]).named(scores.name)
-            return build.apply("exp", build.sub(hidden, shift)).named(value.name)
+            return build.apply(value.op, build.sub(hidden, shift)).named(value.name)
     return build.select(test, value, build.const(0, value.dtype)).named(value.name)
 
 

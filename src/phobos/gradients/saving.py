@@ -37,11 +37,12 @@ def give_tensors(loss: Node, grid: Sequence[Node], forward: Sequence[Store]) -> 
     loops = {counter_of(node.args[0]): node for node in walk(n for s in forward for n in s.nodes) if node.op == "loop"}
     ranges = {counter: loop.args[0] for counter, loop in loops.items()}
     ranges |= {counter_of(node.args[0]): node.args[0] for node in nodes if node.op in LOOPS}
-    scope = [*grid, *sorted(ranges.values(), key=lambda over: counter_of(over).serial)]
+    inner = sorted(ranges.values(), key=lambda over: counter_of(over).serial)
     sinks, value_of = [node for node in nodes if node.op == "sink"], values()
     loads, stores = {}, {}
     for node in (node for node in nodes if node.op == "saved"):
         save: Save = node.attr
+        scope = [*grid, *(over for over in inner if counter_of(over).attr in node.free)]
         if output := next((sink for sink in sinks if _stores(sink, node, value_of, len(sinks) == 1)), None):
             loads[node] = build.convert(build.reshape(build.load(output.args[0]), node.shape), node.dtype)
         elif held := temporary(title(save.name), save.dtype, node.shape, node.free, scope):

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from phobos.contract import GRID_AXES
 from phobos.gradients import build, owners
 from phobos.gradients.build import ONE, TRUE, ZERO
 from phobos.gradients.nodes import Node, Store, Symbol, Tensor, contains, refusal, walk
@@ -155,7 +156,7 @@ class Scheduler:
         launches, positions = list[Launch](), dict[Job, int]()
         is_read = {other for job in needed for other in before(job)}
         for job in sorted(needed, key=lambda job: (job not in is_read, depth(job) * (1 if job in is_read else -1))):
-            grid = tuple(over for over in job.ranges if fits_a_grid(over))
+            grid = tuple(over for over in job.ranges if fits_a_grid(over))[: len(GRID_AXES)]
             earliest = 1 + max((positions[other] for other in before(job)), default=-1)
             fitting = (at for at in range(earliest, len(launches)) if set(launches[at].grid) == set(grid))
             positions[job] = at = (min if job in is_read else max)(fitting, default=len(launches))

@@ -93,11 +93,13 @@ def _without_dots(
     if parts := [step_of(over) for over in loops if counter_of(over).attr.name == "part" and step_of(over) in free]:
         return {size: (128,) if size in parts else (32,) for size in free}
     values: dict[Node, tuple[int, ...]] = {size: (first_size(size, firsts),) for size in free}
+    if any(store.loops and store.loops[-1].op == "loop" for store in launch.stores):
+        return values  # a recurrence needs as many CTAs as the forward kernel had
     room, long = TILE_ELEMENTS, [size for size in shape if size is not build.ONE]
     for size in reversed(long):
         if size in free:
             first = max(1 << max(room, 1).bit_length() - 1, 2)
             first = min(first, 256) if size is not long[0] else first
-            values[size] = first, 2 * first
+            values[size] = (first, 2 * first) if free[1:] else (first, max(first // 2, 2), 2 * first)
         room //= values[size][0] if size in free else first_size(size, firsts)
     return values

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -15,7 +14,6 @@ from phobos.gradients.scheduling import Launch, reads_of
 from phobos.gradients.statements import Body, Words
 
 WIDTH = 120
-AXES = "xyz"
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def write_kernel(
     reads, writes = reads_of(nodes), list(dict.fromkeys(store.tensor for store in stores))
     shapes = {tensor: tuple(map(file.declared_size, tensor.shape)) for tensor in (*file.tensors, *reads, *writes)}
     counts = [count_of(over) for over in launch.grid]
-    used = [*nodes, *(bound for over in launch.grid for bound in over.args[1::2]), *counts[len(AXES) - 1 : -1]]
+    used = [*nodes, *(bound for over in launch.grid for bound in over.args[1::2])]
     while True:  # an extent must stand alone in the type of some parameter
         sizes = [size for tensor in (*reads, *writes) for size in shapes[tensor]]
         missing = [extent for extent in _symbols([*used, *sizes, *counts], "extent") if extent not in sizes]
@@ -112,12 +110,13 @@ def write_kernel(
     signature = _wrapped(
         f"kernel {name}(", [*map(parameter, reads), *map(parameter, scalars), *map(parameter, writes)], ") {"
     )
-    grid = _bind_grid(body, launch.grid, falling)
+    _bind_grid(body, launch.grid, falling)
     body.block(stores)
     declared = ", ".join(f"{words.of(node.attr)} = {node.attr.size.attr}" for node in fixed)
     text = "\n".join([*([f"@const({declared})"] if fixed else []), *attributes, signature, *body.lines, "}"])
     given = [size for tensor in reads for size in shapes[tensor]]
     pins = [words.of(extent.attr) for extent in extents if extent not in given and extent in sizes]
+    grid = tuple(counts) or (ONE,)
     in_grid = tuple(words.of(scalar.attr) for scalar in _symbols(grid, "scalar"))
     count = len(reads) + len(scalars)
     return text, Step(name, tuple(names[:count]), tuple(names[count:]), tuple(pins), grid, in_grid)
@@ -150,24 +149,14 @@ def _wrapped(opening: str, items: Sequence[str], closing: str) -> str:
     return "\n".join(lines) if items else opening + closing
 
 
-def _bind_grid(body: Body, ranges: Sequence[Node], falling: Sequence[Node]) -> tuple[Node, ...]:
-    """Gives the grid's sizes. Its last axis takes all the ranges that are left."""
-    counts = [count_of(over) for over in ranges]
+def _bind_grid(body: Body, ranges: Sequence[Node], falling: Sequence[Node]) -> None:
     for position, over in enumerate(ranges):
         counter, low, _, step = over.args[:4]
-        axis = AXES[min(position, len(AXES) - 1)]
-        text = f"ctx.block.{axis}"
-        for count in counts[len(AXES) - 1 : position]:
-            text += f" / {body.operand(count)}"
-        if len(AXES) - 1 <= position < len(ranges) - 1:
-            text += f" % {body.operand(counts[position])}"
-        elif counter in falling and position < len(AXES):
-            text = f"(ctx.blocks.{axis} - 1 - {text})"
+        axis = f".{'xyz'[position]}" if len(ranges) <= 3 else f"[{position}]"
+        text = f"(ctx.blocks{axis} - 1 - ctx.block{axis})" if counter in falling else f"ctx.block{axis}"
         if step is not ONE:
             text += f" * {body.operand(step)}"
         if low is not ZERO:
             text = f"{body.text(low)} + {text}"
         body.line(f"let {body.word(counter.attr)} = {text}")
         body.bound |= counter_of(over).free
-    last = functools.reduce(build.mul, counts[len(AXES) - 1 :], ONE)
-    return (*counts[: len(AXES) - 1], last) if len(ranges) >= len(AXES) else (*counts, ONE)[: max(len(counts), 1)]

@@ -16,7 +16,7 @@ import numpy as np
 from phobos.dtypes import BOOL, F32, F64, DType
 from phobos.gradients import build, library
 from phobos.gradients.build import NONE, ONE, TRUE, ZERO
-from phobos.gradients.integers import poly
+from phobos.gradients.integers import poly, proves
 from phobos.gradients.nodes import INDEX, Combiner, Node, Shape, refusal
 from phobos.ir.tile.functions import FUNCTIONS
 from phobos.syntax import tree
@@ -150,7 +150,10 @@ class Speller(ABC):
             case "reduce":
                 return f"{node.attr[0]}<axis {node.attr[1]}>({text})"
             case "take":
-                return f"take<axis {node.attr[0]}>({text}, {self.framed(node.args[1])})"
+                axis, at = node.attr[0], node.args[1]
+                if at.op != "argsort" and not proves(poly(at)):  # the language counts a negative one from the end
+                    at = build.select(build.apply("lt", at, ZERO), build.size_at(source.shape, axis), at)
+                return f"take<axis {axis}>({text}, {self.framed(at)})"
             case "argsort":
                 return f"argsort<axis {node.attr[0]}{', descending' * node.attr[1]}>({text})"
             case "flip":

@@ -91,7 +91,7 @@ class Body(Speller):
     @functools.cache  # noqa: B019
     def is_trivial(self, node: Node) -> bool:
         """Whether it is better repeated than named. Positions are, since the compiler reads masks from them."""
-        if node.op in _LEAVES:
+        if node.op in _LEAVES or (node.op == "reshape" and not node.dtype.is_float and node.args[0].op == "load"):
             return True
         if node.op == "broadcast" or (build.is_transpose(node) and node.args[0] in self.operands):
             return True
@@ -306,6 +306,8 @@ def _wish(node: Node) -> str:
         return "_".join(names) if all(Body.unturned(arg).op == "load" for arg in node.args) else "product"
     if node.op in ("convert", "reshape", "permute", "broadcast", "neg"):
         return node.args[0].name or _wish(node.args[0])
-    words = {"reduce": "total", "exp": "e", "select": "chosen", "sub": "gap", "mul": "scaled"}
+    if node.op == "reduce":
+        return {"max": "top", "min": "least"}.get(node.attr[0], "total")
+    words = {"exp": "e", "select": "chosen", "sub": "gap", "mul": "scaled"}
     words |= {"div": "ratio", "rsqrt": "inverse", "sqrt": "root", "log": "logarithm", "tanh": "t"}
     return words.get(node.op, "test" if node.dtype.kind == "bool" else "value" if node.dtype.is_float else "at")

@@ -18,7 +18,7 @@ from phobos.gradients import build
 from phobos.gradients.build import ONE, ZERO
 from phobos.gradients.integers import poly, proves
 from phobos.gradients.nodes import Node, Shape, Symbol, Tensor
-from phobos.gradients.ranges import counter_of, farthest, forward_size, is_tiled, step_of
+from phobos.gradients.ranges import counter_of, farthest, forward_size, is_free_size, is_tiled, step_of
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ def temporary(
         length = farthest(poly(high) - low, scope)
         extents.append(length and build.cdiv(length, build.const(tiles[step]) if tiles and step in tiles else step))
     for size in (size for size in shape if size is not ONE):
+        if size not in along and is_free_size(size):
+            return None
         if size not in along:
             cuts.append(build.span(ZERO, size))
             extents.append(size)

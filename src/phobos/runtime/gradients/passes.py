@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -58,6 +58,14 @@ class _Grid:
         return tuple([evaluate(size, values) for size in self.step.grid])
 
 
+def _smaller(variants: Variants) -> Iterator[dict[str, int]]:
+    """The other combinations of tuned values, and then tiles below any of those."""
+    yield from itertools.islice(variants.combinations({}), 1, None)
+    least = {name: min(values) for name, values in variants.free({}).items()}
+    for most in 32, 16:
+        yield {name: min(value, most) if name.startswith("B") else value for name, value in least.items()}
+
+
 class _Fitting(Launch):
     """Untuned, it takes the first values that fit the device."""
 
@@ -65,7 +73,7 @@ class _Fitting(Launch):
         try:
             return super().__call__(*args, **named)
         except DoesNotFit:
-            for tuned in self.kernel._variants.combinations({}):
+            for tuned in _smaller(self.kernel._variants):
                 pins = {**self.pins, **tuned}
                 with contextlib.suppress(DoesNotFit):
                     results, self.pins = Launch(self.kernel, self.grid, pins, self.device)(*args, **named), pins
