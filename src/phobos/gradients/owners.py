@@ -85,7 +85,7 @@ def _walk(part: Contribution, axis: int, used: Sequence[Node | None]) -> _Walk |
     start, length, step = cut.args[:3]
     form = poly(start)
     ranges = [over for over in part.scope if over not in used and counter_of(over).attr in start.free]
-    if any(contains(bound, "get", "load") for over in ranges for bound in over.args[1 : 2 if is_tiled(over) else 3]):
+    if any(contains(over.args[1], "get", "load") for over in ranges):
         return None
     if not start.free and not contains(start, "get"):
         return _Walk("one" if length is ONE else "fixed", (form, poly(length), step))

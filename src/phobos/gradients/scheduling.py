@@ -122,7 +122,8 @@ class Scheduler:
             if (held := temporary(title(name), node.dtype, node.shape, node.free, scope)) is None:
                 return node
             ranges = tuple(map(with_limits, held.ranges))
-            value = self.with_stored(node, held.ranges, held.ranges)
+            own = tuple(over for over in held.ranges if counter_of(over).attr in node.free)
+            value = self.with_stored(node, held.ranges, own)
             self.jobs.append(Job(Store(held.place, held.stored(value), TRUE), ranges))
             self.stored[node] = held.loaded(node.dtype)
         return self.stored[node]
