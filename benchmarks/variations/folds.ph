@@ -18,7 +18,7 @@ kernel argmax_axis_2(X: tensor<f32>[A, B, C], Y: tensor<i32>[A, B, 1]) {
   Y[a, b :+ BB, :] = argmax<axis 2>(X[a, b :+ BB, :])
 }
 
-@autotune(BC in [32, 64])
+@autotune(BC in [64, 128, 1024])
 kernel cumsum_axis_0(X: tensor<f32>[A, B, C], Y: tensor<f32>[A, B, C]) {
   let (b, c) = (ctx.block.y, ctx.block.x * BC)
   Y[:, b, c :+ BC] = cumsum<axis 0>(X[:, b, c :+ BC])

@@ -75,12 +75,17 @@ def test_a_scan_down_the_columns_gives_each_thread_neighbouring_rows():
 
 
 @pytest.mark.parametrize(
-    ("rows", "cols", "piece"), [(256, 1024, "f32[256, 32]"), (4096, 64, "f32[64, 64]"), (4, 65536, "f32[4, 1024]")]
+    ("rows", "cols", "piece", "carries"),
+    [
+        (256, 512, "f32[256, 32]", 0),
+        (256, 1024, "f32[4, 1024]", 1),  # each thread has its own columns
+        (4096, 64, "f32[64, 64]", 1),  # the other cut would leave rows too short
+        (4, 65536, "f32[4, 1024]", 0),  # a carry would not fit
+    ],
 )
-def test_a_large_scan_is_cut_across_its_axis_unless_that_leaves_rows_too_short(rows, cols, piece):
+def test_how_a_large_scan_is_cut(rows, cols, piece, carries):
     source = f"kernel k(X: tensor<f32>[{rows}, {cols}]) {{ X[:, :] = cumsum<axis 0>(X[:, :]) }}"
-    ir = after(up_to(strip_mine), source).has(f"tile.scan .. : {piece}")
-    assert ir.count("tile.fold") == (rows == 4096)  # it takes the carry
+    assert after(up_to(strip_mine), source).has(f"tile.scan .. : {piece}").count("tile.fold") == carries
 
 
 def scanning(function, body="X[:, :] = scan<axis 0>(X[:, :], f)"):

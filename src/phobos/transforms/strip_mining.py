@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import Operation, SSAValue
 
+from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
@@ -79,9 +80,12 @@ def _strip_mine_one(job: Job, op: Operation, least_row_bytes: int) -> bool:
             if axis == COL and isinstance(op, ops.StoreOp):
                 length = max(length, least_row_bytes // min(dtype_of(value).bytes for value, _ in parts))
             is_too_large = largest * length > registers(job).for_one_tile * threads * shape[axis]
-            # A carry costs barriers, and would be as large as a piece that is too large.
+            # A carry is as large as a piece that is too large. It costs barriers, unless each thread has its own
+            # columns. Then it is the better cut, since long rows suit DRAM.
             has_carry = bool(_scans_along(parts))
-            cuts.append(((is_too_large and (has_carry or axis == COL), has_carry), roots, length))
+            has_own_columns = axis != COL and shape[COL] * dtype_of(tiles[0]).bytes >= threads * VECTOR_BYTES
+            cost = is_too_large and (has_carry or axis == COL), has_carry and not has_own_columns
+            cuts.append((cost, roots, length))
     return any(_try(job, op, roots, length) for _, roots, length in sorted(cuts, key=lambda cut: cut[0]))
 
 
