@@ -217,6 +217,18 @@ def test_factors_that_leave_a_loop_do_not_overflow(device, term):
     assert_same(out, 80)
 
 
+def test_an_infinite_factor_that_leaves_a_loop_loses_no_nan(device):
+    source = """@launch(32)
+    kernel test(A: tensor<f16>[16, K], B: tensor<f16>[16, K], O: tensor<f32>[16, 16], a: f32) {
+      var acc: tile<f32>[16, 16] = 0.0
+      for j in range(0, K, 16) { acc += a * dot_t(A[:, j :+ 16], B[:, j :+ 16]) }
+      O[:, :] = acc
+    }"""
+    signs, out = np.tile(np.repeat([1, 1, -1], 16), (16, 1)), np.zeros((16, 16), np.float32)
+    launch(source, device, guarded(np.ones((16, 48)), "f16"), guarded(signs, "f16"), out, np.inf)
+    assert np.isnan(out).all()
+
+
 def test_a_factor_that_keeps_a_sum_of_wide_products_finite_stays_in_the_loop(device):
     source = """@launch(32)
     kernel test(A: tensor<bf16>[16, K], O: tensor<f32>[16, 16], a: f32) {

@@ -6,10 +6,14 @@ for k: acc -= alpha * dot(..)    to    for k: sum = dot(.., sum)         x - dot
 
 This must not overflow where the loop did not. The bare sum cannot if the operands are `f16` or fp8, and need not be
 feared if the factors are constants that only enlarge it. With wider operands, any other factor stays in the loop.
+
+Nor may it lose a NaN. An infinite factor makes one of any two dots with different signs, and the bare sum cannot tell
+whether there were such. So it always gives NaN.
 """
 
 from __future__ import annotations
 
+import math
 from itertools import pairwise
 
 from xdsl.dialects import scf
@@ -114,7 +118,8 @@ def _scaled_sum(builder: Builder, loop: scf.ForOp, term: SSAValue, dot: ops.DotO
     clone_ops(builder, backward_slice(loop, factors), mapping)
     # With no iterations, an infinite factor must not meet the zeros.
     has_run, one = builder.elementwise("lt", loop.lb, loop.ub), builder.constant(1, F32)
-    factors = [builder.elementwise("select", has_run, mapping.get(factor, factor), one) for factor in factors]
+    factors = [_nan_if_infinite(builder, mapping.get(factor, factor)) for factor in factors]
+    factors = [builder.elementwise("select", has_run, factor, one) for factor in factors]
     if len(factors) > 1:
         count = _power_of_two_above_trip_count(builder, loop)
         factors = [builder.elementwise("div", one, count), *factors, count]
@@ -123,6 +128,13 @@ def _scaled_sum(builder: Builder, loop: scf.ForOp, term: SSAValue, dot: ops.DotO
     assert isinstance(total.owner, Operation)
     flags.CONTRACT.set(total.owner)  # or it could overflow before it meets the first value
     return total
+
+
+def _nan_if_infinite(builder: Builder, factor: SSAValue) -> SSAValue:
+    if math.isfinite(splat_of(factor) or math.inf):
+        return factor
+    is_infinite = builder.elementwise("eq", builder.elementwise("abs", factor), builder.constant(math.inf, F32))
+    return builder.elementwise("select", is_infinite, builder.constant(math.nan, F32), factor)
 
 
 def _power_of_two_above_trip_count(builder: Builder, loop: scf.ForOp) -> SSAValue:
