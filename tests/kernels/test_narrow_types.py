@@ -15,6 +15,8 @@ def test_i16_wraps_like_the_other_integers(device, data):
     cases = {
         "i32(a * b + 7)": np.int32(a * b + np.int16(7)),
         "abs(a) >> 3 ^ -b": np.abs(a) >> 3 ^ -b,
+        "i32(-a)": np.int32(-a),
+        "i32(where(a < 0, -a, a))": np.int32(np.abs(a)),
         "i32(a * c)": np.int32(a * c),
         "a / 5 + a % 7": np.trunc(a / 5).astype(np.int16) + np.fmod(a, 7),
         "where(a < 40000 && a > c, a, b)": np.where(a > c, a, b),

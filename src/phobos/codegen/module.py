@@ -14,6 +14,7 @@ from phobos.target import VECTOR_ATOMICS_PTX_VERSION, Target
 FP8_PTX_VERSION = (8, 4)
 MOST_INTEGER_STEPS = 1000  # in a function that gets all of LLVM's back end; the bundled kernels have hundreds
 _UNPACKING = re.compile(r"mov\.b64\s+\{(_|%r\d+), (%r\d+)\}, (%rd\d+);")
+_SHORT_SIGN = re.compile(r"(?m)(?<=^\t)(abs|neg)\.s16\s+(%rs\d+), (%rs\d+);")
 _CALL_NUMBER = re.compile(r" // callseq \d+.*")  # LLVM counts calls through all the compilations of a process
 _INTEGER_STEP = re.compile(r"= (?:add|sub|mul|shl|sdiv|srem)[a-z ]* i(?:32|64)")
 
@@ -89,7 +90,14 @@ def to_ptx(module: Module, target: Target, show: Callable[[str, str], None] | No
     ptx, optimized = run(text, target.name, "+ptx{}{}".format(*version), show is not None)
     if show:
         show("llvm-optimize", optimized)
-    return _UNPACKING.sub(_by_shifting, _CALL_NUMBER.sub("", ptx))
+    return _SHORT_SIGN.sub(_in_32_bits, _UNPACKING.sub(_by_shifting, _CALL_NUMBER.sub("", ptx)))
+
+
+def _in_32_bits(instruction: re.Match[str]) -> str:
+    """ptxas 13 does not wrap `abs.s16` or `neg.s16`, so what follows sees 32768. LLVM forms both by itself."""
+    name, result, operand = instruction.groups()
+    steps = [f"cvt.s32.s16 wide, {operand};", f"{name}.s32 wide, wide;", f"cvt.u16.u32 {result}, wide;"]
+    return "\n\t".join(["{", ".reg .b32 wide;", *steps, "}"])
 
 
 def _by_shifting(unpacking: re.Match[str]) -> str:
