@@ -55,6 +55,7 @@ from phobos.transforms.concats import expand_concats
 from phobos.transforms.contraction import contract_multiplies
 from phobos.transforms.division import approximate_divisions
 from phobos.transforms.factors import take_out_factors
+from phobos.transforms.flattening import flatten_nests
 from phobos.transforms.halos import merge_overlapping_loads
 from phobos.transforms.hoist_to_prepass import hoist_to_prepass
 from phobos.transforms.joins import join_rows
@@ -105,6 +106,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     hoist_to_prepass,
     split_reduction,
     legalize_dots,
+    flatten_nests,
     swap_operands,
     take_out_factors,
     version_on_alignment,
@@ -157,6 +159,7 @@ INEXACT: frozenset[Pass] = frozenset(
         join_scaled_loops,
         contract_multiplies,
         approximate_divisions,
+        flatten_nests,
         take_out_factors,
         fold_scales,
         free_sums,

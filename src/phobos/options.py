@@ -54,6 +54,7 @@ OPTIONAL_STEPS = {
     "precomputing": "precompute_operands",
     "swapping": "swap_operands",
     "versions": "version_on_alignment",
+    "flattening": "flatten_nests",
     "halos": "merge_overlapping_loads",
     "unrolling": "unroll_scalar_loads",
     "gathering": "producer_gathers",

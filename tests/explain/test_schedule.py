@@ -51,6 +51,14 @@ PAGED = """kernel test(Q: tensor<f16>[128, 64], K: tensor<f16>[PAGES, 16, 64], T
                        S: tensor<f32>[128, 64]) {
   S[:, :] = dot_t(Q[:, :], reshape(K[pick(Table[0 :+ 4]), :, :], 64, 64))
 }"""
+NEST = (
+    """@launch(32) kernel test(A: tensor<f16>[16, K], C: tensor<f32>[16, 16]) {
+      var acc: tile<f32>[16, 16] = 0.0
+      for r in range(3) { for k in range(0, K, 16) { acc += dot(abs(A[:, k :+ 16]), A[:, k + r :+ 16]) } }
+      C[:, :] = acc
+    }""",
+    {},
+)
 PLAIN = "B[n :+ 128, k :+ 64]"
 # For each optional step, a kernel that takes it, and what else to decline so that it does.
 TAKERS = {
@@ -68,6 +76,7 @@ TAKERS = {
     "precomputing": (loop(f"{PLAIN} * {PLAIN}"), ()),
     "swapping": (loop(f"{PLAIN} * {PLAIN}"), ("precomputing",)),
     "versions": (loop(PLAIN, start="at + k"), ()),
+    "flattening": (NEST, ()),
     "halos": (stencil("X[m :+ 8, :] + X[m + 1 :+ 8, :]"), ()),
     "unrolling": (stencil("total", "var total = X[m :+ 8, :]; for j in range(M) { total += X[j, 0] }"), ()),
     "gathering": (loop("B[pick(I[n :+ 128]), k :+ 64]"), ()),

@@ -50,7 +50,7 @@ def _reduction(job: Job, loop: scf.ForOp) -> Reduction | Obstacle:
     if not all(map(only_reads, [*loop.walk(), *may_run_before([loop])])) or find(job.kernel.func, scf.WhileOp):
         reason = "the kernel has a `while`, or writes or synchronizes before this loop has ended"
         return Obstacle(reason, "use `for` loops alone, and write only after this one")
-    combiners = [_combiner(loop, index) for index in range(len(loop.results))]
+    combiners = [combiner_of(loop, index) for index in range(len(loop.results))]
     if not combiners or None in combiners or any(map(flags.VARYING.of, (loop, *enclosing(loop)))):
         reason = "it carries something that is not a plain sum, maximum or minimum of tiles"
         return Obstacle(
@@ -108,7 +108,7 @@ def _needs_earlier_loop(loop: scf.ForOp) -> bool:
     return any(isinstance(op, scf.ForOp) and not loop.is_ancestor(op) for op in owners)
 
 
-def _combiner(loop: scf.ForOp, index: int) -> str | None:
+def combiner_of(loop: scf.ForOp, index: int) -> str | None:
     """The one function by which an iteration changes this tile, if it does nothing else with it."""
     carried = loop.body.block.args[1 + index]
     if not is_tile(carried):

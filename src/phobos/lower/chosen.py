@@ -55,6 +55,7 @@ def taken_schedule(job: Job) -> Schedule:
         "precomputing": "precomputing" in prepasses,
         "swapping": any(map(flags.SWAPPED.of, everything)),
         "versions": any(map(flags.VERSIONED.of, everything)),
+        "flattening": any(map(flags.FLATTENED.of, everything)),
         "halos": any(map(flags.WITH_HALO.of, everything)),
         "unrolling": any(map(flags.UNROLLED_FOR_LOADS.of, everything)),
         "gathering": job.has_async_producer,

@@ -36,6 +36,7 @@ class Schedule:
     # Rewrites of a loop
     swap_operands: bool = True
     version_on_alignment: bool = True
+    flatten_nests: bool = True
     merge_overlapping_loads: bool = True
     unroll_scalar_loads: bool = True
     conditional_rescale: bool = True

@@ -1,0 +1,96 @@
+"""Makes one loop of a nest that only reduces, so that prefetching runs on where the inner loop would have ended.
+
+    for tap in range(3):                      for i in range(3 * cdiv(C, 32)):
+        for c in range(0, C, 32):    to           tap, c = i % 3, i / 3 * 32
+            acc += dot(..)                        acc += dot(..)
+
+A convolution's inner loop is often two or three iterations long, and the threads wait for its first load every time.
+A producer runs ahead through any nest, so this is only for a dot with an operand that passes through registers.
+
+The outer loop must have a constant length, and becomes the faster digit, which keeps the divisor constant. That
+changes the order of the iterations, so the nest must be a reduction: see `analysis/reductions.py`.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.ir import SSAValue
+
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.intervals import Interval
+from phobos.analysis.job import Job
+from phobos.analysis.reductions import combiner_of, only_reads
+from phobos.ir.builder import Builder, constant_of
+from phobos.ir.editing import backward_slice, clone_ops, find, is_pure, replace
+from phobos.ir.tile import flags, ops
+from phobos.ir.types import dtype_of, is_tile, memory_of
+from phobos.transforms.cleanup import clean_up
+from phobos.transforms.loops import hoist
+from phobos.transforms.prepasses import times
+
+MOST_OUTER_ITERATIONS = 64
+
+
+def flatten_nests(job: Job) -> None:
+    if not job.schedule.flatten_nests or job.kernel.pipeline == "off":
+        return
+    if [loop for loop in reversed(find(job.kernel.func, scf.ForOp)) if _flatten(job, loop)]:  # inner loops first
+        clean_up(job)
+
+
+def _flatten(job: Job, outer: scf.ForOp) -> bool:
+    counters, inner = _constant_range(outer), _only_work_of(outer)
+    if inner is None or not 1 < len(counters) <= MOST_OUTER_ITERATIONS or not _gains(inner):
+        return False
+    if not all(map(only_reads, outer.walk())) or not all(combiner_of(outer, at) for at in range(len(outer.results))):
+        return False
+    low, step, dtype = constant_of(inner.lb), constant_of(inner.step), dtype_of(inner.lb)
+    if not isinstance(low, int) or not isinstance(step, int) or low < 0 or step <= 0 or not hoist(job, outer, inner.ub):
+        return False
+    highest = max(Bounds(job.kernel, job.options).range(inner.ub).high, low) + step
+    if max(highest, highest // step * len(counters)) > Interval.of(dtype).high or dtype != dtype_of(outer.lb):
+        return False
+
+    builder = Builder.before(outer)
+
+    def apply(fn: str, value: SSAValue, number: int) -> SSAValue:
+        return builder.elementwise(fn, value, builder.constant(number, dtype))
+
+    iterations = apply("div", apply("add", apply("max", inner.ub, low), step - 1 - low), step)
+    end = times(builder, iterations, len(counters))
+    flat = builder.loop(builder.constant(0, dtype), end, builder.constant(1, dtype), outer.iter_args)
+    flags.FLATTENED.set(flat)
+    with builder.inside(flat.body.block):
+        number, *carried = flat.body.block.args
+        fast = apply("add", apply("mul", apply("rem", number, len(counters)), counters.step), counters.start)
+        slow = apply("add", apply("mul", apply("div", number, len(counters)), step), low)
+        mapping: dict[SSAValue, SSAValue] = dict(zip(inner.body.block.args, [slow, *carried], strict=True))
+        mapping[outer.body.block.args[0]] = fast
+        clone_ops(builder, [*filter(is_pure, outer.body.block.ops), *inner.body.block.ops], mapping)
+    job.remark(outer, "pipeline", "this loop and the next are one, so that loads run ahead across both")
+    replace(outer, *flat.results)
+    return True
+
+
+def _constant_range(loop: scf.ForOp) -> range:
+    """Empty if it is not constant."""
+    low, high, step = map(constant_of, loop.operands[:3])
+    return range(0) if low is None or high is None or not step else range(int(low), int(high), int(step))
+
+
+def _only_work_of(outer: scf.ForOp) -> scf.ForOp | None:
+    """The inner loop, if the outer does nothing else but arithmetic on scalars."""
+    *body, end = outer.body.block.ops
+    work = [op for op in body if not is_pure(op) or any(map(is_tile, op.results))]
+    if len(work) != 1 or not isinstance(inner := work[0], scf.ForOp):
+        return None
+    passes_on = list(inner.iter_args) == list(outer.body.block.args[1:]) and list(end.operands) == list(inner.results)
+    return inner if passes_on and flags.UNROLL.get(inner) is None else None
+
+
+def _gains(loop: scf.ForOp) -> bool:
+    """Whether an operand of a dot is computed from what the loop loads."""
+    dots = [op for op in loop.body.block.ops if isinstance(op, ops.DotOp)]
+    computed = [operand for dot in dots for operand in (dot.a, dot.b) if isinstance(operand.owner, ops.ElementwiseOp)]
+    steps = backward_slice(loop, computed)
+    return any(isinstance(op, ops.LoadOp) and memory_of(op.memory).space == "global" for op in steps)
