@@ -25,6 +25,7 @@ from phobos.lower.allocation import allocate, fits_shared_memory
 from phobos.lower.barriers import place_barriers
 from phobos.lower.chosen import taken_schedule
 from phobos.lower.costs import note_costs
+from phobos.lower.early_loads import load_early
 from phobos.lower.finish import gpu_function
 from phobos.lower.gather_indices import lay_out_gather_indices
 from phobos.lower.layouts import assign_layouts
@@ -134,6 +135,7 @@ PLANNING: tuple[Pass, ...] = (
     stream_epilogue_loads,
     defer_sums,
     rematerialize,
+    load_early,
     stage_takes,
     plan_scratch,
     plan_threads,

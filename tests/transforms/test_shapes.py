@@ -1,9 +1,13 @@
 """The passes for steps, batches, concatenations and known positions, each with what it must leave alone."""
 
+import re
+
 import pytest
 from support.passes import after, up_to
 
+from phobos.lower.early_loads import load_early
 from phobos.lower.layouts import assign_layouts
+from phobos.options import TensorClass
 from phobos.transforms.batches import split_batches
 from phobos.transforms.concats import expand_concats
 from phobos.transforms.permutations import resolve_permutations
@@ -33,6 +37,18 @@ def test_phases_share_one_dense_access_and_no_tile_changes_its_layout():
 )
 def test_a_step_stays_where_a_dense_access_would_do_more(body):
     through(widen_steps, body).has("tile.pick").lacks("_slice")
+
+
+def test_constant_tensors_are_loaded_before_an_access_to_short_rows():
+    source = """
+    @launch(128)
+    kernel test(P: tensor<f16>[N, 3], Q: tensor<f16>[N, 3], To: tensor<i32>[1], X: tensor<f32>[N], Y: tensor<f32>[N]) {
+      Q[0 :+ 1024, :] = P[0 :+ 1024, :]
+      Y[0 :+ 512] += X[To[0] + 1 :+ 512]
+    }"""
+    packed = TensorClass(unit_axis=1, address_multiple=2, stride_multiple=2)
+    ir = after(up_to(load_early), source, tensors={"P": packed, "Q": packed})
+    assert re.findall(r"tile\.(?:get|load|store) %(\w+)", ir.text) == ["To", "X", "P", "Q", "Y", "Y"]
 
 
 def test_a_batch_is_cut_from_its_loads_to_its_stores():

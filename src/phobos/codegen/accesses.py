@@ -49,14 +49,19 @@ def _load(e: Emitter, op: ops.LoadOp) -> list[Value]:
     layout, type = layout_of(op.result), type_of(dtype_of(op.result))
     part, read_only = Slice(e, op, layout), marks.READ_ONLY.of(op)
 
+    # The words that leave a branch are those of memory. Sorting their halves inside it would wait for the loads.
+    points = layout.offsets(len(part.shape))
+    order = sorted(range(len(points)), key=points.__getitem__ if part.access.width.rows > 1 else None)
+
     def load(runs: Vectors) -> list[Value]:
         found: dict[int, Value] = {}
         for point, registers in runs:
             loaded = ptx.load(part.address(point), type, len(registers), part.inside(point), read_only)
             found.update(zip(registers, loaded, strict=True))
-        return pack([found[register] for register in range(layout.registers)])
+        return pack([found[register] for register in order])
 
-    return unpack(_widest_first(e, part, layout, load), type, layout.registers)
+    values = dict(zip(order, unpack(_widest_first(e, part, layout, load), type, layout.registers), strict=True))
+    return [values[register] for register in range(layout.registers)]
 
 
 @emits(ops.StoreOp)
