@@ -62,6 +62,7 @@ OPTIONAL_STEPS = {
     "unpacking": "stage_packed_operands",
     "batching": "batch_loop_loads",
     "recomputing": "rematerialize",
+    "permuting": "permute_depth",
     "streams": "stream_loop_loads",
     "tails": "stream_epilogue_loads",
     "lookahead": "mmas_in_flight",

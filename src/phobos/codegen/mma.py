@@ -39,6 +39,24 @@ def left_fragments(e: Emitter, a: SSAValue, tiling: Tiling) -> Callable[[int, in
     return words
 
 
+def _run_fragments(
+    e: Emitter, operand: SSAValue, depth_axis: int, rows_apart: int = 8
+) -> Callable[[int, int], list[Value]]:
+    """Gives the words of an operand that lies in runs, for a step and up to 16 rows or columns."""
+    registers, values = layout_of(operand).registers_at(2), e[operand]
+    depths = sorted({point[depth_axis] for point in registers})
+
+    def words(outer: int, k: int) -> list[Value]:
+        pairs = [depths[k // 4 + first :][:2] for first in (0, 2)]
+        if depth_axis == COL:
+            points = [(outer + more, depth) for pair in pairs for more in (0, rows_apart) for depth in pair]
+        else:
+            points = [(depth, outer + more) for more in (0, 8) for pair in pairs for depth in pair]
+        return pack([values[registers[point]] for point in points if point in registers])
+
+    return words
+
+
 def _mma(e: Emitter, op: gpu.MmaOp, a: Sequence[Value], b: Sequence[Value], accumulators: list[Value]) -> list[Value]:
     """One step of a 16x8 block, in as many instructions as the chip needs."""
     total, operands = type_names(op)
@@ -68,8 +86,11 @@ def multiply_by_mma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
     points = tiling.layout.offsets(2)
     accumulators = dict(zip(points, e[op.acc], strict=True))
     rows, cols = (sorted({point[axis] for point in points if point[axis] % 16 == 0}) for axis in (ROW, COL))
-    left = block_loader(e, e[op.a], tiling.layout, ROW) if is_shared(op.a) else left_fragments(e, op.a, tiling)
-    right = block_loader(e, e[op.b], tiling.layout, COL)
+    if tiling.depth_run:
+        left, right = _run_fragments(e, op.a, COL, tiling.rows_apart), _run_fragments(e, op.b, ROW)
+    else:
+        left = block_loader(e, e[op.a], tiling.layout, ROW) if is_shared(op.a) else left_fragments(e, op.a, tiling)
+        right = block_loader(e, e[op.b], tiling.layout, COL)
     steps = range(0, shape_of(op.a)[COL], DEPTH_BYTES // dtype_of(op.a).bytes)
     for index, k in enumerate(steps):
         lefts, rights = [left(row, k) for row in rows], [right(col, k) for col in cols]
@@ -77,7 +98,7 @@ def multiply_by_mma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
             lefts = [[word ^ e.f.of(0x80008000) for word in words] for words in lefts]
         e.catch_up(len(steps) - index)
         for col, b in zip(cols, rights, strict=True):
-            for half in range(2):
+            for half in range(len(b) // 2):
                 for row, a in zip(rows, lefts, strict=True):
                     block = block_points(row, col + 8 * half, tiling.rows_apart)
                     totals = _mma(e, op, a, b[2 * half : 2 * half + 2], [accumulators[point] for point in block])

@@ -9,6 +9,7 @@ from phobos.layout.blocked import cdiv, divisors, round_up
 from phobos.layout.registers import COL, ROW, Layout, Mode
 
 DEPTH_BYTES = 32  # what one tensor-core step takes along k
+DEPTH_RUN = 16  # two rows of four such runs fill the banks once, under the widest swizzle
 FRAGMENT_LANES = (Mode(4, COL, 2), Mode(8, ROW, 1))
 
 
@@ -20,6 +21,7 @@ class Tiling:
     warp_cols: int  # and across it
     instruction_cols: int = 8
     rows_apart: int = 8  # a lane's two rows of a block of 16: see `with_adjacent_rows`
+    depth_run: int = 0  # if both operands are in registers, how many neighbours along k a lane holds
 
     def __str__(self) -> str:
         return f"{self.atom} on {self.warp_rows} x {self.warp_cols} warps"
@@ -30,8 +32,33 @@ class Tiling:
 
     def left_operand(self, depth: int) -> Layout:
         """Of a 16-bit left operand in registers: the accumulator's own, so that chaining moves nothing."""
+        if self.depth_run:
+            return self._in_runs(depth, depth_axis=COL)
         assert self.warp_cols == 1
         return fragments(self.layout.extent(ROW), round_up(depth, 16), self.warp_rows, 1, self.rows_apart)
+
+    def right_operand(self, depth: int) -> Layout:
+        """Of a 16-bit right operand in registers."""
+        return self._in_runs(depth, depth_axis=ROW)
+
+    def _in_runs(self, depth: int, depth_axis: int) -> Layout:
+        """The order of a sum is open, so the hardware's k may stand for any, as long as both operands agree.
+
+        An MMA gives a lane k = 2t, 2t + 1, 2t + 8 and 2t + 9. Here those stand for the lane's next four, in runs:
+
+            k          0 .. 15   16 .. 31   32 .. 47   48 .. 63   64 .. 79
+            lane % 4         0          1          2          3          0
+
+        So a lane needs whole words of packed weights, which no other lane reads.
+        """
+        run, outer = self.depth_run, ROW + COL - depth_axis
+        assert run and self.warp_cols == 1 and depth % (4 * run) == 0
+        runs = Mode(run, depth_axis, 1), Mode(depth // (4 * run), depth_axis, 4 * run)
+        if outer == COL:
+            register = (*runs, Mode(self.cols_per_warp // 8, COL, 8))
+            return Layout(register, (Mode(4, ROW, run), Mode(8, COL, 1)), (Mode(self.warp_rows),))
+        rows = self.layout.without([COL])
+        return Layout((*runs, *rows.register), (Mode(4, COL, run), *rows.lane[1:]), rows.warp)
 
     def with_adjacent_rows(self) -> Tiling:
         """Rows do not meet in an MMA, so with the left operand in registers the hardware's may stand for any of them.
@@ -85,6 +112,11 @@ def mma_tiling(rows: int, cols: int, warps: int, by_rows: bool) -> Tiling:
     return Tiling(
         "mma", fragments(rows, round_up(cdiv(cols, warp_cols), 16), warp_rows, warp_cols), warp_rows, warp_cols
     )
+
+
+def register_tiling(rows: int, cols: int, warps: int) -> Tiling:
+    """For `mma.sync` with both operands in registers. Each warp takes rows of its own, and reads all columns."""
+    return Tiling("mma", fragments(rows, round_up(cols, 8), warps, 1), warps, 1, depth_run=DEPTH_RUN)
 
 
 def wgmma_tiling(rows: int, cols: int, warps: int, widest: int, narrowest: int = 16) -> Tiling:

@@ -63,6 +63,7 @@ def taken_schedule(job: Job) -> Schedule:
         "unpacking": any(map(marks.UNPACKED.of, everything)),
         "batching": any(pipeline.spec.most_stages for pipeline in job.pipelines),
         "recomputing": any(isinstance(op, OpaqueOp) for op in everything),
+        "permuting": any(marks.TILING.of(op).depth_run for op in everything if isinstance(op, ops.DotOp)),
         "streams": in_loop,
         "tails": in_epilogue,
         "lookahead": any(map(_runs_into_next_iteration, running)),

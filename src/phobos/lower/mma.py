@@ -1,7 +1,8 @@
 """Plans each dot: its MMA atom, its tiling over warps, and where its operands lie.
 
 Ensures: every `tile.dot` has a `pgpu.tiling`. Its operands are shared tiles, except for a left operand
-that can stay in the registers where an earlier dot left it.
+that can stay in the registers where an earlier dot left it, or where the loop unpacks it.
+Beside such a one, a right operand of few columns is read into registers too.
 """
 
 from __future__ import annotations
@@ -19,13 +20,13 @@ from phobos.dtypes import F32, F64
 from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import after_definition, find, flows, in_loop, is_zero, operands_if, users
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.ops import LocalAllocOp
+from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.folds import FoldOp
 from phobos.ir.types import dtype_of, is_tile, shape_of, value_type
 from phobos.layout.blocked import round_up
-from phobos.layout.mma import DEPTH_BYTES, Tiling, fma_tiling, mma_tiling, wgmma_tiling
+from phobos.layout.mma import DEPTH_BYTES, DEPTH_RUN, Tiling, fma_tiling, mma_tiling, register_tiling, wgmma_tiling
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.target import TARGETS
@@ -53,7 +54,10 @@ def select_mma(job: Job) -> None:
         if dot.wants_tensor_cores and not dtype_of(dot.a).is_half:
             majors = [COL, ROW]  # only 16-bit operands can be transposed on the way in
         is_unpacked = _is_unpacked(dot, majors[0])
-        tiling = _choose_tiling(job, dot, majors, dot in by_rows or is_unpacked)
+        if is_unpacked and _takes_runs(job, dot, majors):
+            tiling = register_tiling(*shape_of(dot.result), job.warps)
+        else:
+            tiling = _choose_tiling(job, dot, majors, dot in by_rows or is_unpacked)
         if is_unpacked and majors[0] == ROW and tiling.warp_cols == 1:
             tiling = tiling.with_adjacent_rows()
         marks.TILING.set(dot, tiling)
@@ -71,6 +75,11 @@ def select_mma(job: Job) -> None:
             dot.operands[0] = _local_alloc(dot, dot.a, _operand_layout(dot.a, tiling, ROW, majors[0]), COL)
         dot.operands[1] = _local_alloc(dot, dot.b, _operand_layout(dot.b, tiling, COL, majors[1]), ROW)
         home = "registers" if in_registers else "shared memory"
+        if tiling.depth_run:
+            dot.operands[1] = (
+                Builder.before(dot).make(LocalLoadOp, [dot.b], [value_type(dtype_of(dot.b), shape_of(dot.b))]).result
+            )
+            home += ", and k permuted so that each lane unpacks whole words"
         job.remark(dot, "dot", f"{tiling}, with the left operand in {home}")
     clean_up(job)
 
@@ -83,6 +92,20 @@ def _is_unpacked(dot: ops.DotOp, major: int) -> bool:
     has_fields = any(isinstance(op, ops.ReshapeOp | ops.InsertSliceOp) for op in steps)
     has_bytes = any(isinstance(op, ops.LoadOp) and dtype_of(op.result).bytes == 1 for op in steps)
     return has_fields or (flags.SWAPPED.of(dot) and (major == COL or has_bytes))
+
+
+def _takes_runs(job: Job, dot: ops.DotOp, majors: list[int]) -> bool:
+    """Whether an unpacked left operand meets so few columns that each warp can afford to read them all by itself.
+
+    `mma.sync` then beats `wgmma`, which holds up the arithmetic for longer, and cannot permute k.
+    """
+    (rows, depth), cols = shape_of(dot.a), shape_of(dot.b)[COL]
+    fits = cols <= 16 and rows % (16 * job.warps) == 0 and depth % (4 * DEPTH_RUN) == 0 and majors[1] == ROW
+    loads = [shape_of(op.result) for op in unpacking_of(dot.a, dot.parent) or () if isinstance(op, ops.LoadOp)]
+    if not (fits and loads and job.schedule.permute_depth):
+        return False
+    # Where each k has a line of its own in memory, lanes that are a run apart would meet on the same banks.
+    return majors[0] == COL or max(loads, key=math.prod)[0] < depth
 
 
 def _promotes(job: Job, dot: ops.DotOp) -> bool:

@@ -58,13 +58,23 @@ def _plan_dequant(job: Job, op: DequantOp) -> None:
     shape, unit = shape_of(op.source), op.decoder.unit_weights
     kind = value_type(dtype_of(op.source), shape, SharedLayout.plain(shape, 1))
     op.operands[0] = Builder.before(op).make(LocalAllocOp, [op.source], [kind]).result
-    units = blocked((shape[ROW], shape_of(op.result)[COL] // unit), job.warps)
+    rows, cols = shape_of(op.result)
+    units = blocked((rows, cols // unit), job.warps)
+    choices = [units]
+    if find(job.kernel.func, ops.DotOp) and [mode.axis for mode in units.lane] == [COL, ROW]:
+        # A dot takes the weights from shared memory. There, units may lie on the same banks, and rows do not.
+        choices.append(replace(units, lane=units.lane[::-1]))
+    operand = SharedLayout.swizzled((units.extent(ROW), units.extent(COL) * unit), 2, COL)
+    marks.RESULT_LAYOUT.set(op, min((_of_weights(choice, unit) for choice in choices), key=operand.wavefronts))
+    job.remark(op, "quantized", f"each thread decodes {unit} weights at a time, from shared memory")
+
+
+def _of_weights(units: Layout, unit: int) -> Layout:
     register, lane, warp = (
         tuple(replace(mode, stride=mode.stride * unit) if mode.axis == COL else mode for mode in modes)
         for modes in (units.register, units.lane, units.warp)
     )
-    marks.RESULT_LAYOUT.set(op, Layout((Mode(unit, COL, 1), *register), lane, warp))
-    job.remark(op, "quantized", f"each thread decodes {unit} weights at a time, from shared memory")
+    return Layout((Mode(unit, COL, 1), *register), lane, warp)
 
 
 def _assume_dense_rows(job: Job, op: LinesOp) -> None:

@@ -42,6 +42,7 @@ class Schedule:
     conditional_rescale: bool = True
 
     # Registers
+    permute_depth: bool = True  # a lane takes runs of k, so both operands of a small dot are in registers
     rematerialize: bool = True  # a long row of halves stays packed, and is widened again after each reduction
 
     # Pipelines

@@ -22,7 +22,7 @@ from phobos.ir.tile.sorting import SortOp, TakeOp
 from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, shape_of
 from phobos.layout.algebra import reshape, resize, slice_steps
 from phobos.layout.mma import Tiling
-from phobos.layout.registers import COL, Layout
+from phobos.layout.registers import COL, ROW, Layout
 from phobos.layout.shuffles import Shuffles, plan_shuffles
 from phobos.layout.sorting import SortPlan, plan_sort, takes_by_shuffles
 
@@ -136,7 +136,8 @@ def _slice(op: Slice) -> Rule:
 
 def _dot(op: ops.DotOp | gpu.MmaOp, tiling: Tiling) -> Rule:
     left = {0: tiling.left_operand(shape_of(op.a)[COL])} if in_registers(op.a) else {}
-    return Rule({2: _SAME}, operands=left, result=tiling.layout)
+    right = {1: tiling.right_operand(shape_of(op.b)[ROW])} if tiling.depth_run else {}
+    return Rule({2: _SAME}, operands=left | right, result=tiling.layout)
 
 
 def is_renaming(op: ops.ReshapeOp | gpu.ConvertLayoutOp) -> bool:

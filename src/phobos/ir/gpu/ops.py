@@ -232,7 +232,15 @@ class MmaOp(Op):
     def verify_(self) -> None:
         verify_product(self.a, self.b, self.acc, self.result)
         require(all(len(shape_of(tile)) == 2 for tile in self.operands), "it multiplies matrices, and takes no batch")
-        require(is_shared(self.b), "the right operand lies in shared memory")
+        if run := self.tiling.data.depth_run:
+            is_on_halves = self.tiling.data.atom == "mma" and dtype_of(self.a).is_half
+            require(is_on_halves and not (is_shared(self.a) or is_shared(self.b)), "runs are for halves in registers")
+            is_whole = run % 4 == 0 and shape_of(self.a)[-1] % (4 * run) == 0
+            require(
+                is_whole and self.tiling.data.warp_cols == 1, "each warp takes whole rows, and each lane whole runs"
+            )
+        else:
+            require(is_shared(self.b), "the right operand lies in shared memory")
         require(self.tiling.data.atom == "wgmma" or not is_future(self.result), "only `wgmma` gives a future")
         require(not self.negate or dtype_of(self.a).is_half, "only half-precision operands can be negated")
 

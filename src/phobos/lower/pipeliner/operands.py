@@ -120,10 +120,11 @@ def _give_to_producer(job: Job, operands: Sequence[_Operand]) -> None:
     groups: dict[tuple[Operation, Operation], list[_Operand]] = {}
     for operand in operands:
         dot = operand.unpacked_for
-        groups.setdefault((dot, dot) if dot else _first_and_last_readers([operand]), []).append(operand)
+        first, last = (dot, dot) if dot else map(_dot_after, _first_and_last_readers([operand]))
+        groups.setdefault((first, last), []).append(operand)
     for group in sorted(groups.values(), key=lambda group: not in_loop(group[0].load)):
         _read_back(job, group)
-        _, last = _first_and_last_readers(group)
+        last = _dot_after(_first_and_last_readers(group)[1])
         if dot := next((one.unpacked_for for one in group if one.unpacked_for), None):
             last = dot if last.is_before_in_block(dot) else last  # by then, what was read has been used
         is_read_by_threads = any(atoms_reading(one.alloc.result) != {"wgmma"} for one in group)
@@ -168,6 +169,13 @@ def _first_and_last_readers(group: Sequence[_Operand]) -> tuple[Operation, Opera
     ]
     readers.sort(key=positions(block).__getitem__)
     return readers[0], readers[-1]
+
+
+def _dot_after(reader: Operation) -> Operation:
+    """The dot, if the op only brings it an operand. What has been read counts as used there."""
+    takers = users(reader.result) if isinstance(reader, LocalLoadOp) else []
+    is_operand = len(takers) == 1 and isinstance(takers[0], ops.DotOp) and takers[0].parent is reader.parent
+    return takers[0] if is_operand else reader
 
 
 def _read_back(job: Job, group: Sequence[_Operand]) -> None:
