@@ -1,367 +1,28 @@
-"""Makes one number of the kernel, its *loss*, and says what kind each carry of a loop is.
-
-The loss is the sum of each stored value times its cotangent, so its derivatives are the gradients. In it, a loop is
-written as what its carries are:
-
-    sum             c = c + term                        c0 + sums(term)
-    shifted sum     c = c * exp(m - next_m) + term      c0 * exp(m0 - M) + sums(term at M), if the shift M cancels
-    maximum         c = max(c, term)                    max(c0, fold(term))
-    recurrence      any other                           a loop whose carries the forward kernel saves
-
-Values that are dear to recompute are marked as `saved`. Only those that a backward kernel reads are stored in the end.
-"""
+"""Reads how an iteration changes a carry."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-
-from phobos.check.values import Site
-from phobos.dtypes import F32, DType
+from phobos.dtypes import DType
 from phobos.gradients import build
-from phobos.gradients.build import TRUE
-from phobos.gradients.integers import is_integer, poly
-from phobos.gradients.nodes import Node, Store, Symbol, bound_by, contains, loop_parts, make, walk
-from phobos.gradients.shifts import STAYS, Response, cancelling_maxima, response
-
-MOST_CHEAP_ITERATIONS = 16  # of a loop with no dot, whose result is recomputed and not saved
-LONG_ROW = 512  # elements
-LOSS = build.const(0, F32)
+from phobos.gradients.nodes import Node
 
 
-@dataclass(eq=False)
-class Save:
-    value: Node  # in the forward kernel
-    name: str
-    dtype: DType  # to store it in
-    site: Site | None
-    is_needed: bool = True  # or it could be recomputed
-
-
-def loss_of(stores: Sequence[Store]) -> Node:
-    recurrences: set[Node] = set()
-    unmoved: set[Node] = set()  # the loops whose shift must stay as it is, since other saved values depend on it
-    while True:
-        writer = _Writer(stores, recurrences, unmoved)
-        loss = writer.sinks(())
-        stuck = {loop for shift, loop in writer.shifts.items() if response(loss, shift) != STAYS}
-        knowns = [node for node in walk([loss]) if node.op == "known"]
-        shared = {
-            loop
-            for shift, loop in writer.shifts.items()
-            if any(writer.shares.get(node) is not loop and response(node, shift) != STAYS for node in knowns)
-        }
-        if not stuck and shared <= unmoved:
-            break
-        recurrences |= stuck
-        unmoved |= shared
-    frozen = cancelling_maxima(loss)
-    return build.Rewriter(change=lambda old, new: writer.frozen(old, new) if old in frozen else new)(loss)
-
-
-def candidates(node: Node, kind: str) -> list[Node]:
-    """The operands of nested calls of `max`, or of `min`."""
-    is_nested = node.op in (kind, f"{kind}imum")
-    return [leaf for arg in node.args for leaf in candidates(arg, kind)] if is_nested else [node]
-
-
-class _Writer:
-    def __init__(self, stores: Sequence[Store], recurrences: set[Node], unmoved: set[Node]) -> None:
-        self.stores, self.recurrences, self.unmoved = stores, recurrences, unmoved
-        self.shares: dict[Node, Node] = {}  # the shifted sums, each with its loop
-        self.rewrite = build.Rewriter(change=self.change)
-        self.results: dict[Node, list[Node]] = {}  # by the forward kernel's loop. The last is the loss of its stores.
-        self.shifts: dict[Node, Node] = {}  # each with its loop
-        self.origins: dict[Node, Node] = {}  # the forward kernel's node for each new one
-        self.sums: dict[Node, DType] = {}  # the forward kernel's nodes that are saved sums, and the types they take
-        self.rows: set[Node] = set()  # those that are saved for each row
-        nodes = list(walk(node for store in stores for node in store.nodes))
-        self.uses = Counter(arg for node in nodes for arg in node.args)
-        self.loops = {symbol: node for node in nodes if node.op == "loop" for symbol in bound_by(node)}
-
-    def sinks(self, loops: tuple[Node, ...]) -> Node:
-        """The loss of the stores inside these loops."""
-        inside = [store for store in self.stores if store.loops[: len(loops)] == loops and store.place.dtype.is_float]
-        terms = [LOSS]
-        for store in inside:
-            if store.loops == loops:
-                args = [self.rewrite(node) for node in (store.place, store.value, store.guard)]
-                terms.append(make("sink", args, F32, (), store).named(None, store.site))
-        for loop in dict.fromkeys(store.loops[len(loops)] for store in inside if store.loops != loops):
-            self.rewrite(loop)
-            terms.append(self.results[loop][-1])
-        return build.total(terms)
-
-    def saved(self, value: Node, name: str | None, dtype: DType | None = None, is_needed: bool = True) -> Node:
-        counters, pending = set[Symbol](), list(value.free)
-        while pending:  # a carry depends on all that its loop does
-            if (loop := self.loops.get(symbol := pending.pop())) and loop.args[0].args[0].attr is not symbol:
-                pending += [*loop.free, loop.args[0].args[0].attr]
-            else:
-                counters.add(symbol)
-        save = Save(value, name or "value", dtype or value.dtype, value.site, is_needed)
-        return build.saved(save, counters, value.dtype, value.shape).named(name)
-
-    def change(self, old: Node, new: Node) -> Node:
-        if old.op == "loop":
-            path = next((s.loops[: s.loops.index(old) + 1] for s in self.stores if old in s.loops), None)
-            self.results[old] = self.classify(old, new, self.sinks(path) if path else LOSS)
-        elif old.op == "result":
-            new = self.results[old.args[0]][old.attr].named(old.name, old.site)
-        elif old.op in ("add", "sub", "mul") and (dtype := self.goes_on_with_sum(old)):
-            self.sums[old] = dtype
-            name = old.name or next(arg.name for arg in old.args if arg in self.sums)
-            new = build.known(new, self.saved(old.named(name), name, dtype, is_needed=False))
-        elif self.is_row_value(old):
-            self.rows.add(old)
-            is_mean = old.op == "div" and old.args[0].op == "reduce" and not old.args[1].shape
-            name = old.named("mean" if is_mean else None).name or ("total" if old.op == "reduce" else "row_value")
-            new = build.known(new, self.saved(old, name, is_needed=False))
-        self.origins.setdefault(new, old)
-        return new
-
-    def is_row_value(self, node: Node) -> bool:
-        """A long row's sum, or what is made of such sums alone. To recompute one, the CTA's threads must meet."""
-        if node.free & self.loops.keys() or not node.dtype.is_float:
-            return False
-        if node.op == "reduce":
-            return node.attr[0] == "sum" and self.is_long(node)
-        tiles = [arg for arg in node.args if arg.shape]
-        return node.is_elementwise and bool(tiles) and all(tile in self.rows for tile in tiles)
-
-    def is_long(self, reduction: Node) -> bool:
-        return not 0 <= build.known_size(reduction.args[0].shape[reduction.attr[1]]) < LONG_ROW
-
-    def frozen(self, maximum: Node, new: Node) -> Node:
-        """In place of a maximum that cancels."""
-        old = self.origins.get(maximum)
-        if old and old.op == "reduce" and not old.free & self.loops.keys() and self.is_long(old):
-            new = build.known(new, self.saved(old, old.name or "top", is_needed=False))
-        return build.apply("stop_gradient", new)
-
-    def goes_on_with_sum(self, node: Node) -> DType | None:
-        """A bias or a scale is saved with the sum. Rounding before the bias could put it across a kink."""
-        for own, other in node.args, node.args[::-1]:
-            is_plain = node.op != "mul" or not contains(other, "load", "get", "var")
-            if own in self.sums and self.uses[own] == 1 and own.shape == node.shape and is_plain:
-                return None if node.free & self.loops.keys() else self.sums[own]
-        return None
-
-    def classify(self, old: Node, new: Node, sinks: Node) -> list[Node]:
-        over, carries, firsts, nexts = loop_parts(new)
-        return self.as_folds(old, over, carries, firsts, nexts, sinks) or self.as_recurrence(old, new, sinks)
-
-    def as_recurrence(self, old: Node, new: Node, sinks: Node) -> list[Node]:
-        """Its last carry stands for the loss, and adds up its next values."""
-        over, carries, firsts, nexts = loop_parts(new)
-        body, known = list(walk([*nexts, sinks])), {}
-        for carry, own in zip(carries, loop_parts(old)[1], strict=True):
-            halves = [node.dtype for node in body if node.op == "convert" and node.args[0] is carry]
-            dtype = next((half for half in halves if half.is_half), None)
-            known[carry] = build.known(carry, self.saved(own.named(None, old.site), carry.attr.name, dtype))
-        rewriter, total = build.Rewriter(known), build.var(Symbol("loss", "carry"), F32)
-        loop = build.loop(over, [*carries, total], [*firsts, LOSS], [*map(rewriter, (*nexts, sinks))])
-        results = [build.result(loop.named(None, old.site), at) for at in range(len(carries) + 1)]
-        for at, carry in enumerate(carries):
-            last = self.saved(build.result(old, at).named(None, old.site), f"last_{carry.attr.name}")
-            results[at] = build.known(results[at], last)
-        return results
-
-    def as_folds(
-        self, old: Node, over: Node, carries: Sequence[Node], firsts: Sequence[Node], nexts: Sequence[Node], sinks: Node
-    ) -> list[Node] | None:
-        symbols, (counter, low, high, step) = {carry.attr for carry in carries}, over.args
-        first_of, next_of = dict(zip(carries, firsts, strict=True)), dict(zip(carries, nexts, strict=True))
-        ends = {carry: build.result(old, at).named(None, old.site) for at, carry in enumerate(carries)}
-        results: dict[Node, Node] = {}
-
-        given: dict[Node, Node] = {}
-        for carry in filter(is_integer, carries):  # a position that steps along
-            stride = poly(next_of[carry]) - carry
-            if not stride.free & {*symbols, counter.attr}:
-                count = build.apply("max", build.cdiv(build.sub(high, low), step), build.ZERO)
-                times = stride.over(poly(step))
-                moved = times * build.sub(counter, low) if times else stride * build.div(build.sub(counter, low), step)
-                given[carry] = (moved + first_of[carry]).node
-                results[carry] = build.add(first_of[carry], build.mul(count, stride.node))
-        next_of = {carry: build.substitute(value, given) for carry, value in next_of.items() if carry not in given}
-        sinks = build.substitute(sinks, given)
-
-        guard, tests = TRUE, {value.args[0] if value.op == "select" else None for value in next_of.values()}
-        if len(tests) == 1 and (test := tests.pop()) and not test.shape and not test.free & symbols:
-            for side, holds in (1, test), (2, build.apply("not", test)):  # an `if` around the whole iteration
-                if guard is TRUE and all(value.args[3 - side] is carry for carry, value in next_of.items()):
-                    guard, next_of = holds, {carry: value.args[side] for carry, value in next_of.items()}
-
-        parts = {carry: found for carry, value in next_of.items() if (found := _linear(value, carry))}
-        shifted = {carry: factor for carry, (factor, _) in parts.items() if factor}
-        if shifted and old in self.recurrences:
-            return None
-        terms, starts = {carry: term for carry, (_, term) in parts.items()}, dict(first_of)
-        totals: dict[Node, Node | None] = {}  # for each shifted sum, the one that it is divided by
-        for shift in [carry for carry in next_of if any(carry.attr in factor.free for factor in shifted.values())]:
-            own = {carry: factor for carry, factor in shifted.items() if shift.attr in factor.free}
-            fixed = self.shift(shift, next_of[shift], own, terms, ends, starts)
-            if fixed is None or shift in shifted:
-                return None
-            results[shift], total = fixed
-            self.shifts[results[shift]] = old
-            totals |= dict.fromkeys(own, total)
-            terms.pop(shift, None)
-        terms = {carry: term for carry, term in terms.items() if carry not in shifted or carry in totals}
-        if any(term.free & symbols for term in (*terms.values(), sinks)):
-            return None
-
-        is_dear = not (over.free | old.free) & self.loops.keys() and not _is_cheap(over, terms.values())
-        guarded = [build.select(guard, term, build.const(0, term.dtype)) for term in terms.values()]
-        wide = [build.broadcast(term, carry.shape) for carry, term in zip(terms, guarded, strict=True)]
-        sums = build.sums(over, [*wide, sinks]).named(None, old.site)
-        for at, (carry, term) in enumerate(terms.items()):
-            value = build.add(build.widened(starts[carry]), build.result(sums, at).named(carry.attr.name))
-            value, dtype = build.convert(value, carry.dtype), _operand_type(term) or carry.dtype
-            if carry in totals:
-                value = build.known(value, self.share(carry, totals[carry], ends, dtype))
-                self.shares[value] = old
-            elif is_dear:
-                self.sums[ends[carry]] = dtype
-                value = build.known(value, self.saved(ends[carry], carry.attr.name, dtype, is_needed=False))
-            results[carry] = value
-        for carry in next_of:
-            if carry not in results:
-                if not (best := self.as_extreme(over, carry, first_of[carry], next_of[carry], guard, symbols)):
-                    return None
-                is_kept = is_dear or (not _is_cheap(over, [best]) and not old.free & self.loops.keys())
-                kept = self.saved(ends[carry], carry.attr.name, is_needed=False)
-                results[carry] = build.known(best, kept) if is_kept else best
-        return [*(results[carry] for carry in carries), build.result(sums, len(terms))]
-
-    def shift(
-        self,
-        shift: Node,
-        after: Node,
-        factors: dict[Node, Node],
-        terms: dict[Node, Node],
-        ends: dict[Node, Node],
-        starts: dict[Node, Node],
-    ) -> tuple[Node, Node | None] | None:
-        """The saved shift, and the sum that is 1 under it. Rewrites the terms and first values of the sums for it."""
-        fixed = self.saved(ends[shift], "shift")
-        nodes = list(walk([*factors.values(), *(terms[carry] for carry in factors)]))
-        given = {after: fixed} | {node: fixed for node in nodes if _made_finite(node) is after}
-        rewriter = build.Rewriter(given | {node: shift for node in nodes if _made_finite(node) is shift})
-        rates: list[Response | None] = []
-        for carry, factor in factors.items():
-            factor, terms[carry] = rewriter(factor), rewriter(terms[carry])
-            rates += [response(factor, fixed), response(terms[carry], fixed)]
-            if not _is_change_of_shift(factor, shift, fixed):
-                return None
-            if build.number_of(starts[carry]) != 0:
-                starts[carry] = build.mul(
-                    build.widened(starts[carry]), build.substitute(factor, {shift: starts[shift]})
-                )
-        if not (rate := rates[0]) or not rate.scales or any(other != rate for other in rates):
-            return None
-        zero, lowest = build.const(0, shift.dtype), build.const(-math.inf, shift.dtype)
-        fixed.attr.value = build.select(build.apply("eq", ends[shift], lowest), zero, ends[shift])
-        if ends[shift].args[0] in self.unmoved:
-            return fixed, None
-        total = next((carry for carry in factors if carry.shape == shift.shape and _is_positive(terms[carry])), None)
-        first = loop_parts(ends[shift].args[0])[2][ends[total].attr] if total else None
-        if not total or not first or not (_is_positive(first) or first.op == "result") or total.dtype != shift.dtype:
-            return fixed, None
-        if rate.scalars and not all(scalar in self.origins for scalar in rate.scalars):
-            return fixed, None
-        gap = build.mul(build.apply("log", ends[total]), build.const(-1 / rate.number, shift.dtype))
-        for scalar in rate.scalars:
-            gap = build.div(gap, self.origins[scalar])
-        is_empty = build.apply("eq", ends[total], zero)
-        fixed.attr.value = build.select(is_empty, zero, build.add(ends[shift], gap))
-        return fixed, total
-
-    def share(self, carry: Node, total: Node | None, ends: dict[Node, Node], dtype: DType) -> Node:
-        """The value of a shifted sum under the saved shift."""
-        if carry is total:
-            return build.full(1, carry.dtype, carry.shape)
-        if total is None:
-            return self.saved(ends[carry], carry.attr.name)
-        one, is_empty = build.const(1, total.dtype), build.apply("eq", ends[total], build.const(0, total.dtype))
-        quotient = build.div(build.widened(ends[carry]), build.select(is_empty, one, ends[total]))
-        return self.saved(build.convert(quotient, carry.dtype).named(None, ends[carry].site), carry.attr.name, dtype)
-
-    def as_extreme(
-        self, over: Node, carry: Node, first: Node, after: Node, guard: Node, symbols: set[Symbol]
-    ) -> Node | None:
-        while after.op == "convert":
-            after = after.args[0]
-        kind = after.op.removesuffix("imum")
-        if kind not in ("max", "min") or not carry.dtype.is_float:
-            return None
-        others = [leaf for leaf in candidates(after, kind) if leaf is not build.widened(carry)]
-        if len(others) != len(candidates(after, kind)) - 1 or any(leaf.free & symbols for leaf in others):
-            return None
-        term = self.comparable(others[0], kind)
-        for other in others[1:]:
-            term = build.apply(kind, term, self.comparable(other, kind))
-        term = build.select(guard, term, build.const(-math.inf if kind == "max" else math.inf, term.dtype))
-        best = build.fold(kind, over, build.broadcast(term, carry.shape)).named(carry.attr.name, over.site)
-        if carry.dtype.is_narrow and not all(_is_exact(leaf, carry.dtype) for leaf in others):
-            return None
-        return build.convert(build.apply(after.op, build.widened(first), best), carry.dtype)
-
-    def comparable(self, term: Node, kind: str) -> Node:
-        """Ties are found by `==`, so a term that another kernel might round differently is saved."""
-        if term.op == "reduce" and term.attr[0] == kind:
-            return build.reduce(kind, self.comparable(term.args[0], kind), term.attr[1])
-        if _is_exact(term) or (term.op == "fold" and term.attr == kind):
-            return term
-        return build.known(term, self.saved(self.origins.get(term, term), term.name or "term"))
-
-
-def _is_exact(node: Node, within: DType | None = None) -> bool:
-    """Whether any kernel computes the same bits for it. With a type, it must be an element of a tensor of that."""
-    if node.op in ("load", "get"):
-        return within in (None, node.dtype)
-    if node.op == "select":
-        return all(_is_exact(arg, within) for arg in node.args[1:])
-    chooses = node.op in ("convert", "broadcast", "reshape", "permute", "neg", "abs", "max", "min", "relu")
-    if within is None and node.op in ("add", "sub", "mul"):  # unless they might be fused into one rounding
-        chooses = node.op == "mul" or all(arg.op != "mul" for arg in node.args)
-    chooses |= node.op == "reduce" and node.attr[0] in ("max", "min")
-    return node.op in ("const", "symbol") or (chooses and all(_is_exact(arg, within) for arg in node.args))
-
-
-def _is_cheap(over: Node, terms: Iterable[Node]) -> bool:
-    _, low, high, step = over.args
-    length, stride = (poly(high) - low).constant, poly(step).constant
-    is_short = length is not None and stride is not None and length <= MOST_CHEAP_ITERATIONS * stride
-    return is_short and not any(contains(term, "dot") for term in terms)
-
-
-def _operand_type(term: Node) -> DType | None:
-    """Of the dot that it is."""
-    if term.op == "dot":
-        return term.args[0].dtype if term.args[0].dtype.is_half else None
-    return next(filter(None, map(_operand_type, term.args)), None) if term.op in ("add", "mul") else None
-
-
-def _linear(node: Node, carry: Node) -> tuple[Node | None, Node] | None:
+def linear(node: Node, carry: Node) -> tuple[Node | None, Node] | None:
     """`factor` and `term` of `carry * factor + term`. A factor of 1 is None."""
     zero = build.const(0, build.computed_in(carry.dtype))
     if node is carry:
         return None, zero
     depends = [carry.attr in arg.free for arg in node.args]
     if node.op == "convert" and node.dtype.is_float == node.args[0].dtype.is_float:
-        inner = _linear(node.args[0], carry)
+        inner = linear(node.args[0], carry)
         return inner and (inner[0], build.convert(inner[1], build.computed_in(node.dtype)))
     if node.op == "select" and depends == [False, True, True]:
-        a, b = _linear(node.args[1], carry), _linear(node.args[2], carry)
+        a, b = linear(node.args[1], carry), linear(node.args[2], carry)
         return (a[0], build.select(node.args[0], a[1], b[1])) if a and b and a[0] is b[0] else None
     if node.op not in ("add", "sub", "mul") or sum(depends) != 1 or (node.op == "sub" and depends[1]):
         return None
     own, other = node.args if depends[0] else node.args[::-1]
-    if not (inner := _linear(own, carry)):
+    if not (inner := linear(own, carry)):
         return None
     factor, term = inner
     if node.op != "mul":
@@ -370,35 +31,20 @@ def _linear(node: Node, carry: Node) -> tuple[Node | None, Node] | None:
     return None if factor else (other, term if build.number_of(term) == 0 else build.mul(term, other))
 
 
-def _made_finite(node: Node) -> Node | None:
-    """`m`, if it is `where(m == -inf, 0, m)`. Where they differ, the row has no terms yet."""
-    if node.op != "select" or node.args[0].op not in build.COMPARISONS:
-        return None
-    (test, a, b), (value, edge) = node.args, node.args[0].args
-    kept, other = (b, a) if test.op in ("eq", "le") else (a, b)
-    is_guard = test.op in ("eq", "le", "ne", "gt") and build.number_of(edge) == -math.inf and other.op == "const"
-    return value if is_guard and kept is value else None
+def candidates(node: Node, kind: str) -> list[Node]:
+    """The operands of nested calls of `max`, or of `min`."""
+    is_nested = node.op in (kind, f"{kind}imum")
+    return [leaf for arg in node.args for leaf in candidates(arg, kind)] if is_nested else [node]
 
 
-def _is_change_of_shift(factor: Node, old: Node, new: Node) -> bool:
-    """Whether it is `exp(rate * (old - new))`."""
-
-    def is_zero(node: Node) -> bool:
-        if node.op == "sub":
-            return node.args[0] is node.args[1]
-        return any(map(is_zero, node.args[: 1 + (node.op == "mul")])) if node.op in ("mul", "div", "neg") else False
-
-    before, after = response(factor, old), response(factor, new)
-    is_alone = not factor.free - new.free - old.free
-    same = build.substitute(factor, {new: old})
-    cancels = bool(before and after and before.plus(after) == STAYS)
-    return is_alone and cancels and same.op in ("exp", "exp2") and is_zero(same.args[0])
-
-
-def _is_positive(node: Node) -> bool:
-    """Or zero."""
-    if node.op in ("exp", "exp2", "const"):
-        return node.op != "const" or node.attr >= 0
-    is_sum = node.op in ("add", "mul", "convert", "broadcast") or (node.op == "reduce" and node.attr[0] == "sum")
-    parts = [arg for arg in node.args if arg.dtype.is_float]
-    return (is_sum or node.op == "select") and bool(parts) and all(map(_is_positive, parts))
+def is_exact(node: Node, within: DType | None = None) -> bool:
+    """Whether any kernel computes the same bits for it. With a type, it must be an element of a tensor of that."""
+    if node.op in ("load", "get"):
+        return within in (None, node.dtype)
+    if node.op == "select":
+        return all(is_exact(arg, within) for arg in node.args[1:])
+    chooses = node.op in ("convert", "broadcast", "reshape", "permute", "neg", "abs", "max", "min", "relu")
+    if within is None and node.op in ("add", "sub", "mul"):  # unless they might be fused into one rounding
+        chooses = node.op == "mul" or all(arg.op != "mul" for arg in node.args)
+    chooses |= node.op == "reduce" and node.attr[0] in ("max", "min")
+    return node.op in ("const", "symbol") or (chooses and all(is_exact(arg, within) for arg in node.args))

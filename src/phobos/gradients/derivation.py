@@ -11,11 +11,11 @@ from phobos.check.values import Site
 from phobos.diagnostics import LaunchError
 from phobos.dtypes import F32
 from phobos.gradients import build
-from phobos.gradients.carries import loss_of
 from phobos.gradients.grids import Grid, find_grid
 from phobos.gradients.habits import without_skipped_masks
 from phobos.gradients.integers import is_integer, is_position, poly
 from phobos.gradients.lifting import Forward, lift
+from phobos.gradients.losses import loss_of
 from phobos.gradients.nodes import Node, Store, Symbol, Tensor, refusal, walk
 from phobos.gradients.orientation import oriented
 from phobos.gradients.overlaps import check_not_in_place, stored_once
@@ -231,6 +231,8 @@ class _Deriver:
         stride = next((stride for stride in self.strides if stride.parts in launch.grid), None)
         if stride:
             file.extents.setdefault(file.words.of(stride.parts.args[2].attr), sizes.parts(launch, stride))
+            if (step := stride.over.args[3]) in sizes.values:  # the partial sums depend on it, and variants must agree
+                launch.tiles = {**launch.tiles, step: sizes.values[step][0]}
         names = {}
         for size in sizes.values:
             ranges = [over for over in nodes if over.op == "range" and size in walk(over.args[3:4])]

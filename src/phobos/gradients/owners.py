@@ -171,7 +171,7 @@ class Owners:
         if step is ONE or length is ONE:
             return build.span(counter_of(over), step_of(over)), (over,)
         phase = self.made.setdefault(
-            (*key, "phase"), build.loop_range(build.var(Symbol("phase", "counter", True, step)), ZERO, step, ONE)
+            (*key, "phase"), build.loop_range(build.var(Symbol("phase", "counter", True, below=step)), ZERO, step, ONE)
         )
         return build.span(build.add(build.mul(counter_of(over), step), counter_of(phase)), step_of(over), step), (
             over,

@@ -54,7 +54,7 @@ class PartialSums:
         if key not in self.strides and not scope_has_loops:
             over = with_limits(max(others, key=lambda over: step_of(over) is not ONE))
             counter, low, high, step = over.args
-            total = build.symbol(Symbol("PARTS", "extent", is_natural=True))
+            total = build.symbol(Symbol("PARTS", "extent", is_natural=True, is_stride=True))
             number = build.var(Symbol("part", "counter", True, below=total))
             loop = build.loop_range(counter, build.add(low, build.mul(number, step)), high, build.mul(total, step))
             self.strides[key] = Stride(over, build.loop_range(number, ZERO, total, ONE), loop)
@@ -103,7 +103,7 @@ class PartialSums:
                 own = self.spread("part", extent, None)
             else:
                 own = build.loop_range(
-                    build.var(Symbol(counter_of(over).attr.name, "counter", True, extent)), ZERO, extent, ONE
+                    build.var(Symbol(counter_of(over).attr.name, "counter", True, below=extent)), ZERO, extent, ONE
                 )
             cuts[axis] = build.span(counter_of(own), step_of(own))
             ranges.append(own)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from phobos.gradients import build, masks
 from phobos.gradients.build import TRUE
-from phobos.gradients.carries import Save
+from phobos.gradients.losses import Save
 from phobos.gradients.nodes import LOOPS, Node, Store, Tensor, walk
 from phobos.gradients.ranges import counter_of, is_free_size
 from phobos.gradients.temporaries import temporary, title

@@ -83,7 +83,7 @@ def _of(node: Node, args: tuple[Node, ...], given: list[Response], axes: set[int
         case "add" | "sub" | "min" | "max":
             return _common(args, given)
         case "select" if first == STAYS:
-            return given[2] if _guards_a_zero(node) else _common(args[1:], given[1:])
+            return given[2] if guards_a_zero(node) else _common(args[1:], given[1:])
         case "eq" | "ne" | "gt" | "lt" | "ge" | "le":
             return STAYS if _common(args, given) else None
         case "mul" | "div" if can_scale:
@@ -129,7 +129,7 @@ def _common(args: tuple[Node, ...], given: list[Response]) -> Response | None:
     return kept if all(item == kept or number in neutral for item, number in zip(given, numbers, strict=True)) else None
 
 
-def _guards_a_zero(choice: Node) -> bool:
+def guards_a_zero(choice: Node) -> bool:
     """`where(total == 0, 1, total)`, for a row that has no terms and so no cotangents either."""
     test, instead, value = choice.args
     return test.op == "eq" and test.args[0] is value and build.number_of(test.args[1]) == 0 and instead.op == "const"

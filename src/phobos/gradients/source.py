@@ -160,3 +160,5 @@ def _bind_grid(body: Body, ranges: Sequence[Node], falling: Sequence[Node]) -> N
             text = f"{body.text(low)} + {text}"
         body.line(f"let {body.word(counter.attr)} = {text}")
         body.bound |= counter_of(over).free
+        if (high := over.args[2]).op == "symbol" and high.attr.is_stride:
+            body.names[high] = f"ctx.blocks{axis}"  # by which the launcher sees that it need not clear the outputs

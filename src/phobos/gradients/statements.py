@@ -257,13 +257,15 @@ class Body(Speller):
             if fold.args[1].op == "fold" and fold.args[1].attr == fold.attr and self.uses[fold.args[1]] == 1
         }
         inner = {fold: name for fold, name in inner.items() if fold not in self.names}
+        for fold in inner:  # these add straight to this loop's variables
+            if fold not in self.names:
+                self.loop(fold, inner)
         updates = []
         for fold, name in sums.items():
             term = fold.args[1]
-            if term in inner:
-                if term not in self.names:
-                    self.loop(term, inner)
-            elif fold.attr == "sum":
+            if self.names.get(term) == name:
+                continue
+            if fold.attr == "sum":
                 updates.append(f"{name} += {self.text(term)}")
             else:
                 updates.append(f"{name} = {fold.attr}({name}, {self.text(term)})")
