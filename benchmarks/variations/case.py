@@ -10,7 +10,7 @@ import torch
 import phobos
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "i8": torch.int8, "i32": torch.int32}
-TYPES |= {"f64": torch.float64}
+TYPES |= {"f64": torch.float64, "f8e4m3": torch.float8_e4m3fn}
 TOLERANCE = 1e-2
 
 
@@ -19,7 +19,7 @@ class Case(NamedTuple):
 
     inputs: list
     answer: Callable  # from the inputs in f32
-    peer: Callable | None = None  # by default, a copy of as many bytes as the tensors have
+    peer: Callable | dict | None = None  # or several by name. By default, a copy of as many bytes as the tensors have.
     grid: Callable | None = None
     kernel: str | None = None  # by default, the case's own name
     pins: dict | None = None
@@ -34,8 +34,8 @@ def whole(*shape):
 
 
 @functools.cache
-def kernels_of(family):
-    return phobos.load(Path(__file__).with_name(f"{family}.ph"))
+def kernels_of(file):
+    return phobos.load(Path(__file__).parent / f"{file}.ph")
 
 
 def arguments(kernel, case):
@@ -47,7 +47,8 @@ def arguments(kernel, case):
     return [*case.inputs, *(torch.full(x.shape, 99, dtype=dtype) for x, dtype in fresh)], wanted
 
 
-def check(args, wanted):
+def check(args, wanted, tolerance=TOLERANCE):
     for got, want in zip(args[-len(wanted) :], wanted, strict=True):
-        if not (error := float((got - want).norm() / want.norm())) < TOLERANCE:
+        got, want = got.reshape(want.shape).double(), want.double()
+        if not (error := float((got - want).norm() / want.norm())) <= tolerance:
             raise phobos.Error(f"a wrong result, with an error of {error:.1e}")

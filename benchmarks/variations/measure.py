@@ -1,63 +1,99 @@
 """Tunes, checks and times one variation. This runs in a worker, which shares a GPU lock with the others."""
 
 import functools
-import importlib
 import statistics
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from case import arguments, check, kernels_of
+from case import check
+from program import answer_of, copy_of, program_of, specialization
 
+from phobos.diagnostics import Error
 from phobos.runtime import driver
 from phobos.runtime.timer import Burst, Form, fastest, interleaved, unrecorded
 from phobos.tools.kbench.peers import Peers
-
-SIZE = 4096
 
 
 @functools.cache
 def _peers():
     torch.set_default_device("cuda")
+    torch.backends.cudnn.benchmark = True
     warnings.simplefilter("ignore")
     peers = Peers(driver.gpu())
     assert peers.torch  # which puts PyTorch on the peers' stream
     return peers
 
 
-def _copies(peers, args, contract):
-    """Forms that read and write, together, as many bytes as the kernel does."""
-    passes = [parameter.get("read", 0) + parameter.get("written", 0) for parameter in contract["parameters"]]
-    size = sum(x.nbytes * count for x, count in zip(args, passes, strict=True) if count) // 2
-    source, target = torch.randint(256, (2, size), dtype=torch.uint8)
+def _tune_and_run(program, gpu_lock):
+    """The plan of each specialization. A launch is tuned on what the launches before it wrote."""
+    plans = {}
+    for launch in program.launches:
+        if (key := specialization(launch)) not in plans:
+            options = {"retune": True, "executor": ThreadPoolExecutor(1), "gpu_lock": gpu_lock}
+            plans[key] = launch.kernel.prepare(*launch.args, grid=launch.grid, pins=launch.pins, **options)
+        with gpu_lock("checking"):
+            plans[key](*launch.args)
+            torch.cuda.synchronize()
+    return plans
 
-    def copy():
-        target.copy_(source)
 
-    return [Form("in a graph", copy, peers.torch_graph), Form("on the stream", copy, unrecorded)]
+def _traffic_bytes(launch, plan):
+    passes = [parameter.get("read", 0) + parameter.get("written", 0) for parameter in plan.contract["parameters"]]
+    return sum(x.nbytes * count for x, count in zip(launch.args, passes, strict=True) if count)
+
+
+def _forms(peers, offers):
+    """The forms of the peers, each run once so that it is compiled, and the names of those that PyTorch refuses."""
+    forms, refused = [], []
+    for name, work in offers.items():
+        try:
+            work()
+        except (RuntimeError, ValueError) as error:
+            refused.append(f"{name} refused: {str(error).strip()[:60]!r}")
+            continue
+        forms.append(Form(name, work, peers.torch_graph))
+        if name == "copy":  # which may be faster outside a graph
+            forms.append(Form(name, work, unrecorded))
+    if not forms:
+        raise Error("; ".join(refused))
+    return forms, refused
+
+
+def _chosen(kernel, plan):
+    words = [f"{key}={plan.pins[key]}" for key in kernel.header.tuned]
+    return " ".join(words + [f"without {step}" for step in sorted(plan.declined)])
 
 
 def measure(family, name, gpu_lock):
-    """The ratio to the peer, the seconds of a call, and the words for what the tuner chose."""
+    """The ratio to the fastest peer, the seconds of a call, and the words for that peer and for the tuner's choice."""
     peers = _peers()
     with gpu_lock("making the inputs"):
-        case = getattr(importlib.import_module(family), name)(SIZE)
-        kernel = kernels_of(family)[case.kernel or name]
-        args, wanted = arguments(kernel, case)
+        torch.manual_seed(0)
+        program = program_of(family, name, small=False)
+        wanted = answer_of(program)
+        program.reset()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-    plan = kernel.prepare(
-        *args, grid=case.grid, pins=case.pins, retune=True, executor=ThreadPoolExecutor(1), gpu_lock=gpu_lock
-    )
+    plans = _tune_and_run(program, gpu_lock)
+    calls = [functools.partial(plans[specialization(launch)], *launch.args) for launch in program.launches]
+
+    def run():
+        program.reset()
+        for call in calls:
+            call()
+
     with gpu_lock("checking"):
-        plan(*args)
-        check(args, wanted)
-    forms = [Form("", lambda: case.peer(*case.inputs), peers.torch_graph)]
-    if case.peer:
-        forms[0].work()
+        check(program.results, wanted, program.tolerance)
+        if program.peers:
+            offers = program.peers()
+        else:
+            offers = {"copy": copy_of(_traffic_bytes(*program.launches, *plans.values()))}
+        torch.cuda.synchronize()
+    forms, refused = _forms(peers, offers)
     with gpu_lock("timing"):
-        peer = fastest(peers.timer, forms if case.peer else _copies(peers, args, plan.contract))
-        ours, theirs = interleaved([Burst(peers.timer, Form("", lambda: plan(*args), peers.torch_graph)), peer])
-    words = [f"{key}={plan.pins[key]}" for key in kernel.header.tuned] + [f"without {x}" for x in sorted(plan.declined)]
-    ratio = statistics.median(peer / own for own, peer in zip(ours, theirs, strict=True))
-    return ratio, statistics.median(ours), " ".join(words)
+        peer = fastest(peers.timer, forms)
+        ours, theirs = interleaved([Burst(peers.timer, Form("", run, peers.torch_graph)), peer])
+    ratio = statistics.median(other / own for own, other in zip(ours, theirs, strict=True))
+    chosen = "; ".join(_chosen(kernel, plan) for (kernel, *_), plan in plans.items())
+    return ratio, statistics.median(ours), "; ".join([peer.form.name, *refused]), chosen
