@@ -302,3 +302,18 @@ def test_an_exact_quotient_stays_exact_through_functions_and_memory(device, body
 def test_a_products_quotient_less_1_is_0_however_it_is_scaled(device):
     p, _ = after_product(device, "P[:, c :+ 64] = (raw / s - 1.0) * 1.0e13", 41, 0, 41.0, "f16")
     assert_same(p, 0)
+
+
+@pytest.mark.parametrize("column", [0, 37, 63])
+def test_one_huge_maximum_in_a_streamed_row_is_noticed_by_every_warp(device, column):
+    source = """@launch(128)
+    kernel test(K: tensor<f16>[64, 64], Q: tensor<f16>[N, 64], Top: tensor<f32>[1, N], O: tensor<f32>[64, 1], c: f32) {
+      var total: tile<f32>[64, 1] = 0.0
+      for j in range(0, N, 64) { total += rowsum(exp(dot_t(K[:, :], Q[j :+ 64, :]) * c - Top[:, j :+ 64])) }
+      O[:, :] = total
+    }"""
+    keys, queries, out = np.full((64, 64), 1001, np.float16), np.zeros((128, 64), np.float16), blank((64, 1))
+    queries[64 + column, 0], scale = 2047, np.float32(1234.567)
+    tops = (queries[:, :1].T.astype(np.float32) * np.float32(1001)) * scale
+    launch(source, device, keys, queries, np.ascontiguousarray(tops), out, float(scale))
+    np.testing.assert_allclose(out, 128, rtol=1e-4)

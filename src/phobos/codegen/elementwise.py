@@ -12,7 +12,6 @@ from xdsl.dialects import arith
 from xdsl.ir import SSAValue
 
 from phobos.codegen import numbers, positions, votes, whole_numbers
-from phobos.codegen.assembly import run
 from phobos.codegen.elementary import ACCURATE, accurately
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.halves import packed_fma
@@ -136,9 +135,7 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
     else:
         results = [numbers.apply(fn, *row) for row in zip(*args, strict=True)]
     if flags.USUALLY_TRUE.of(op):
-        votes.vote_early(e, results, args[0], args[1][0])
-    if flags.UNDER_MMAS.of(op):
-        run(e.f, "pmevent", 0)  # ptxas 13.0 moves nothing across this
+        votes.vote_on_sizes(e, op, results, args[0], args[1][0])
     typed = list(zip(args, map(dtype_of, op.args), strict=True))
     e.provenance.record(fn, results, dtype, typed, tuple(shape_of(arg) != shape_of(op.result) for arg in op.args))
     return results if is_tile(op.result) else results[0]

@@ -11,8 +11,13 @@ from phobos.codegen import numbers, ptx
 from phobos.codegen.assembly import run
 from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Guard, Value, all_of
+from phobos.codegen.shared import read
 from phobos.ir.editing import operands_if
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import LocalLoadOp
 from phobos.ir.tile import flags, ops
+from phobos.ir.types import shape_of
+from phobos.layout.registers import COL, Layout, Mode
 
 
 def _holds_in_warp(e: Emitter, conditions: Sequence[Value], test: Guard | None = None) -> Value:
@@ -22,17 +27,36 @@ def _holds_in_warp(e: Emitter, conditions: Sequence[Value], test: Guard | None =
     return e.f.once(key, lambda: ptx.vote(e.f.of(all_of(distinct) if test is None else test, "i1"), "all"))
 
 
-def vote_early(e: Emitter, conditions: Sequence[Value], sizes: Sequence[Value], bound: Value) -> None:
-    """Votes on `sizes <= bound` where it is computed, so that the branch on it does not wait.
+def vote_on_sizes(
+    e: Emitter, op: ops.ElementwiseOp, conditions: Sequence[Value], sizes: Sequence[Value], bound: Value
+) -> None:
+    """Votes on `sizes <= bound`, which is the op, for the branch that will ask whether all its `conditions` hold.
 
     Only the largest size is compared, or a predicate for each would be held until then. That passes over a NaN,
     which makes either side of the branch give NaN.
     """
-    level = list(dict.fromkeys(sizes))
+    level = min(list(dict.fromkeys(sizes)), _sizes_dealt_to_lanes(e, op) or sizes, key=len)
     while len(level) > 1:
         pairs = zip(level[::2], level[1::2], strict=False)
         level = [numbers.apply("max", a, b) for a, b in pairs] + level[len(level) // 2 * 2 :]
     _holds_in_warp(e, conditions, numbers.apply("le", level[0], bound))
+
+
+def _sizes_dealt_to_lanes(e: Emitter, op: ops.ElementwiseOp) -> list[Value]:
+    """If the sizes are those of a row that is still in shared memory, this lane's 32nd of them.
+
+    In an MMA's layout each lane holds a quarter of the row, and eight lanes would test the same numbers.
+    """
+    load = next((tile.owner for tile in operands_if(op.args[0], "abs")), None)
+    if not isinstance(load, LocalLoadOp) or not marks.STAGE_HELD.of(load) or load.parent is not op.parent:
+        return []
+    rows, cols = shape = shape_of(load.result)
+    if rows > 1 or cols % 32:
+        return []
+    each = cols // 32
+    layout = Layout((Mode(each, COL, 1),), (Mode(32, COL, each),), (Mode(e.entry.warps, None, 0),))
+    row = read(e, e[load.sources[0]], layout, shape, "float")
+    return [numbers.apply("abs", value) for value in row.values()]
 
 
 def scale_unless_by_one(e: Emitter, values: Sequence[Value], factors: Sequence[Value]) -> list[Value]:

@@ -119,6 +119,15 @@ def _piece_tile(builder: Builder, load: StreamedLoadOp, shape: tuple[int, ...], 
     return builder.make(StageTileOp, [load.pipeline, stage], [kind], offset_bytes=integer(0)).result
 
 
+def _is_released_last(load: StreamedLoadOp) -> bool:
+    """Whether no arithmetic of its block follows the release of its stage."""
+    (release,) = users(load.stages[0])
+    following: Operation | None = release
+    while isinstance(following, ConsumerReleaseOp | gpu.MmaWaitOp):
+        following = following.next_op
+    return release.parent is load.parent and isinstance(following, scf.YieldOp)
+
+
 def _expand_consumer(job: Job) -> None:
     """Turns the loads that go through pipelines into reads of their stages."""
     for op in list(job.kernel.func.walk()):
@@ -132,6 +141,7 @@ def _expand_consumer(job: Job) -> None:
                 stages.append(builder.make(ConsumerWaitOp, [op.pipeline], [value_type(I32)]).stage)
                 tiles.append(_piece_tile(builder, op, shape, stages[-1]))
             load = builder.make(gpu.LocalLoadOp, tiles, [op.result.type], axis=integer(op.pieces.data.axis))
+            marks.STAGE_HELD.set(load, len(tiles) == 1 and _is_released_last(op))
             replace(op, load.result, *stages)
     # Without the fence, TMA has overwritten a stage while loads from it were still on their way.
     read_by_threads = [op for op in find(job.kernel.func, ConsumerReleaseOp) if marks.READ_BY_THREADS.of(op)]

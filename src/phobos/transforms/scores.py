@@ -34,16 +34,12 @@ from phobos.dtypes import BOOL, F32
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import (
     after_definition,
-    ancestor_in,
-    backward_slice,
     feeds_of,
     find,
     in_loop,
     inputs,
-    is_pure,
     move_before,
     operands_if,
-    positions,
     splat_of,
 )
 from phobos.ir.marks import Flag
@@ -289,8 +285,6 @@ class _Rewriter:
         def constant(number: float) -> SSAValue:
             return builder.constant(number, F32)
 
-        early = self._earlier_place(op, form)
-        builder = early or Builder.before(op)
         base = constant(LOG2_E if is_natural else 1.0)
         outer = _scaled(builder, base, form.outer)
         untested = form.outer if form.slope else form.inner + form.outer
@@ -301,10 +295,7 @@ class _Rewriter:
         is_small = _marked(
             builder.elementwise("le", builder.elementwise("abs", form.offset), bound), flags.USUALLY_TRUE
         )
-        if early:
-            _marked(is_small, flags.UNDER_MMAS)
 
-        builder = Builder.before(op)
         slope = builder.elementwise("mul", form.slope, outer) if form.slope else _scaled(builder, outer, form.inner)
         offset = builder.elementwise("mul", form.offset, builder.elementwise("mul", outer, constant(form.sign)))
         short = form.scores, slope, offset
@@ -314,27 +305,3 @@ class _Rewriter:
             "select", is_small, builder.elementwise("fma", *short), builder.elementwise("fma", *either)
         )
         return builder.elementwise("exp2", _marked(exponent, flags.SHORTCUT))
-
-    def _earlier_place(self, op: Operation, form: _Form) -> Builder | None:
-        """Where to test the offset: while the dots before the op still run, if the offset does not depend on them.
-
-        Between two dots the test would hold up the second, and with it the other warpgroup's.
-        """
-        assert form.offset
-        block, loop = form.dot.parent, form.dot.parent_op()
-        if not block or not loop or op.parent is not block:
-            return None
-        needed = [form.offset, *(factor.by for factor in (form.outer if form.slope else form.inner + form.outer))]
-        order, effects = positions(block), self.job.effects
-        last_dot = max(order[dot] for dot in order if isinstance(dot, ops.DotOp) and order[dot] < order[op])
-        late = [step for step in backward_slice(loop, needed) if order[ancestor_in(block, step)] >= last_dot]
-        for step in late:
-            is_movable = is_pure(step) or (isinstance(step, ops.LoadOp) and effects.read_only(step.memory))
-            if not is_movable or isinstance(step, ops.DotOp):
-                return None
-        anchor = next(other for other in order if order[other] > last_dot and other not in late)
-        for step in late:
-            move_before(step, anchor)
-        builder = Builder.before(anchor)
-        builder.location = op.location
-        return builder

@@ -29,6 +29,7 @@ LINE_ACCESS = Mark("pgpu.line_access", LineAccess, on=quantized.LinesOp)
 RUN_WIDTH = Mark("pgpu.run_width", int, on=threads.GetRunOp | threads.SetRunOp)  # elements in one access
 READ_ONLY = Flag("pgpu.read_only", on=ops.LoadOp | ops.GetOp | ops.GatherOp | threads.GetRunOp)  # nothing writes it
 NO_WRAP = Flag("pgpu.no_wrap", on=scf.ForOp | ops.ElementwiseOp)  # stepping this counter, or subtracting these
+STAGE_HELD = Flag("pgpu.stage_held", on=gpu.LocalLoadOp)  # to the end of the block, so it may be read again
 UNROLLED_NO_WRAP = Flag("pgpu.unrolled_no_wrap", on=scf.ForOp)  # stepping it by all the unrolled copies at once
 
 # Plans. Each is an op, a type or an attribute of its own in the end, and the finished gpu IR has none of them.

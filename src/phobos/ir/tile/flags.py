@@ -33,7 +33,6 @@ VERSIONED = Flag("tile.versioned", on=scf.IfOp)  # its sides are one code, for a
 
 # What is usually so. Each makes a branch on a warp's vote worth its cost.
 USUALLY_BY_ONE = Flag("tile.usually_by_one", on=ops.ElementwiseOp)  # this `mul` is a conditional rescale
-UNDER_MMAS = Flag("tile.under_mmas", on=ops.ElementwiseOp)  # it must not sink below the wait for those in flight
 USUALLY_TRUE = Flag("tile.usually_true", on=ops.ElementwiseOp)  # of a comparison `sizes <= scalar`
 SHORTCUT = Flag("tile.shortcut", on=ops.ElementwiseOp)  # this `select`'s last operand is right everywhere, but dearer
 
