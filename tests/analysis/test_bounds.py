@@ -7,11 +7,11 @@ import pytest
 from support.checking import parsed
 
 from phobos.analysis.bounds import Affine, Bounds
-from phobos.analysis.intervals import Interval, result_of
 from phobos.check import check_kernel
 from phobos.dtypes import I8, I32
 from phobos.ir.editing import find
 from phobos.ir.tile import ops
+from phobos.ir.tile.intervals import Interval, result_of
 from phobos.limits import MAX_EXTENT
 from phobos.options import Options, TensorClass
 from phobos.reference.numbers import function

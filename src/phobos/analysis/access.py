@@ -7,7 +7,6 @@ import math
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Affine, Bounds
-from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.analysis.steps import picks_of, step_of
 from phobos.dtypes import I64
@@ -16,6 +15,7 @@ from phobos.ir.editing import in_loop
 from phobos.ir.gpu.attributes import Mask, SliceAccess, Width
 from phobos.ir.gpu.pipelines import PipelinedLoadOp
 from phobos.ir.tile import flags, ops, threads
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import root_of
 from phobos.layout.blocked import blocked, by_rows

@@ -26,13 +26,13 @@ from typing import TypeVar
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, SSAValue
 
-from phobos.analysis.intervals import Interval, result_of
 from phobos.contract import GRID_AXES
 from phobos.dtypes import I64
 from phobos.ir.builder import constant_of, wrap
 from phobos.ir.editing import feeds_of
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
+from phobos.ir.tile.intervals import Interval, result_of
 from phobos.ir.types import dtype_of, shape_of
 from phobos.limits import MAX_EXTENT
 from phobos.options import Options

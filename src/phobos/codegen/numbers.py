@@ -73,7 +73,7 @@ def _float_remainder(a: Value, b: Value) -> Value:
 def _divide(name: str) -> Callable[[Value, Value], Value]:
     """LLVM may delete code that divides by zero or overflows, and the language only leaves the value open.
 
-    A divisor of 0 counts as 1, and `analysis.intervals` relies on that.
+    A divisor of 0 counts as 1, and `ir.tile.intervals` relies on that.
     """
 
     def divide(a: Value, b: Value) -> Value:

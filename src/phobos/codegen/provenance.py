@@ -19,10 +19,10 @@ from functools import cached_property
 import ml_dtypes
 import numpy as np
 
-from phobos.analysis.intervals import Interval, result_of
 from phobos.codegen.llvm import Value
 from phobos.codegen.words import Part
 from phobos.dtypes import BOOL, DType
+from phobos.ir.tile.intervals import Interval, result_of
 
 MOST_DEPTH = 24  # steps to look back through
 

@@ -23,7 +23,6 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
-from phobos.analysis.intervals import Interval
 from phobos.codegen import numbers
 from phobos.codegen.assembly import compute
 from phobos.codegen.emitter import Emitter
@@ -32,6 +31,7 @@ from phobos.codegen.provenance import Node, exact_range
 from phobos.codegen.widening import permute
 from phobos.codegen.words import Part, pack, unpack
 from phobos.dtypes import BF16, F32, DType
+from phobos.ir.tile.intervals import Interval
 
 MOST_FIELD_BITS = 16  # of one that goes to `f32` by its bits
 MOST_TERM = 2**16  # so that `f32` adds up any number of them exactly

@@ -11,12 +11,12 @@ from xdsl.ir import Operation
 
 from phobos.analysis.access import access_to
 from phobos.analysis.bounds import Bounds
-from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.dtypes import I32, I64
 from phobos.ir.editing import in_loop
 from phobos.ir.gpu import marks
 from phobos.ir.tile import flags, ops
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import is_tile
 from phobos.ir.walking import root_of
 

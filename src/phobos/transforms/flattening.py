@@ -17,12 +17,12 @@ from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from phobos.analysis.bounds import Bounds
-from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.analysis.reductions import combiner_of, only_reads
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import backward_slice, clone_ops, find, is_pure, replace
 from phobos.ir.tile import flags, ops
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, is_tile, memory_of
 from phobos.transforms.cleanup import clean_up
 from phobos.transforms.loops import hoist

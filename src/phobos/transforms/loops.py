@@ -12,7 +12,6 @@ from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, SSAValue
 
 from phobos.analysis.bounds import Affine, Bounds
-from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import (
@@ -28,6 +27,7 @@ from phobos.ir.editing import (
     terminator,
 )
 from phobos.ir.tile import ops
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, is_tile, memory_of
 from phobos.ir.walking import blocks_of
 from phobos.transforms.cleanup import clean_up

@@ -13,11 +13,11 @@ from functools import partial, reduce
 from xdsl.ir import SSAValue
 
 from phobos.analysis.bounds import Bounds
-from phobos.analysis.intervals import Interval
 from phobos.dtypes import I32, I64
 from phobos.ir.builder import Builder
 from phobos.ir.editing import closure, operands_if
 from phobos.ir.tile import flags, ops
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, is_tile, shape_of
 
 STEPS = ("copy", "convert", "add", "sub", "mul", "min", "max")

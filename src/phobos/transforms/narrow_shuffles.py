@@ -12,12 +12,12 @@ from __future__ import annotations
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.bounds import Bounds
-from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.dtypes import I32, I64
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import closure, flows, replace
 from phobos.ir.tile import ops
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.tile.threads import ShuffleOp, WarpFoldOp
 from phobos.ir.types import dtype_of, value_type
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 from xdsl.ir import SSAValue
 
 from phobos.analysis.bounds import Bounds
-from phobos.analysis.intervals import Interval
 from phobos.dtypes import I32, I64
 from phobos.ir.builder import Builder
 from phobos.ir.editing import operands_if
 from phobos.ir.tile import ops
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, is_tile
 
 NARROW = Interval.of(I32)

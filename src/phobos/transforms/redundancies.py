@@ -12,11 +12,11 @@ from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, SSAValue
 
 from phobos.analysis.bounds import Affine, Bounds
-from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import defined_in, find, in_loop, is_zero, operands_if, replace, terminator, users
 from phobos.ir.tile import flags, ops, threads
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, memory_of
 from phobos.transforms.canonicalize import canonicalize
 

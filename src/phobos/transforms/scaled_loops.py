@@ -16,7 +16,6 @@ from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, SSAValue
 
 from phobos.analysis.bounds import Atom, Bounds
-from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.dtypes import F16, F32, I8
 from phobos.ir.builder import Builder, constant_of
@@ -33,6 +32,7 @@ from phobos.ir.editing import (
     terminator,
 )
 from phobos.ir.tile import ops, quantized
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, shape_of
 from phobos.layout.registers import COL, ROW
 from phobos.quant.decoder import RUN

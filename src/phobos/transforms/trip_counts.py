@@ -19,12 +19,12 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from phobos.analysis.bounds import Affine, Bounds
-from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.dtypes import I64
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import Loop, backward_slice, clone_ops, find, is_pure, operands_if, replace, terminator
 from phobos.ir.tile import ops
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, is_tile
 from phobos.ir.walking import blocks_of, post_order
 from phobos.transforms.canonicalize import canonicalize

@@ -31,7 +31,6 @@ from xdsl.ir import SSAValue
 
 from phobos.analysis.access import VECTOR_BYTES, width_of
 from phobos.analysis.bounds import Bounds
-from phobos.analysis.intervals import Interval
 from phobos.analysis.job import Job
 from phobos.analysis.resources import LOOP_REGISTERS, shared_bytes_per_cta
 from phobos.dtypes import BOOL, I32
@@ -51,6 +50,7 @@ from phobos.ir.gpu.attributes import Stages
 from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp, SubviewOp
 from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp
 from phobos.ir.tile import flags, ops
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import enclosing

@@ -6,8 +6,8 @@ import operator
 
 import pytest
 
-from phobos.analysis.intervals import Interval, result_of
 from phobos.dtypes import I32
+from phobos.ir.tile.intervals import Interval, result_of
 
 INTERVALS = [Interval(low, high) for low, high in itertools.combinations_with_replacement([-5, -2, 0, 1, 3, 7], 2)]
 MEANINGS = {
