@@ -24,8 +24,9 @@ def whole(*shape):
 
 
 def is_batched(device, source, *args):
-    taken = launch(source, device, *args, grid=(2,), declined=())
-    return "batching" in taken if device not in ("cpu", "sim:sm_75") else None
+    if device in ("cpu", "sim:sm_75"):
+        pytest.skip("it has no `cp.async`")
+    return "batching" in launch(source, device, *args, grid=(2,), declined=())
 
 
 @pytest.mark.parametrize(("low", "high"), [(-5, 133), (9, 2), (190, 260), (2**31 - 40, 2**31 - 1)])
@@ -35,13 +36,13 @@ def test_a_recurrence_runs_just_its_own_iterations(device, backward, low, high):
     rows = [row for t in range(low, high) if 0 <= (row := 199 - t if backward else t) < 200]
     want[rows] = x[rows].cumsum(0)
     source = running_sum(f"{'199 - t' if backward else 't'}, d :+ 64", "64")
-    assert is_batched(device, source, x, y, low, high) is not False
+    assert is_batched(device, source, x, y, low, high)
     assert_same(y, want)
 
 
 def test_time_may_be_the_contiguous_axis(device):
     x, y = whole(72, 100), blank((72, 100), np.float32)
-    assert is_batched(device, running_sum("d :+ 64, t", "64, 1", "range(high)"), x, y, 0, 100) is not False
+    assert is_batched(device, running_sum("d :+ 64, t", "64, 1", "range(high)"), x, y, 0, 100)
     assert_same(y, x.cumsum(1))
 
 
@@ -60,7 +61,7 @@ def test_a_loop_that_fills_the_registers_stages_its_scattered_rows(device):
       Y[ctx.block.x, :] = total
     }"""
     x, y = whole(17, 1024), blank((2, 1024), np.float32)
-    assert is_batched(device, source, x, y) is not False
+    assert is_batched(device, source, x, y)
     assert_same(y, np.stack([(x[part::2] @ x[0]) @ x[part::2] for part in range(2)]))
 
 
@@ -83,7 +84,7 @@ kernel test(X: tensor<f32>[M, N], Y: tensor<f32>[M, 1]) {{
 @pytest.mark.parametrize(("width", "is_short"), [(64, True), (1024, False)])
 def test_only_loops_with_few_bytes_in_flight_are_batched(device, width, is_short):
     x, y = whole(2, 2500), blank((2, 1), np.float32)
-    assert is_batched(device, ROW_SUMS.format(width), x, y) in (is_short, None)
+    assert is_batched(device, ROW_SUMS.format(width), x, y) == is_short
     assert_same(y, x.sum(1, keepdims=True))
 
 

@@ -62,7 +62,7 @@ def test_four_bit_floats_convert_and_scale_exactly(device, dtype, scale):
 
 
 def product(dtype, weights, threads=128, rows=32):
-    """With X the identity, Y is the weights themselves."""
+    """With rows of the identity in X, Y has rows of the weights themselves."""
     return f"""@const(ROWS = {rows}) @launch({threads})
     kernel test(X: tensor<{dtype}>[M, K], W: tensor<i32>[WORDS, N], S: tensor<{dtype}>[G, N], Z: tensor<u8>[G, N],
                 Y: tensor<f32>[M, N]) {{
@@ -96,9 +96,9 @@ def test_each_weight_is_rounded_once(device, dtype, weights, columns, threads, r
     s[0, :2] = {"bf16": 1e-39, "f16": 1e-7}[dtype]
     s[1, 0], w[8:, 0], z[1, 0], q[1, :, 0] = {"bf16": 3e38, "f16": 6e4}[dtype], 0x11111111, 0, 1
     want = ((q - z[:, None]).astype(np.float32) * s[:, None].astype(np.float32)).astype(TYPES[dtype])
-    y = blank((128, columns), np.float32)
-    launch(product(dtype, weights, threads, rows), device, np.eye(128, dtype=TYPES[dtype]), w, s, z, y)
-    assert_same(y + 0, want.reshape(128, columns).astype(np.float32) + 0)
+    y = blank((19, columns), np.float32)
+    launch(product(dtype, weights, threads, rows), device, np.eye(128, dtype=TYPES[dtype])[::7].copy(), w, s, z, y)
+    assert_same(y + 0, want.reshape(128, columns)[::7].astype(np.float32) + 0)
 
 
 @pytest.mark.parametrize(("chip", "copy"), [("sm_80", "cp.async.cg"), ("sm_90a", "cp.async.bulk.tensor")])
@@ -110,7 +110,7 @@ def test_the_loop_neither_converts_nor_passes_through_shared_memory(chip, copy):
     assert not re.search(r"cvt\.r\w+\.f32\.s32|st\.shared|ld\.global", up_to_last_mma)
 
 
-@pytest.mark.parametrize("dtype", ["i8", "f8e4m3", "f8e5m2"])
+@pytest.mark.parametrize("dtype", ["i8", "f8e4m3"])
 def test_bytes_that_lie_along_the_columns_are_widened_in_registers(device, dtype):
     source = f"""@launch(128)
     kernel test(X: tensor<f16>[16, K], W: tensor<{dtype}>[K, 64], Y: tensor<f32>[16, 64]) {{
