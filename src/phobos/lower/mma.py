@@ -55,7 +55,7 @@ def select_mma(job: Job) -> None:
             majors = [COL, ROW]  # only 16-bit operands can be transposed on the way in
         is_unpacked = _is_unpacked(dot, majors[0])
         if is_unpacked and _takes_runs(job, dot, majors):
-            tiling = register_tiling(*shape_of(dot.result), job.warps)
+            tiling = register_tiling(shape_of(dot.a)[ROW], shape_of(dot.b)[COL], job.warps)
         else:
             tiling = _choose_tiling(job, dot, majors, dot in by_rows or is_unpacked)
         if is_unpacked and majors[0] == ROW and tiling.warp_cols == 1:
