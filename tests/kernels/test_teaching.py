@@ -1,7 +1,8 @@
-"""The examples that teach per-thread code, functions and persistent kernels."""
+"""The examples that each teach one idea, against NumPy."""
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from support.arrays import assert_close, assert_same, blank, guarded, wide
 from support.launching import example, launch
 
@@ -61,3 +62,31 @@ def test_gated_linear_attention(device, data):
         state = state * np.exp(g[:, t, :, None]) + k[:, t, :, None] * v[:, t, None, :]
         want.append(np.einsum("hd,hde->he", q[:, t], state))
     assert_close(o, np.stack(want, 1), 4e-2)
+
+
+def test_convolution(device, data):
+    x, filters = data.whole((1, 9, 18, 24), "f16"), data.whole((24, 3, 3, 24), "f16")
+    y = blank((1, 9, 18, 24), "f16")
+    launch(example("convolution", "convolution"), device, x, filters, y)
+    patches = sliding_window_view(np.pad(wide(x), [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), axis=(1, 2))
+    assert_same(y, np.einsum("byxcij,fijc->byxf", patches, wide(filters)))
+
+
+def test_stencil(device, data):
+    for shape in [(11, 132), (1, 4)]:
+        u, after = data.whole(shape), blank(shape)
+        launch(example("stencil", "stencil"), device, u, after, 0.125)
+        framed = np.pad(wide(u), 1)
+        around = framed[:-2, 1:-1] + framed[2:, 1:-1] + framed[1:-1, :-2] + framed[1:-1, 2:]
+        assert_same(after, u + 0.125 * (around - 4 * u))
+
+
+def test_mla_decode(device, data):
+    q, cache, out = data.normal((2, 9, 288), "f16"), data.normal((2, 40, 288), "f16"), blank((2, 9, 256), "f16")
+    lengths = guarded([37, 0], "i32")
+    cache[0, 37:] = cache[1] = np.nan
+    launch(example("mla_decode", "mla_decode"), device, q, cache, lengths, out, 0.05)
+    keys = wide(cache[0, :37])
+    weights = np.exp(0.05 * wide(q[0]) @ keys.T)
+    assert_close(out[0], weights @ keys[:, :256] / weights.sum(1, keepdims=True), 5e-3)
+    assert_same(out[1], 0)
