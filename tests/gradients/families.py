@@ -149,6 +149,20 @@ FAMILIES = {
         }""",
         ((2, 19),),
     ),
+    "a positive sum that is not the total, and is 0 in some rows": Family(
+        """kernel k(X: tensor<f32>[4, N], Sink: tensor<f32>[4, 1], Y: tensor<f32>[4, 1]) {
+          var (some, total, top) = (zeros(f32, 4, 1), full(f32(1.0), 4, 1), Sink[:, :])
+          for n in range(0, N, 4) {
+            let s = where(n + iota(-1) < iota(-2), X[:, n :+ 4], -inf)
+            let higher = max(top, rowmax(s))
+            some = some * exp(top - higher) + rowsum(exp(s - higher))
+            total = total * exp(top - higher) + rowsum(exp(s - higher))
+            top = higher
+          }
+          Y[:, :] = cos(some / total + Sink[:, :])
+        }""",
+        ((4, 5), (4, 1)),
+    ),
     "a later sum under the same shift": Family(
         """kernel k(X: tensor<f32>[M, N], Y: tensor<f32>[M, 1]) {
           let row = window(X[ctx.block.x, :], -inf)

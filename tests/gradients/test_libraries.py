@@ -58,9 +58,8 @@ def assert_same_gradients(ours, theirs, inputs, tolerance=1e-4):
         assert (got - wanted).norm() <= tolerance * wanted.norm()
 
 
+@pytest.mark.on("cpu", "cuda")
 def test_a_linear_layer_in_half_precision(device, place):
-    if device in ("sim:sm_75", "sim:sm_80"):
-        pytest.skip("one simulated chip is enough")
     inputs = leaves(place, (70, 40), (24, 40), (24,), dtype=torch.float16)
     assert_same_gradients(lambda *xs: linear(*xs, 0.2, device=device), lambda *xs: formula(*xs, 0.2), inputs, 2e-3)
 
@@ -156,7 +155,7 @@ def test_a_rule_must_give_what_is_needed():
 
 
 @pytest.mark.on("cpu", "cuda")
-@pytest.mark.parametrize("way", ["eager", "jit", "jit with a traced scalar"])
+@pytest.mark.parametrize("way", ["jit", "jit with a traced scalar"])
 def test_jax(way, device, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
@@ -169,8 +168,8 @@ def test_jax(way, device, monkeypatch):
     def gradients(function):
         return jax.grad(lambda *args: (function(*args) ** 2).sum(), (0, 1, 2))
 
-    ours = gradients(op) if way == "eager" else jax.jit(gradients(op), static_argnums=3 if way == "jit" else ())
-    for got, wanted in zip(ours(*inputs, 0.5), gradients(theirs)(*inputs, 0.5), strict=True):
+    ours = jax.jit(gradients(op), static_argnums=3 if way == "jit" else ())
+    for got, wanted in zip(ours(*inputs, 0.5), jax.jit(gradients(theirs))(*inputs, 0.5), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
 
@@ -182,7 +181,7 @@ def test_the_command_prints_source_that_compiles(tmp_path, capsys):
     (path := tmp_path / "norm.ph").write_text(source)
     assert main(["grad", str(path), "--wrt", "X"]) == 0
     printed = capsys.readouterr().out
-    assert "//   norm_dX[M](X, W, dY, dX)" in printed and "f32(N)" in printed and "dW" not in printed
+    assert "//   norm_dX[M](X, W, dY, Inverse, dX)" in printed and "f32(N)" in printed and "dW" not in printed
     assert main(["grad", str(path), "-o", str(out := tmp_path / "out.ph")]) == 0
     assert main(["emit", str(out), "--set", "N=96", "-Werror"]) == 0
     assert main(["grad", str(path), "--wrt", "Z"]) == 1

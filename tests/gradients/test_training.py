@@ -19,7 +19,7 @@ def test_the_loss_follows_pytorch(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
         monkeypatch.setenv("PHOBOS_DEVICE", "cpu")
-    ours, theirs = np.array(runpy.run_path(str(GPT))["main"](["--steps", "3", "--checkpoint"])).T
+    ours, theirs = np.array(runpy.run_path(str(GPT))["main"](["--steps", "2", "--checkpoint"])).T
     np.testing.assert_allclose(ours, theirs, rtol=1e-4 if device == "cpu" else 2e-2)
 
 

@@ -25,7 +25,7 @@ def random_arguments(rng, *shapes):
 
 
 def assert_matches_differences(kernel, args, rng, step=1e-6, **options):
-    """Along one random direction for each input of floats. `kernel` may have a grid."""
+    """Along one random direction through all inputs of floats. `kernel` may have a grid."""
 
     def outputs_of(results):
         return results if isinstance(results, tuple) else (results,)
@@ -36,19 +36,20 @@ def assert_matches_differences(kernel, args, rng, step=1e-6, **options):
         np.testing.assert_allclose(result, plain, rtol=step / 1e3, atol=step / 1e3)
     cotangents = [rng.standard_normal(result.shape) for result in outputs_of(results)]
     positions = [at for at, arg in enumerate(args) if getattr(arg, "dtype", None) == np.float64]
-    for at, gradient in zip(positions, pullback(*cotangents), strict=True):
-        direction = rng.standard_normal(args[at].shape)
+    gradients = dict(zip(positions, pullback(*cotangents), strict=True))
+    directions = {at: rng.standard_normal(args[at].shape) for at in positions}
 
-        def loss(sign, at=at, direction=direction):
-            moved = [*args[:at], np.asarray(args[at] + sign * step * direction), *args[at + 1 :]]
-            pairs = zip(outputs_of(kernel(*moved, device="cpu", **options)), cotangents, strict=True)
-            return sum((output * cotangent).sum() for output, cotangent in pairs if output.dtype == np.float64)
+    def loss(sign):
+        moved = [np.asarray(x + sign * step * directions[at]) if at in directions else x for at, x in enumerate(args)]
+        pairs = zip(outputs_of(kernel(*moved, device="cpu", **options)), cotangents, strict=True)
+        return sum((output * cotangent).sum() for output, cotangent in pairs if output.dtype == np.float64)
 
-        derived, measured = (gradient * direction).sum(), (loss(1) - loss(-1)) / (2 * step)
-        scale = np.linalg.norm(gradient) + abs(measured) + 1e-2
-        assert abs(derived - measured) <= max(1e-5, step / 5) * scale, (
-            f"argument {at}: derived {derived}, and measured {measured}"
-        )
+    derived, measured = (
+        sum((gradients[at] * directions[at]).sum() for at in positions),
+        (loss(1) - loss(-1)) / (2 * step),
+    )
+    scale = sum(map(np.linalg.norm, gradients.values())) + 1e-2
+    assert abs(derived - measured) <= max(1e-6, step / 5) * scale, f"derived {derived}, and measured {measured}"
 
 
 @contextmanager

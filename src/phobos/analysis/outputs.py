@@ -92,6 +92,7 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
         starts[axis], lengths[axis] = starts[axis] + Affine.of(f"element {axis}"), 1
     forms = list(map(_forwards, starts))
     _split_blocks(kernel, bounds, [atom for form in forms for atom in form.terms], counters)
+    _number_steps(bounds, [atom for form in forms for atom in form.terms], counters, falling)
     counts = [counter.count for counter in counters.values()]
     numbers = {atom: number for number, atom in enumerate(counters)}
     axes = []
@@ -140,6 +141,16 @@ def _forwards(form: Affine) -> Affine:
         if scale and form.terms.get(f"ctx.block.{axis}") == -scale:
             form += (block - (blocks - 1 - block)) * scale
     return form
+
+
+def _number_steps(bounds: Bounds, atoms: list[Atom], counters: dict[Atom, _Counter], falling: set[Atom]) -> None:
+    """Where `i / step` is among the atoms, and `i` rises from 0, puts a counter for it in place of that of `i`."""
+    for atom in atoms:
+        op = None if isinstance(atom, str) else atom.owner
+        if isinstance(op, ops.ElementwiseOp) and op.fn.data == "div" and op.args[0] not in falling:
+            counter = counters.get(op.args[0])
+            if counter and counter.first == 0 and bounds.form(op.args[1]) == Affine(counter.step):
+                counters[atom] = _Counter(0, 1, counters.pop(op.args[0]).count)
 
 
 def _split_blocks(kernel: Kernel, bounds: Bounds, atoms: list[Atom], counters: dict[Atom, _Counter]) -> None:

@@ -147,11 +147,10 @@ class _Deriver:
         if saved:
             kernels.insert(0, self.forward_kernel(file, saved, pinned, pin))
         steps, words = [step for _, step in kernels], file.words
-        texts = "\n\n".join(text for text, _ in kernels)
+        texts = "\n\n".join(self.width(launches) + text for text, _ in kernels)
         definitions = ["\n".join(file.functions.values())] if file.functions else []
         return Derivation(
-            "\n\n".join([self.comment(file, steps, bool(saved), pinned), *definitions, self.width(launches) + texts])
-            + "\n",
+            "\n\n".join([self.comment(file, steps, bool(saved), pinned), *definitions, texts]) + "\n",
             steps[0] if saved else None,
             tuple(steps[bool(saved) :]),
             {name: self.firsts[name] for name in pinned},
@@ -181,12 +180,12 @@ class _Deriver:
         return [attribute_text(attribute) for attribute in self.definition.attributes if attribute.name in names]
 
     def width(self, launches: Sequence[Launch]) -> str:
-        """Integers must wrap as they do in the kernel itself. A dot on tensor cores widens the file's index anyway."""
+        """Integers must wrap as they do in the kernel itself. The launcher may widen a 32-bit index otherwise."""
         nodes = list(walk(node for launch in launches for store in launch.stores for node in store.nodes))
         is_wide = any(node.op == "dot" and node.args[0].dtype.bits < 32 for node in nodes)
         may_wrap = not all(is_position(poly(node)) for node in nodes if is_integer(node))
         bits = self.traced.kernel.index_bits
-        is_needed = self.traced.header.index_bits or (may_wrap and (bits == 64) != is_wide)
+        is_needed = self.traced.header.index_bits or (may_wrap and (bits == 64 or is_wide))
         return f"@index_bits({bits})\n" if is_needed else ""
 
     def forward_kernel(

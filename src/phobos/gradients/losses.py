@@ -37,6 +37,7 @@ from phobos.gradients.shifts import STAYS, cancelling_maxima, response
 
 MOST_CHEAP_ITERATIONS = 16  # of a loop with no dot, whose result is recomputed and not saved
 LONG_ROW = 512  # elements
+_ROW_NAMES = {"reduce": "total", "rsqrt": "inverse", "sqrt": "root", "log": "logarithm"}
 LOSS = build.const(0, F32)
 
 
@@ -121,7 +122,7 @@ class _Writer:
         elif self.is_row_value(old):
             self.rows.add(old)
             is_mean = old.op == "div" and old.args[0].op == "reduce" and not old.args[1].shape
-            name = old.named("mean" if is_mean else None).name or ("total" if old.op == "reduce" else "row_value")
+            name = old.named("mean" if is_mean else None).name or _ROW_NAMES.get(old.op, "row_value")
             new = build.known(new, self.saved(old, name, is_needed=False))
         self.origins.setdefault(new, old)
         return new

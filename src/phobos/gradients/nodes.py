@@ -69,6 +69,7 @@ class Symbol:
     name: str
     kind: Literal["extent", "constant", "scalar", "size", "counter", "carry"]
     is_natural: bool = False  # it is never negative
+    is_falling: bool = False  # a counter that takes its values from the last, in steps of 1
     is_stride: bool = False  # an extent that counts partial sums, and the CTAs that make them
     below: Node | None = None  # it is less than this
     size: Node | None = None  # the value of a `size` in the forward kernel, or of a `constant` that has only one

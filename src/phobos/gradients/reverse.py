@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from phobos.dtypes import DType
 from phobos.gradients import build, masks, rules, saving
 from phobos.gradients.build import ONE, TRUE, ZERO
-from phobos.gradients.integers import poly
 from phobos.gradients.nodes import Node, Store, Symbol, Tensor, loop_parts, refusal, walk
 from phobos.gradients.ranges import count_of, counter_of, new_counter
 from phobos.gradients.rules import Cotangent
@@ -188,7 +187,7 @@ class Reverse:
                 seeds.append((rename(nexts[at]), Cotangent(place.loaded(build.computed_in(carry.dtype)))))
         outer = self.run(seeds, (*scope, over), number.free | {carry.attr for carry in carries})
 
-        done = build.var(Symbol("done", "counter", is_natural=True))
+        done = build.var(Symbol("step", "counter", is_natural=True, is_falling=True))
         states = {
             at: build.var(
                 Symbol(f"d_{carries[at].attr.name}", "carry"), build.computed_in(carries[at].dtype), carries[at].shape
@@ -200,7 +199,7 @@ class Reverse:
             held[at].loaded(held[at].place.dtype): build.convert(state, held[at].place.dtype)
             for at, state in states.items()
         }
-        backwards = build.Rewriter({number: (poly(count) - 1 - done).node.named("step"), **loads})
+        backwards = build.Rewriter({number: done, **loads})
         zeros = {at: build.full(0, state.dtype, state.shape) for at, state in states.items()}
         earlier = [rules.merged(outer.pop(carries[at], [Cotangent(zeros[at])])).settled().value for at in held]
         fit = functools.partial(_fitted, like=states)

@@ -17,6 +17,7 @@ from dataclasses import replace
 from phobos.dtypes import DTYPES, DType
 from phobos.gradients import build
 from phobos.gradients.build import ONE, TRUE, ZERO
+from phobos.gradients.integers import poly
 from phobos.gradients.nodes import INDEX, Combiner, Node, Store, Symbol, Tensor, contains, loop_parts, walk
 from phobos.gradients.spelling import Speller, natural_shape
 from phobos.gradients.temporaries import lower_name
@@ -188,6 +189,8 @@ class Body(Speller):
         counter, low, high, step = over.args
         assert counter.attr not in self.bound, "a loop would hide the counter of another"
         bounds = (low, high, step) if step is not ONE else (low, high) if low is not ZERO else (high,)
+        if counter.attr.is_falling:
+            bounds = (poly(high) - 1).node, (poly(low) - 1).node, build.const(-1)
         self.line(f"for {self.word(counter.attr)} in range({', '.join(map(self.text, bounds))}) {{")
         outer = self.names, self.bound, self.roots, self.waiting
         self.names, self.bound = self.names.new_child(), self.bound | {var.attr for var in (counter, *carries)}

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from phobos.diagnostics import DoesNotFit, LaunchError
@@ -30,8 +30,10 @@ class Derived:
         from phobos.runtime.kernel import Kernel
 
         self.derivation = derivation
-        unit = Unit(parse_program(make_source(derivation.source, f"<gradients of {name}>")))
-        self.kernels = {own: Kernel(unit, own) for own in unit.program.kernels}
+        program = parse_program(make_source(derivation.source, f"<gradients of {name}>"))
+        # Each is alone in its program, so that one kernel's dots do not widen the index of the others.
+        units = {own: Unit(replace(program, kernels={own: kernel})) for own, kernel in program.kernels.items()}
+        self.kernels = {own: Kernel(unit, own) for own, unit in units.items()}
 
 
 def derived(
