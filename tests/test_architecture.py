@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from phobos import compiler
 from phobos.tools.cli import main
 
 PAGE = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text("utf-8")
@@ -24,3 +25,8 @@ def test_each_excerpt_is_in_the_output(tmp_path, monkeypatch):
     output = "".join(path.read_text() for path in tmp_path.glob("*.out"))
     lines = [line for language, text in BLOCKS if language in ("mlir", "ptx") for line in text.splitlines()]
     assert lines and [line for line in lines if not re.search(pattern(line), output)] == []
+
+
+def test_every_pass_is_described():
+    passes = *compiler.TRANSFORMS, *compiler.PIPELINING, *compiler.PLANNING, *compiler.ALLOCATION, *compiler.EXPANSION
+    assert [one.__name__ for one in passes if f"`{one.__name__}`" not in PAGE] == []

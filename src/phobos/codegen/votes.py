@@ -35,7 +35,8 @@ def vote_on_sizes(
     Only the largest size is compared, or a predicate for each would be held until then. That passes over a NaN,
     which makes either side of the branch give NaN.
     """
-    level = min(list(dict.fromkeys(sizes)), _sizes_dealt_to_lanes(e, op) or sizes, key=len)
+    level = list(dict.fromkeys(sizes))
+    level = min(level, _sizes_dealt_to_lanes(e, op) or level, key=len)
     while len(level) > 1:
         pairs = zip(level[::2], level[1::2], strict=False)
         level = [numbers.apply("max", a, b) for a, b in pairs] + level[len(level) // 2 * 2 :]

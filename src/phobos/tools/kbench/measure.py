@@ -264,7 +264,8 @@ class _TrainingRun(_Run):
             Form(name, functools.partial(training.both_ways, torch, job, formula, self.args), self.peers.torch_graph)
             for name, formula in training.formulas(torch, job).items()
         ]
-        pairs = zip(ours, self.forms[0].work(), strict=True)
+        theirs: Any = self.forms[0].work()
+        pairs = zip(ours, theirs, strict=True)
         result.error = max(float((got.float() - want.float()).norm() / want.float().norm()) for got, want in pairs)
         if not result.error <= job.tolerance:
             result.failure = f"wrong result: an error of {result.error:.1e} where {job.tolerance:.1e} is allowed"
