@@ -1,5 +1,6 @@
 """What a PyTorch user writes from habit means what it does in NumPy or PyTorch, or gets a message with the cure."""
 
+import math
 import textwrap
 
 import numpy as np
@@ -86,7 +87,12 @@ AS_IN_PYTORCH = [
     "x.unsqueeze(1).transpose(0, 2)",
     "x.t().contiguous().view(-1, 12) + x.size(0) + x.numel()",
     "ph.zeros((6, 8)) + ph.ones([6, 1], dtype=x.dtype) + ph.full((8,), 2.5) + ph.full_like(x, 3) + ph.zeros(x.shape)",
-    "ph.arange(6)[:, None] * 10 + ph.arange(2, 10)",
+    "ph.arange(6)[:, None] * 10 + ph.arange(2, 10) + ph.arange(20, -3, -3)",
+    "x.var(dim=1, keepdim=True) + x.std(0, unbiased=False) + x.var(correction=2) + x.norm(dim=0) + x.norm(1)",
+    "x.chunk(3, dim=-1)[2] + x.split([6, 2], 1)[1] * x.view(6, 4, 2).unbind(1)[3] + x.split(4)[1].sum()",
+    "x.gather(1, x[:, :3].abs().long() % 8) + x.max(1, keepdim=True).indices + x.min(dim=0).values.sum()",
+    "x.triu(1) + 2 * x.view(2, 3, 8).tril(-1).flatten(0, 1) + x.where(x > 0, 7) + (x / 4).trunc().clamp_min(-1)",
+    "x.reciprocal().isfinite().type_as(x) + (-1.0) ** x.int() + (x / 8).clamp_max(-1) ** (x.int() // 1)",
 ]
 
 
@@ -103,6 +109,38 @@ def test_an_expression_means_what_it_does_in_pytorch(expression, device):
 def test_a_fold_takes_any_axis(fold, shape, axis, device):
     x = numbers(*shape)
     assert_means(f"x.{fold}(axis={axis})", x, getattr(x, fold)(axis=axis), device)
+
+
+def test_logsumexp_at_extreme_numbers(device):
+    x = np.float32([[-np.inf, -np.inf], [np.inf, 0], [1e30, -1e30], [np.nan, 1], [-1e4, -1e4]])
+    assert_means("x.logsumexp(1)", x, np.float32([-np.inf, np.inf, 1e30, np.nan, np.log(2) - 1e4]), device)
+
+
+def with_pytorch(line):
+    imports = "import torch\nimport torch.nn.functional as F\n"
+    return define(f"{imports}@ph.kernel\n{HEADS['typed'].format(x='6 8', y='6 8')}\n    x = X[:, :]\n    {line}\n").k
+
+
+def test_functions_of_pytorch_and_of_math_keep_their_meaning():
+    torch, x = pytest.importorskip("torch"), numbers(6, 8)
+    text = "torch.where(x > 0, F.silu(x), torch.sum(x, dim=0)).to(torch.float16) + F.softmax(x / math.sqrt(n), dim=0)"
+    with_pytorch(f"Y[:, :] = {text}")(x, y := np.zeros_like(x), 3)
+    names = {"torch": torch, "F": torch.nn.functional, "math": math, "x": torch.from_numpy(x), "n": 3}
+    np.testing.assert_allclose(y, eval(text, names), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "cure"),
+    [
+        ("torch.matmul(x, x.T)", "`a @ b`"),
+        ("F.gelu(x, approximate='tanh')", "ph.gelu_tanh"),
+        ("F.mse_loss(x, x)", "For each row"),
+    ],
+)
+def test_a_namesake_with_another_meaning_is_not_offered_as_the_same(call, cure):
+    pytest.importorskip("torch")
+    with pytest.raises(CompileError, match=cure):
+        with_pytorch(f"y = {call}")(numbers(6, 8), numbers(6, 8), 3)
 
 
 def test_a_fold_takes_several_axes(device):
@@ -145,6 +183,10 @@ STATEMENTS = {
     "scalar sum": (
         "total = 0.0\nfor i in range(n):\n  total += X[i, :].sum()\nif total != 1e9:\n  Y[:, :] = total",
         lambda x: x[:3].sum() + 0 * x,
+    ),
+    "largest and where": (
+        "top, at = X[:, :].abs().max(dim=0)\nY[:, :] = top + 10 * at",
+        lambda x: 0 * x + abs(x).max(0) + 10 * abs(x).argmax(0),
     ),
     "power in place": ("x = X[:, :]\nx **= 3\nY[:, :] = x", lambda x: x**3),
     "choice by a tile": ("x = X[:, :]\nY[:, :] = x if x > 0 else 1", lambda x: np.where(x > 0, x, 1)),
@@ -276,13 +318,21 @@ def test_a_write_in_an_inner_function_is_foreseen():
 @pytest.mark.parametrize(
     ("body", "cure"),
     [
-        ("y = x.max(dim=1).values", "`argmax` their positions"),
+        ("y = x.amax(dim=1).values", "`argmax` their positions"),
+        ("y = x.cummax(1)[0]", "`argmax` their positions"),
         ("y = x.max(dim=1)[0]", "`argmax` their positions"),
-        ("y, at = x.max(dim=1)", "`argmax` their positions"),
+        ("y, at = x.amax(dim=1)", "`argmax` their positions"),
         ("a, b, c = x.shape", "give each value one name"),
         ("a, *b = x.shape", "give each value a name"),
-        ("y = x.var(dim=1)", ".mean(axis=-1)"),
-        ("a, b = x.chunk(2, dim=1)", "x[:, :half]"),
+        ("y = x.var(axis=1)", "`correction=0`"),
+        ("y = x.norm(-1)", "the axis is `dim=`"),
+        ("a, b = x.split([3, 4], dim=1)", "adds up to 7"),
+        ("y = x.gather(1, x[:1, :].int())", "only axis 1 may differ"),
+        ("y = x.max(x)", "ph.maximum"),
+        ("y = ph.matmul(x, x.T)", "`a @ b`"),
+        ("y = ph.clamp(x, min=0)", "x.clamp("),
+        ("y = (-1.0) ** x", "n.int()"),
+        ("y = x[slice(0, 2), :]", "in each subscript"),
         ("y = x[:, ::0]", "take one position"),
         ("x[x < 0] = 0", "where(mask"),
         ("x.exp_()", "assign the result"),
@@ -301,7 +351,7 @@ def test_a_write_in_an_inner_function_is_foreseen():
         ("y = ph.zeros((6, 8), device=x.device)", "leave it out"),
         ("y = ph.stack((x, x))", "a new axis"),
         ("y = x.to(ph.float16)", "ph.f16"),
-        ("y = math.exp(x)", "ph.exp"),
+        ("y = math.floor(x)", "ph.floor"),
         ("y = ph.iota(0)[:, None]", "ph.arange"),
         ("y = x.shape + 1", "unpack it"),
         ("Y[None, :, :] = x", "leave out `None`"),
@@ -321,6 +371,8 @@ def test_what_the_language_lacks_gets_a_cure(body, cure):
     ("body", "message"),
     [
         ("Y[:, :] = X[0, :].sum(axis=0)", "folds nothing"),
+        ("Y[:, :] = X[:, 0].softmax(-1)", "folds nothing"),
+        ("Y[:, :] = X[:, 0][:, None].sum()", "a column as it is"),
         ("Y[:, :] = X[0, :][:, None]", "a point keeps its axis"),
         ("x = X[:, :].half()\nif n:\n  x = x.float()\nY[:, :] = x", "stays `f16`"),
     ],

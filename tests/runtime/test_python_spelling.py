@@ -300,7 +300,7 @@ REFUSED = [
     ("a = b = 1", "a = b = 1", "`a = b = c`"),
     ("a = n is 4.0", "4.0", "`is`"),
     ("a = X[0, ::0]", "0", "step cannot be 0"),
-    ("a = math.exp(n)", "math.exp", "is Python's"),
+    ("a = math.gamma(n)", "math.gamma", "is Python's"),
     ("a = math", "math", "of type module"),
     ("a = math.nan", "math.nan", "NaN"),
     ("a = tl.exp(n)", "tl", "unknown name `tl`"),

@@ -45,6 +45,12 @@ class Call:
             )
         return found[0] if found else None
 
+    def reordered(self, *positions: int) -> Call:
+        """The same call of a method, for a handler that takes these of its arguments in this order."""
+        node = replace(self.node, args=tuple(self.node.args[position] for position in positions))
+        entities = tuple(self.entities[position] for position in positions)
+        return replace(self, node=node, entities=entities, names=tuple(self.names[position] for position in positions))
+
     def items(self, position: int) -> list[Operand]:
         """An argument's value, or each of its values if it is a tuple."""
         entity, node = self.entities[position], self.node.args[position]

@@ -23,7 +23,7 @@ def power(cx: Context, base: Operand, exponent: Operand) -> Value:
     """Python's `**`. A whole constant exponent multiplies, so it is exact on integers and takes a negative base."""
     given = exponent.value
     if not isinstance(given, Constant) or given.dtype == BOOL or not float(given.number).is_integer():
-        return operate(cx, "pow", [base, exponent], "`**`")
+        return _real_power(cx, base, exponent)
     arithmetic.check_number(cx, base, "`**`")
     count, factor = int(given.number), base.value
     if not factor.dtype.is_float and (given.dtype.is_float or count < 0):
@@ -42,6 +42,21 @@ def power(cx: Context, base: Operand, exponent: Operand) -> Value:
     return result
 
 
+def _real_power(cx: Context, base: Operand, exponent: Operand) -> Value:
+    """`pow` needs a positive base. With an exponent of an integer type, the sign can be put back afterwards."""
+    is_positive = isinstance(base.value, Constant) and base.value.number >= 0
+    if exponent.value.dtype.kind not in ("int", "uint") or is_positive:
+        if isinstance(base.value, Constant) and not is_positive:
+            help = "convert a whole exponent to an integer, as in `(-1.0) ** n.int()`"
+            raise cx.error(f"{base} is negative, so its power by the float {exponent} would be NaN", help)
+        return operate(cx, "pow", [base, exponent], "`**`")
+    size = operate(cx, "pow", [replace(base, value=operate(cx, "abs", [base], "`**`")), exponent], "`**`")
+    is_odd = arithmetic.calculate(cx, "ne", arithmetic.calculate(cx, "and", exponent.value, 1), 0)
+    is_negative = arithmetic.calculate(cx, "and", is_odd, arithmetic.calculate(cx, "lt", base.value, 0))
+    negated = arithmetic.calculate(cx, "neg", size)
+    return arithmetic.select(cx, is_negative, replace(base, value=negated), replace(base, value=size), "`**`")
+
+
 def where(call: Call) -> Value:
     test, a, b = call[0], call[1], call[2]
     check_shapes(call.cx, [test, a, b])
@@ -49,16 +64,16 @@ def where(call: Call) -> Value:
 
 
 def is_nan(call: Call) -> Value:
-    x = _as_stored(call)
+    x = as_stored(call)
     return operate(call.cx, "ne", [x, x], str(call))
 
 
 def is_infinite(call: Call) -> Value:
-    size = operate(call.cx, "abs", [_as_stored(call)], str(call))
+    size = operate(call.cx, "abs", [as_stored(call)], str(call))
     return arithmetic.calculate(call.cx, "eq", size, literal(call.cx, math.inf))
 
 
-def _as_stored(call: Call) -> Operand:
+def as_stored(call: Call) -> Operand:
     """The argument in its own type, in which a half-precision result may have overflowed."""
     operand = call[0]
     arithmetic.check_number(call.cx, operand, str(call))

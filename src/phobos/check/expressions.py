@@ -251,7 +251,10 @@ def call(cx: Context, node: tree.Call, is_statement: bool = False) -> Entity | N
         callee = _callee(cx, node)
     if isinstance(callee, Function):
         name, parameters = callee.definition.name, callee.definition.parameters
-        _check_count(cx, node, len(parameters), len(parameters), f"it is `{name}({', '.join(parameters)})`")
+        help = f"it is `{name}({', '.join(parameters)})`"
+        if callee.in_library and name in habits.NAMESAKES:
+            help += f"; {habits.NAMESAKES[name]}"
+        _check_count(cx, node, len(parameters), len(parameters), help)
         return functions.call(cx, callee, node, is_statement)
     if not names:
         _check_count(cx, node, callee.least, callee.most, None if node.options else habits.fold_help(node.callee.name))

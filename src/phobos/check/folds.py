@@ -12,7 +12,7 @@ from phobos.check import axes, shapes, tiles
 from phobos.check.arithmetic import Operand, apply, calculate, check_number, computed_in, convert, operate
 from phobos.check.calls import Call
 from phobos.check.context import Context
-from phobos.check.values import Computed, Constant, Value, shape_text
+from phobos.check.values import Computed, Constant, Value, View, has_axes, shape_text
 from phobos.check.whole_tiles import summed
 from phobos.dtypes import BOOL, F32, I32, I64, U32
 
@@ -42,6 +42,12 @@ def _addable(call: Call) -> Computed:
     return tiles.compute(call.cx, convert(call.cx, value, dtype))
 
 
+def as_floats(call: Call) -> Computed:
+    """In at least `f32`."""
+    tile = _addable(call)
+    return tile if tile.dtype.is_float else tiles.compute(call.cx, convert(call.cx, tile, F32))
+
+
 def chosen_axes(call: Call, tile: Computed) -> list[int]:
     """Counted from the first. A method that names none takes all."""
     if call.names and not axes.is_given(call):
@@ -54,14 +60,18 @@ def chosen_axis(call: Call, tile: Computed) -> int:
 
 
 def _warning_if_idle(call: Call, tile: Computed, chosen: list[int]) -> list[int]:
-    is_after_point = chosen == [0] and tile.shape[0] == 1 and any(size != 1 for size in tile.shape)
-    if is_after_point and not (call.cx.ones_may_vary or call.cx.in_library):
+    """In NumPy a point drops its axis, so the same number names another one. Only a slice still knows its points."""
+    source = call.entities[0]
+    points = {axis + len(tile.shape) for axis in source.points} if isinstance(source, View) else set()
+    is_point = points.issuperset(chosen) or (chosen == [0] and tile.shape[0] == 1 and not call.cx.ones_may_vary)
+    if is_point and any(size != 1 for size in tile.shape) and not call.cx.in_library:
         message = f"this {call} folds nothing: {call.text(0)} is {shape_text(tile.shape)}"
-        call.cx.warn(call.cx.site, "axis", message, "a point keeps its axis, as in `X[i, :]`; the last axis is -1")
+        help = "a point keeps its axis: fold `X[i, :]` along axis -1, and `X[:, j]` along axis 0"
+        call.cx.warn(call.cx.site, "axis", message, help)
     return chosen
 
 
-def _reduced(cx: Context, kind: str, tile: Computed, chosen: list[int]) -> Computed:
+def reduced(cx: Context, kind: str, tile: Computed, chosen: list[int]) -> Computed:
     """The axes stay, with size 1."""
     sizes, ssa = list(tiles.own_shape(cx, tile)), tile.ssa
     for axis in sorted(chosen, reverse=True):
@@ -83,21 +93,22 @@ def with_kept_axes(call: Call, value: Value, folded: list[int]) -> Value:
 
 def fold(kind: str, call: Call) -> Value:
     """`kind` is `sum`, `prod`, `max` or `min`."""
+    if kind in ("max", "min") and call.names[1:2] == ("axis",) and has_axes(call.entities[1]):
+        raise call.cx.error(f"the method {call} takes an axis, not a tile", f"write `ph.{kind}imum(a, b)`")
     tile = _addable(call) if kind in ("sum", "prod") else _comparable(call)
     chosen = chosen_axes(call, tile)
 
     def folded(tile: Computed) -> Value:
-        return with_kept_axes(call, _reduced(call.cx, kind, tile, chosen), chosen)
+        return with_kept_axes(call, reduced(call.cx, kind, tile, chosen), chosen)
 
     return summed(call.cx, tile, folded) if kind in ("sum", "prod") else folded(tile)
 
 
 def mean(call: Call) -> Value:
-    cx, tile = call.cx, _addable(call)
-    tile = tile if tile.dtype.is_float else tiles.compute(cx, convert(cx, tile, F32))
+    cx, tile = call.cx, as_floats(call)
     chosen, sizes = chosen_axes(call, tile), tiles.own_shape(cx, tile)
     count = math.prod(sizes[axis] for axis in chosen)
-    return with_kept_axes(call, calculate(cx, "div", _reduced(cx, "sum", tile, chosen), count), chosen)
+    return with_kept_axes(call, calculate(cx, "div", reduced(cx, "sum", tile, chosen), count), chosen)
 
 
 def vote(mode: str, call: Call) -> Value:
@@ -107,7 +118,7 @@ def vote(mode: str, call: Call) -> Value:
     tile = tiles.compute(cx, as_number(cx, value))
     chosen = chosen_axes(call, tile)
     return calculate(
-        cx, "ne", with_kept_axes(call, _reduced(cx, "max" if mode == "any" else "min", tile, chosen), chosen), 0
+        cx, "ne", with_kept_axes(call, reduced(cx, "max" if mode == "any" else "min", tile, chosen), chosen), 0
     )
 
 
@@ -118,18 +129,18 @@ def position_of(kind: str, call: Call) -> Value:
         tile = tiles.compute(cx, apply(cx, "neg" if tile.dtype.is_float else "not", [tile], tile.dtype, tile.held))
     if not call.names or axes.is_given(call):
         chosen = [chosen_axis(call, tile)]
-        return with_kept_axes(call, _reduced(cx, "argmax", tile, chosen), chosen)
+        return with_kept_axes(call, reduced(cx, "argmax", tile, chosen), chosen)
     sizes = tiles.own_shape(cx, tile)
     row = shapes.reshaped(cx, tile, [1] * (len(sizes) - 1) + [math.prod(sizes)])
-    return with_kept_axes(call, _reduced(cx, "argmax", row, [len(sizes) - 1]), list(range(len(sizes))))
+    return with_kept_axes(call, reduced(cx, "argmax", row, [len(sizes) - 1]), list(range(len(sizes))))
 
 
 def softmax(is_logarithm: bool, call: Call) -> Value:
     cx, tile = call.cx, _addable(call)
     chosen = [chosen_axis(call, tile)]
-    shifted = tiles.compute(cx, calculate(cx, "sub", tile, _reduced(cx, "max", tile, chosen)))
+    shifted = tiles.compute(cx, calculate(cx, "sub", tile, reduced(cx, "max", tile, chosen)))
     weights = tiles.compute(cx, operate(cx, "exp", [Operand(shifted, call.node.span)], str(call)))
-    total = _reduced(cx, "sum", weights, chosen)
+    total = reduced(cx, "sum", weights, chosen)
     if is_logarithm:
         return calculate(cx, "sub", shifted, calculate(cx, "log", total))
     return calculate(cx, "div", weights, total)

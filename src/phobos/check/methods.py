@@ -12,6 +12,7 @@ from functools import partial
 from phobos.check import (
     arithmetic,
     builtins,
+    composites,
     dots,
     elementwise,
     folds,
@@ -28,7 +29,7 @@ from phobos.check.context import Context
 from phobos.check.values import Function, Value, Variable, describe
 from phobos.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, DType
 from phobos.limits import MAX_RANK
-from phobos.syntax import tree
+from phobos.syntax import habits, tree
 
 
 def _dtype(call: Call) -> DType:
@@ -80,7 +81,7 @@ def _running(name: str, what: str, kind: str) -> Builtin:
 
 
 _TYPES = {"float": F32, "half": F16, "bfloat16": BF16, "double": F64, "int": I32, "long": I64, "bool": BOOL}
-CONVERSIONS = frozenset(f".{name}" for name in ("to", *_TYPES))
+CONVERSIONS = frozenset(f".{name}" for name in ("to", "type_as", *_TYPES))
 
 ATTRIBUTES = by_name(
     Builtin("T(x: Tile) -> Tile", "`[R, C]` as `[C, R]`.", whole_tiles.transpose),
@@ -114,9 +115,12 @@ METHODS = by_name(
     Builtin("to(x: Tile, dtype: DType) -> Tile", "Converts the elements. A `bool` gives 0 or 1.", partial(_to, None)),
     *(Builtin(f"{name}(x: Tile) -> Tile", f"`to(ph.{to})`.", partial(_to, to)) for name, to in _TYPES.items()),
     Builtin("pow(x: Tile, exponent: Value) -> Tile", "`x ** exponent`.", lambda c: elementwise.power(c.cx, c[0], c[1])),
-    Builtin("clamp(x: Tile, min: Value = ..., max: Value = ...) -> Tile", "Held within the bounds.", _clamp),
+    Builtin("type_as(x: Tile, other: Tile) -> Tile", "`to(other.dtype)`.", lambda c: _to(_dtype(c.reordered(1)), c)),
+    *(
+        Builtin(f"{name}(x: Tile, min: Value = ..., max: Value = ...) -> Tile", "Held within the bounds.", _clamp)
+        for name in ("clamp", "clip")
+    ),
     Builtin("masked_fill(x: Tile, mask: Value, value: Value) -> Tile", "`value` where `mask` holds.", _masked_fill),
-    Builtin("tril(x: Tile) -> Tile", "With zeros above the diagonal.", whole_tiles.tril),
     Builtin("clone(x: Tile) -> Tile", "The same values.", _clone),
     Builtin("contiguous(x: Tile) -> Tile", "The same values.", _clone),
     Builtin("size(x: Tile, dim: int = ...) -> Any", "The size of one axis, or `shape`.", shapes.size),
@@ -134,10 +138,11 @@ METHODS = by_name(
     ),
     Builtin("permute(x: Tile, *dims: Axes) -> Tile", "With these axes.", rearranging.permute, longest_list=MAX_RANK),
     Builtin("flip(x: Tile, axis: Axes = ..., *, dim: Axes = ...) -> Tile", "Reversed along `axis`.", rearranging.flip),
-    Builtin("flatten(x: Tile) -> Tile", "The elements along one axis.", shapes.flatten),
+    Builtin("flatten(x: Tile, start_dim: int = ..., end_dim: int = ...) -> Tile", "These axes as one.", shapes.flatten),
     Builtin("unsqueeze(x: Tile, dim: int) -> Tile", "With a new axis of size 1.", shapes.unsqueeze),
     Builtin("squeeze(x: Tile, dim: int = ...) -> Tile", "Without this axis of size 1, or all such.", shapes.squeeze),
     *sorting.METHODS.values(),
+    *composites.METHODS.values(),
     Builtin("_unpack(x: Any, count: int) -> Any", "The right side of a tuple assignment.", tuples.unpack),
 )
 
@@ -174,8 +179,8 @@ FUNCTIONS = by_name(
         rearranging.concat,
     ),
     Builtin(
-        "arange(start: int, end: int = ...) -> Tile",
-        "The `i32` numbers of `range(start, end)`, or of `range(start)`.",
+        "arange(start: int, end: int = ..., step: int = ...) -> Tile",
+        "The `i32` numbers of `range(start, end, step)`, or of `range(start)`.",
         shapes.arange,
     ),
 )
@@ -211,7 +216,7 @@ def match(cx: Context, node: tree.Call) -> tuple[Builtin | Function, tree.Call, 
     if name not in _ALL:
         others = _functions_of_x(cx)
         if name not in others:
-            help = tree.suggestion(name, [*ATTRIBUTES, *FOLDS, *METHODS, *others], ".")
+            help = tree.suggestion(name, [*ATTRIBUTES, *FOLDS, *METHODS, *others], ".", likeness=0.8)
             if name.endswith("_") and not name.startswith("_"):
                 help = "no method works in place; assign the result, as in `x = x.exp()` or `x += y`"
             elif name in builtins.BUILTINS or (cx.library and name in cx.library.functions):
@@ -220,7 +225,7 @@ def match(cx: Context, node: tree.Call) -> tuple[Builtin | Function, tree.Call, 
                 f"a tile has no method `{name}`", help or "write it with operators and what `ph` offers", callee.span
             )
         if node.args[1:] or node.options:
-            raise cx.error(f"the method `{name}` takes no arguments", span=node.span)
+            raise cx.error(f"the method `{name}` takes no arguments", habits.WITHOUT_OPTIONS.get(name), node.span)
         return others[name], replace(node, callee=callee), ()
     try:
         bound = _signature(_ALL[name]).bind(*node.args, **{option.name: option.value for option in node.options})

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from phobos.check import places, tiles, views
+from phobos.check import places, steps, tiles, views
 from phobos.check.arithmetic import Operand, assignable, calculate
 from phobos.check.calls import Call
 from phobos.check.context import Context
@@ -58,6 +58,9 @@ def plain_subscripts(cx: Context, base: Entity, expr: tree.Subscript) -> tuple[l
         message = f"{text} is {shape_text(base.shape)}, so this `None` does not come after its last axis"
         help = "a point keeps its axis, as in `X[i, :]`; write `.T` for a column, or `[..., None]`"
         cx.warn(cx.site_at(expr.span), "axis", message, help)
+    elif missing and not dots and isinstance(base, View) and -1 in base.points and isinstance(items[-1], tree.NewAxis):
+        message = f"{text} is already {shape_text(base.shape)}, so this `None` makes one more axis"
+        cx.warn(cx.site_at(expr.span), "axis", message, "a point keeps its axis, so `X[:, j]` is a column as it is")
     at = dots[0] if dots else len(items)
     items[at : at + 1] = [tree.Range(expr.span, None)] * missing
     new_axes = [position for position, item in enumerate(items) if isinstance(item, tree.NewAxis)]
@@ -127,7 +130,14 @@ def reshape(call: Call) -> Value:
 
 def flatten(call: Call) -> Value:
     tile = tiles.compute(call.cx, call.tile(0).value)
-    return reshaped(call.cx, tile, [math.prod(tiles.own_shape(call.cx, tile))])
+    sizes, ends = tiles.own_shape(call.cx, tile), []
+    for name, default in ("start_dim", 0), ("end_dim", -1):
+        position = call.position(name)
+        ends.append(axis_of(call, default if position is None else call.constant(position, "an axis"), len(sizes)))
+    first, last = ends
+    if first > last:
+        raise call.cx.error(f"{call} starts at axis {first}, which comes after its end, axis {last}")
+    return reshaped(call.cx, tile, [*sizes[:first], math.prod(sizes[first : last + 1]), *sizes[last + 1 :]])
 
 
 def unsqueeze(call: Call) -> Value:
@@ -199,12 +209,16 @@ def filled_like(number: int | None, call: Call) -> Value:
 
 def arange(call: Call) -> Value:
     cx, bounds = call.cx, [call.integer(position, "a bound of `arange`") for position in range(len(call))]
-    start, end = bounds if len(bounds) == 2 else (cx.integer(0), bounds[0])
-    length = views.length_of(cx, views.Cut(call.node.span, start, end), 0)
+    if "step" in call.names and "end" not in call.names:
+        raise cx.error(f"{call} with a step needs both bounds", "write `ph.arange(0, n, step)`")
+    start, end = bounds[:2] if len(bounds) > 1 else (cx.integer(0), bounds[0])
+    step = steps.step_of(cx, call[2]) if len(bounds) > 2 else 1
+    length = views.length_of(cx, views.Cut(call.node.span, start, end, step=step), 0)
     if not isinstance(length, int):
         cx.ask_for_extents(length)
         help = "a tile needs a constant length, as in `at + arange(64)`"
         raise cx.error("the length of this `arange` is known only at run time", help)
     views.check_tile_size(cx, [length])
-    positions = Computed(I32, I32, (length,), cx.builder.iota(-1, length))
-    return calculate(cx, "add", positions, start) if len(bounds) == 2 else positions
+    positions: Value = Computed(I32, I32, (length,), cx.builder.iota(-1, length))
+    positions = calculate(cx, "mul", positions, step) if step != 1 else positions
+    return calculate(cx, "add", positions, start) if len(bounds) > 1 else positions

@@ -889,5 +889,5 @@ def cat(tiles: tuple[Tile, ...] | list[Tile], axis: int = ..., *, dim: int = ...
     """The tiles, one after another along `axis`, which is 0 by default."""
 
 @python_only
-def arange(start: int, end: int = ...) -> Tile:
-    """The `i32` numbers of `range(start, end)`, or of `range(start)`."""
+def arange(start: int, end: int = ..., step: int = ...) -> Tile:
+    """The `i32` numbers of `range(start, end, step)`, or of `range(start)`."""

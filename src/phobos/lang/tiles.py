@@ -210,14 +210,17 @@ class Tile(TypeName):
     def pow(self, exponent: Value) -> Tile:
         """`x ** exponent`."""
 
+    def type_as(self, other: Tile) -> Tile:
+        """`to(other.dtype)`."""
+
     def clamp(self, min: Value = ..., max: Value = ...) -> Tile:
+        """Held within the bounds."""
+
+    def clip(self, min: Value = ..., max: Value = ...) -> Tile:
         """Held within the bounds."""
 
     def masked_fill(self, mask: Value, value: Value) -> Tile:
         """`value` where `mask` holds."""
-
-    def tril(self) -> Tile:
-        """With zeros above the diagonal."""
 
     def clone(self) -> Tile:
         """The same values."""
@@ -249,8 +252,8 @@ class Tile(TypeName):
     def flip(self, axis: Axes = ..., *, dim: Axes = ...) -> Tile:
         """Reversed along `axis`."""
 
-    def flatten(self) -> Tile:
-        """The elements along one axis."""
+    def flatten(self, start_dim: builtins.int = ..., end_dim: builtins.int = ...) -> Tile:
+        """These axes as one."""
 
     def unsqueeze(self, dim: builtins.int) -> Tile:
         """With a new axis of size 1."""
@@ -266,6 +269,70 @@ class Tile(TypeName):
 
     def take_along_dim(self, indices: Value, axis: builtins.int = ..., *, dim: builtins.int = ...) -> Tile:
         """`ph.take`."""
+
+    @overload
+    def var(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def var(self, axis: Axes = ..., *, dim: Axes = ..., keepdims: builtins.bool = ..., keepdim: builtins.bool = ..., correction: builtins.int = ..., unbiased: builtins.bool = ...) -> Tile: ...
+    def var(self, *args: Any, **named: Any) -> Any:
+        """The variance, divided by the count less `correction`."""
+
+    @overload
+    def std(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def std(self, axis: Axes = ..., *, dim: Axes = ..., keepdims: builtins.bool = ..., keepdim: builtins.bool = ..., correction: builtins.int = ..., unbiased: builtins.bool = ...) -> Tile: ...
+    def std(self, *args: Any, **named: Any) -> Any:
+        """The square root of `var`."""
+
+    @overload
+    def norm(self, p: builtins.float = ..., *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def norm(self, p: builtins.float = ..., axis: Axes = ..., *, dim: Axes = ..., keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def norm(self, *args: Any, **named: Any) -> Any:
+        """The norm of order 2, or 1."""
+
+    @overload
+    def logsumexp(self, *, keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Any: ...
+    @overload
+    def logsumexp(self, axis: Axes = ..., *, dim: Axes = ..., keepdims: builtins.bool = ..., keepdim: builtins.bool = ...) -> Tile: ...
+    def logsumexp(self, *args: Any, **named: Any) -> Any:
+        """`log(sum(exp(x)))`, with no overflow."""
+
+    def chunk(self, chunks: builtins.int, axis: builtins.int = ..., *, dim: builtins.int = ...) -> tuple[Tile, ...]:
+        """Up to this many equal parts."""
+
+    def split(self, size: Axes, axis: builtins.int = ..., *, dim: builtins.int = ...) -> tuple[Tile, ...]:
+        """Parts of this size, or of these."""
+
+    def unbind(self, axis: builtins.int = ..., *, dim: builtins.int = ...) -> tuple[Tile, ...]:
+        """Each position along the axis, without it."""
+
+    def gather(self, dim: builtins.int, index: Tile) -> Tile:
+        """`ph.take(x, index, axis=dim)`."""
+
+    def tril(self, diagonal: builtins.int = ...) -> Tile:
+        """With zeros above the diagonal."""
+
+    def triu(self, diagonal: builtins.int = ...) -> Tile:
+        """With zeros below the diagonal."""
+
+    def where(self, condition: Value, other: Value) -> Tile:
+        """`ph.where(condition, x, other)`."""
+
+    def trunc(self) -> Tile:
+        """Rounded toward zero."""
+
+    def isfinite(self) -> Tile:
+        """Whether it is neither infinite nor NaN."""
+
+    def reciprocal(self) -> Tile:
+        """`1.0 / x`."""
+
+    def clamp_min(self, other: Value) -> Tile:
+        """`clamp(min=other)`."""
+
+    def clamp_max(self, other: Value) -> Tile:
+        """`clamp(max=other)`."""
 
     def exp(self) -> Tile:
         """e to the `x`, which is approximate on `f32`."""

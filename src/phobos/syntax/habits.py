@@ -55,6 +55,7 @@ NAMES = {
     "__shfl_sync": "write `shfl<from lane>(v)`",
     "None": "`reshape` adds an axis",
     "pass": "a block may be empty",
+    "outer": "multiply a column by a row, as in `transpose(a) * b`",
     "len": "write `extent(x, 0)`",
     "associative_scan": "write `scan<axis 0>(t, .., f)`",
     "program_id": "this CTA's position is `ctx.block.x`, `.y` or `.z`",
@@ -69,28 +70,46 @@ NAMES = {
 ATTRIBUTES = ("T", "mT", "shape", "dtype", "ndim")
 ALONG_AXIS = ("sum", "max", "min", "argmax", "any", "all", "cumsum", "softmax", "log_softmax")
 
-# PyTorch's methods and attributes that tiles lack.
-_VARIANCE = "`((x - x.mean(axis=-1, keepdims=True)) ** 2).mean(axis=-1)`"
+# PyTorch's methods and attributes that tiles lack. Most are also its functions.
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "matmul": "@", "mm": "@", "bmm": "@"}
+_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPERATORS |= {"logical_and": "&", "logical_or": "|", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 METHODS = {
+    **{name: f"write `a {sign} b`" for name, sign in _OPERATORS.items()},
     **dict.fromkeys(("values", "indices"), "`max` gives the values themselves, and `argmax` their positions"),
-    **dict.fromkeys(("var", "std"), f"the variance, with the count as its divisor, is {_VARIANCE}"),
-    **dict.fromkeys(("chunk", "split", "unbind"), "take slices, as in `x[:, :half]` and `x[:, half:]`"),
-    **dict.fromkeys(("expand", "expand_as", "repeat"), "an axis of size 1 broadcasts by itself, and `None` adds one"),
-    "topk": "`ph.topk(values, indices, t)` writes each row's largest in order",
+    **dict.fromkeys(("expand", "expand_as"), "an axis of size 1 broadcasts by itself, and `None` adds one"),
     **dict.fromkeys(("copy_", "fill_", "zero_"), "assign a slice, as in `Y[at : at + TILE] = y`"),
-    **dict.fromkeys(
-        ("gather", "index_select"), "select positions with `X[ph.pick(ids), :]` or `ph.take(x, ids, axis=1)`"
-    ),
     **dict.fromkeys(("scatter_add_", "index_add_"), "write `ph.atomic_add(Y[ph.pick(ids), :], x)`"),
-    **dict.fromkeys(("matmul", "mm", "dot"), "write `a @ b`"),
     **dict.fromkeys(("device", "cuda", "cpu", "stride", "data_ptr"), "the launcher deals with devices and strides"),
-    **dict.fromkeys(("astype", "type_as"), "write `x.to(y.dtype)`"),
-    "norm": "write `(x**2).sum(axis=-1).sqrt()`",
-    "logsumexp": "with `top = x.max(axis=-1, keepdims=True)`, it is `top + (x - top).exp().sum(-1, True).log()`",
-    "where": "write `ph.where(condition, a, b)`",
-    "triu": "write `ph.where(ph.iota(-1) >= ph.iota(-2), x, 0)`",
+    **dict.fromkeys(("new_zeros", "new_ones", "new_full"), "write `ph.full(shape, value, x.dtype)`"),
+    "topk": "`ph.topk(values, indices, t)` writes each row's largest in order",
+    "index_select": "select positions with `X[ph.pick(ids), :]` or `ph.take(x, ids, axis=1)`",
+    "repeat": "write `ph.cat([x, x], dim=..)`; an axis of size 1 broadcasts by itself",
+    "repeat_interleave": "for `n` of each column, write `ph.take(x, ph.arange(x.shape[-1] * n) // n, axis=-1)`",
+    "roll": "for the columns, write `ph.cat([x[:, size - shift :], x[:, : size - shift]], dim=1)`",
+    "dot": "write `(a * b).sum(axis=-1)` for vectors, and `a @ b` for matrices",
+    "outer": "write `a[:, None] * b[None, :]`",
+    "astype": "write `x.to(y.dtype)`",
+    "neg": "write `-x`",
+    "logical_not": "write `~x`",
+    "dim": "write `x.ndim`",
+    "detach": "write `ph.stop_gradient(x)`",
+    "nan_to_num": "write `ph.where(x.isnan(), 0, x).clamp(lowest, highest)`",
     "item": "one element, such as `x[0, 0]` or `x.sum()`, is already a scalar",
 }
+# Functions of Python and of PyTorch that a kernel cannot run.
+FUNCTIONS = {
+    **dict.fromkeys(("finfo", "iinfo"), "read the limit outside the kernel, as in `LOWEST = torch.finfo(dtype).min`"),
+    "slice": "write the bounds in each subscript, as in `X[at : at + TILE]`",
+    "normalize": "write `x / x.norm(dim=-1, keepdim=True).clamp(min=1e-12)`",
+    "linear": "write `x @ w.T + bias`",
+    "one_hot": "write `(ids[:, None] == ph.arange(classes)).float()`",
+    "tensor": "write the number itself, or `ph.full(shape, value, dtype)`",
+}
+# For PyTorch's options of a function that has none here.
+WITHOUT_OPTIONS = {"gelu": "`approximate='tanh'` is `ph.gelu_tanh(x)`"}
+# For the library's functions that are not PyTorch's of the same name.
+NAMESAKES = {"matmul": "the product of two tiles is `dot(a, b)`, or in Python `a @ b`"}
 
 _CUDA = {"blockIdx": "ctx.block.x", "gridDim": "ctx.blocks.x", "threadIdx": "ctx.thread", "blockDim": "ctx.threads"}
 _MODULES = ("tl", "triton", "torch", "np", "math", "ph")

@@ -6,12 +6,13 @@ import ast
 import inspect
 import typing
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 from phobos.diagnostics import CompileError, Span
 from phobos.limits import MAX_EXPANSION
 from phobos.syntax import habits, tree
-from phobos.syntax.python_names import Links, NameReader, is_pure
+from phobos.syntax.python_names import Links, NameReader, from_pytorch, is_method_name, is_pure
 from phobos.syntax.python_values import (
     MISSING,
     Definition,
@@ -60,6 +61,8 @@ class ExpressionReader(NameReader, ABC):
                 if name in self.assigned and not self.visible(name):
                     raise self.unassigned(node)
                 return tree.Name(span, self.spelled(name))
+            case ast.Attribute(attr="values" | "indices" as name) if pair := values_and_positions(self.owner(node)):
+                return pair[name == "indices"]
             case ast.Attribute(attr=name):
                 if name not in habits.ATTRIBUTES:
                     self.owner(node)
@@ -179,7 +182,7 @@ class ExpressionReader(NameReader, ABC):
             case tree.Call(callee=tree.Name(name=".T")), (tree.Range(), tree.Range()):
                 # Only the slice is transposed, since the whole may be a tensor.
                 return tree.Call(span, base.callee, (tree.Subscript(span, base.args[0], subscripts[::-1]),))
-            case tree.Call(callee=tree.Name(name=".max" | ".min")), (tree.Constant(),):
+            case tree.Call(callee=tree.Name(name=".max" | ".min" | ".cummax")), (tree.Constant(),):
                 raise CompileError(span, "this is one element, where PyTorch has a pair", habits.METHODS["values"])
         return tree.Subscript(span, base, subscripts)
 
@@ -198,7 +201,7 @@ class ExpressionReader(NameReader, ABC):
         return tree.Range(span, start, end, step=step)
 
     def call(self, node: ast.Call) -> tree.Expr:
-        span, target = self.span(node), self.outside(node.func)
+        span, target = self.span(node), from_pytorch(self.outside(node.func))
         if is_pure(target) and (value := self.constant(node)) is not MISSING:
             return self.literal(span, value)
         if starred := next((keyword for keyword in node.keywords if keyword.arg is None), None):
@@ -212,7 +215,7 @@ class ExpressionReader(NameReader, ABC):
             has_axis = True  # as in `ph.sum(x, 1)`
         if isinstance(target, Method) or (isinstance(target, Word) and has_axis and target.name in habits.ALONG_AXIS):
             return self.method(node, target.name)
-        callee = self.expression(node.func)
+        callee = self.expression(node.func) if target is MISSING else self.literal(self.span(node.func), target)
         if not isinstance(callee, tree.Name):
             raise CompileError(callee.span, f"`{self.text(node.func)}` cannot be called")
         own = self.signatures.get(node.func.id) if isinstance(node.func, ast.Name) else None
@@ -231,7 +234,11 @@ class ExpressionReader(NameReader, ABC):
             try:
                 bound = own.bind(*args, **named) if own else _bind(target, args, named)
             except TypeError as error:
-                raise CompileError(span, f"`{self.text(node.func)}` cannot be called like this: {error}") from None
+                has_method = isinstance(target, Word) and is_method_name(target.name)
+                cure = f"PyTorch's keywords are the method's: write `x.{target.name}(..)`" if has_method else None
+                raise CompileError(
+                    span, f"`{self.text(node.func)}` cannot be called like this: {error}", cure
+                ) from None
             if not isinstance(target, Word):
                 bound.apply_defaults()
             args = [arg if isinstance(arg, tree.Expr) else self.literal(span, arg) for arg in bound.args]
@@ -253,6 +260,18 @@ class ExpressionReader(NameReader, ABC):
         options = [tree.Option(self.span(keyword), str(keyword.arg), argument(keyword.value)) for keyword in given]
         callee = tree.Name(self.span(node.func), f".{name}")
         return tree.Call(self.span(node), callee, (*owner, *map(argument, node.args)), tuple(options))
+
+
+def values_and_positions(fold: tree.Expr) -> tuple[tree.Expr, tree.Expr] | None:
+    """The pair that PyTorch's `x.max(dim)`, `x.min(dim)` and `x.sort()` give, or None for anything else."""
+    if not isinstance(fold, tree.Call):
+        return None
+    if fold.callee.name == ".sort":
+        keys, positions = (tree.Subscript(fold.span, fold, (tree.Constant(fold.span, item),)) for item in (0, 1))
+        return keys, positions
+    if fold.callee.name in (".max", ".min") and (fold.args[1:] or fold.options):
+        return fold, replace(fold, callee=replace(fold.callee, name=f".arg{fold.callee.name[1:]}"))
+    return None
 
 
 def _signatures(target: Any) -> list[inspect.Signature]:

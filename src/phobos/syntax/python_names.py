@@ -9,6 +9,7 @@ import math
 import numbers
 import operator
 import sys
+import typing
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,10 +24,12 @@ from phobos.syntax.python_values import (
     Definition,
     Field,
     Helper,
+    Method,
     Word,
 )
 
 _SAME_IN_PYTHON = ("min", "max", "abs", "round", "pow", "sum", "any", "all", "print", "range", "bool")
+_SAME_IN_MATH = ("sqrt", "exp", "log", "log2", "log1p", "expm1", "sin", "cos", "tanh", "erf", "isnan", "isinf")
 _CURES = {
     "program_id": "this CTA's position is `ph.ctx.block.x`, `.y` or `.z`",
     "num_programs": "the grid's size is `ph.ctx.blocks.x`, `.y` or `.z`",
@@ -34,7 +37,6 @@ _CURES = {
     "constexpr": "a constant is a keyword-only parameter, as in `*, TILE: int = 64`",
     "stack": "give each part a new axis, as in `ph.concat(x[None], y[None], axis=0)`",
     **dict.fromkeys(("empty", "empty_like"), "write `ph.zeros(shape, dtype)`"),
-    "triu": "write `ph.where(ph.iota(-1) >= ph.iota(-2), x, 0)`",
     "einsum": "write it with `@`, `.T` and `.sum(axis=..)`",
     **{theirs: f"write `ph.{ours}`" for theirs, ours in habits.TYPES.items()},
 }
@@ -181,21 +183,53 @@ class NameReader:
         name = getattr(value, "__name__", "")
         if name in _SAME_IN_PYTHON and value is getattr(builtins, name):
             return self.word(span, name)
+        if name in _SAME_IN_MATH and value is getattr(math, name):
+            return self.word(span, name)
+        if type(value).__module__ == "torch" and (ours := habits.TYPES.get(str(value).removeprefix("torch."))):
+            return self.word(span, ours)
         text = span.text
         if hasattr(value, "__dlpack__"):
             raise CompileError(span, f"`{text}` is an array from outside the kernel", "pass it as a parameter")
         if inspect.isroutine(value) or inspect.isclass(value):
-            cure = "call what `ph` offers, or a function of your own under `@ph.fn`"
-            if isinstance(getattr(sys.modules.get("phobos.lang"), name, None), Word):
-                cure = f"write `ph.{name}`"
-            raise CompileError(span, f"`{text}` is Python's, and a kernel cannot run it", _CURES.get(name, cure))
+            raise CompileError(span, f"`{text}` is Python's, and a kernel cannot run it", _in_place_of(name))
         if hasattr(value, "prepare"):
             raise CompileError(span, f"`{text}` is a kernel, and cannot be called by another", "make it a `@ph.fn`")
         if type(value).__name__ == "dtype":
-            cure = _CURES.get(str(value).removeprefix("torch."), "the types are `ph.f32`, `ph.f16` and so on")
+            cure = "the types are `ph.f32`, `ph.f16` and so on"
             raise CompileError(span, f"`{text}` is another library's type", cure)
         kind = "None" if value is None else f"of type {type(value).__name__}"
         raise CompileError(span, f"`{text}` is {kind}, and a kernel can use only numbers from Python")
+
+
+def is_method_name(name: str) -> bool:
+    return not name.startswith("_") and callable(getattr(sys.modules["phobos.lang"].Tile, name, None))
+
+
+def from_pytorch(function: Any) -> Any:
+    """What a function of PyTorch is here, if it has the same meaning. `torch.f(x, ..)` is `x.f(..)`, as it is there."""
+    if not inspect.isroutine(function) or str(function.__module__).partition(".")[0] != "torch":
+        return function
+    name = function.__name__
+    ours = getattr(sys.modules["phobos.lang"], name, None)
+    if name in ("where", "maximum", "minimum", "lerp", "atan2", "copysign") or isinstance(ours, Method):
+        return ours
+    return Method(name) if is_method_name(name) else function
+
+
+def _in_place_of(name: str) -> str:
+    """The cure for another library's function. Ours of the same name may mean something else, so it is described."""
+    if cure := _CURES.get(name) or habits.METHODS.get(name) or habits.FUNCTIONS.get(name):
+        return cure
+    if is_method_name(name) and not hasattr(sys.modules["phobos.lang"], name):
+        return f"write `x.{name}(..)`"
+    ours = getattr(sys.modules["phobos.lang"], name, None)
+    if not isinstance(ours, Word):
+        return "call what `ph` offers, or a function of your own under `@ph.fn`"
+    if not hasattr(ours, "__wrapped__"):
+        return f"write `ph.{name}`"
+    first, *_ = typing.get_overloads(ours.__wrapped__) or [ours.__wrapped__]
+    parameters = ", ".join(inspect.signature(first).parameters)
+    return f"write `ph.{name}({parameters})`. {str(ours.__doc__).splitlines()[0]}"
 
 
 def stores(function: ast.FunctionDef | ast.Lambda) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from phobos.diagnostics import CompileError, Span
 from phobos.syntax import tree
-from phobos.syntax.python_expressions import OPERATORS
+from phobos.syntax.python_expressions import OPERATORS, values_and_positions
 from phobos.syntax.python_names import Links, first_stores, stores
 from phobos.syntax.python_types import TypeReader
 from phobos.syntax.python_values import (
@@ -175,6 +175,11 @@ class StatementReader(TypeReader):
             return [self.assignment(span, target, self.expression(value))]
         self.links.unpacks = True
         found = self.expression(value)
+        match found:
+            case tree.Call(callee=tree.Name(name=".max" | ".min")) if pair := values_and_positions(found):
+                # Each of the two evaluates the tile, and only a function can have an effect.
+                if all(is_method(node) for node in tree.walk(found) if isinstance(node, tree.Call)):
+                    found = tree.Tuple(found.span, pair)
         are_new = all(isinstance(name, ast.Name) and not self.visible(name.id) for name in target.elts)
         if are_new and isinstance(found, tree.Tuple) and len(found.items) == len(target.elts):
             return [self.assignment(span, name, item) for name, item in zip(target.elts, found.items, strict=True)]

@@ -269,7 +269,7 @@ def walk(root: Node | Block) -> Iterator[Node]:
             stack.extend(vars(item).values())
 
 
-def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str | None:
+def suggestion(name: str, known: Iterable[str], prefix: str = "", likeness: float = 0.6) -> str | None:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=likeness)
     return f"did you mean `{prefix}{by_lower_case[nearest[0]]}`?" if nearest else None
