@@ -9,7 +9,7 @@ from fuzz.world import STORED_BOUND
 NARROWER = {"f32": ("f16", "bf16", "i32", "i8"), "f64": ("f32", "f16", "i32"), "i32": ("i8",), "i64": ("i32", "i8")}
 FIELDS = ("u1", "u2", "u4", "i2", "i4", "f4e2m1")
 ON_WORDS = (
-    'asm(i32, ".reg .b32 t; xor.b32 t, $1, $2; popc.b32 $0, t;", {}, {})',
+    'asm(i32, ".reg .b32 t; xor.b32 t, $1, $2; popc.b32 $0, t;", {}, i32({}))',
     "dp4a({}, {}, 1)",
     "(byteperm({}, {}, 0x6140) & 0xFFFF)",
 )

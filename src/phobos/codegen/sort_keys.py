@@ -22,7 +22,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from phobos.codegen import ptx
-from phobos.codegen.assembly import compute
+from phobos.codegen.assembly import compute, compute_block
 from phobos.codegen.llvm import BITS, Function, Guard, Number, Value
 from phobos.codegen.numbers import apply
 from phobos.codegen.words import type_of
@@ -30,11 +30,19 @@ from phobos.dtypes import DType
 
 Key = tuple[Value, ...]
 
+# Of the ranks $1 and $3, and where they are equal, of the low fields $2 and $4.
+_TWO_WORDS_LESS = ("setp.lt.s32 $0, $2, $4;", "setp.eq.and.s64 $0, $1, $3, $0;", "setp.lt.or.s64 $0, $1, $3, $0;")
+
 
 def is_less(a: Key, b: Key) -> Value:
-    """Hidden from LLVM, which would make `min` and `max` of the selects that follow, and so compare twice."""
-    less = compute(a[0].f, f"setp.lt.s{BITS[a[0].type]}", "i1", a[0], b[0])
-    return less if len(a) == 1 else less | a[0].equals(b[0]) & (a[1] < b[1])
+    """Hidden from LLVM, which would make `min` and `max` of the selects that follow, and so compare twice.
+
+    The test for equal ranks is hidden too. With it in sight, LLVM 22 takes over ten times as long for a network of
+    128 keys in each thread.
+    """
+    if len(a) == 1:
+        return compute(a[0].f, f"setp.lt.s{BITS[a[0].type]}", "i1", a[0], b[0])
+    return compute_block(a[0].f, _TWO_WORDS_LESS, "i1", [*a, *b])
 
 
 def chosen(condition: Guard, a: Key, b: Key) -> Key:
