@@ -193,6 +193,13 @@ def test_cpu_warns_when_fill_changes_a_fold(statement, warning):
     assert [warning in str(found.message) for found in caught] == [True] * bool(warning)
 
 
+def test_a_literal_beside_an_f64_keeps_its_digits(device):
+    x, y = np.float64([0.5, 2.0, 10.0, 1e-3]), blank((4,), np.float64)
+    kernel = "kernel test(X: tensor<f64>[4], Y: tensor<f64>[4]) { Y[:] = scan<axis 0>(0.1, X[:], link)[1] }"
+    launch(LINK + kernel, device, x, y, grid=(1,))
+    np.testing.assert_allclose(y, recurrence(0.1, x, 0)[1], rtol=1e-14)
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -18,7 +18,7 @@ from phobos.check.arithmetic import Operand, check_shapes, computed_in, convert,
 from phobos.check.calls import Call
 from phobos.check.context import Context, site_of
 from phobos.check.values import Binding, Computed, Entity, Function, Size, Tile, Tuple, Value, counted, describe
-from phobos.dtypes import F32, DType
+from phobos.dtypes import F32, F64, DType
 from phobos.ir import types
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombinedOp, Combiner, is_combiner_step
@@ -66,7 +66,10 @@ def _prepare(call: Call) -> tuple[list[Computed], Combiner, list[SSAValue]]:
 
 
 def _in_one_shape(call: Call, operands: Sequence[Operand]) -> list[Computed]:
-    """Halves are combined in `f32`, and are rounded when the result is assigned."""
+    """Halves are combined in `f32`, and are rounded when the result is assigned.
+
+    A float scalar beside an `f64` is one too, or the powers of a decay such as 0.9 would have only `f32`'s digits.
+    """
     cx, joint = call.cx, tuple[Size, ...]()
     check_shapes(cx, operands)
     for operand in operands:
@@ -76,8 +79,11 @@ def _in_one_shape(call: Call, operands: Sequence[Operand]) -> list[Computed]:
         raise cx.error(f"{call} takes a tile with a shape, but {operands[0].described}")
     shape, found = tuple(size for size in joint if isinstance(size, int)), []
     views.check_tile_size(cx, shape)
+    has_f64 = any(operand.value.dtype == F64 for operand in operands)
     for operand in operands:
         dtype = F32 if operand.value.dtype.is_fp8 else operand.value.dtype
+        if has_f64 and dtype.is_float and not isinstance(operand.value, Tile):
+            dtype = F64
         value = convert(cx, operand.value, computed_in(dtype))
         ssa = cx.builder.broadcast(tiles.emit(cx, value, tiles.Frame(shape)), shape)
         found.append(Computed(dtype, value.held, shape, ssa))
