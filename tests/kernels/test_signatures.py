@@ -108,6 +108,16 @@ def test_none_is_matched_to_its_parameter_when_outputs_are_left_out():
         kernel(x, 3.0, None, device="cpu")
     with pytest.raises(phobos.LaunchError, match="`X`"):
         kernel(None, x, None, None, None, device="cpu")
+    with pytest.raises(phobos.LaunchError, match="`X` must be a tensor"):
+        kernel(None, gain, None, device="cpu")
+    with pytest.raises(phobos.LaunchError, match=r"`gain` must have the shape \[\], but has \[1\]"):
+        kernel(x, gain[None], None, device="cpu")
+
+
+def test_an_output_beyond_the_largest_extent_is_refused():
+    kernel = kernel_of("kernel test(X: tensor<f32>[N], Y: tensor<f32>[N * N * N * N]) { Y[0 :+ 1] = X[0 :+ 1] }")
+    with pytest.raises(phobos.LaunchError, match=r"cannot allocate `Y`: its size `N \* N \* N \* N`"):
+        kernel(np.zeros(2**16, f32), device="cpu")
 
 
 def test_an_element_with_no_axes_is_read_written_and_counted(device):

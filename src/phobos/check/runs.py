@@ -65,7 +65,7 @@ def _run_of(call: Call, entity: Entity, text: str) -> Run:
     shape = views.constant_shape(cx, view)
     spans = [axis for axis, size in enumerate(shape) if size != 1] or [len(shape) - 1]
     if len(spans) > 1:
-        help = "`rowsum` adds up the rows of a tile" if call.node.callee.name == "sum" else None
+        help = "`sum<axis -1>(t)` or `rowsum(t)` adds up the rows of a tile" if call.node.callee.name == "sum" else None
         raise cx.error(f"a run has one span and points elsewhere, but {text} is {shape_text(shape)}", help)
     if not 1 <= shape[spans[0]] <= MAX_RUN:
         raise cx.error(f"a run has 1 to {MAX_RUN} elements, but {text} has {shape[spans[0]]}")

@@ -234,6 +234,8 @@ class ExpressionParser:
                 help = "this CTA's position is `ctx.block.x`, `.y` or `.z`, or `ctx.block[i]` on up to six axes"
                 help += ", and the grid's size is in `ctx.blocks`"
             message = f"`ctx` has no field `{field}`" if field else "`ctx` needs a field"
+            if field in ("block", "blocks"):
+                message = f"`ctx.{field}` needs an axis"
             raise CompileError(self.since(start), message, help)
         return tree.ContextField(self.since(start), field)
 

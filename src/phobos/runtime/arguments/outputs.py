@@ -11,6 +11,7 @@ import numpy as np
 
 from phobos.diagnostics import LaunchError
 from phobos.dtypes import DType
+from phobos.limits import MAX_EXTENT
 from phobos.runtime.arguments import interop
 from phobos.runtime.arguments.array import DeviceArray
 from phobos.syntax import Header, sizes
@@ -50,6 +51,8 @@ def _size_of(header: Header, output: str, size: str, extents: Mapping[str, int])
     found: int = sizes.value_of(formula, extents)
     if found < 0:
         raise LaunchError(f"cannot allocate `{output}`: its size `{size}` is {found}")
+    if isinstance(found, int) and found > MAX_EXTENT:  # comparing one of PyTorch's symbols would add a guard
+        raise LaunchError(f"cannot allocate `{output}`: its size `{size}` is {found:,}, beyond {MAX_EXTENT:,}")
     return found
 
 

@@ -153,21 +153,30 @@ def _unnamed(variants: Variants, positional: int, keywords: Sequence[str]) -> li
 def _ways_to_leave_out(
     variants: Variants, unnamed: Sequence[str], positional: Sequence[Any], constants: Constants
 ) -> Iterator[tuple[str, ...]]:
-    """Sets of written tensors, the last ones first, without which no array would stand for a scalar or the reverse."""
+    """Sets of written tensors, the last ones first, without which no array would stand for a scalar or the reverse.
+
+    Those that give `None` to a parameter that is not optional come at the end, so that reading it says what is wrong.
+    """
     written, tensors = variants.possibly_written(constants), declared_shapes(variants.signature(constants))
     candidates = [name for name in reversed(unnamed) if name in written]
+    misplacing_none = []
     for left_out in combinations(candidates, len(unnamed) - len(positional)):
         rest = [name for name in unnamed if name not in left_out]
         pairs = list(zip(rest, positional, strict=True))
-        if variants.optional and any(value is None and name not in variants.optional for name, value in pairs):
+        if not all(_may_be(value, tensors.get(name)) for name, value in pairs):
             continue
-        if all(_may_be(value, tensors.get(name)) for name, value in pairs):
+        if variants.optional and any(value is None and name not in variants.optional for name, value in pairs):
+            misplacing_none.append(left_out[::-1])
+        else:
             yield left_out[::-1]
+    yield from misplacing_none
 
 
 def _may_be(value: Any, shape: Sequence[int | str] | None) -> bool:
-    """A number is let through for a tensor with no axes, so that reading it says what is wrong."""
-    return not isinstance(value, (int, float)) if shape else not getattr(value, "ndim", 0)
+    """Anything is let through for a tensor with no axes, so that reading it says what is wrong."""
+    if shape is None:
+        return not getattr(value, "ndim", 0)
+    return not (shape and isinstance(value, (int, float)))
 
 
 def _missing(variants: Variants, missing: Sequence[str], outputs: Sequence[str] | None) -> LaunchError:
