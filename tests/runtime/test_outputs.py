@@ -238,9 +238,18 @@ def test_jax_gets_arrays_of_its_own(device, monkeypatch):
         assert isinstance(low, jax.Array) and high.devices() == {place} and high.dtype == np.int32
         assert np.array_equal(low + 1, np.minimum(X, 9) + 1) and np.array_equal(high, X > 9)
     assert KERNELS.histogram(high, pins={"BINS": 3}).tolist() == [10, 90, 0]
+    with pytest.raises(LaunchError, match=r"phobos\.jax\.op"):
+        jax.jit(lambda x: KERNELS.split(x, 9.0))(x)
     wide = phobos.parse("kernel k(X: tensor<f32>[N], Y: tensor<i64>[1]) { Y[0] = N }").k
     with pytest.raises(LaunchError, match="jax_enable_x64"):
         wide(x)
+
+
+def test_an_optional_tensor_that_is_left_out_is_named():
+    kernel = phobos.parse("kernel k(X: tensor<f32>[N], B: tensor<f32>[N]?, Y: tensor<f32>[N], a: f32) { Y[0] = a }").k
+    for call in lambda: kernel(X, 1.0), lambda: kernel(X, a=1.0):
+        with pytest.raises(LaunchError, match="pass `None` if there is no `B`"):
+            call()
 
 
 class CupyArray:

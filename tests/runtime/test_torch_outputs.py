@@ -1,9 +1,12 @@
 """Calls that return PyTorch tensors: eagerly, compiled, exported, on fake tensors and in a CUDA graph."""
 
+from typing import Annotated
+
 import pytest
 from runtime.sources import OUTPUTS, fresh
 
 import phobos
+import phobos.lang as ph
 from phobos import LaunchError
 
 torch = pytest.importorskip("torch")
@@ -27,6 +30,17 @@ def compiled(function, place, **options):
 
 def whole(place, *shape):
     return torch.randint(0, 9, shape, device=place).float()
+
+
+@ph.kernel
+def scaled(X: Annotated[ph.Tensor, ph.f32, "8"], Y: Annotated[ph.Tensor, ph.f32, "8"], *, by: float = 1.0) -> None:
+    Y[:] = X[:] * by
+
+
+def test_a_float_constant_may_change_between_compiled_calls(place):
+    function, x = compiled(lambda x, by: scaled(x, by=by), place), whole(place, 8)
+    for by in 2.0, 3.0, 0.5, 3.0:
+        assert torch.equal(function(x, by), x * by)
 
 
 def test_outputs_are_tensors_beside_the_input(place):

@@ -43,6 +43,7 @@ from phobos.lang.tiles import Axes, Tile, Value
 from phobos.lang.values import DType, Scalar, declared, python_only"""
 _TILE_IMPORTS = """\
 import builtins
+from collections.abc import Iterator
 from types import EllipsisType
 from typing import ClassVar, Literal
 
@@ -203,6 +204,10 @@ class Tile(TypeName):
     def __getitem__(self, at: Any) -> Any: ...
     def __setitem__(self, at: Subscript | tuple[Subscript, ...], value: Value) -> None: ...
     def __matmul__(self, other: Tile) -> Tile: ...
+    # Only the result of `max` or `min` along an axis has these.
+    def __iter__(self) -> Iterator[Tile]: ...
+    values: Tile
+    indices: Tile
 {members}
 
 class Tensor(Tile):

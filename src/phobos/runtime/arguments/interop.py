@@ -118,6 +118,9 @@ def stream_handle(stream: Any) -> int:
 def describe(name: str, value: Any, dtypes: Sequence[DType], stream: int = 0) -> Tensor:
     """`value` as the tensor parameter `name`, which holds one of `dtypes`."""
     library = library_of(value.__class__).name
+    if library == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
+        cure = "under `jax.jit`, `jax.grad` or `jax.vmap`, call `phobos.jax.op(kernel)`"
+        raise LaunchError(f"JAX is tracing `{name}`, so it has no memory yet\nhelp: {cure}")
     try:
         if library == "torch":
             return _describe_torch(name, value, dtypes)

@@ -240,7 +240,8 @@ class Variants:
             if name in self.optional and value is None:
                 value = ABSENT
             if name in self._float_names:
-                if not isinstance(value, numbers.Real | str):
+                # `torch.compile` makes a symbol of a float that changes. `float` has it trace again for each value.
+                if not isinstance(value, numbers.Real | str) and type(value).__name__ not in ("SymFloat", "SymInt"):
                     raise LaunchError(f"`{name}` must be pinned to a number, not {value!r}")
                 value = value if isinstance(value, str) else repr(float(value))
             try:

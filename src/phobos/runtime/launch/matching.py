@@ -125,7 +125,7 @@ def match(
     for left_out, failure in errors:
         if outputs is None or set(left_out) <= set(outputs):
             raise failure
-    raise _missing(variants, unnamed[positional:], outputs)
+    raise _missing(variants, unnamed[positional:], keywords, outputs)
 
 
 def _signature(variants: Variants) -> str:
@@ -179,11 +179,15 @@ def _may_be(value: Any, shape: Sequence[int | str] | None) -> bool:
     return not (shape and isinstance(value, (int, float)))
 
 
-def _missing(variants: Variants, missing: Sequence[str], outputs: Sequence[str] | None) -> LaunchError:
+def _missing(
+    variants: Variants, missing: Sequence[str], named: Sequence[str], outputs: Sequence[str] | None
+) -> LaunchError:
     def listed(names: Sequence[str]) -> str:
         return ", ".join(f"`{name}`" for name in names)
 
     message = f"{_signature(variants)} is missing {listed(missing)}"
+    if optional := [name for name in variants.optional if name in missing or (outputs is None and name not in named)]:
+        message += f"\nhelp: an optional tensor has no default, so pass `None` if there is no {listed(optional)}"
     if outputs:
         message += f"\nhelp: a call may leave out all outputs ({listed(outputs)}), or any if it names its arguments"
     elif outputs is not None:
