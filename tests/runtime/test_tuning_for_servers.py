@@ -88,6 +88,38 @@ def test_a_python_kernel_takes_a_key_and_a_reference(gpu):
     assert searches() == 1
 
 
+def test_a_reference_gets_none_and_the_constants_that_it_names(gpu):
+    def scale(
+        X: Annotated[ph.Tensor, ph.f32, "N"],
+        B: Annotated[ph.Tensor, ph.f32, "N"] | None,
+        Y: Annotated[ph.Tensor, ph.f32, "N"],
+        *,
+        T: int = ph.tuned(32, 64),
+        by: float = 1.0,
+    ) -> None:
+        at = ph.ctx.block.x * T
+        Y[at : at + T] = by * X[at : at + T]
+
+    x = DeviceArray.from_numpy(X)
+    with pytest.raises(LaunchError, match="give it the same parameters"):
+        ph.kernel(reference=lambda x: {})(scale)(x, None)
+    kernel = ph.kernel(reference=lambda x, b, by: {"Y": by * x.numpy() if b is None else 0 * X})(scale)
+    assert np.array_equal(kernel(x, None, by=2.5).numpy(), 2.5 * X) and searches() == 1
+
+
+def test_a_cached_launch_serves_only_its_own_float_constant(gpu):
+    @ph.kernel
+    def fill(
+        X: Annotated[ph.Tensor, ph.f32, "4"], B: Annotated[ph.Tensor, ph.f32, "4"] | None, *, value: float = 1.0
+    ) -> None:
+        X[:] = value
+
+    x = DeviceArray((4,))
+    for value in 0.0, -0.0, np.float32(2.5), 0.0:
+        fill(x, None, value=value, pins={"B": None})
+        assert x.to_bytes() == np.full(4, value, np.float32).tobytes()
+
+
 def test_a_size_that_the_kept_variant_cannot_take_gets_the_first_values(gpu):
     favour_fewest_ctas(gpu)
     kernel = double("@tune_by(N) @aligned(M = R)")

@@ -26,6 +26,7 @@ The text depends only on a `Form`. Shapes and all other values reach it by name,
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -92,8 +93,21 @@ def frozen(settings: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
     if type(grid) is tuple:
         grid = tuple(map(operator.index, grid))
     if pins is not None:
-        pins = {name: value if isinstance(value, str) else operator.index(value) for name, value in pins.items()}
+        pins = {name: _frozen_pin(value) for name, value in pins.items()}
     return grid, device, pins, keywords
+
+
+def _frozen_pin(value: Any) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    return operator.index(value) if hasattr(value, "__index__") else _SignedFloat(value)
+
+
+class _SignedFloat(float):
+    """Its -0.0 is not 0.0, since those constants are different variants."""
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(float(self) == other) and math.copysign(1, self) == math.copysign(1, other)
 
 
 def has_guards(matched: Matched, call: Call) -> bool:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from phobos.diagnostics import Error
+from phobos.diagnostics import Error, LaunchError
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import GridSpec
 from phobos.runtime.compile.build import Constants
@@ -43,14 +43,21 @@ class Request:
     gpu_lock: GpuLock = nullcontext
 
     def consult_reference(self, outputs: Collection[str]) -> Mapping[str, Any]:
-        """Like a call of the kernel, the reference may do without the outputs."""
+        """Like a call of the kernel, the reference may do without the outputs. It gets the constants that it names."""
         assert self.reference
-        names = self.call.order
-        try:
-            inspect.signature(self.reference).bind(*names)
-        except TypeError:
-            names = tuple(name for name in names if name not in outputs)
-        return self.reference(*(self.arguments[name] for name in names))
+        variants, signature = self.variants, inspect.signature(self.reference)
+        header, wanted = variants.signature(self.fixed), signature.parameters.keys() - variants.free(self.fixed).keys()
+        constants = {name: value for name, value in (header.constants | header.floats).items() if name in wanted}
+        for names in variants.parameters, [name for name in variants.parameters if name not in outputs]:
+            try:
+                signature.bind(*names, **constants)
+            except TypeError:
+                continue
+            return self.reference(*(self.arguments[name] for name in names), **constants)
+        raise LaunchError(
+            f"`reference` takes {signature}, but `{variants.name}` takes ({', '.join(variants.parameters)})\n"
+            "help: give it the same parameters, with or without the outputs, and any constants that are not tuned"
+        )
 
 
 @dataclass(eq=False)
