@@ -133,3 +133,18 @@ def test_a_running_sum_across_tiles(device, data):
     x, y = data.whole((250, 12)), blank((250, 12))
     launch(source, device, x, y)
     assert_same(y, x.cumsum(0))
+
+
+def test_a_carried_sum_that_its_own_loop_reads(device, data):
+    source = """
+    @launch(64)
+    kernel test(X: tensor<f32>[T, D], Y: tensor<f32>[T, D]) {
+      var l: tile<f32>[1, 4] = 0.0
+      for s in range(T / 4) {
+        Y[s, 0 :+ 4] = l
+        l = colsum(X[s * 4 :+ 4, 0 :+ 4] + l)
+      }
+    }"""
+    x, y = guarded(np.arange(48).reshape(12, 4), "f32"), blank((12, 4))
+    launch(source, device, x, y, grid=(1,))
+    assert_same(y[:3], np.array([[0, 0, 0, 0], [24, 28, 32, 36], [184, 204, 224, 244]]))

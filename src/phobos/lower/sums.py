@@ -59,6 +59,7 @@ def _running_sums(job: Job) -> Iterator[tuple[OpResult, list[ops.ReduceOp]]]:
             uses = _shares((end, index), total)
             values = {user.operands[at] for user, at in uses}
             sums = [op for op in find(loop, ops.ReduceOp) if op.result in values]
+            values |= {user.body.block.args[at - 2] for user, at in uses if isinstance(user, scf.ForOp)}
             is_closed = all((use.operation, use.index) in uses for value in values for use in value.uses)
             if not sums or total not in values or not is_closed:
                 continue
