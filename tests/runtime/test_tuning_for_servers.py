@@ -118,6 +118,9 @@ def test_a_cached_launch_serves_only_its_own_float_constant(gpu):
     for value in 0.0, -0.0, np.float32(2.5), 0.0:
         fill(x, None, value=value, pins={"B": None})
         assert x.to_bytes() == np.full(4, value, np.float32).tobytes()
+    seen = {}
+    fill[lambda meta: seen.update(meta) or (1,)](x, None, value=0.5)
+    assert seen["value"] == 0.5
 
 
 def test_a_size_that_the_kept_variant_cannot_take_gets_the_first_values(gpu):

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from phobos import environment
 from phobos.contract import Formula
 from phobos.diagnostics import CompileError, LaunchError, PerformanceWarning
+from phobos.dtypes import DTYPES
 from phobos.runtime import forks
 from phobos.runtime.arguments.call import Call, check_against, check_header, declared_shapes, extents_of
 from phobos.runtime.arguments.grid import Grid, GridSpec, axes_to_fold, checked_grid
@@ -50,7 +51,9 @@ class Variant:
     def meta(self, call: Call) -> dict[str, Any]:
         """What a grid's function sees: the extents and the constants."""
         declared = {parameter["name"]: parameter.get("shape", ()) for parameter in self.summary.parameters}
-        return {**extents_of(declared, call.tensors), **self.job.constants}
+        texts = {name: value for name, value in self.job.constants.items() if isinstance(value, str)}
+        floats = {name: float(text) for name, text in texts.items() if text not in DTYPES and text != ABSENT}
+        return {**extents_of(declared, call.tensors), **self.job.constants, **floats}
 
     def fits(self, call: Call) -> bool:
         """Whether it can run a call whose `specialization.key_of` is that of the call for which it was chosen."""
