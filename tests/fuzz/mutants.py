@@ -80,10 +80,13 @@ def source(rng, folder):
 def python(rng, folder):
     """Only the kernels are kept and damaged, since the file is run."""
     pages = [*sorted((EXAMPLES / "python").glob("*.py")), EXAMPLES.parent / "docs/tutorial.md"]
-    definitions = re.findall(r"^@ph\.(?:kernel|fn)\b.*?\n(?=\n\n|```)", rng.choice(pages).read_text(), re.M | re.S)
+    page = rng.choice(pages).read_text()
+    aliases = "".join(re.findall(r"^\w+ = Annotated\[.*\n", page, re.M))
+    definitions = re.findall(r"^@ph\.(?:kernel|fn)\b.*?\n(?=\n\n|```)", page, re.M | re.S)
     chosen = rng.choice([text for text in definitions if text.startswith("@ph.kernel")])
     text = mutate("\n".join([*(text for text in definitions if text.startswith("@ph.fn")), chosen]), rng)
-    (path := folder / "mutant.py").write_text(f"from __future__ import annotations\nimport phobos.lang as ph\n{text}")
+    imports = "from __future__ import annotations\nfrom typing import Annotated\nimport phobos.lang as ph\n"
+    (path := folder / "mutant.py").write_text(imports + aliases + text)
     compile_file(path, rng)
 
 
