@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from phobos.diagnostics import KernelError
 
 ELEMENT_BYTES = {
-    **dict.fromkeys(("u8", "i8", "f8e4m3", "f8e5m2"), 1),
+    **dict.fromkeys(("u8", "i8", "f8e4m3", "f8e5m2", "f8e8m0"), 1),
     **dict.fromkeys(("u16", "i16", "f16", "bf16"), 2),
     **dict.fromkeys(("u32", "i32", "f32"), 4),
     **dict.fromkeys(("u64", "i64", "f64"), 8),
