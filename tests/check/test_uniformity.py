@@ -94,7 +94,7 @@ def test_a_varying_value_may_steer_neither(value):
         ("I[0] = word(I[0 :+ 4])", "8-bit elements"),
         ("I[0] = word(U[0 :+ 6], 1)", "no word 1"),
         ("store(U[0 :+ 8], 1, 2, 3)", "takes 8 values or 2 words, not 3"),
-        ("I[0] = dp4a(a, 1, 0)", "must be an integer scalar"),
+        ("I[0] = dp4a(a, 1, 0)", "`dp4a` takes integers, but `a` is an `f32` scalar"),
         ("atomic_add(H, 0, 1.0)", "a tensor of `i32`, `i64` or `f32`, but `H` holds `f16`"),
         ("atomic_add(B[0, :], 1)", "a float type, `i32` or `i64`"),
         ("atomic_add(t, t)", "adds to a slice of a tensor"),
