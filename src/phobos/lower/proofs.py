@@ -13,7 +13,7 @@ from phobos.analysis.access import access_to
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.dtypes import I32, I64
-from phobos.ir.editing import in_loop
+from phobos.ir.editing import find, in_loop
 from phobos.ir.gpu import marks
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.intervals import Interval
@@ -23,6 +23,7 @@ from phobos.ir.walking import root_of
 
 def record_proofs(job: Job) -> None:
     bounds, read_only = Bounds(job.kernel, job.options), job.effects.read_only_tensors()
+    has_dots = bool(find(job.kernel.func, ops.DotOp))
     for op in job.kernel.func.walk():
         if isinstance(op, ops.SliceOp):
             marks.ACCESS.set(op, access_to(job, bounds, op))
@@ -34,7 +35,8 @@ def record_proofs(job: Job) -> None:
             marks.UNROLLED_NO_WRAP.set(op, copies > 1 and bounds.cannot_overstep(op, copies))
         if isinstance(op, ops.ElementwiseOp) and op.fn.data == "distance":
             marks.NO_WRAP.set(op, bounds.range(op.args[0]) - bounds.range(op.args[1]) in Interval.of(I64))
-        if _compares_iota_with_scalar(op) and in_loop(op):  # else each element's position keeps a register
+        # Else each element's position keeps a register. Beside a dot's accumulators, ptxas 13 spills with this form.
+        if not has_dots and _compares_iota_with_scalar(op) and in_loop(op):
             flags.ON_POSITIONS.set(op)
         if flags.ON_POSITIONS.of(op):
             marks.NO_WRAP.set(op, bounds.range(op.operands[1]) - bounds.range(op.operands[0]) in Interval.of(I32))
