@@ -16,10 +16,10 @@ from phobos.diagnostics import CompileError, DoesNotFit, Error, KernelError, Lau
 if TYPE_CHECKING:
     from phobos.runtime.arguments.array import DeviceArray
     from phobos.runtime.compile.build import Compiled
-    from phobos.runtime.gradients.pullbacks import vjp
     from phobos.runtime.kernel import Kernel
     from phobos.runtime.module import Module, load, parse
     from phobos.runtime.plan import Plan
+    from phobos.runtime.pullbacks import vjp
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 _HOMES = {"DeviceArray": "arguments.array", "Compiled": "compile.build", "Kernel": "kernel", "Plan": "plan"}
-_HOMES |= dict.fromkeys(("Module", "load", "parse"), "module") | {"vjp": "gradients.pullbacks"}
+_HOMES |= dict.fromkeys(("Module", "load", "parse"), "module") | {"vjp": "pullbacks"}
 
 
 def cdiv(a: int, b: int) -> int:

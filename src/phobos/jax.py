@@ -12,7 +12,7 @@ from phobos.diagnostics import LaunchError
 from phobos.runtime.arguments.grid import GridSpec
 from phobos.runtime.gradients.calls import Itself
 from phobos.runtime.gradients.passes import passes_of
-from phobos.runtime.gradients.pullbacks import kernel_and_grid, matched_call
+from phobos.runtime.pullbacks import kernel_and_grid, matched_call
 
 try:
     import jax

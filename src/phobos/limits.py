@@ -11,6 +11,7 @@ MAX_UNROLL = 1024
 MAX_COPIES = 4096  # of a statement, by all the unrolled loops around it
 MAX_UNROLLED = 200_000  # instructions that an unrolled loop gives LLVM
 MAX_RUN = 1024
+MAX_ASM_ARGUMENTS = 32
 MAX_TILE_ELEMENTS = 1 << 22
 MAX_THREAD_ELEMENTS = 2048  # of a tile that is held whole. Far fewer spill, and more would take minutes to compile.
 MAX_FORMULA = 10_000  # operators in a size that the launcher computes, with every name written out

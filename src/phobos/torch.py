@@ -8,7 +8,7 @@ from typing import Any
 from phobos.diagnostics import LaunchError
 from phobos.runtime.arguments.grid import GridSpec
 from phobos.runtime.kernel import Kernel
-from phobos.runtime.launch.matching import checked_sizes
+from phobos.runtime.matching import checked_sizes
 
 try:
     from phobos.runtime.launch.operators import Recipe, operator_of

@@ -9,7 +9,7 @@ from phobos import compiler
 from phobos.ir.gpu.verify import verify_ops
 from phobos.reference.transformed import run_transformed
 from phobos.runtime.devices.device import choose_device
-from phobos.runtime.launch.matching import match
+from phobos.runtime.matching import match
 
 
 class Blamed(Exception):

@@ -89,6 +89,7 @@ def test_ptxas_takes_a_chips_version_of_ptx_and_its_static_shared_memory(chip):
 
 def test_each_version_of_ptx_asks_for_the_cuda_that_nvidia_names():
     utils = pytest.importorskip("cuda.bindings.utils")
-    versions = {"{}.{}".format(*found) for found in (FP8_PTX_VERSION, *(t.ptx_version for t in TARGETS.values()))}
+    features = FP8_PTX_VERSION, target.VECTOR_ATOMICS_PTX_VERSION
+    versions = {"{}.{}".format(*found) for found in (*features, *(t.ptx_version for t in TARGETS.values()))}
     needed = {version: utils.get_minimal_required_cuda_ver_from_ptx_ver(version) for version in versions}
     assert {version: cuda for version, (cuda, _) in FIRST_DRIVERS.items()} == needed

@@ -129,7 +129,7 @@ def test_a_new_size_gets_every_check_that_the_earlier_call_got(gpu, compiles, ca
     kernels.saxpy(a, b, c, 2.0), kernels.saxpy(a, b, a, 2.0), kernels.saxpy(*on_gpu(*np.ones((3, 61), "f4")), 1.0)
     assert (c.numpy() == 3).all() and (a.numpy() == 3).all() and len(compiles) == 3
     kernels.saxpy[1](x, y, z, 1.0)
-    for grid in ((1.5,), -1, (1, 1, 1, 1)):
+    for grid in ((1.5,), -1, (1,) * 7):
         with pytest.raises(LaunchError, match="the grid"):
             kernels.saxpy[grid](a, b, c, 1.0)
 
@@ -315,6 +315,7 @@ def test_workspace_is_found_in_pytorchs_cache(gpu, monkeypatch, in_use, planned)
         DeviceArray(1 << 20),
     )
     allocator = CachingAllocator(gpu, in_use)
+    monkeypatch.delitem(sys.modules, "torch._dynamo", raising=False)  # the real one's, from an earlier test
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=allocator, Tensor=CachingAllocator))
     for _ in range(2):
         (kernel.prepare(x, y) if planned else kernel)(x, y)

@@ -44,7 +44,7 @@ def test_the_manual_names_every_command_option_and_variable(command):
         "emit --frobnicate",
         "run scale.ph --device gpu",
         "run scale.ph --kernel other",
-        "run scale.ph --grid 1,2,3,4",
+        "run scale.ph --grid 1,2,3,4,5,6,7",
         "run scale.ph N=-1",
         "run scale.ph X=3",
         "run scale.ph factor=big",

@@ -8,8 +8,8 @@ from phobos.check.values import Tile, Value, describe
 from phobos.check.widths import as_from_i64, is_from_i64
 from phobos.dtypes import I32, I64
 from phobos.ir.tile.functions import ASM
+from phobos.limits import MAX_ASM_ARGUMENTS
 
-MOST_ARGUMENTS = 32
 _NO_BYTES = "PTX has no arithmetic on registers of 8 bits"
 
 
@@ -48,5 +48,5 @@ BUILTIN = Builtin(
     "asm(type: DType, text: str, *args: Value) -> Any",
     "Runs PTX on each element. `$0` is the result, of this type, and `$1` the first of `args`.",
     _asm,
-    longest_list=MOST_ARGUMENTS,
+    longest_list=MAX_ASM_ARGUMENTS,
 )

@@ -4,7 +4,9 @@
       |
     kernel.py, plan.py   Is this the layout of a call that the launch cache has seen? ------- yes ---+
       | no                                                                                           |
-    launch/              matches the arguments to the parameters, and allocates `out`                |
+    launch/              takes the general path                                                      |
+      |   matching.py      matches the arguments to the parameters, and allocates `out`              |
+      |   gradients/       records a backward pass, if PyTorch wants one                             |
       |   arguments/       reads each array as an address, a shape and strides: a `Call`             |
       |   compile/         finds the call's specialization, and its PTX in memory, on disk or anew   |
       |   tune/            chooses the tuned constants: a kept result, or a search with timer.py     |

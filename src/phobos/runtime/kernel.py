@@ -24,8 +24,8 @@ from phobos.runtime.devices.cuda import Cuda
 from phobos.runtime.devices.device import Device, choose_device
 from phobos.runtime.launch.bound import BoundLaunch
 from phobos.runtime.launch.guards import MISS, settings_of
-from phobos.runtime.launch.matching import Matched, checked_sizes, match
 from phobos.runtime.launch.path import Launchable, Pins, note_writes, through_dynamo
+from phobos.runtime.matching import Matched, checked_sizes, match
 from phobos.runtime.plan import Plan
 from phobos.runtime.tune import tuner
 from phobos.runtime.tune.request import Choice, GpuLock, Reference, Request
@@ -63,6 +63,10 @@ class Kernel(Launchable):
         kernel = Kernel(self.unit, self.name, self._reference)
         kernel._rule = self._rule
         return kernel
+
+    @staticmethod
+    def _another(unit: Unit, name: str) -> Kernel:
+        return Kernel(unit, name)
 
     def _kernel_for_gradients(self) -> Kernel:
         return self

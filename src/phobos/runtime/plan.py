@@ -22,8 +22,8 @@ from phobos.runtime.devices.device import Device
 from phobos.runtime.devices.launcher import Launcher
 from phobos.runtime.launch.bound import BoundLaunch
 from phobos.runtime.launch.guards import MISS, settings_of
-from phobos.runtime.launch.matching import Matched
 from phobos.runtime.launch.path import Launchable, through_dynamo
+from phobos.runtime.matching import Matched
 from phobos.runtime.tune.request import Trial
 
 if TYPE_CHECKING:

@@ -118,7 +118,7 @@ def stream_handle(stream: Any) -> int:
 def describe(name: str, value: Any, dtypes: Sequence[DType], stream: int = 0) -> Tensor:
     """`value` as the tensor parameter `name`, which holds one of `dtypes`."""
     library = library_of(value.__class__).name
-    if library == "jax" and isinstance(value, sys.modules["jax"].core.Tracer):
+    if library == "jax" and any(kind.__name__ == "Tracer" for kind in type(value).__mro__):
         cure = "under `jax.jit`, `jax.grad` or `jax.vmap`, call `phobos.jax.op(kernel)`"
         raise LaunchError(f"JAX is tracing `{name}`, so it has no memory yet\nhelp: {cure}")
     try:

@@ -20,7 +20,7 @@ from phobos.runtime.compile.build import Constants
 from phobos.runtime.gradients.calls import Itself
 from phobos.runtime.gradients.own_rules import OwnRule
 from phobos.runtime.gradients.passes import Passes, passes_of
-from phobos.runtime.launch.matching import Matched, match
+from phobos.runtime.matching import Matched, match
 
 MOST_REMEMBERED = 256  # sizes of calls, for each kernel
 _SAVED = object()  # in place of a tensor that autograd holds

@@ -11,7 +11,7 @@ from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import GridSpec
 from phobos.runtime.arguments.outputs import Output
 from phobos.runtime.compile.build import Constants, Summary
-from phobos.runtime.launch.matching import Matched
+from phobos.runtime.matching import Matched
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -27,13 +27,15 @@ class Derived:
     """A derivation, and its kernels."""
 
     def __init__(self, derivation: Derivation, name: str) -> None:
-        from phobos.runtime.kernel import Kernel
-
         self.derivation = derivation
         program = parse_program(make_source(derivation.source, f"<gradients of {name}>"))
         # Each is alone in its program, so that one kernel's dots do not widen the index of the others.
-        units = {own: Unit(replace(program, kernels={own: kernel})) for own, kernel in program.kernels.items()}
-        self.kernels = {own: Kernel(unit, own) for own, unit in units.items()}
+        self._units = {own: Unit(replace(program, kernels={own: kernel})) for own, kernel in program.kernels.items()}
+        self._kernels: dict[str, Any] = {}
+
+    def kernel(self, name: str, make: Callable[[Unit, str], Any]) -> Any:
+        """`make` comes from the caller, since kernel objects lie above this folder."""
+        return self._kernels.get(name) or self._kernels.setdefault(name, make(self._units[name], name))
 
 
 def derived(
@@ -130,7 +132,8 @@ class Passes:
     def _launch_of(self, step: Step) -> Launch:
         grid = _Grid(step, tuple((name, int(self.sizes[name])) for name in step.grid_scalars))
         sizes = {name: self.sizes[name] for name in step.pins}
-        return _Fitting(self.derived.kernels[step.kernel], grid, sizes, self.itself.device)
+        kernel = self.derived.kernel(step.kernel, self.itself.kernel._another)
+        return _Fitting(kernel, grid, sizes, self.itself.device)
 
     def _run(self, step: Step, arrays: dict[str, Any], runner: Runner) -> None:
         given = {name: arrays[name] for name in step.outputs if name in arrays}

@@ -14,7 +14,7 @@ import torch
 from phobos.runtime.arguments import interop
 from phobos.runtime.arguments.grid import GridTable, padded
 from phobos.runtime.launch import registry
-from phobos.runtime.launch.matching import match
+from phobos.runtime.matching import match
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _grid_functions: dict[str, Callable[..., Any]] = {}

@@ -41,7 +41,7 @@ from phobos.runtime.arguments.outputs import Allocator
 from phobos.runtime.arguments.scalars import fits_narrow_index, scalar_converter
 from phobos.runtime.arguments.tensor import Tensor
 from phobos.runtime.launch.bound import BoundLaunch
-from phobos.runtime.launch.matching import Matched
+from phobos.runtime.matching import Matched
 
 MOST_ADDRESSES = 256  # that are remembered for one of PyTorch's tensors
 MISS = object()

@@ -24,7 +24,7 @@ from phobos.runtime.compile.build import Constants
 from phobos.runtime.compile.variants import Variants
 from phobos.runtime.gradients import autograd
 from phobos.runtime.launch.guards import MISS, settings_of
-from phobos.runtime.launch.matching import Matched, checked_sizes, match
+from phobos.runtime.matching import Matched, checked_sizes, match
 
 _SCALAR_TYPES = {"float": "float", "int": "SymInt", "uint": "SymInt", "bool": "bool"}
 

@@ -21,8 +21,8 @@ from phobos.runtime.launch import registry
 from phobos.runtime.launch.bound import BoundLaunch
 from phobos.runtime.launch.cache import LaunchCache
 from phobos.runtime.launch.guards import MISS, form_of, guarded_launch, has_guards
-from phobos.runtime.launch.matching import Matched, checked_sizes, match
 from phobos.runtime.launch.precedent import Precedent, kinds_of
+from phobos.runtime.matching import Matched, checked_sizes, match
 
 Pins = Mapping[str, int | str] | None
 

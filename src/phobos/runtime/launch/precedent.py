@@ -22,7 +22,7 @@ from phobos.runtime.compile.build import Constants
 from phobos.runtime.compile.variants import Variants
 from phobos.runtime.launch.bound import BoundLaunch
 from phobos.runtime.launch.guards import Form, GuardedLaunch, frozen, guarded_launch
-from phobos.runtime.launch.matching import Matched
+from phobos.runtime.matching import Matched
 
 _FAR_APART = 1 << 56  # stands for the addresses of outputs that are not allocated yet
 

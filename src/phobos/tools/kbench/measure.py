@@ -21,9 +21,9 @@ from phobos.runtime.compile.build import Compiled
 from phobos.runtime.devices.function import load as load_function
 from phobos.runtime.gradients.calls import Itself, Launch, run_now
 from phobos.runtime.gradients.passes import passes_of
-from phobos.runtime.gradients.pullbacks import matched_call
 from phobos.runtime.module import load
 from phobos.runtime.plan import Plan
+from phobos.runtime.pullbacks import matched_call
 from phobos.runtime.timer import Burst, Form, Timer, fastest, interleaved
 from phobos.tools.kbench import peers, training
 from phobos.tools.kbench.catalog import Benchmark

@@ -13,8 +13,8 @@ from phobos.runtime.compile.build import Constants
 from phobos.runtime.gradients.calls import Itself, run_now
 from phobos.runtime.gradients.passes import passes_of
 from phobos.runtime.kernel import Kernel
-from phobos.runtime.launch.matching import Matched, checked_sizes, match
 from phobos.runtime.launch.path import Pins
+from phobos.runtime.matching import Matched, checked_sizes, match
 
 
 def kernel_and_grid(given: Any, what: str) -> tuple[Kernel, GridSpec]:
