@@ -53,7 +53,8 @@ def test_a_product_that_a_maximum_may_cancel_is_contracted_only_if_it_never_roun
         return after(contract_multiplies, on_tiles(*steps))
 
     before_a_maximum(3.0).has("mul .. {tile.exact}")
-    before_a_maximum(2.0).has("mul .. {tile.contract}")
+    before_a_maximum(2.0).has("mul .. {tile.exact}")  # which may overflow
+    before_a_maximum(0.5).has("mul .. {tile.contract}")
 
 
 def test_a_plain_sum_inside_an_exponential_is_contracted_but_a_difference_is_not():

@@ -2,7 +2,7 @@
 
 Neither LLVM nor ptxas is allowed to: both contract a product that has several users, and then `x * s - max(x * s)`
 compares the exact product with the rounded one. Here a product is contracted only if the sum is its one user, and if
-nothing downstream relies on exact cancellation. A product that never rounds, such as `2.0 * x`, cancels either way.
+nothing downstream relies on exact cancellation. A product that never rounds, such as `0.5 * x`, cancels either way.
 
 Needs: no pass has yet made two copies of a value, so that all copies will inherit one decision.
 Ensures: each float multiplication that is added to something is `tile.contract` or `tile.exact`.
@@ -16,10 +16,13 @@ from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.job import Job
 from phobos.analysis.precision import Precision, kind_of
-from phobos.ir.editing import contracted_factors, find, operands_if, splat_of, users
+from phobos.dtypes import F8E4M3, F8E5M2, F16
+from phobos.ir.editing import contracted_factors, find, is_zero, operands_if, splat_of, users
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.folds import Combiner, CombinerAttr, CombiningOp
 from phobos.ir.types import dtype_of, shape_of
+
+_BOUNDED = (F16, F8E4M3, F8E5M2)  # below 2^16
 
 
 def contract_multiplies(job: Job) -> None:
@@ -51,16 +54,23 @@ def _contracted(combiner: Combiner) -> Combiner:
 
 
 def _never_rounds(product: ops.ElementwiseOp) -> bool:
-    """A factor is a power of two, or both were widened from narrow floats, so that all the digits fit."""
-
-    def is_power_of_two(factor: SSAValue) -> bool:
-        return abs(math.frexp(splat_of(factor) or 0)[0]) == 0.5
+    """All its digits fit, and it cannot overflow. Else a copy of it could be infinite where the `fma` is not."""
 
     def is_widened(factor: SSAValue) -> bool:
-        return any(dtype_of(source).is_narrow for source in operands_if(factor, "convert"))
+        return any(dtype_of(source) in _BOUNDED for source in operands_if(factor, "convert"))
 
-    is_wide = not dtype_of(product.result).is_narrow
-    return is_wide and (any(map(is_power_of_two, product.args)) or all(map(is_widened, product.args)))
+    def is_bounded(factor: SSAValue) -> bool:
+        """Below 2^32 times the depth of a dot."""
+        dot = factor.owner
+        return is_widened(factor) or (isinstance(dot, ops.DotOp) and dtype_of(dot.a) in _BOUNDED and is_zero(dot.acc))
+
+    def shifts_safely(factor: SSAValue, other: SSAValue) -> bool:
+        fraction, exponent = math.frexp(splat_of(factor) or 0)
+        return abs(fraction) == 0.5 and exponent <= (32 if is_bounded(other) else 1)
+
+    a, b = product.args
+    is_exact = shifts_safely(a, b) or shifts_safely(b, a) or (is_widened(a) and is_widened(b))
+    return is_exact and not dtype_of(product.result).is_narrow
 
 
 def _has_room(total: Operation, product: SSAValue) -> bool:
