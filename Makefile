@@ -9,8 +9,10 @@ demo: $(VENV)/.phobos
 	@$(BIN)/python examples/demo.py
 
 # For example: make test ARGS="--device cuda tests/kernels"
+# Many tests start a process, so the bytecode is written first, even where Python has been told not to.
 test: dev
-	$(BIN)/python -m pytest -q -n auto $(ARGS)
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 # Kernels in the typed style must pass the checkers as a user runs them. One example needs PyTorch for that.
 TYPED = $(filter-out $(shell $(BIN)/python -c 'import torch' 2> /dev/null || echo examples/python/swiglu.py), \
