@@ -317,3 +317,11 @@ def test_one_huge_maximum_in_a_streamed_row_is_noticed_by_every_warp(device, col
     tops = (queries[:, :1].T.astype(np.float32) * np.float32(1001)) * scale
     launch(source, device, keys, queries, np.ascontiguousarray(tops), out, float(scale))
     np.testing.assert_allclose(out, 128, rtol=1e-4)
+
+
+@pytest.mark.parametrize("test", ["tanh(x) < 2.0", "exp2(x) > -1.0", "abs(x) > -1.0"])
+def test_a_nan_fails_a_comparison_that_all_numbers_pass(device, test):
+    source = f"kernel test(X: tensor<f32>[32], Y: tensor<i32>[32]) {{ let x = X[:]\n Y[:] = where({test}, 1, 0) }}"
+    y = np.zeros(32, np.int32)
+    launch(source, device, np.resize(np.float32([np.nan, 1]), 32), y)
+    assert y.tolist() == [0, 1] * 16

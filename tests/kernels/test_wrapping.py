@@ -207,3 +207,10 @@ def test_an_extent_beyond_the_limit_is_refused():
     kernel = phobos.parse("kernel test(X: tensor<i8>[N], Y: tensor<i64>[1]) { Y[0] = N }").test
     with pytest.raises(phobos.LaunchError, match="the extent `N` is 70,368,744,177,664, and the limit"):
         kernel(np.broadcast_to(np.int8(1), (2**46,)), np.zeros(1, i64), device="cpu")
+
+
+def test_the_absolute_value_of_the_least_integer_stays_negative(device):
+    source = """kernel test(X: tensor<i32>[32], Y: tensor<i32>[32], n: i32) { Y[:] = abs(X[:]) % n }"""
+    y = np.zeros(32, np.int32)
+    launch(source, device, np.resize(np.array([-(2**31), -50, 50, 0], np.int32), 32), y, 45)
+    assert y.tolist() == [-38, 5, 5, 0] * 8

@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 
 from phobos.codegen.back_end import TRIPLE, run_llvm, run_llvm_apart
 from phobos.codegen.llvm import Function
+from phobos.codegen.ptxas_faults import avoid_ptxas_faults
 from phobos.diagnostics import Span
 from phobos.target import VECTOR_ATOMICS_PTX_VERSION, Target
 
 FP8_PTX_VERSION = (8, 4)
 MOST_INTEGER_STEPS = 1000  # in a function that gets all of LLVM's back end; the bundled kernels have hundreds
-_UNPACKING = re.compile(r"mov\.b64\s+\{(_|%r\d+), (%r\d+)\}, (%rd\d+);")
-_SHORT_SIGN = re.compile(r"(?m)(?<=^\t)(abs|neg)\.s16\s+(%rs\d+), (%rs\d+);")
 _CALL_NUMBER = re.compile(r" // callseq \d+.*")  # LLVM counts calls through all the compilations of a process
 _INTEGER_STEP = re.compile(r"= (?:add|sub|mul|shl|sdiv|srem)[a-z ]* i(?:32|64)")
 
@@ -90,18 +89,4 @@ def to_ptx(module: Module, target: Target, show: Callable[[str, str], None] | No
     ptx, optimized = run(text, target.name, "+ptx{}{}".format(*version), show is not None)
     if show:
         show("llvm-optimize", optimized)
-    return _SHORT_SIGN.sub(_in_32_bits, _UNPACKING.sub(_by_shifting, _CALL_NUMBER.sub("", ptx)))
-
-
-def _in_32_bits(instruction: re.Match[str]) -> str:
-    """ptxas 13 does not wrap `abs.s16` or `neg.s16`, so what follows sees 32768. LLVM forms both by itself."""
-    name, result, operand = instruction.groups()
-    steps = [f"cvt.s32.s16 wide, {operand};", f"{name}.s32 wide, wide;", f"cvt.u16.u32 {result}, wide;"]
-    return "\n\t".join(["{", ".reg .b32 wide;", *steps, "}"])
-
-
-def _by_shifting(unpacking: re.Match[str]) -> str:
-    """ptxas 13.0 takes the high word that a `mov` unpacks from `counter * x` to grow evenly, like the low one."""
-    low, high, whole = unpacking.groups()
-    steps = ["{", ".reg .b64 shifted;", f"shr.u64 shifted, {whole}, 32;", f"cvt.u32.u64 {high}, shifted;", "}"]
-    return "\n\t".join(steps if low == "_" else [f"cvt.u32.u64 {low}, {whole};", *steps])
+    return avoid_ptxas_faults(_CALL_NUMBER.sub("", ptx))
