@@ -6,7 +6,7 @@ import re
 import struct
 
 _UNPACKING = re.compile(r"mov\.b64\s+\{(_|%r\d+), (%r\d+)\}, (%rd\d+);")
-_WIDE_ABS = re.compile(r"(?m)(?<=^\t)abs\.s(32|64)\s+(%\w+), (%\w+);")
+_WIDE_ABS = re.compile(r"(?m)(?<=^\t)abs\.s(32|64) \t(%\w+), (%\w+);")  # as LLVM spaces it, and inline PTX does not
 _SHORT_SIGN = re.compile(r"(?m)(?<=^\t)(abs|neg)\.s16\s+(%rs\d+), (%rs\d+);")
 _OF_KNOWN_RANGE = re.compile(r"\b(tanh|sin|cos|ex2|abs)(?:\.approx)?(?:\.ftz)?\.f32\s+(%\w+),")
 _COMPARISON = re.compile(r"(?m)(?<=^\t)(setp\.(\w+)\.f32\s+%p\d+), (%\w+), 0f([0-9A-F]{8});")

@@ -137,7 +137,8 @@ class Keys:
         bits = ~rank if self._is_flipped else rank
         if self.dtype.is_float:
             largest = _largest_size(self.dtype)
-            size = apply("abs", bits + (self._top_rank + 1 - largest))
+            signed = bits + (self._top_rank + 1 - largest)  # never the least integer, so the plain `abs` will do
+            size = compute(self.f, f"abs.s{BITS[bits.type]}", bits.type, signed)
             bits = self.f.select(size <= largest, size, self._top_rank) | low.resized(bits.type) << self.dtype.bits - 1
         elif self.dtype.kind == "uint":
             bits ^= -(self._top_rank + 1)
