@@ -69,7 +69,8 @@ class World:
         return self.rng.choices(list(weights), list(weights.values()))[0]
 
     def name(self, prefix):
-        return f"{prefix}{next(self._numbers)}"
+        name = f"{prefix}{next(self._numbers)}"
+        return f"{name}_" if name in ("u1", "u2", "u4", "i2", "i4") else name  # which would hide a type of field
 
     def dtype(self):
         return self.rng.choice(self.dtypes)
