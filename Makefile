@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs stubs fuzz mutants dev clean
+.PHONY: demo test sanitize lint docs stubs fuzz mutants dev clean
 
 # Compile a matrix product, run it (on the GPU if there is one), and compare it with NumPy.
 demo: $(VENV)/.phobos
@@ -13,6 +13,13 @@ demo: $(VENV)/.phobos
 test: dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
+
+# Run the tests marked `sanitized` on the GPU, under NVIDIA's compute-sanitizer. Any report is a failure.
+SANITIZED = --error-exitcode 1 $(BIN)/python -m pytest -q --device cuda -m sanitized -k cuda $(ARGS)
+
+sanitize: dev
+	compute-sanitizer --tool memcheck --padding 256 --track-stream-ordered-races all $(SANITIZED)
+	compute-sanitizer --tool racecheck $(SANITIZED)
 
 # Kernels in the typed style must pass the checkers as a user runs them. One example needs PyTorch for that.
 TYPED = $(filter-out $(shell $(BIN)/python -c 'import torch' 2> /dev/null || echo examples/python/swiglu.py), \

@@ -34,7 +34,9 @@ SPILLING = {"through_activation", "single_linear"}  # with their first constants
 
 
 @pytest.mark.on("sim", "cuda")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.sanitized) if "prefix_sum" in name else name for name in CASES]
+)
 @pytest.mark.sampled
 def test_a_variation_is_right_and_gets_the_fast_instructions(device, name):
     if device not in ("sim:sm_90a", "cuda"):

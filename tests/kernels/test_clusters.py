@@ -14,7 +14,7 @@ from phobos.diagnostics import Source
 from phobos.ir.text import module_text
 from phobos.transforms.spreading import spread_over_cluster
 
-pytestmark = pytest.mark.on("sim", "cuda")
+pytestmark = [pytest.mark.on("sim", "cuda"), pytest.mark.sanitized]
 
 SOFTMAX = """
 @launch(64)

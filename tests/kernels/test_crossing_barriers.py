@@ -1,6 +1,7 @@
 """In a persistent kernel, the loads of tensors that it never writes run on through its grid barriers."""
 
 import numpy as np
+import pytest
 from support.graphs import whole_numbers
 from support.launching import kernel_of, launch
 
@@ -20,6 +21,7 @@ kernel test(x: tensor<f32>[1, 256], U: tensor<f32>[Z, N, 256], V: tensor<f32>[Z,
 }"""
 
 
+@pytest.mark.sanitized
 def test_loops_of_any_length_share_the_pipelines(device):
     """Of the first loop, one CTA has no iteration and one a ragged tile."""
     x, u, v = whole_numbers(1, 256), whole_numbers(2, 40, 256, seed=1), whole_numbers(2, 2, 256, 256, seed=2)
@@ -32,6 +34,7 @@ def test_loops_of_any_length_share_the_pipelines(device):
     assert "crossing" in steps or device != "sim:sm_90a"
 
 
+@pytest.mark.sanitized
 def test_weights_that_the_kernel_writes_wait_for_the_barrier(device):
     source = """@persistent @launch(64)
     kernel test(W: tensor<f32>[32, 256], Same: tensor<f32>[32, 256], y: tensor<f32>[32, 1]) {

@@ -59,6 +59,7 @@ def sparse(*shape, seed, dtype):
     ids=["registers", "batches", "cp.async", "tma"],
 )
 @pytest.mark.on("cuda", "cpu")
+@pytest.mark.sanitized
 def test_a_loops_first_weights_are_loaded_before_the_wait(device, early_reads, source, chip, rows, dtype, instruction):
     """There are more iterations than stages, and more tiles than persistent CTAs."""
     device, size = f"sim:{chip}" if device == "cpu" else device, 80 if rows == 1 else 200
@@ -74,6 +75,7 @@ def test_a_loops_first_weights_are_loaded_before_the_wait(device, early_reads, s
         assert {(name, opcode[: len(instruction)]) for name, opcode in early_reads} == {("W", instruction)}
 
 
+@pytest.mark.sanitized
 def test_what_is_early_follows_from_addresses_and_from_all_earlier_launches(device):
     x, w, spare = whole_numbers(1, 8), whole_numbers(8, 8, seed=1), np.zeros((1, 8), np.float32)
     both = whole_numbers(8, 16, seed=2)
@@ -99,6 +101,7 @@ def test_what_is_early_follows_from_addresses_and_from_all_earlier_launches(devi
         assert "an earlier launch may write `x`" in graph.explain(4)
 
 
+@pytest.mark.sanitized
 def test_a_position_that_an_earlier_launch_writes_holds_its_load_back(device):
     kernels = phobos.parse("""
     @launch(32) kernel advance(at: tensor<i32>[1]) { at[0] = at[0] + 1 }
@@ -139,6 +142,7 @@ def test_only_a_launch_that_follows_another_has_other_code():
 
 @pytest.mark.parametrize(("rows", "product"), [(1, "qdot_t(X, XS, W, WS)"), (16, "qmma_t(X, XS, W, WS)")])
 @pytest.mark.on("cuda", "cpu")
+@pytest.mark.sanitized
 def test_a_quantized_dot_waits_between_its_weights_and_its_activations(device, early_reads, rows, product):
     device = "sim:sm_90a" if device == "cpu" else device
     kernels = phobos.parse(f"""

@@ -37,6 +37,7 @@ def test_a_returned_output_starts_from_zero_in_each_run_and_a_graph_may_call_ano
         assert bins.tolist() == [0, 4, 0, 2]
 
 
+@pytest.mark.sanitized
 def test_split_launches_share_the_graphs_workspace(device):
     x, y = whole_numbers(2, 200), whole_numbers(2, 200, seed=1)
     with forced_split(Split(3)), phobos.Graph() as step:
@@ -95,6 +96,7 @@ def test_an_error_ends_the_recording_and_calls_run_again():
     assert np.array_equal(K.matvec(x, w, 1.0), x @ w.T)
 
 
+@pytest.mark.sanitized
 def test_a_persistent_kernel_runs_between_others_and_its_barrier_is_ready_again(device):
     mirror = phobos.parse("""@persistent(2) @launch(32) kernel mirror(x: tensor<f32>[1, 8], y: tensor<f32>[1, 8]) {
       x[:, ctx.block.x * 4 :+ 4] += 1.0

@@ -40,12 +40,14 @@ def run_split(source, device, split, *args, grid=None):
 
 
 @pytest.mark.parametrize("split", [Split(3), Split(19, 1, 2), Split(2, 0, 1)], ids=str)
+@pytest.mark.sanitized
 def test_any_split_is_right_even_with_empty_parts(device, split):
     a, b, c, product = operands()
     run_split(PLAIN, device, split, a, b, c)
     assert_same(c, product)
 
 
+@pytest.mark.sanitized
 def test_strips_keep_their_rows_and_add_the_first_value_once(device):
     a, b, c, product = operands(n=32)
     after = f"{TILE} = acc - rowmax(acc) + f32(m + iota(-2)) * f32(ctx.blocks.x)"
@@ -55,6 +57,7 @@ def test_strips_keep_their_rows_and_add_the_first_value_once(device):
     assert_same(c, want)
 
 
+@pytest.mark.sanitized
 def test_an_f16_accumulator_with_an_epilogue_that_mixes_rows(device):
     a, b, c, product = operands(m=64, n=40, k=72)
     source = PRODUCT.format(first="0.0", after=f"{TILE} = cumsum(f32(acc))").replace("tile<f32>", "tile<f16>")
@@ -88,6 +91,7 @@ STATISTICS = """@launch(32) kernel test(
 }"""
 
 
+@pytest.mark.sanitized
 def test_sums_and_maxima_keep_their_special_values(device):
     x = whole(2, 6, 23, dtype=np.float32)
     x[0, 1], x[0, 2, 5], x[0, 3, 20], x[0, 4], x[0, 5, [2, 22]] = -0.0, np.nan, np.inf, -1e30, (np.inf, -np.inf)

@@ -10,7 +10,7 @@ from support.splits import forced_split
 from phobos.lower.stream_k import hand_over
 from phobos.options import STREAM_K
 
-pytestmark = pytest.mark.on("sim", "cuda")
+pytestmark = [pytest.mark.on("sim", "cuda"), pytest.mark.sanitized]
 
 # Its first value and its epilogue read the tensor that it writes, and its scales are loaded an iteration ahead.
 PRODUCT = """@launch(128)

@@ -84,6 +84,7 @@ def test_the_last_cta_to_count_sees_what_all_wrote(device, data):
     assert_same(y, 2 * x.sum(0))
 
 
+@pytest.mark.sanitized
 def test_release_and_acquire_pass_a_tile_down_a_chain(device):
     source = """
     @launch(64)
@@ -170,6 +171,7 @@ def test_scratch_is_sized_at_the_launch(device, data):
         assert_same(y, x + x.sum() + 1)
 
 
+@pytest.mark.sanitized
 def test_the_compiler_places_grid_barriers(device, data):
     source = """
     @persistent(3) @launch(64) @grid_barriers(2)
@@ -218,6 +220,7 @@ kernel test(X: tensor<f16>[64, K], W: tensor<f16>[K, 192], V: tensor<f16>[192, 1
 }"""
 
 
+@pytest.mark.sanitized
 def test_products_on_either_side_of_a_grid_barrier(device, data):
     x, w, v = (data.whole(shape, "f16") for shape in ((64, 72), (72, 192), (192, 128)))
     launch(TWO_LAYERS, device, x, w, v, y := blank((64, 128)), zeros(2))

@@ -52,6 +52,7 @@ def combinations(stem):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.sanitized
 def test_each_optional_step_can_be_left_out(device, data, stem, pins):
     for step in check(stem, device, data, 136, pins):
         assert step not in check(stem, device, data, 136, pins, [step])
