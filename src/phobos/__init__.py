@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from phobos.runtime.plan import Plan
     from phobos.runtime.pullbacks import vjp
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CompileError",
     "Compiled",
