@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "variations"))
 common, programs = importlib.import_module("case"), importlib.import_module("program")
 FAMILIES = "assorted", "first_sight", "inference", "science", "training"
 CASES = [(family, name) for family in FAMILIES for name in programs.cases_of(family)]
+CASES += [pytest.param("practice", name, marks=pytest.mark.sampled) for name in programs.cases_of("practice")]
 sys.path.pop(0)
 
 
