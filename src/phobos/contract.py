@@ -16,6 +16,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
+from phobos.intmath import cdiv, truncated_div
+
 VERSION = 2  # the newest. A contract has the oldest version that can describe its kernel.
 
 PORTABLE_CLUSTER_CTAS = 8  # a host must opt in to a larger cluster
@@ -107,9 +109,7 @@ def least_version(contract: Contract) -> int:
 
 
 def _toward_zero(a: int, b: int) -> int:
-    if b == 0:
-        return 0
-    return a // b if (a >= 0) == (b > 0) else -(-a // b)
+    return truncated_div(a, b) if b else 0
 
 
 OPERATORS: dict[str, Callable[[int, int], int]] = {
@@ -117,7 +117,7 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.floordiv,
-    "cdiv": lambda a, b: -(-a // b),
+    "cdiv": cdiv,
     "quot": _toward_zero,
     "min": min,
     "max": max,

@@ -13,6 +13,9 @@ KB = 1024
 STATIC_SHARED_BYTES = 48 * KB
 REGISTERS_PER_SM = 65536
 MAX_THREADS = 1024
+VECTOR_BYTES = 16  # the widest load or store of one thread
+SECTOR_BYTES = 32  # the least that moves between L2 and an SM
+CACHE_LINE_BYTES = 128
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 # Under a 32-bit index or a tensor map. A tile may reach past its tensor, and its last position must not wrap either.
 MAX_NARROW_EXTENT = 2**31 - 2**20

@@ -20,6 +20,7 @@ from phobos.ir.types import layout_of
 from phobos.layout.ordered import digits_along
 from phobos.layout.registers import Layout, Mode
 from phobos.lower import layouts
+from phobos.lower.anchors import Anchors
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.contraction import contract_multiplies
 from phobos.transforms.strip_mining import strip_mine
@@ -44,10 +45,10 @@ def any_layout(rng):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_layout_keeps_the_order(monkeypatch, seed):
     layout, shape = any_layout(random.Random(seed))
-    usual = layouts._Assignment._for_anchor
-    monkeypatch.setattr(layouts._Assignment, "_for_access", lambda self, op: layout_of(op.tile))
+    usual = Anchors.for_anchor
+    monkeypatch.setattr(Anchors, "for_access", lambda self, op: layout_of(op.tile))
     monkeypatch.setattr(
-        layouts._Assignment, "_for_anchor", lambda *args: layout if args[1].type.data.shape == shape else usual(*args)
+        Anchors, "for_anchor", lambda *args: layout if args[1].type.data.shape == shape else usual(*args)
     )
     tensor = f"tensor<i32>{list(shape)}"
     source = f"""{LINK}@launch(192) kernel test(A: {tensor}, X: {tensor}, F: {tensor}, B: {tensor}, T: {tensor}) {{

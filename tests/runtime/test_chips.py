@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from phobos import target, toolkit
-from phobos.codegen.module import FP8_PTX_VERSION
 from phobos.explain.occupancy import occupancy
-from phobos.target import FIRST_DRIVERS, TARGETS
+from phobos.target import FIRST_DRIVERS, FP8_PTX_VERSION, TARGETS
 
 # From `cuda::arch_traits` in CCCL 3.3. For one SM: KB of shared memory, CTAs and threads. Then the bytes of shared
 # memory that are reserved for each CTA.

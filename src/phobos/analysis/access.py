@@ -22,8 +22,8 @@ from phobos.layout.blocked import blocked, by_rows
 from phobos.layout.registers import COL, ROW, Layout
 from phobos.limits import MAX_EXTENT
 from phobos.options import TensorClass
+from phobos.target import VECTOR_BYTES
 
-VECTOR_BYTES = 16
 MOST_RUN_BYTES = 48  # of whole rows in one thread. With more, each of a warp's accesses would touch too many lines.
 
 Run = threads.GetRunOp | threads.SetRunOp

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.job import Job
+from phobos.intmath import round_up
 from phobos.ir.editing import Loop, in_loop, terminator
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Buffer
@@ -27,7 +28,6 @@ from phobos.ir.tile import flags, ops
 from phobos.ir.tile.quantized import LinesOp
 from phobos.ir.types import shared_layout_of
 from phobos.ir.walking import enclosing
-from phobos.layout.blocked import round_up
 
 MOST_APART_BYTES = 512
 

@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 from phobos.analysis.effects import Effects
 from phobos.contract import Formula, Scratch
 from phobos.diagnostics import Remark
+from phobos.intmath import ceil_power_of_two
 from phobos.ir.builder import Builder
 from phobos.ir.gpu.attributes import Stages, StagesAttr, TileOrder
 from phobos.ir.gpu.pipelines import PipelineOp, PipelineType
@@ -82,7 +83,7 @@ class Job:
     def tensor_memory_columns(self) -> int:
         """What a CTA allocates: a power of two."""
         used = sum(pipeline.spec.stages * pipeline.spec.stage_columns for pipeline in self.accumulators)
-        return used and max(LEAST_COLUMNS, 1 << (used - 1).bit_length())
+        return used and max(LEAST_COLUMNS, ceil_power_of_two(used))
 
     @property
     def first_work(self) -> Operation:

@@ -8,7 +8,6 @@ Needs: tiles have layouts, but for `crowds_dots`.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -17,12 +16,13 @@ from phobos.analysis.chains import tiles_in_tensor_memory
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
 from phobos.diagnostics import Remark, Span
+from phobos.intmath import cdiv
 from phobos.ir.editing import Loop, is_zero
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
-from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, shape_of
+from phobos.ir.types import bytes_of, dtype_of, is_shared, is_tile, layout_of, shape_of
 from phobos.ir.walking import blocks_of
 from phobos.toolkit import Resources
 
@@ -32,7 +32,7 @@ SPILL_CURE = "use smaller tiles, or change `@launch` to share them among more th
 
 def registers_of(tile: SSAValue) -> int:
     """In each thread. Narrow elements count as packed."""
-    return -(-layout_of(tile).registers * dtype_of(tile).bits // 32)
+    return cdiv(layout_of(tile).registers * dtype_of(tile).bits, 32)
 
 
 def _is_held(value: SSAValue) -> bool:
@@ -71,7 +71,7 @@ def crowds_dots(job: Job, place: Operation, tile: SSAValue) -> bool:
     dots = [op for op in earlier if isinstance(op, ops.DotOp | gpu.MmaOp)]
     tiles = [tile, *filter(is_tile, loop.results), *(dot.result for dot in dots if is_zero(dot.acc))]
     threads = [4 if shape_of(one)[-2] == 1 else job.kernel.threads for one in tiles]
-    held = sum(math.prod(shape_of(one)) * dtype_of(one).bytes / (4 * n) for one, n in zip(tiles, threads, strict=True))
+    held = sum(bytes_of(one) / (4 * n) for one, n in zip(tiles, threads, strict=True))
     return job.target.wgmma and held > registers(job, producer_threads=128).consumer - LEAST_ADDRESS_REGISTERS
 
 

@@ -18,11 +18,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from phobos.analysis.job import Job
+from phobos.intmath import round_up
 from phobos.ir.editing import find
 from phobos.ir.gpu.attributes import Stages
 from phobos.ir.tile import ops
 from phobos.ir.types import memory_of
-from phobos.layout.blocked import round_up
 from phobos.target import KB, REGISTERS_PER_SM
 
 WARPGROUP = 128  # threads

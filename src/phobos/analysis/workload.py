@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from xdsl.dialects import scf
@@ -13,7 +12,7 @@ from phobos.analysis.reductions import count_iterations
 from phobos.contract import Formula
 from phobos.ir.editing import find
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile, shape_of
+from phobos.ir.types import bytes_of, dtype_of, elements_of, is_tile, shape_of
 from phobos.ir.walking import blocks_of
 from phobos.schedule.splits import LOAD_CYCLES, SM_BYTES_PER_CYCLE
 
@@ -63,7 +62,7 @@ def _add(a: Formula, b: Formula) -> Formula:
 
 def _loaded_bytes(op: Operation) -> int:
     is_load = isinstance(op, ops.LoadOp | ops.GatherOp)
-    return math.prod(shape_of(op.results[0])) * dtype_of(op.results[0]).bytes if is_load else 0
+    return bytes_of(op.results[0]) if is_load else 0
 
 
 def arithmetic_cycles(job: Job, op: Operation) -> int:
@@ -71,7 +70,7 @@ def arithmetic_cycles(job: Job, op: Operation) -> int:
         dtype, rates = dtype_of(op.a), job.target.rates
         kind = "tf32" if op.tf32 else "fp8" if dtype.is_fp8 else dtype.name
         rate = (rates.tensor.get(kind) if op.wants_tensor_cores else None) or rates.fma.get(kind, LANES)
-        return 2 * math.prod(shape_of(op.a)) * shape_of(op.b)[-1] // rate
+        return 2 * elements_of(op.a) * shape_of(op.b)[-1] // rate
     if isinstance(op, ops.ElementwiseOp | ops.ReduceOp) and any(map(is_tile, op.operands)):
-        return max(math.prod(shape_of(value)) for value in (*op.operands, op.result)) // LANES
+        return max(elements_of(value) for value in (*op.operands, op.result)) // LANES
     return 0

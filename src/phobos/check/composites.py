@@ -12,6 +12,7 @@ from phobos.check.constants import literal
 from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Tile, Tuple, Value, shape_text
 from phobos.dtypes import I32
+from phobos.intmath import cdiv
 
 
 def _choose(cx: Context, test: Value, a: Value, b: Value) -> Value:
@@ -85,7 +86,7 @@ def _parts(kind: str, call: Call) -> Tuple:
         raise cx.error(f"{call} takes positive numbers, but is given {call.text(1)}")
     lengths = given
     if kind != "split" or not isinstance(call.entities[1], Tuple):
-        each = -(-size // given[0]) if kind == "chunk" else given[0]
+        each = cdiv(size, given[0]) if kind == "chunk" else given[0]
         lengths = [min(each, size - start) for start in range(0, size, each)]
     if sum(lengths) != size:
         raise cx.error(f"{call.text(1)} adds up to {sum(lengths)}, but axis {axis} of {call.text(0)} has size {size}")

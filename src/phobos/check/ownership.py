@@ -18,6 +18,7 @@ from enum import IntEnum
 from xdsl.dialects import scf
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
+from phobos.intmath import cdiv, round_up
 from phobos.ir.builder import constant_of
 from phobos.ir.tile import ops, threads
 from phobos.ir.tile.quantized import LinesOp
@@ -96,7 +97,7 @@ class Ownership:
             if value.index == 0 and step:
                 self._counters.add(value)
                 if length is not None and length >= 0:  # an end below the start may have wrapped to far above it
-                    self._limits[value] = max(1, -(-length // step))
+                    self._limits[value] = max(1, cdiv(length, step))
                 return _plus(self._form(loop.lb), Sum({value: step}))
         if isinstance(value, BlockArgument) and value.block.parent_op() is None:
             return Sum({("fixed", value): 1})
@@ -116,7 +117,7 @@ class Ownership:
         if isinstance(op, _Run) and axis == op.axis.value.data:
             return op.length
         if isinstance(op, LinesOp) and axis == op.axes[0]:
-            return -(-op.count // GROUP) * GROUP if op.grouped else op.count
+            return round_up(op.count, GROUP) if op.grouped else op.count
         if isinstance(op, LinesOp) and axis == op.axes[1]:
             return None if op.grouped else _number(self._form(op.length))  # grouped blocks lie all over their rows
         return 1

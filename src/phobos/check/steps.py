@@ -11,6 +11,7 @@ from phobos.check.arithmetic import Operand, calculate, constant_integer
 from phobos.check.context import Context
 from phobos.check.values import Size, Value, View
 from phobos.dtypes import I64
+from phobos.intmath import cdiv
 from phobos.limits import MAX_TILE_ELEMENTS
 
 
@@ -26,7 +27,7 @@ def count_between(cx: Context, start: Value, end: Value, step: int) -> Value:
     low, high = (start, end) if step > 0 else (end, start)
     distance = cx.form(high) - cx.form(low)
     if not distance.terms:
-        return cx.integer(-(-distance.constant // abs(step)) if distance.constant >= 0 else distance.constant)
+        return cx.integer(cdiv(distance.constant, abs(step)) if distance.constant >= 0 else distance.constant)
     return calculate(cx, "div", calculate(cx, "add", calculate(cx, "sub", high, low), abs(step) - 1), abs(step))
 
 

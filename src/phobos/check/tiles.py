@@ -13,6 +13,7 @@ from phobos.check.arithmetic import Operand, assignable, calculate, convert, joi
 from phobos.check.context import Context
 from phobos.check.values import Computed, Iota, Mapped, Scalar, Size, Tile, Value, View, shape_text
 from phobos.dtypes import BOOL, I32, I64, DType
+from phobos.intmath import floor_power_of_two
 from phobos.ir.types import memory_of
 from phobos.limits import MAX_TILE_ELEMENTS
 
@@ -241,7 +242,7 @@ def _chunk_shape(cx: Context, shape: tuple[Size, ...]) -> tuple[int, ...]:
     open_axes = [axis for axis, size in enumerate(shape) if isinstance(size, Scalar)]
     for axis in reversed(open_axes):
         room = max(1, cx.header.threads * CHUNK_ELEMENTS_PER_THREAD // math.prod(sizes))
-        sizes[axis] = 1 << room.bit_length() - 1
+        sizes[axis] = floor_power_of_two(room)
         if axis == open_axes[-1] and len(open_axes) > 1:
             sizes[axis] = min(sizes[axis], CHUNK_LINE)
     views.check_tile_size(cx, sizes)

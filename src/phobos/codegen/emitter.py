@@ -25,6 +25,7 @@ from phobos.codegen.provenance import Provenance
 from phobos.contract import Argument
 from phobos.diagnostics import CompileError, Span
 from phobos.dtypes import I32, I64
+from phobos.intmath import cdiv
 from phobos.ir.editing import is_pure
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.entry import Entry
@@ -141,7 +142,7 @@ class Emitter:
 
     def catch_up(self, parts: int = 1) -> None:
         """Issues the first of so many equal parts of the postponed copies."""
-        for _ in range(-(-len(self.postponed) // parts)):
+        for _ in range(cdiv(len(self.postponed), parts)):
             self.postponed.pop(0)()
 
     @property

@@ -16,13 +16,14 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.attributes import TileOrder
 from phobos.ir.gpu.entry import Entry
+from phobos.ir.gpu.roles import RoleOp
 from phobos.ir.gpu.tensor_memory import MmaIssueOp
 from phobos.ir.kernel import span_of
 from phobos.target import Target
 
 
 def launched_threads(function: FuncOp) -> int:
-    roles = find(function, gpu.RoleOp)
+    roles = find(function, RoleOp)
     return 32 * sum(role.warps.value.data for role in roles) if roles else marks.ENTRY.of(function).threads
 
 

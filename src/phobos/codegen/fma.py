@@ -13,6 +13,7 @@ from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Number, Value
 from phobos.codegen.numbers import apply
 from phobos.codegen.words import type_of
+from phobos.intmath import floor_power_of_two
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.types import dtype_of, shape_of
 from phobos.layout.mma import Tiling
@@ -66,7 +67,7 @@ def multiply_by_fma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
                     totals[registers[i, j]] = apply("fma", left, right, total) if is_float else left * right + total
         return totals
 
-    unrolled = max(4, min(32, 1 << (ITERATION_FMAS // layout.registers or 1).bit_length() - 1))
+    unrolled = max(4, min(32, floor_power_of_two(ITERATION_FMAS // layout.registers)))
     looped = depth // unrolled * unrolled if depth >= 2 * unrolled else 0
     accumulators = e[op.acc]
     if looped:

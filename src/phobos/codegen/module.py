@@ -10,9 +10,8 @@ from phobos.codegen.back_end import TRIPLE, run_llvm, run_llvm_apart
 from phobos.codegen.llvm import Function
 from phobos.codegen.ptxas_faults import avoid_ptxas_faults
 from phobos.diagnostics import Span
-from phobos.target import VECTOR_ATOMICS_PTX_VERSION, Target
+from phobos.target import FP8_PTX_VERSION, VECTOR_ATOMICS_PTX_VERSION, Target
 
-FP8_PTX_VERSION = (8, 4)
 MOST_INTEGER_STEPS = 1000  # in a function that gets all of LLVM's back end; the bundled kernels have hundreds
 _CALL_NUMBER = re.compile(r" // callseq \d+.*")  # LLVM counts calls through all the compilations of a process
 _INTEGER_STEP = re.compile(r"= (?:add|sub|mul|shl|sdiv|srem)[a-z ]* i(?:32|64)")

@@ -11,16 +11,17 @@ from phobos.codegen.assembly import Out, run
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.ir.gpu import ops as gpu
+from phobos.ir.gpu.roles import ElectOp, RoleOp, SetRegistersOp, WarpSpecializeOp
 
 
-@emits(gpu.WarpSpecializeOp)
-def _warp_specialize(e: Emitter, op: gpu.WarpSpecializeOp) -> None:
-    def run_roles(roles: Sequence[gpu.RoleOp], first_warp: int) -> list[Value]:
-        if isinstance(trade := roles[0].prev_op, gpu.SetRegistersOp):
+@emits(WarpSpecializeOp)
+def _warp_specialize(e: Emitter, op: WarpSpecializeOp) -> None:
+    def run_roles(roles: Sequence[RoleOp], first_warp: int) -> list[Value]:
+        if isinstance(trade := roles[0].prev_op, SetRegistersOp):
             e.emit(trade)
         return divide(roles, first_warp)
 
-    def divide(roles: Sequence[gpu.RoleOp], first_warp: int) -> list[Value]:
+    def divide(roles: Sequence[RoleOp], first_warp: int) -> list[Value]:
         if len(roles) == 1:
             replace(e, first_warp=first_warp).emit_block(roles[0].body.block)
             return []
@@ -40,14 +41,14 @@ def one_thread(e: Emitter) -> Iterator[None]:
             yield
 
 
-@emits(gpu.ElectOp)
-def _elect(e: Emitter, op: gpu.ElectOp) -> None:
+@emits(ElectOp)
+def _elect(e: Emitter, op: ElectOp) -> None:
     with one_thread(e):
         replace(e, is_elected=True).emit_block(op.body.block)
 
 
-@emits(gpu.SetRegistersOp)
-def _set_registers(e: Emitter, op: gpu.SetRegistersOp) -> None:
+@emits(SetRegistersOp)
+def _set_registers(e: Emitter, op: SetRegistersOp) -> None:
     run(e.f, f"setmaxnreg.{op.direction.data}.sync.aligned.u32", op.count.value.data)
 
 

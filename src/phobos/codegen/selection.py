@@ -25,7 +25,7 @@ from phobos.codegen.networks import sort_lines
 from phobos.codegen.numbers import apply
 from phobos.codegen.sort_keys import Key, Keys, chosen, in_order, is_less
 from phobos.codegen.teams import Team
-from phobos.layout.blocked import cdiv
+from phobos.intmath import cdiv
 from phobos.layout.sorting import SortPlan
 
 ENOUGH_GROUPS = 128  # with fewer, normally distributed keys take no fewer steps

@@ -22,9 +22,9 @@ from phobos.codegen.llvm import Value
 from phobos.codegen.words import pack, type_of, unpack, word_types
 from phobos.ir.gpu.stream_k import WHOLE, HandingOp, HandOverOp, PartOp, TakeOverOp
 from phobos.ir.types import dtype_of, layout_of
+from phobos.target import CACHE_LINE_BYTES
 
 TOKEN = 0x7FA3_C95E_7FB1_6D47  # as two `f32`, NaNs that no instruction gives
-LINE_BYTES = 128
 VECTOR_WORDS = 4
 
 
@@ -71,7 +71,7 @@ def _row(e: Emitter, op: HandingOp, cta: Value) -> tuple[Value, Value, Value]:
     index = type_of(e.entry.index)
     flag = e[op.operands[0]].at([cta.resized(index), e.warp.resized(index), e.f.constant(index, 0)])
     lane = (e.lane * (4 * VECTOR_WORDS)).resized("i64")
-    return flag, flag + lane + LINE_BYTES, flag ^ e.f.constant("i64", TOKEN)
+    return flag, flag + lane + CACHE_LINE_BYTES, flag ^ e.f.constant("i64", TOKEN)
 
 
 @emits(HandOverOp)
@@ -80,7 +80,7 @@ def _hand_over(e: Emitter, op: HandOverOp) -> None:
     words = [word.cast("bitcast", "i32") for tile in op.tiles for word in pack(e[tile])]
     words += [e.f.of(0)] * (-len(words) % VECTOR_WORDS)
     for at in range(0, len(words), VECTOR_WORDS):
-        ptx.store(address + at * LINE_BYTES, words[at : at + VECTOR_WORDS])
+        ptx.store(address + at * CACHE_LINE_BYTES, words[at : at + VECTOR_WORDS])
     ptx.sync_warp(e.f)
     run(e.f, "st.release.gpu.global.b64", At(flag), token, guard=e.lane.equals(0))
 
@@ -96,7 +96,7 @@ def _take_over(e: Emitter, op: TakeOverOp) -> tuple[list[Value], ...]:
         return ptx.vote(run(f, "ld.acquire.gpu.global.b64", Out("i64"), At(flag))[0].compare("ne", token), "any")
 
     f.loop([], lambda _: (is_missing(), []), lambda _: [])
-    vectors = [ptx.load(address + at * LINE_BYTES, "i32", VECTOR_WORDS) for at in range(0, count, VECTOR_WORDS)]
+    vectors = [ptx.load(address + at * CACHE_LINE_BYTES, "i32", VECTOR_WORDS) for at in range(0, count, VECTOR_WORDS)]
     run(f, "st.relaxed.gpu.global.b64", At(flag), f.constant("i64", 0), guard=e.lane.equals(0))
     words = (word for vector in vectors for word in vector)
     return tuple(unpack([next(words).cast("bitcast", word) for word in word_types(*kind)], *kind) for kind in kinds)

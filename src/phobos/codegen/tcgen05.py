@@ -20,6 +20,7 @@ from phobos.codegen.roles import one_thread
 from phobos.codegen.shared import SharedTile
 from phobos.codegen.wgmma import descriptors
 from phobos.codegen.words import pack, type_of, unpack, word_types
+from phobos.intmath import floor_power_of_two
 from phobos.ir.editing import find
 from phobos.ir.gpu import tensor_memory as tmem
 from phobos.ir.gpu.pipelines import pipeline_of
@@ -94,7 +95,7 @@ def _accesses(e: Emitter, tile: SSAValue, layout: Layout) -> Iterator[_Access]:
         first = e[tile] + cells.address(origin[ROW] + row, origin[COL])
         cols = sorted({col for _, col in offsets if col % run == 0})
         while cols:
-            count = min(MOST_REPEATS, 1 << len(cols).bit_length() - 1)
+            count = min(MOST_REPEATS, floor_power_of_two(len(cols)))
             blocks, cols = cols[:count], cols[count:]
             points = [(row + down, col + across) for col in blocks for down in (0, 8) for across in range(run)]
             yield _Access(At(first + blocks[0] // cells.cell_elements), count, points)

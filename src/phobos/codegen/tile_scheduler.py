@@ -11,9 +11,9 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.codegen.stream_k import run_parts
 from phobos.contract import Formula
-from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.attributes import TileOrder
 from phobos.ir.gpu.entry import Entry
+from phobos.ir.gpu.roles import ForEachTileOp
 
 
 def logical_grid(entry: Entry) -> list[Formula]:
@@ -52,8 +52,8 @@ def unfolded(number: Value, axes: str, context: Mapping[str, Value]) -> dict[str
     return position | {f"block.{axes[-1]}": number}
 
 
-@emits(gpu.ForEachTileOp)
-def _for_each_tile(e: Emitter, op: gpu.ForEachTileOp) -> None:
+@emits(ForEachTileOp)
+def _for_each_tile(e: Emitter, op: ForEachTileOp) -> None:
     f, order = e.f, e.entry.order
     real, grid = [f.special(f"ctaid.{axis}") for axis in "xyz"], scheduled_grid(e)
     count, position = grid[0] * grid[1] * grid[2], _positions(order, grid)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from phobos.codegen.llvm import BITS, Value
 from phobos.dtypes import DType
+from phobos.intmath import cdiv
 
 
 def type_of(dtype: DType) -> str:
@@ -78,4 +79,4 @@ def unpack(words: Sequence[Value], type: str, count: int | None = None) -> list[
 
 def word_types(type: str, count: int) -> list[str]:
     """The types of what `pack` gives for `count` elements."""
-    return ["i32"] * -(-count * BITS[type] // 32) if type in ("i8", "i16") else [type] * count
+    return ["i32"] * cdiv(count * BITS[type], 32) if type in ("i8", "i16") else [type] * count

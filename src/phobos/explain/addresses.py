@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from phobos.explain.listings import Code, access_bytes
+from phobos.intmath import round_up
 
 _REGISTER = re.compile(r"%[a-z]+\d+")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -143,7 +144,7 @@ def accesses(listing: Sequence[Code], space: str, threads: int, parameters: Mapp
     sizes = [(code, access_bytes(code)) for code in listing if f".{space}" in code.opcode]
     found = [(code, size) for code, size in sizes if size]
     wanted = {name for code, _ in found for name in (_address(code, space)[0], code.guard.lstrip("!"))}
-    registers = _Registers(listing, set(filter(_REGISTER.fullmatch, wanted)), -(-threads // 32) * 32, parameters)
+    registers = _Registers(listing, set(filter(_REGISTER.fullmatch, wanted)), round_up(threads, 32), parameters)
     for code, size in found:
         base, offset = _address(code, space)
         address, guard = registers.read(base), registers.read(code.guard.lstrip("!")) if code.guard else None

@@ -15,6 +15,7 @@ import numpy as np
 from phobos.explain.addresses import accesses
 from phobos.explain.facts import Fact, Scheduled
 from phobos.explain.listings import Code, Place
+from phobos.intmath import cdiv
 from phobos.ir.tile import ops
 from phobos.ir.walking import access_of
 
@@ -59,7 +60,7 @@ def bank_facts(kernel: Scheduled) -> Iterator[Fact]:
         known = [access for access in costs if access.passes is not None]
         passes, least = sum(access.passes or 0 for access in known), sum(access.least for access in known)
         worst = max(known, key=lambda access: (access.passes or 0) / max(1, access.least), default=None)
-        ways = -(-(worst.passes or 0) // max(1, worst.least)) if worst else None
+        ways = cdiv(worst.passes or 0, max(1, worst.least)) if worst else None
         details = {"accesses": len(costs), "unknown": len(costs) - len(known), "ways": ways}
         fact = Fact(Place(file, line), "banks", "", details=details | {"passes": passes, "least": least})
         if worst and passes > least:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,8 +10,7 @@ from itertools import combinations
 
 from xdsl.ir import Operation
 
-from phobos.analysis.access import VECTOR_BYTES
-from phobos.explain.effort import Effort, bytes_of
+from phobos.explain.effort import Effort
 from phobos.explain.facts import Fact, count, memory_name, tile_name
 from phobos.explain.listings import Place
 from phobos.ir.editing import Loop, find, in_loop
@@ -21,9 +19,10 @@ from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
 from phobos.ir.gpu.pipelines import PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
-from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
+from phobos.ir.types import bytes_of, dtype_of, elements_of, is_tile, memory_of
 from phobos.ir.walking import enclosing
 from phobos.schedule.splits import LOAD_CYCLES, SM_BYTES_PER_CYCLE
+from phobos.target import VECTOR_BYTES
 from phobos.toolkit import Resources
 
 MOST_COSTS = 3
@@ -98,7 +97,7 @@ def _narrow_accesses(effort: Effort, declined: Sequence[Fact]) -> Iterator[Cost]
         for op in effort.accesses:
             if kernel.place(op)[:2] != fact.place[:2] or memory_name(kernel.job, op.memory) != f"`{name}`":
                 continue
-            moved_bytes = effort.runs(op) * bytes_of(op)
+            moved_bytes = effort.runs(op) * bytes_of(op.tile)
             if fact.topic == "sectors":
                 wasted = 32 * fact.details["sectors"] / fact.details["used_bytes"] - 1
                 yield _from(fact, "narrow accesses", wasted * moved_bytes / SM_BYTES_PER_CYCLE)
@@ -133,7 +132,7 @@ def _repeated_loads(effort: Effort) -> Iterator[Cost]:
 
 
 def _load_cycles(effort: Effort, load: ops.SliceOp) -> float:
-    return effort.runs(load) * bytes_of(load) / SM_BYTES_PER_CYCLE
+    return effort.runs(load) * bytes_of(load.tile) / SM_BYTES_PER_CYCLE
 
 
 def _share_loop(a: Operation, b: Operation) -> bool:
@@ -147,9 +146,9 @@ def _waits_for_loads(effort: Effort, declined: Sequence[Fact]) -> Iterator[Cost]
         if op.results and in_loop(op):
             loops[next(loop for loop in enclosing(op) if isinstance(loop, Loop))].append(op)
     for loop, loads in loops.items():
-        slowest = min(loads, key=lambda load: (_stages(load), -bytes_of(load)))
+        slowest = min(loads, key=lambda load: (_stages(load), -bytes_of(load.tile)))
         cycles = effort.runs(slowest) * LOAD_CYCLES / (_stages(slowest) * effort.resident) - effort.least
-        under_way = effort.resident * sum(_stages(load) * bytes_of(load) for load in loads)
+        under_way = effort.resident * sum(_stages(load) * bytes_of(load.tile) for load in loads)
         places = {kernel.place(op) for op in (loop, *loads)} | {kernel.start}
         reasons = [fact for fact in declined if fact.topic in ("pipeline", "stages") and fact.place in places]
         if reason := next((fact for fact in reasons if "ahead" in fact.message or "prefetch" in fact.message), None):
@@ -169,11 +168,11 @@ def _trips_through_shared_memory(effort: Effort, facts: Sequence[Fact]) -> Itera
     for op in kernel.ops:
         barriers, moved_bytes = 2, 0
         if isinstance(op, ConvertLayoutOp | ops.ReshapeOp | LocalAllocOp) and marks.BUFFER.get(op):
-            moved_bytes = 2 * math.prod(shape_of(op.source)) * dtype_of(op.source).bytes
+            moved_bytes = 2 * bytes_of(op.source)
             message, cure = _why_shared(effort, op, facts)
         elif isinstance(op, ops.SliceOp | ops.GatherOp) and memory_of(op.memory).space == "shared":
             tile = op.tile if isinstance(op, ops.SliceOp) else op.result
-            barriers, moved_bytes = 1, math.prod(shape_of(tile)) * dtype_of(tile).bytes
+            barriers, moved_bytes = 1, bytes_of(tile)
             message = f"{tile_name(tile)} is indexed, so it passes through a tile in shared memory"
             cure = "index it only at constant positions, by which it stays in registers, or less often"
         elif isinstance(op, ops.ReduceOp | CombiningOp) and marks.BUFFER.get(op) and in_loop(op):
@@ -219,7 +218,7 @@ def _slow_conversions(effort: Effort) -> Iterator[Cost]:
             cure = "convert after summing, or store the values as floats"
             if target.is_float and not source.is_float:
                 cure = "mask or shift the integers so that their range is known to be small, or " + cure
-            cycles = effort.runs(op) * math.prod(shape_of(op.result)) / SLOW_CONVERSIONS_PER_CYCLE
+            cycles = effort.runs(op) * elements_of(op.result) / SLOW_CONVERSIONS_PER_CYCLE
             yield Cost("a costly conversion", kernel.place(op), message, cure, cycles - effort.least / 2)
 
 

@@ -19,20 +19,16 @@ from phobos.contract import evaluate
 from phobos.explain.facts import Scheduled
 from phobos.explain.listings import Place
 from phobos.explain.occupancy import Occupancy
+from phobos.intmath import cdiv
 from phobos.ir.editing import Loop
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, memory_of, shape_of
+from phobos.ir.types import bytes_of, memory_of
 from phobos.ir.walking import enclosing
-from phobos.layout.blocked import cdiv
 from phobos.options import Launch
 from phobos.schedule.splits import MEMORY_BYTES_PER_CYCLE, SM_BYTES_PER_CYCLE
 
 OPEN_EXTENT = 4096
 OPEN_ITERATIONS = 16  # of a loop that cannot be counted
-
-
-def bytes_of(op: ops.SliceOp) -> int:
-    return math.prod(shape_of(op.tile)) * dtype_of(op.tile).bytes
 
 
 class Effort:
@@ -78,7 +74,7 @@ class Effort:
 
     @cached_property
     def _moved_bytes(self) -> int:
-        return sum(self.runs(op) * bytes_of(op) for op in self.accesses)
+        return sum(self.runs(op) * bytes_of(op.tile) for op in self.accesses)
 
     @cached_property
     def memory(self) -> float:

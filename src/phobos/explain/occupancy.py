@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from phobos.layout.blocked import cdiv, round_up
+from phobos.intmath import cdiv, round_up
 from phobos.layout.tensor_memory import COLUMNS
 from phobos.target import REGISTERS_PER_SM, Target
 

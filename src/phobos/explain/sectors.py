@@ -17,8 +17,8 @@ from phobos.contract import Contract, Parameter
 from phobos.explain.addresses import accesses
 from phobos.explain.facts import Fact, Scheduled
 from phobos.explain.listings import Place
+from phobos.target import SECTOR_BYTES
 
-SECTOR_BYTES = 32
 FEWEST_SECTORS = 8  # below this, a warp's waste is too small to mention
 OPEN_EXTENT = 256
 _TENSOR_SHIFT = 56  # the top byte of an address is its tensor's number

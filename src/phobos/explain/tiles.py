@@ -11,6 +11,7 @@ from xdsl.ir import Operation, SSAValue
 from phobos.analysis.pressure import registers_of
 from phobos.explain.facts import Fact, Scheduled, count, in_registers, listed, memory_name, swizzle_name, tile_name
 from phobos.explain.listings import access_bytes
+from phobos.intmath import cdiv
 from phobos.ir.editing import users
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.layout_rules import is_renaming, shuffles_of
@@ -106,7 +107,7 @@ def conversion_fact(kernel: Scheduled, op: ConvertLayoutOp) -> Fact:
     giver, taker = _anchor(kernel, op.source, [op.source.owner]), _anchor(kernel, op.result, users(op.result))
     how = "by renaming registers, which is free"
     if exchange:
-        rounds = -(-shape_of(op.source)[exchange.axis] // exchange.length)
+        rounds = cdiv(shape_of(op.source)[exchange.axis], exchange.length)
         how = f"through {exchange.buffer.bytes} bytes of shared memory and {count(2 * rounds - 1, 'barrier')}"
     elif not is_renaming(op) and (plan := shuffles_of(op)):
         how = f"within each warp, by {count(plan.shuffles, 'shuffle')} and {count(plan.selects, 'select')}"

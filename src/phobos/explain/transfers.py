@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.access import (
-    VECTOR_BYTES,
     class_of,
     is_picked_by_author,
     is_whole,
@@ -25,7 +24,7 @@ from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.tile.threads import GetRunOp, SetRunOp
 from phobos.ir.types import dtype_of, layout_of, memory_of, shared_layout_of
-from phobos.target import STATIC_SHARED_BYTES
+from phobos.target import STATIC_SHARED_BYTES, VECTOR_BYTES
 
 
 def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:

@@ -16,6 +16,7 @@ from phobos.gradients.ranges import count_of, counter_of, first_size, is_free_si
 from phobos.gradients.rewriting import Rewriter
 from phobos.gradients.scheduling import Launch
 from phobos.gradients.shapes import ONE, long_axes
+from phobos.intmath import floor_power_of_two
 
 TILE_ELEMENTS = 2048  # of a kernel with no dots
 WIDE_TILE = 4096  # elements. With as many at once, two CTAs on each SM keep up with memory. Else it takes eight.
@@ -101,7 +102,7 @@ def _without_dots(
     room, long = TILE_ELEMENTS, [size for size in shape if size is not ONE]
     for size in reversed(long):
         if size in free:
-            first = max(1 << max(room, 1).bit_length() - 1, 2)
+            first = max(floor_power_of_two(room), 2)
             first = min(first, 256) if size is not long[0] else first
             values[size] = (first, 2 * first) if free[1:] else (first, max(first // 2, 2), 2 * first)
         room //= values[size][0] if size in free else first_size(size, firsts)

@@ -25,7 +25,7 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLit
 from phobos.diagnostics import CompileError, Source, Span
 from phobos.ir import syntax
 from phobos.ir.builder import integer
-from phobos.ir.gpu import clusters, launches, marks, pipelines, stream_k, tensor_memory
+from phobos.ir.gpu import clusters, launches, marks, pipelines, roles, stream_k, tensor_memory
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.kernel import Kernel, Parameter, location_of, span_of
 from phobos.ir.records import record_attributes
@@ -47,6 +47,7 @@ def _context() -> Context:
         sorting,
         threads,
         gpu,
+        roles,
         launches,
         clusters,
         pipelines,

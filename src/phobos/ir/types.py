@@ -5,6 +5,7 @@ A scalar has a built-in MLIR type. The language's index is `i32` or `i64`, as th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -141,6 +142,16 @@ def dtype_of(value: SSAValue) -> DType:
 def shape_of(value: SSAValue) -> Shape:
     """A tile's shape; empty for a scalar."""
     return value.type.data.shape if isinstance(value.type, TileType) else ()
+
+
+def elements_of(value: SSAValue) -> int:
+    """How many a tile has; 1 for a scalar."""
+    return math.prod(shape_of(value))
+
+
+def bytes_of(value: SSAValue) -> int:
+    """The size of a tile's elements together, without any padding that its layout adds."""
+    return elements_of(value) * dtype_of(value).bytes
 
 
 def padded_shape(value: SSAValue, rank: int) -> Shape:

@@ -7,20 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from phobos.intmath import cdiv, divisors, floor_power_of_two
 from phobos.layout.algebra import reshape
 from phobos.layout.registers import COL, ROW, Layout, Mode
-
-
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return cdiv(a, b) * b
-
-
-def divisors(n: int) -> list[int]:
-    return [d for d in range(1, n + 1) if n % d == 0]
 
 
 def blocked(shape: Sequence[int], warps: int, fast_axis: int = -1, run: int = 1, least_run: int = 1) -> Layout:
@@ -87,7 +76,7 @@ def sliceable_layouts(whole: tuple[int, ...], block: tuple[int, ...], warps: int
     found.append(unpadded(block, warps, run))
     # Slices that are cut again and again, as in an FFT, want all registers on the highest digits, or on the lowest.
     flat = 1, math.prod(block)
-    for length in max(1, run // 4), 1 << max(1, flat[COL] // (32 * warps)).bit_length() - 1:
+    for length in max(1, run // 4), floor_power_of_two(flat[COL] // (32 * warps)):
         found += filter(None, [reshape(blocked(flat, warps, COL, length), flat, block)])
     return found
 

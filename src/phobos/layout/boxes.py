@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from phobos.layout.blocked import cdiv, round_up
+from phobos.intmath import cdiv, round_up
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 

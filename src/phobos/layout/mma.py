@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from phobos.layout.blocked import cdiv, divisors, round_up
+from phobos.intmath import cdiv, divisors, round_up
 from phobos.layout.registers import COL, ROW, Layout, Mode
 
 DEPTH_BYTES = 32  # what one tensor-core step takes along k

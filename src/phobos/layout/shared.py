@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from phobos.layout.blocked import round_up
+from phobos.intmath import round_up
 from phobos.layout.registers import COL, ROW, Layout, points
 
 CHUNK_BYTES = 16

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from phobos.layout.blocked import cdiv, round_up
+from phobos.intmath import cdiv, ceil_power_of_two, round_up
 from phobos.layout.registers import Layout, Mode, Point
 
 BUFFER_BYTES = 32 * 1024  # more keys than this cross between warps in several rounds
@@ -160,7 +160,7 @@ def sorting_network(count: int) -> list[Pair]:
             yield from sort(items[len(items) // 2 :])
             yield from merge(items)
 
-    return [(low, high) for low, high in sort(range(1 << (count - 1).bit_length())) if high < count]
+    return [(low, high) for low, high in sort(range(ceil_power_of_two(count))) if high < count]
 
 
 def bitonic_network(count: int) -> list[Pair]:

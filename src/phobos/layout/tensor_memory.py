@@ -17,7 +17,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from phobos.layout.blocked import cdiv, round_up
+from phobos.intmath import cdiv, round_up
 from phobos.layout.mma import DEPTH_BYTES, Tiling, wgmma_tiling
 from phobos.layout.registers import COL, ROW, Layout, Mode, points
 

@@ -17,10 +17,10 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from phobos.layout.blocked import cdiv
+from phobos.intmath import cdiv
 from phobos.layout.registers import COL, ROW, Layout, Mode
+from phobos.target import CACHE_LINE_BYTES
 
-LINE_BYTES = 128
 _POWERS = (16, 8, 4, 2, 1)
 
 
@@ -54,5 +54,5 @@ def in_blocks(shape: tuple[int, ...], warps: int, along: int, longest_run: int) 
 def load_passes(layout: Layout, along: int, vector: int, element_bytes: int) -> int:
     """What a warp's loads of at most `vector` elements cost: a pass to issue each, and one for each cache line."""
     rows = math.prod(mode.size for mode in layout.lane if mode.axis not in (along, None))
-    lines = rows * cdiv(layout.warp_run(along) * element_bytes, LINE_BYTES)
+    lines = rows * cdiv(layout.warp_run(along) * element_bytes, CACHE_LINE_BYTES)
     return layout.registers // min(vector, layout.run(along)) * (1 + lines)

@@ -26,9 +26,9 @@ from phobos.dtypes import BOOL
 from phobos.ir.builder import Builder
 from phobos.ir.editing import Loop, definer_of, find, in_loop, is_pure, replace, terminator
 from phobos.ir.gpu import marks
-from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.launches import DependencyWaitOp, IsFirstTileOp, LaunchDependentsOp
 from phobos.ir.gpu.pipelines import ProducerAcquireOp, TmaLoadOp
+from phobos.ir.gpu.roles import ElectOp, ForEachTileOp, WarpSpecializeOp
 from phobos.ir.gpu.tensor_memory import TmemAllocOp
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import flags, threads
@@ -74,7 +74,7 @@ def place_dependency_waits(job: Job) -> None:
         return
     placer = _Placer(job, [arg for arg, p in zip(kernel.body.args, kernel.parameters, strict=True) if p.name in names])
     placer.mark_late_loads()
-    specialized = find(kernel.func, gpu.WarpSpecializeOp)
+    specialized = find(kernel.func, WarpSpecializeOp)
     first, *others = [role.body.block for role in specialized[0].roles] if specialized else [kernel.body]
     if not placer.place(first, []):
         Builder.before(terminator(first)).at(kernel.span).make(DependencyWaitOp)
@@ -97,7 +97,7 @@ def _places_to_let_go(job: Job) -> list[Builder]:
         return [Builder.after(wait) for wait in find(function, DependencyWaitOp)]
     if allocs := find(function, TmemAllocOp):  # the next launch could take the columns, and wait for this one for ever
         return [Builder.after(allocs[0])]
-    roles = find(function, gpu.WarpSpecializeOp)
+    roles = find(function, WarpSpecializeOp)
     return [Builder.before(roles[0] if roles else next(iter(job.kernel.body.ops)))]
 
 
@@ -131,10 +131,10 @@ class _Placer:
         if late is None:
             return False
         if self._goes_inside(late):
-            repeats = isinstance(late, scf.ForOp) or (isinstance(late, gpu.ForEachTileOp) and self.job.order.persistent)
+            repeats = isinstance(late, scf.ForOp) or (isinstance(late, ForEachTileOp) and self.job.order.persistent)
             for inner in blocks_of(late):
                 self.place(inner, [*repeaters, late] if repeats else repeaters)
-            if not isinstance(late, gpu.ElectOp) or any(map(self._has_late, following(late))):
+            if not isinstance(late, ElectOp) or any(map(self._has_late, following(late))):
                 Builder.after(late).make(DependencyWaitOp)
             return True
         if dot := self._dot_that_can_wait(late):
@@ -176,7 +176,7 @@ class _Placer:
 
     def _goes_inside(self, op: Operation) -> bool:
         """Not into an innermost loop or a plain branch: their first reads can be moved out instead."""
-        if isinstance(op, gpu.ElectOp | gpu.ForEachTileOp):
+        if isinstance(op, ElectOp | ForEachTileOp):
             return True
         if not isinstance(op, scf.IfOp | scf.ForOp) or flags.VARYING.of(op) or not any(map(self._is_early, op.walk())):
             return False

@@ -21,10 +21,11 @@ from typing import NamedTuple
 
 from xdsl.ir import Attribute, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES, class_of, width_of
+from phobos.analysis.access import class_of, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.dtypes import F32, I32
+from phobos.intmath import divisors, round_up
 from phobos.ir import editing
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, in_loop
@@ -34,10 +35,11 @@ from phobos.ir.gpu.quantized import Windows, WindowsAttr
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import DequantOp
 from phobos.ir.types import LayoutAttr, Shape, dtype_of, is_shared, memory_of, shape_of, value_type
-from phobos.layout.blocked import blocked, divisors, round_up
+from phobos.layout.blocked import blocked
 from phobos.layout.boxes import MOST_ELEMENTS
 from phobos.layout.registers import COL, ROW, Layout, Mode
 from phobos.layout.shared import SharedLayout
+from phobos.target import VECTOR_BYTES
 from phobos.transforms.cleanup import clean_up
 from phobos.transforms.swap import MOST_ROWS_BESIDE_BLOCKS, dequant_behind
 

@@ -17,7 +17,6 @@ Needs: every tile has a layout.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
@@ -33,7 +32,7 @@ from phobos.ir.editing import Loop, block_axes, closure, is_pure, move_before
 from phobos.ir.gpu.ops import ScheduleFenceOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
-from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
+from phobos.ir.types import bytes_of, is_tile, memory_of
 from phobos.ir.walking import post_order
 
 MOST_REGISTERS = 48  # for the tiles that are loaded early
@@ -73,7 +72,7 @@ def _load_before_reductions(job: Job) -> None:
 
 
 def _bytes_of(loads: Sequence[ops.LoadOp]) -> int:
-    return sum(math.prod(shape_of(op.result)) * dtype_of(op.result).bytes for op in loads)
+    return sum(bytes_of(op.result) for op in loads)
 
 
 def _straight_run(first: Operation) -> list[Operation]:

@@ -18,7 +18,6 @@ and behind an `assert`, which may guard its position. A copy also stays behind o
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Collection, Iterable, Sequence
 
 from xdsl.dialects import scf
@@ -38,7 +37,7 @@ from phobos.ir.gpu.pipelines import AsyncCommitOp, AsyncCopyOp, AsyncWaitOp, Sta
 from phobos.ir.gpu.tensor_memory import MmaIssueOp
 from phobos.ir.tile import flags, ops, threads
 from phobos.ir.tile.quantized import ScaledDotOp
-from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of, shape_of
+from phobos.ir.types import bytes_of, dtype_of, is_shared, is_tile, layout_of
 from phobos.ir.walking import accesses_in, enclosing, post_order, root_of
 
 FEW_REGISTERS = 16  # for a tile that several threads hold, and that so brings few bytes for its registers
@@ -182,7 +181,7 @@ def _fitting_loads(
     """The largest first, while they fit beside the largest thing that they overtake."""
 
     def size_bytes(load: Operation) -> int:
-        return sum(math.prod(shape_of(value)) * dtype_of(value).bytes for value in load.results)
+        return sum(bytes_of(value) for value in load.results)
 
     chosen, spare = list[Operation](), registers(job).consumer - LOOP_REGISTERS
     for load in sorted(loads, key=size_bytes, reverse=True):

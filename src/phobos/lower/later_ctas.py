@@ -13,7 +13,6 @@ those before it, has at least twice the CTAs to look ahead. A prefetch is masked
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
@@ -28,14 +27,14 @@ from phobos.ir.editing import Loop, backward_slice, block_axes, closure, definer
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import PrefetchOp, ScheduleFenceOp
 from phobos.ir.tile import flags, ops
-from phobos.ir.types import dtype_of, is_tile, layout_of, shape_of, value_type
+from phobos.ir.types import bytes_of, dtype_of, is_tile, layout_of, shape_of, value_type
 from phobos.layout.blocked import blocked
 from phobos.layout.registers import COL
+from phobos.target import SECTOR_BYTES
 
 AHEAD_BYTES = 4 << 20  # much more would be evicted before its use
 LEAST_REGISTERS = 32  # that a thread loads. With fewer, enough CTAs share an SM to keep memory busy.
 LEAST_STEPS = 6  # of arithmetic for each of those
-SECTOR_BYTES = 32
 
 
 def prefetch_for_later_ctas(job: Job) -> None:
@@ -55,7 +54,7 @@ def prefetch_for_later_ctas(job: Job) -> None:
         return
     # Slices that mostly overlap are covered by one of them, together with the neighbouring CTAs'.
     distinct = [load for at, load in enumerate(loads) if not any(_overlap(bounds, load, x) for x in loads[:at])]
-    cta_bytes = sum(math.prod(shape_of(load.result)) * dtype_of(load.result).bytes for load in distinct)
+    cta_bytes = sum(bytes_of(load.result) for load in distinct)
     for load in distinct:
         marks.CTAS_AHEAD.set(load, max(1, AHEAD_BYTES // cta_bytes))
         job.remark(load, "cache", "each CTA also prefetches this slice of a later CTA into L2")

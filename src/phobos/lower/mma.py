@@ -12,11 +12,12 @@ from dataclasses import replace
 
 from xdsl.ir import Operation, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES, contiguous_axis
+from phobos.analysis.access import contiguous_axis
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
 from phobos.dtypes import F32, F64
+from phobos.intmath import round_up
 from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import after_definition, find, flows, in_loop, is_zero, operands_if, users
 from phobos.ir.gpu import marks
@@ -26,18 +27,16 @@ from phobos.ir.tile import flags, ops
 from phobos.ir.tile.folds import FoldOp
 from phobos.ir.tile.quantized import DequantOp
 from phobos.ir.types import dtype_of, is_tile, shape_of, value_type
-from phobos.layout.blocked import round_up
+from phobos.layout.boxes import MOST_ELEMENTS
 from phobos.layout.mma import DEPTH_BYTES, Tiling, fma_tiling, mma_tiling, wgmma_tiling
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.layout.tensor_memory import tcgen05_tiling
 from phobos.lower.runs import add_up_parts, for_runs, tiling_in_runs
 from phobos.lower.tensor_memory.selection import has_room_for_left_operand, why_not_tcgen05
-from phobos.target import TARGETS
+from phobos.target import TARGETS, VECTOR_BYTES
 from phobos.transforms.cleanup import clean_up
 from phobos.transforms.swap import dequant_behind, unpacking_of
-
-MOST_BOX_ELEMENTS = 256  # TMA's limit on each side of a box
 
 
 def select_mma(job: Job) -> None:
@@ -214,8 +213,8 @@ def _operand_layout(operand: SSAValue, tiling: Tiling, outer_axis: int, major: i
         return for_runs(layout, tiling, shape_of(operand)) if tiling.depth_run else layout
     if tiling.atom == "fma":  # lanes read along a line, so there is nothing to swizzle
         panel = shape[major]
-        if panel > MOST_BOX_ELEMENTS:
-            panel = math.gcd(panel, MOST_BOX_ELEMENTS)
+        if panel > MOST_ELEMENTS:
+            panel = math.gcd(panel, MOST_ELEMENTS)
         return SharedLayout(tuple(shape), element_bytes, major, panel)
     # Each of these MMAs starts at the edge of a panel.
     unit = None

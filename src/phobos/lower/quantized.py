@@ -14,11 +14,12 @@ from dataclasses import replace
 
 from xdsl.ir import BlockArgument, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES, class_of
+from phobos.analysis.access import class_of
 from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers, shared_bytes_for_staging
 from phobos.dtypes import F32, I8
+from phobos.intmath import cdiv, divisors
 from phobos.ir import editing
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find
@@ -28,11 +29,11 @@ from phobos.ir.gpu.quantized import LineAccess, QuantizedStage, Side, Streaming
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import ACTIVATIONS, LinesOp, ScaledDotOp
 from phobos.ir.types import dtype_of, memory_of, shape_of, value_type
-from phobos.layout.blocked import cdiv, divisors
 from phobos.layout.mma import PART, fragments
 from phobos.layout.registers import COL, ROW, Layout, Mode
 from phobos.lower.thin_products import plan_thin_products
 from phobos.quant.decoder import RUN, Decoder
+from phobos.target import VECTOR_BYTES
 
 MOST_STREAMED_ROWS = 4
 STREAMED_COLS = 4  # rows of weights that a thread loads at once, and multiplies by the same activations

@@ -13,7 +13,6 @@ leading axis of partial sums:
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,12 +20,12 @@ from functools import partial
 from xdsl.ir import SSAValue
 
 from phobos.analysis.job import Job
+from phobos.intmath import round_up
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find
 from phobos.ir.gpu import marks
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of
-from phobos.layout.blocked import round_up
+from phobos.ir.types import dtype_of, elements_of, shape_of
 from phobos.layout.mma import PART, Tiling, register_tiling
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
@@ -43,7 +42,7 @@ def tiling_in_runs(job: Job, dot: ops.DotOp, majors: list[int]) -> Tiling | None
     if not runs or majors[1] != ROW:
         return None
     steps, is_decoded = unpacking_of(dot.a, dot.parent) or [], dequant_behind(dot.a)
-    loads = sorted((op.result for op in steps if isinstance(op, ops.LoadOp)), key=_elements_of)
+    loads = sorted((op.result for op in steps if isinstance(op, ops.LoadOp)), key=elements_of)
     # Where each k has a line of its own in memory, lanes that are a run apart would meet on the same banks.
     if majors[0] == ROW and (is_decoded or not loads or shape_of(loads[-1])[0] >= depth):
         return None
@@ -51,20 +50,16 @@ def tiling_in_runs(job: Job, dot: ops.DotOp, majors: list[int]) -> Tiling | None
     if is_decoded or not loads:
         return tiling
     # A run that is a whole group has one scale to load and convert, and not two.
-    has_short_groups = any(_elements_of(load) * LONG_RUN == rows * depth for load in loads[:-1])
+    has_short_groups = any(elements_of(load) * LONG_RUN == rows * depth for load in loads[:-1])
     if has_short_groups and depth % (4 * LONG_RUN * runs.warps) == 0:
         tiling = replace(tiling, depth_run=LONG_RUN)
     # Nibbles that are half a word apart need only a mask to become a pair. Then the right operand's elements must be
     # paired anew, which is cheaper if they are fewer.
-    has_nibbles = _elements_of(loads[-1]) * dtype_of(loads[-1]).bits == 4 * rows * depth
+    has_nibbles = elements_of(loads[-1]) * dtype_of(loads[-1]).bits == 4 * rows * depth
     is_in_order = not any(isinstance(op, ops.InsertSliceOp) for op in steps)
     if has_nibbles and is_in_order and round_up(cols, 8) < rows // tiling.warp_rows:
         tiling = replace(tiling, depth_pair=4)
     return tiling
-
-
-def _elements_of(tile: SSAValue) -> int:
-    return math.prod(shape_of(tile))
 
 
 def for_runs(layout: SharedLayout, tiling: Tiling, shape: tuple[int, ...]) -> SharedLayout:

@@ -11,17 +11,10 @@ import math
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation
 
-from phobos.analysis.access import (
-    VECTOR_BYTES,
-    are_apart,
-    class_of,
-    may_straddle_zero,
-    reaches_end,
-    view_name,
-    width_of,
-)
+from phobos.analysis.access import are_apart, class_of, may_straddle_zero, reaches_end, view_name, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
+from phobos.intmath import round_up
 from phobos.ir.editing import find, in_loop
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Buffer, Exchange, Staging
@@ -32,12 +25,12 @@ from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.tile.shapes import FlipOp
 from phobos.ir.tile.sorting import SortOp
-from phobos.ir.types import dtype_of, layout_of, memory_of, shape_of, shared_layout_of
+from phobos.ir.types import bytes_of, dtype_of, layout_of, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import accesses_in, enclosing, root_of
-from phobos.layout.blocked import round_up
 from phobos.layout.mma import is_fragments
 from phobos.layout.registers import COL, Layout
 from phobos.layout.shared import SharedLayout, exchange_layout
+from phobos.target import VECTOR_BYTES
 
 ROUND_BYTES = 32 * 1024  # a larger tile changes its layout in several rounds
 # What a conversion costs a warp, in the SM's cycles. A shuffle takes one, as does a pass over the banks.
@@ -57,7 +50,7 @@ def plan_scratch(job: Job) -> None:
             box_bytes = max((gather.box_bytes for gather in find(job.kernel.func, AllGatherOp)), default=0)
             marks.BUFFER.set(op, Buffer(MBARRIERS_BYTES + 2 * round_up(box_bytes, VECTOR_BYTES)))
         elif isinstance(op, ops.ReshapeOp | FlipOp) and not _stays_in_registers(op):
-            marks.BUFFER.set(op, Buffer(math.prod(shape_of(op.source)) * dtype_of(op.source).bytes))
+            marks.BUFFER.set(op, Buffer(bytes_of(op.source)))
         elif isinstance(op, ConvertLayoutOp) and not is_renaming(op):
             _plan_conversion(job, op)
         elif isinstance(op, ops.ReduceOp | JoinSumsOp) and not marks.UNJOINED.of(op):

@@ -19,6 +19,7 @@ from xdsl.ir import SSAValue
 
 from phobos.analysis.job import Job
 from phobos.dtypes import F32
+from phobos.intmath import divisors
 from phobos.ir.builder import Builder
 from phobos.ir.editing import after_definition, find, operands_if, users
 from phobos.ir.gpu.ops import LocalAllocOp
@@ -26,7 +27,6 @@ from phobos.ir.gpu.quantized import SUMMED_ROWS
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.quantized import DequantOp
 from phobos.ir.types import Shape, dtype_of, shape_of, tile_shape, value_type
-from phobos.layout.blocked import divisors
 from phobos.layout.boxes import MOST_ELEMENTS
 from phobos.layout.mma import in_runs
 from phobos.layout.registers import COL, ROW, Layout, Mode

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from phobos.analysis.access import VECTOR_BYTES, run_width, runs_in
+from phobos.analysis.access import run_width, runs_in
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.ir import editing
@@ -12,6 +12,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Buffer
 from phobos.ir.tile import threads
 from phobos.ir.types import dtype_of
+from phobos.target import VECTOR_BYTES
 
 
 def plan_threads(job: Job) -> None:

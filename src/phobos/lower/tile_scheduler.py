@@ -23,6 +23,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.attributes import TileOrder
 from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp, pipeline_of
+from phobos.ir.gpu.roles import ForEachTileOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import enclosing, post_order
@@ -149,7 +150,7 @@ def for_each_tile(job: Job, builder: Builder) -> Iterator[None]:
     if job.order == TileOrder():
         yield
     else:
-        with builder.region_op(gpu.ForEachTileOp):
+        with builder.region_op(ForEachTileOp):
             yield
 
 

@@ -46,6 +46,7 @@ from phobos.ir.gpu.pipelines import (
     TmaLoadOp,
     pipeline_of,
 )
+from phobos.ir.gpu.roles import ElectOp, RoleOp, SetRegistersOp, WarpSpecializeOp
 from phobos.ir.types import Shape, dtype_of, shape_of, shared_layout_of, value_type
 from phobos.layout.boxes import boxes_of
 from phobos.layout.shared import SharedLayout
@@ -72,10 +73,10 @@ def specialize_warps(job: Job) -> None:
     reload_thread_id(job)
     *work, end = (op for op in body.ops if not isinstance(op, PipelineOp))
     builder.make(InitPipelinesOp, [pipeline.result for pipeline in pipelines])
-    with builder.region_op(gpu.WarpSpecializeOp):
-        with builder.region_op(gpu.RoleOp, warps=integer(job.warps)):
+    with builder.region_op(WarpSpecializeOp):
+        with builder.region_op(RoleOp, warps=integer(job.warps)):
             _build_consumer(job, builder, work)
-        with builder.region_op(gpu.RoleOp, warps=integer(job.producer_threads // 32)):
+        with builder.region_op(RoleOp, warps=integer(job.producer_threads // 32)):
             _move(builder, list(producer.ops))
 
 
@@ -89,7 +90,7 @@ def _build_consumer(job: Job, builder: Builder, work: Sequence[Operation]) -> No
     has_ping_pong = bool(find(job.kernel.func, gpu.PingPongOp))
     has_tma_store = bool(find(job.kernel.func, gpu.TmaStoreOp))
     if (budget := registers(job)).are_traded:
-        builder.make(gpu.SetRegistersOp, direction=StringAttr("inc"), count=integer(budget.consumer))
+        builder.make(SetRegistersOp, direction=StringAttr("inc"), count=integer(budget.consumer))
     if has_ping_pong:  # the last warpgroup passes to the first, which starts the game
         with _in_warps(builder, "ge", job.warps - 4):
             builder.make(gpu.PingPongOp, action=StringAttr("pass"))
@@ -175,12 +176,12 @@ class _Producer(RoleSlice):
 
     def build(self, builder: Builder, work: Sequence[Operation]) -> None:
         if (budget := registers(self.job)).are_traded:
-            builder.make(gpu.SetRegistersOp, direction=StringAttr("dec"), count=integer(budget.producer))
+            builder.make(SetRegistersOp, direction=StringAttr("dec"), count=integer(budget.producer))
         if self.job.has_async_producer:  # then all its threads copy
             self._run_tiles(builder, work)
             builder.make(AsyncWaitOp)
         else:
-            with builder.region_op(gpu.ElectOp):
+            with builder.region_op(ElectOp):
                 self._run_tiles(builder, work)
 
     def _run_tiles(self, builder: Builder, work: Sequence[Operation]) -> None:

@@ -23,7 +23,7 @@ from phobos.ir.editing import Loop, closure, controls
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops, quantized, threads
 from phobos.ir.tile.folds import CombiningOp
-from phobos.ir.types import dtype_of, is_tile, shape_of
+from phobos.ir.types import dtype_of, elements_of, is_tile, shape_of
 from phobos.ir.walking import access_of, blocks_of, root_of
 from phobos.reference import numbers
 from phobos.reference.numbers import Array
@@ -156,10 +156,10 @@ class _Counter:
         if isinstance(op, ops.DotOp):
             kind = "tf32" if op.tf32 else "f16acc" if dtype_of(op.result) == F16 else dtype_of(op.a).name
             unit = "tensor" if op.wants_tensor_cores or dtype_of(op.a) == F64 else "fma"
-            size = 2 * math.prod(shape_of(op.result)) * shape_of(op.a)[-1]
+            size = 2 * elements_of(op.result) * shape_of(op.a)[-1]
             self.operations[unit, "fp8" if dtype_of(op.a).is_fp8 else kind] += size * times
         elif isinstance(op, quantized.ScaledDotOp):
-            size = 2 * math.prod(shape_of(op.result)) * op.decoder.format.block_weights
+            size = 2 * elements_of(op.result) * op.decoder.format.block_weights
             self.operations["tensor", "i8"] += size * self._total(op.blocks, weight)
         elif isinstance(op, quantized.LinesOp):
             self._move(op.memory, False, op.count * self._total(op.length, weight))
@@ -167,13 +167,13 @@ class _Counter:
             for step in op.combiner.data.steps:
                 if isinstance(step, ops.ElementwiseOp) and dtype_of(step.result).is_float and not _is_free(step):
                     kind = "f64" if dtype_of(step.result) == F64 else "f32"
-                    self.operations["fma", kind] += math.prod(shape_of(op.sources[0])) * times
+                    self.operations["fma", kind] += elements_of(op.sources[0]) * times
         elif isinstance(op, ops.ElementwiseOp | ops.ReduceOp):
             value = op.result if isinstance(op, ops.ElementwiseOp) else op.source
             if dtype_of(value).is_float and not _is_free(op):
-                self.operations["fma", "f64" if dtype_of(value) == F64 else "f32"] += math.prod(shape_of(value)) * times
+                self.operations["fma", "f64" if dtype_of(value) == F64 else "f32"] += elements_of(value) * times
         elif (access := access_of(op)) and not isinstance(op.operands[0].owner, quantized.LinesOp):
-            tiles = [math.prod(shape_of(value)) for value in (*op.results, op.operands[-1])]
+            tiles = [elements_of(value) for value in (*op.results, op.operands[-1])]
             size = op.length if isinstance(op, threads.GetRunOp | threads.SetRunOp) else max(tiles)
             for writes in [False] * access.reads + [True] * access.writes:
                 self._move(access.root, writes, size * times)

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from phobos.intmath import cdiv, round_up
 from phobos.quant.terms import ON_ARRAYS, Real, Term, Word, evaluate, half, part
 
 RUN = 32
@@ -65,7 +66,7 @@ class Block:
 
     def _read(self, start: Word | int, size_bytes: int) -> list[Word]:
         self.fields.append(Field("field", start=start, bytes=size_bytes))
-        return [part(self.fields[-1], index) for index in range(-(-size_bytes // 4))]
+        return [part(self.fields[-1], index) for index in range(cdiv(size_bytes, 4))]
 
 
 Description = Callable[[Block, Word], Sequence[Stretch]]
@@ -97,7 +98,7 @@ class Decoder:
 
     @property
     def unit_words(self) -> int:
-        return sum(-(-field.bytes // 4) for field in self.fields)
+        return sum(cdiv(field.bytes, 4) for field in self.fields)
 
     @property
     def units(self) -> int:
@@ -138,7 +139,7 @@ class Decoder:
         if scales is not None:
             known[SCALE] = scales.astype(np.float32).reshape(-1, 1)
         for field in self.fields:
-            found = np.zeros((len(blocks), self.units, -(-field.bytes // 4) * 4), np.uint8)
+            found = np.zeros((len(blocks), self.units, round_up(field.bytes, 4)), np.uint8)
             found[..., : field.bytes] = blocks[:, field.starts(self.units)[:, None] + np.arange(field.bytes)]
             known[field] = np.moveaxis(found.view("<u4"), -1, 0)
 

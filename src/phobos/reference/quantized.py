@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from phobos.intmath import round_up
 from phobos.ir.tile import quantized
 from phobos.ir.types import dtype_of
 from phobos.quant.products import GROUP, ungroup
@@ -33,7 +34,7 @@ def _lines(op: quantized.LinesOp) -> Action:
         starts, wanted = [int(offset) for offset in offsets], (op.count, max(0, int(length)))
         if not op.grouped:
             return _masked(op, memory, starts, wanted)
-        whole_groups = -(-op.count // GROUP) * GROUP, memory.shape[-1]
+        whole_groups = round_up(op.count, GROUP), memory.shape[-1]
         rows = ungroup(_masked(op, memory, [*starts[:-1], 0], whole_groups), op.block.value.data)
         found = np.zeros(wanted, rows.dtype)
         outer, inner = overlap(Memory(rows, memory.name), [0, starts[-1]], wanted)

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 from phobos.contract import Formula
+from phobos.intmath import cdiv
 from phobos.options import STREAM_K, Split
 
 # In the cycles of an SM
@@ -93,7 +94,7 @@ class Estimate:
 
     def split(self, split: Split) -> float:
         tail, tiles = split.tiles_of(self.grid), math.prod(self.grid)
-        cycles = self._loops(tail, split.parts, _cdiv(self.iterations, split.parts) / self.iterations)
+        cycles = self._loops(tail, split.parts, cdiv(self.iterations, split.parts) / self.iterations)
         cycles += LAUNCH_CYCLES + self._fix_up(tail, split.parts)
         if tail < tiles:
             cycles += LAUNCH_CYCLES + self.whole(tiles - tail)
@@ -107,8 +108,8 @@ class Estimate:
 
     def _loops(self, tiles: int, parts: int, share: float) -> float:
         """The SMs may be the limit, or the latency of the loads, or device memory."""
-        waves = _cdiv(tiles * parts, self.resident)
-        busy = _cdiv(tiles * parts, self.sms) * share * self.busy_cycles
+        waves = cdiv(tiles * parts, self.resident)
+        busy = cdiv(tiles * parts, self.sms) * share * self.busy_cycles
         fetching = tiles * self.fetched_bytes / (MEMORY_BYTES_PER_CYCLE * self.sms)
         loading = math.hypot(waves * share * self.waiting_cycles, fetching)  # a load takes longer when memory is busy
         return max(busy, loading) + waves * WAVE_CYCLES
@@ -116,9 +117,9 @@ class Estimate:
     def _fix_up(self, tiles: int, parts: int) -> float:
         """Storing the partial sums, and loading them."""
         strips, sum_bytes = self.workload["strips"], self.workload["sum_bytes"]
-        stored_bytes = _cdiv(tiles * parts, self.sms) * sum_bytes
-        loaded_bytes = _cdiv(tiles * strips, self.sms) * parts * sum_bytes / strips
-        waits = _cdiv(parts, self.workload["parts_at_once"])
+        stored_bytes = cdiv(tiles * parts, self.sms) * sum_bytes
+        loaded_bytes = cdiv(tiles * strips, self.sms) * parts * sum_bytes / strips
+        waits = cdiv(parts, self.workload["parts_at_once"])
         return (stored_bytes + loaded_bytes) / SUM_BYTES_PER_CYCLE + waits * LOAD_CYCLES
 
 
@@ -152,8 +153,4 @@ def _candidates(estimate: Estimate) -> Iterator[Split]:
         for ctas in (sms // 4, sms // 2, *range(sms, MOST_WAVES * sms + 1, sms)):
             parts = min(ctas // tail, iterations, MOST_PARTS)
             if parts > 1 and grid[2] * max(parts, workload["strips"]) <= MOST_TILES:
-                yield Split(_cdiv(iterations, _cdiv(iterations, parts)), axis, whole)  # so that no part is empty
-
-
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)
+                yield Split(cdiv(iterations, cdiv(iterations, parts)), axis, whole)  # so that no part is empty

@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
+from phobos.intmath import truncated_div
+
 # The operators, under the names that the tile IR has for them.
 BINARY = {
     **{"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "div", "%": "rem"},
@@ -15,9 +17,7 @@ BINARY = {
 
 def _divide(a: int, b: int) -> int:
     """Truncates toward zero. Dividing by zero is unspecified, and gives 0."""
-    if b == 0:
-        return 0
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+    return truncated_div(a, b) if b else 0
 
 
 # Results are not wrapped: the caller knows the width.

@@ -12,6 +12,7 @@ from xdsl.ir import BlockArgument
 from phobos.check import NeedsExtent
 from phobos.diagnostics import CompileError, Error
 from phobos.dtypes import I32, DType, saturated
+from phobos.intmath import round_up
 from phobos.ir.walking import accesses_in
 from phobos.runtime.kernel import Kernel
 from phobos.syntax import Header, Parameter, header, sizes
@@ -106,7 +107,7 @@ def _small_extent(name: str, found: Header) -> int:
     shapes = [parameter.shape for parameter in found.parameters if parameter.shape and name in parameter.shape]
     size = 1000 if all(len(shape) == 1 for shape in shapes) else 2 if any(name in s[:-2] for s in shapes) else 128
     multiple = found.aligned.get(name, 1)
-    return -(-size // multiple) * multiple
+    return round_up(size, multiple)
 
 
 def _read(name: str, path: str) -> np.ndarray:

@@ -12,7 +12,6 @@ It is exact if the kernel never writes the tensor, since an element is masked by
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from phobos.analysis.resources import registers
 from phobos.ir.builder import Builder, integers
 from phobos.ir.editing import find, replace
 from phobos.ir.tile import flags, ops
-from phobos.ir.types import dtype_of, memory_of, shape_of
+from phobos.ir.types import dtype_of, elements_of, memory_of, shape_of
 from phobos.layout.registers import COL
 from phobos.transforms.cleanup import clean_up
 
@@ -90,7 +89,7 @@ def _groups(job: Job, bounds: Bounds, loads: Sequence[ops.LoadOp]) -> list[_Grou
 
 def _fits(job: Job, group: _Group) -> bool:
     tile, threads = group.first.result, job.kernel.threads
-    row_bytes = math.prod(shape_of(tile)) // shape_of(tile)[group.axis] * dtype_of(tile).bytes
+    row_bytes = elements_of(tile) // shape_of(tile)[group.axis] * dtype_of(tile).bytes
     has_vectors = row_bytes % (LEAST_VECTOR_BYTES * threads) == 0
     return has_vectors and group.length * row_bytes <= 4 * registers(job).for_prefetching * threads
 

@@ -19,7 +19,7 @@ from phobos.dtypes import I32
 from phobos.ir.builder import Builder
 from phobos.ir.editing import backward_slice, definer_of, find, is_repeatable, replace, users
 from phobos.ir.tile import flags, ops
-from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
+from phobos.ir.types import dtype_of, elements_of, is_tile, memory_of, shape_of
 from phobos.layout.registers import COL
 from phobos.transforms.canonicalize import canonicalize, reshaped_from
 
@@ -119,7 +119,7 @@ def _look_up(ids: SSAValue, digit: Digit) -> SSAValue:
 
 def _recompute(ids: SSAValue, digit: Digit) -> SSAValue:
     op = ids.owner
-    if math.prod(shape_of(ids)) == 1:
+    if elements_of(ids) == 1:
         return ids
     if isinstance(op, ops.TransposeOp):
         return _look_up(op.source, digit)

@@ -25,9 +25,9 @@ from phobos.ir.tile.quantized import dequant
 from phobos.ir.types import Memory, MemoryType, dtype_of, memory_of, shape_of, value_type
 from phobos.options import Options, TensorClass
 from phobos.quant.decoder import Decoder
+from phobos.target import CACHE_LINE_BYTES
 from phobos.transforms.legalize_dots import round_to_tf32
 
-LINE_BYTES = 128  # of the cache
 GROUP = 16  # of the positions that `interleaved` reorders
 DECODED_ROWS, DECODED_UNITS = 8, 32  # by one CTA
 DENSE_ROWS = TensorClass(unit_axis=1, address_multiple=16, stride_multiple=16, extent_multiple=8, mappable=True)
@@ -126,7 +126,7 @@ def packed(job: Job, tensor: BlockArgument, dtype: DType, tf32: bool, unit_axis:
     # From the copy's fastest axis to its slowest. The CTAs lie along x alone, and walk the axes in this order too.
     axes = list(dict.fromkeys([unit_axis, facts.unit_axis, *reversed(range(len(source.shape)))]))
     sizes: list[Formula] = [["size", source.name, axis] for axis in range(len(axes))]
-    line, shape = LINE_BYTES // dtype.bytes, list(source.shape)
+    line, shape = CACHE_LINE_BYTES // dtype.bytes, list(source.shape)
     extent_multiple = 1 if transposes else facts.extent_multiple
     if interleaves:
         suffix, extent_multiple = f"{suffix}_interleaved", GROUP
@@ -137,7 +137,7 @@ def packed(job: Job, tensor: BlockArgument, dtype: DType, tf32: bool, unit_axis:
         strides[outer] = ["mul", strides[inner], sizes[inner]]
 
     lengths = dict.fromkeys(axes, 1)  # of a CTA's tile
-    lengths[axes[0]], lengths[axes[1]] = (line, LINE_BYTES // source.dtype.bytes) if transposes else (256, 8)
+    lengths[axes[0]], lengths[axes[1]] = (line, CACHE_LINE_BYTES // source.dtype.bytes) if transposes else (256, 8)
     ctas: Formula = 1
     for axis, length in lengths.items():
         ctas = ["mul", ctas, ["cdiv", sizes[axis], length]]

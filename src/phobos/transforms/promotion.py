@@ -14,7 +14,6 @@ import math
 from xdsl.dialects import scf
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.job import Job
 from phobos.analysis.resources import PROMOTED_REGISTERS
 from phobos.dtypes import I32
@@ -22,11 +21,12 @@ from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find, rebranch, recarry, replace, terminator, users
 from phobos.ir.tile import ops
 from phobos.ir.tile.sorting import take
-from phobos.ir.types import dtype_of, memory_of, shape_of, tile_shape
+from phobos.ir.types import dtype_of, elements_of, memory_of, shape_of, tile_shape
 from phobos.ir.walking import blocks_of, enclosing
 from phobos.layout.algebra import resize, slice_steps
 from phobos.layout.blocked import blocked
 from phobos.layout.registers import COL
+from phobos.target import VECTOR_BYTES
 from phobos.transforms.canonicalize import canonicalize
 
 SURELY_HELD = 32  # elements in each thread
@@ -93,7 +93,7 @@ def _only_feeds_dots(alloc: ops.AllocOp) -> bool:
 
 def _may_take(job: Job, op: ops.GatherOp) -> bool:
     """A larger gather stays one, since that can be strip-mined."""
-    return dtype_of(op.positions) == I32 and math.prod(shape_of(op.result)) <= SURELY_HELD * job.kernel.threads
+    return dtype_of(op.positions) == I32 and elements_of(op.result) <= SURELY_HELD * job.kernel.threads
 
 
 class _Promotion:

@@ -17,7 +17,6 @@ Either way each element is computed by the same steps, in the same order.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
@@ -40,7 +39,7 @@ from phobos.ir.editing import (
     users,
 )
 from phobos.ir.tile import flags, ops
-from phobos.ir.types import dtype_of, is_tile, shape_of, value_type
+from phobos.ir.types import bytes_of, dtype_of, is_tile, shape_of, value_type
 from phobos.layout.registers import COL, ROW
 from phobos.transforms.cleanup import clean_up
 from phobos.transforms.shared_operands import is_loaded_in_parts, part_of
@@ -53,7 +52,7 @@ def fit_scaled_dots(job: Job) -> None:
     for dot in find(job.kernel.func, ops.DotOp):
         if not (dot.wants_tensor_cores and is_zero(dot.acc) and (steps := _way_into_accumulator(dot))):
             continue
-        held = math.prod(shape_of(dot.result)) * dtype_of(dot.result).bytes / (4 * job.kernel.threads)
+        held = bytes_of(dot.result) / (4 * job.kernel.threads)
         if 1.5 * held <= room < 2 * held and (axis := _axis_to_cut(job, dot)):
             job.remark(dot, "dot", "cut in two, since the registers cannot hold all of it beside the accumulator")
             _halve(dot, steps, axis)

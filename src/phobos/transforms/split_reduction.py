@@ -32,21 +32,22 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.job import Job, Obstacle, Prepass
 from phobos.analysis.reductions import Reduction, find_reductions, find_resumable, only_reads
 from phobos.analysis.workload import NOTHING, cost_of
 from phobos.contract import Formula
 from phobos.dtypes import F32, DType
+from phobos.intmath import cdiv
 from phobos.ir import editing
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import closure, controls, definer_of, find, inputs, splat_of
 from phobos.ir.kernel import Parameter
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of, value_type
+from phobos.ir.types import bytes_of, dtype_of, shape_of, value_type
 from phobos.ir.walking import accesses_in, enclosing
 from phobos.options import Options, TensorClass
 from phobos.schedule.splits import FIRST_TILES, MOST_PARTS, MOST_TILES, PARTS, Workload
+from phobos.target import VECTOR_BYTES
 from phobos.transforms.cleanup import remove_dead
 from phobos.transforms.hoist_to_prepass import RULES
 from phobos.transforms.prepasses import add_tensor, times
@@ -90,10 +91,10 @@ def _workload(job: Job, reductions: Sequence[Reduction], hands_over: bool) -> Wo
     for reduction in reductions[1:]:
         iterations = ["max", iterations, reduction.iterations]
     sums = [value for loop in loops for value in loop.results]
-    sum_bytes = sum(math.prod(shape_of(value)) * dtype_of(value).bytes for value in sums)
+    sum_bytes = sum(bytes_of(value) for value in sums)
     reduces = bool(reductions[0].combiners)
     strips = count_strips(_epilogue(job, loops), sums, job.effects, kernel.threads) if reduces else 1
-    registers = -(-sum_bytes // (4 * strips * kernel.threads))
+    registers = cdiv(sum_bytes, 4 * strips * kernel.threads)
     read = {job.effects.name(access.root) for loop in loops for access in accesses_in(loop)}
     fields = {op.field.data for op in find(kernel.func, ops.ContextOp)}
     return {

@@ -30,14 +30,14 @@ from phobos.analysis.partitions import Exchange, Partition, partition
 from phobos.analysis.resources import registers
 from phobos.contract import PORTABLE_CLUSTER_CTAS
 from phobos.dtypes import I32, I64
+from phobos.intmath import cdiv, ceil_power_of_two, round_up
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, is_pure, move_before, replace
 from phobos.ir.gpu.clusters import AllGatherOp, ClusterRankOp, MailboxOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import FoldOp
 from phobos.ir.tile.intervals import Interval
-from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of, value_type
-from phobos.layout.blocked import cdiv, round_up
+from phobos.ir.types import dtype_of, elements_of, is_tile, memory_of, shape_of, value_type
 from phobos.layout.registers import COL
 from phobos.target import KB
 from phobos.transforms.canonicalize import canonicalize
@@ -58,13 +58,13 @@ def spread_over_cluster(job: Job) -> None:
     large = [value for value in values if is_tile(value) and _is_large(job, value)]
     if not large:
         return
-    tile = max(large, key=_elements)
-    shape, most = shape_of(tile), _count_ctas(job, _elements(tile))
+    tile = max(large, key=elements_of)
+    shape, most = shape_of(tile), _count_ctas(job, elements_of(tile))
     found = {axis: partition(job, (tile, axis), large) for axis in range(-len(shape), 0) if shape[axis] > 1}
     cuts = {axis: cut for axis, cut in found.items() if isinstance(cut, Partition)}
     for axis, cut in cuts.items():
         narrowest = LINE_BYTES // dtype_of(tile).bytes if axis == COL else 1  # of a strip that suits memory
-        if not cut.exchanges and _elements(tile) // shape[axis] * narrowest <= _most_elements(job):
+        if not cut.exchanges and elements_of(tile) // shape[axis] * narrowest <= _most_elements(job):
             return
     counts = [1 << bit for bit in range(1, most.bit_length())]
     usable = [(cut, ctas) for cut in cuts.values() if _passes(cut) > 1 for ctas in counts if _can_cut(cut, ctas)]
@@ -80,17 +80,13 @@ def spread_over_cluster(job: Job) -> None:
         job.remark(place, "cluster", message, "declined", obstacle.cure)
 
 
-def _elements(tile: SSAValue) -> int:
-    return math.prod(shape_of(tile))
-
-
 def _most_elements(job: Job) -> int:
     return registers(job).for_one_tile * job.kernel.threads
 
 
 def _is_large(job: Job, tile: SSAValue) -> bool:
-    crowds = isinstance(tile.owner, ops.LoadOp) and _elements(tile) * dtype_of(tile).bytes > CROWDING_BYTES
-    return crowds or _elements(tile) > _most_elements(job)
+    crowds = isinstance(tile.owner, ops.LoadOp) and elements_of(tile) * dtype_of(tile).bytes > CROWDING_BYTES
+    return crowds or elements_of(tile) > _most_elements(job)
 
 
 def _is_reduced(tiles: Sequence[SSAValue]) -> bool:
@@ -99,7 +95,7 @@ def _is_reduced(tiles: Sequence[SSAValue]) -> bool:
 
 def _count_ctas(job: Job, elements: int) -> int:
     part = min(max(PART_ELEMENTS, LEAST_THREAD_ELEMENTS * job.kernel.threads), _most_elements(job))
-    wanted = 1 << (cdiv(elements, part) - 1).bit_length()
+    wanted = ceil_power_of_two(cdiv(elements, part))
     return max(2, min(wanted, PORTABLE_CLUSTER_CTAS if job.options.ahead_of_time else MOST_CTAS))
 
 
@@ -110,7 +106,7 @@ def _passes(cut: Partition) -> int:
 
 
 def _exchanged(cut: Partition) -> int:
-    return max(_elements(op.results[0]) * len(op.results) for op in cut.exchanges)
+    return max(elements_of(op.results[0]) * len(op.results) for op in cut.exchanges)
 
 
 def _can_cut(cut: Partition, ctas: int) -> bool:
@@ -221,7 +217,7 @@ def _merge_gathers(job: Job) -> None:
         if not isinstance(op, AllGatherOp) or not known.isdisjoint(op.sources):
             continue
         sources = [*first.sources, *op.sources]
-        if len(set(map(shape_of, sources))) > 1 or sum(map(_elements, sources)) * op.ctas > MOST_CELLS:
+        if len(set(map(shape_of, sources))) > 1 or sum(map(elements_of, sources)) * op.ctas > MOST_CELLS:
             continue
         both = Builder.before(op).make(AllGatherOp, sources, [tile.type for tile in sources] * op.ctas).gathered
         for step in waiting:

@@ -26,7 +26,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES, class_of, picked_axes
+from phobos.analysis.access import class_of, picked_axes
 from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
@@ -36,9 +36,9 @@ from phobos.ir.editing import find, is_pure, replace, users
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
 from phobos.ir.walking import access_of, post_order, root_of
+from phobos.target import SECTOR_BYTES, VECTOR_BYTES
 from phobos.transforms.canonicalize import canonicalize
 
-SECTOR_BYTES = 32
 MOST_FLIPPED_BYTES = 32 * 1024  # a flip may take as much shared memory
 
 

@@ -8,25 +8,25 @@ A tile that cannot be computed again, such as one that a loop carries, is left t
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from xdsl.ir import Operation, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
 from phobos.analysis.steps import picks_of, step_of
 from phobos.dtypes import I32
+from phobos.intmath import floor_power_of_two
 from phobos.ir.builder import Builder
 from phobos.ir.editing import in_loop, replace
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp, FoldOp, ScanOp, choosing
 from phobos.ir.tile.sorting import SortOp, TakeOp, sort, take
-from phobos.ir.types import dtype_of, is_tile, shape_of, tile_shape, value_type
+from phobos.ir.types import dtype_of, elements_of, is_tile, shape_of, tile_shape, value_type
 from phobos.ir.walking import root_of
 from phobos.layout.registers import COL, ROW
+from phobos.target import VECTOR_BYTES
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.cleanup import remove_dead
 from phobos.transforms.selections import merged
@@ -42,7 +42,7 @@ Part = tuple[SSAValue, int]  # a tile, and the axis along which it is cut
 
 def strip_mine(job: Job) -> None:
     func, changed = job.kernel.func, False
-    largest = max((_elements(value) for op in func.walk() for value in op.operands if is_tile(value)), default=0)
+    largest = max((elements_of(value) for op in func.walk() for value in op.operands if is_tile(value)), default=0)
     all_fit = largest <= registers(job).for_one_tile * job.kernel.threads
     kinds = ops.DotOp | SortOp if all_fit else Operation  # tracing each tile back is quadratic in a chain
 
@@ -61,7 +61,7 @@ def strip_mine(job: Job) -> None:
 def _strip_mine_one(job: Job, op: Operation, least_row_bytes: int) -> bool:
     if isinstance(op, ops.DotOp):
         operands, element_bytes = [(op.a, COL), (op.b, ROW)], dtype_of(op.a).bytes
-        if in_loop(op) or sum(map(_elements, (op.a, op.b))) * element_bytes <= job.target.shared_bytes:
+        if in_loop(op) or sum(map(elements_of, (op.a, op.b))) * element_bytes <= job.target.shared_bytes:
             return False
         return _try(job, op, operands, PIECE_DEPTH_BYTES // element_bytes)
     if isinstance(op, SortOp):
@@ -73,10 +73,10 @@ def _strip_mine_one(job: Job, op: Operation, least_row_bytes: int) -> bool:
     for axis in range(-len(shape), 0) if isinstance(op, ops.StoreOp) else [op.axis.value.data]:
         roots = [(tile, axis) for tile in tiles]
         parts = _parts(roots) or []
-        largest = max((_elements(value) for value, _ in parts), default=0)
+        largest = max((elements_of(value) for value, _ in parts), default=0)
         if largest > registers(job).for_one_tile * threads:
             wanted = PIECE_ELEMENTS * threads * shape[axis] // largest
-            length = 1 << (max(1, wanted).bit_length() - 1)  # rounded down to a power of two
+            length = floor_power_of_two(wanted)
             if axis == COL and isinstance(op, ops.StoreOp):
                 length = max(length, least_row_bytes // min(dtype_of(value).bytes for value, _ in parts))
             is_too_large = largest * length > registers(job).for_one_tile * threads * shape[axis]
@@ -92,9 +92,9 @@ def _strip_mine_one(job: Job, op: Operation, least_row_bytes: int) -> bool:
 def _strip_mine_selection(job: Job, op: SortOp) -> bool:
     """An element and its key take three registers. A piece must be long enough to leave most of itself behind."""
     most, threads = registers(job).for_one_tile // 3, job.kernel.threads
-    wanted = min(most, SELECTED_ELEMENTS) * threads * op.length // _elements(op.source)
-    length = 1 << (max(1, wanted).bit_length() - 1)
-    is_worth_it = _elements(op.source) > most * threads and length >= 4 * op.kept
+    wanted = min(most, SELECTED_ELEMENTS) * threads * op.length // elements_of(op.source)
+    length = floor_power_of_two(wanted)
+    is_worth_it = elements_of(op.source) > most * threads and length >= 4 * op.kept
     keeps_its_axis = op.axis.value.data >= ROW or op.length % length != 1  # the last piece does
     return is_worth_it and keeps_its_axis and _try(job, op, [(op.source, op.axis.value.data)], length)
 
@@ -103,10 +103,6 @@ def _scans_along(parts: Sequence[Part]) -> list[ScanOp]:
     """Those that are cut along their own axis."""
     owners = [(value.owner, axis) for value, axis in parts]
     return list({op: None for op, axis in owners if isinstance(op, ScanOp) and op.axis.value.data == axis})
-
-
-def _elements(value: SSAValue) -> int:
-    return math.prod(shape_of(value))
 
 
 def _is_picked(op: Operation) -> bool:

@@ -15,6 +15,7 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from phobos.analysis.job import Job
 from phobos.dtypes import F32
+from phobos.intmath import cdiv
 from phobos.ir.builder import Builder
 from phobos.ir.editing import closure, definer_of, find, in_loop, is_repeatable, replace, users
 from phobos.ir.tile import flags, ops
@@ -80,7 +81,7 @@ def runs_for(job: Job, dot: ops.DotOp, weights: SSAValue, depth_axis: int) -> Ru
     if dequant and count % 8 == 0 and job.warps % (count // 8) == 0 and dtype_of(dot.acc) == F32:
         choices.append(count // 8)
     for warps in (job.warps // warp_rows for warp_rows in choices):
-        is_held = depth // warps // 4 * -(-others // 8) <= MAX_THREAD_ELEMENTS  # the other operand, in a thread
+        is_held = depth // warps // 4 * cdiv(others, 8) <= MAX_THREAD_ELEMENTS  # the other operand, in a thread
         if is_held and depth % (4 * DEPTH_RUN * warps) == 0 and (warps == 1 or dtype_of(dot.acc) == F32):
             strides = dequant.decoder.lane_strides(depth // warps) if dequant else (DEPTH_RUN, 2 * DEPTH_RUN)
             if strides:

@@ -6,16 +6,15 @@ as a sparse row's loop waits for its columns, gets several copies of its body. L
 
 from __future__ import annotations
 
-import math
-
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from phobos.analysis.job import Job
+from phobos.intmath import cdiv
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import clone_ops, find, is_pure, replace, terminator
 from phobos.ir.tile import flags, ops
-from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
+from phobos.ir.types import dtype_of, elements_of, is_tile, memory_of
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.loops import hoist
 
@@ -86,4 +85,4 @@ def _waits_for_scalars(job: Job, loop: scf.ForOp) -> bool:
     if not any(isinstance(op, ops.GetOp) and memory_of(op.memory).space == "global" for op in reads):
         return False
     tiles = [value for op in body for value in op.results if is_tile(value)]
-    return 0 < sum(-(-math.prod(shape_of(tile)) // job.kernel.threads) for tile in tiles) <= MOST_LIGHT_STEPS
+    return 0 < sum(cdiv(elements_of(tile), job.kernel.threads) for tile in tiles) <= MOST_LIGHT_STEPS

@@ -15,7 +15,7 @@ from functools import cache, partial, reduce
 from xdsl.dialects import scf
 from xdsl.ir import OpResult, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES, width_of
+from phobos.analysis.access import width_of
 from phobos.analysis.bounds import Bounds, loop_of
 from phobos.analysis.job import Job
 from phobos.dtypes import I32, I64
@@ -34,6 +34,7 @@ from phobos.ir.editing import (
 )
 from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, is_tile
+from phobos.target import VECTOR_BYTES
 from phobos.transforms.cleanup import clean_up
 
 Wishes = dict[SSAValue, int]  # what each number would have to be a multiple of

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from phobos.analysis.access import VECTOR_BYTES
 from phobos.analysis.job import Job
 from phobos.ir import editing
 from phobos.ir.kernel import Parameter
 from phobos.ir.tile import threads
 from phobos.ir.types import memory_of
 from phobos.options import TensorClass
+from phobos.target import VECTOR_BYTES
 
 
 def pass_workspaces(job: Job) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from phobos.intmath import cdiv
 from phobos.ir.records import record_attribute
-from phobos.layout.blocked import cdiv
 from phobos.layout.boxes import boxes_of
 from phobos.layout.mma import Tiling
 from phobos.layout.registers import COL, ROW, Layout, Mode

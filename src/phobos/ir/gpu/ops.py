@@ -1,4 +1,4 @@
-"""The ops of the `pgpu` dialect, apart from those of pipelines.
+"""The ops of the `pgpu` dialect that move tiles between threads, multiply them and order their accesses.
 
 Elementwise work, reductions, loads and stores stay ops of the `tile` dialect, on tiles that have layouts. A tile with a
 shared layout lies in shared memory, and is as immutable as any other.
@@ -17,7 +17,6 @@ from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
     opt_attr_def,
-    region_def,
     result_def,
     traits_def,
     var_operand_def,
@@ -27,8 +26,8 @@ from xdsl.traits import Pure
 
 from phobos.ir.gpu.attributes import StagingAttr, TilingAttr
 from phobos.ir.gpu.quantized import WindowsAttr
-from phobos.ir.syntax import Op, YieldOp
-from phobos.ir.tile.ops import SliceOp, require, verify_product
+from phobos.ir.syntax import Op
+from phobos.ir.tile.ops import SliceOp, require, require_one_of, verify_product
 from phobos.ir.types import (
     LayoutAttr,
     MemoryType,
@@ -43,78 +42,6 @@ from phobos.ir.types import (
 from phobos.layout.mma import PART
 from phobos.quant.decoder import Decoder, decoder_of
 from phobos.quant.formats import FORMATS
-
-
-def _require_one_of(attribute: StringAttr, *choices: str) -> None:
-    require(attribute.data in choices, f"`{attribute.data}` is none of {', '.join(choices)}")
-
-
-# Who runs what
-
-
-@irdl_op_definition
-class WarpSpecializeOp(Op):
-    """Deals the CTA's warps out to the `pgpu.role`s in it, in order. The first has the threads that layouts count.
-
-    A `pgpu.set_registers` between two roles is run by the warps of all later ones, which may share a warpgroup.
-    """
-
-    name = "pgpu.warp_specialize"
-    body = region_def("single_block")
-
-    @property
-    def roles(self) -> list[RoleOp]:
-        return [op for op in self.body.ops if isinstance(op, RoleOp)]
-
-    def verify_(self) -> None:
-        require(
-            all(isinstance(op, RoleOp | SetRegistersOp | YieldOp) for op in self.body.ops), "it holds nothing but roles"
-        )
-        require(len(self.roles) > 1, "it has at least two roles")
-
-
-@irdl_op_definition
-class RoleOp(Op):
-    """What `warps` warps run, while the other roles run beside them."""
-
-    name = "pgpu.role"
-    warps = attr_def(IntegerAttr)
-    body = region_def("single_block")
-
-    def verify_(self) -> None:
-        require(isinstance(self.parent_op(), WarpSpecializeOp), "a role stands in a `pgpu.warp_specialize`")
-        require(self.warps.value.data > 0, "a role has at least one warp")
-
-
-@irdl_op_definition
-class ElectOp(Op):
-    """What one thread of the role runs."""
-
-    name = "pgpu.elect"
-    body = region_def("single_block")
-
-
-@irdl_op_definition
-class SetRegistersOp(Op):
-    """`setmaxnreg`: a warpgroup gives up (`dec`) or takes (`inc`) registers, until each thread has `count`."""
-
-    name = "pgpu.set_registers"
-    LEADING: ClassVar = "direction"
-    direction = attr_def(StringAttr)
-    count = attr_def(IntegerAttr)
-
-    def verify_(self) -> None:
-        _require_one_of(self.direction, "inc", "dec")
-        require(self.count.value.data in range(24, 257, 8), "the count is a multiple of 8, from 24 to 256")
-
-
-@irdl_op_definition
-class ForEachTileOp(Op):
-    """Runs its body for each tile that the entry's `order` gives this CTA. There `ctx.block` is that tile."""
-
-    name = "pgpu.for_each_tile"
-    body = region_def("single_block")
-
 
 # Moving tiles between threads
 
@@ -274,7 +201,7 @@ class TmaStoreWaitOp(Op):
     until = attr_def(StringAttr)
 
     def verify_(self) -> None:
-        _require_one_of(self.until, "read", "written")
+        require_one_of(self.until, "read", "written")
 
 
 # Matrix multiplication
@@ -346,7 +273,7 @@ class PingPongOp(Op):
         return self.action.data == "wait"
 
     def verify_(self) -> None:
-        _require_one_of(self.action, "wait", "pass")
+        require_one_of(self.action, "wait", "pass")
 
 
 # Ordering

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from phobos.intmath import cdiv, round_up
 from phobos.ir.records import record_attribute
-from phobos.layout.blocked import cdiv, round_up
 from phobos.layout.registers import COL
 from phobos.layout.shared import SharedLayout
 from phobos.quant.decoder import RUN, Decoder, decoder_of

@@ -10,6 +10,7 @@ from xdsl.irdl import irdl_op_definition, operand_def, result_def, traits_def, v
 from xdsl.traits import Pure
 
 from phobos.dtypes import I32
+from phobos.intmath import cdiv, round_up
 from phobos.ir.syntax import Op
 from phobos.ir.tile.ops import require
 from phobos.ir.types import MemoryType, TileType, dtype_of, is_future, is_shared, layout_of, memory_of
@@ -44,8 +45,8 @@ class HandingOp(Op):
 
 def row_words(tiles: Sequence[SSAValue]) -> int:
     """A lane's words are filled up to whole vectors."""
-    words = sum(-(-layout_of(tile).registers * dtype_of(tile).bytes // 4) for tile in tiles)
-    return 32 * (1 + words + -words % 4)
+    words = sum(cdiv(layout_of(tile).registers * dtype_of(tile).bytes, 4) for tile in tiles)
+    return 32 * (1 + round_up(words, 4))
 
 
 @irdl_op_definition

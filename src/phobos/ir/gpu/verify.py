@@ -23,6 +23,7 @@ from phobos.ir.gpu import tensor_memory as tmem
 from phobos.ir.gpu.attributes import TileOrder
 from phobos.ir.gpu.layout_rules import why_invalid
 from phobos.ir.gpu.modules import FORMAT_VERSION, functions_of, target_of
+from phobos.ir.gpu.roles import ElectOp, ForEachTileOp, RoleOp, SetRegistersOp, WarpSpecializeOp
 from phobos.ir.kernel import span_of
 from phobos.ir.marks import verify_marks
 from phobos.ir.syntax import Op
@@ -56,7 +57,7 @@ _NEEDS_BUFFER = ops.AllocOp | clusters.MailboxOp | gpu.LocalAllocOp | gpu.TmaSto
 _READS_SHARED |= tmem.MmaIssueOp | tmem.PublishOp
 _NEEDS_BUFFER |= tmem.TmemAllocOp | tmem.BufferTileOp
 _MOVES_TMEM = tmem.TmemLoadOp | tmem.TmemStoreOp | tmem.TmemScaleOp
-_NEEDS_TMA = pipelines.InitPipelinesOp | pipelines.TmaLoadOp | gpu.TmaStoreOp | gpu.SetRegistersOp | gpu.ElectOp
+_NEEDS_TMA = pipelines.InitPipelinesOp | pipelines.TmaLoadOp | gpu.TmaStoreOp | SetRegistersOp | ElectOp
 # What takes all the threads that layouts count, and so cannot stand in another role or in one elected thread.
 _COLLECTIVE = gpu.MmaOp | gpu.BarrierOp | gpu.PingPongOp | pipelines.ConsumerReleaseOp | ops.ReduceOp | ops.StoreOp
 _COLLECTIVE |= sorting.SortOp | clusters.AllGatherOp | CombiningOp
@@ -172,7 +173,7 @@ class _Function:
         if isinstance(layout, Layout):
             room = [layout.extent(axis) for axis in range(-len(shape), 0)]
             warps = math.prod(mode.size for mode in layout.warp)
-            role = next((outer for outer in _around(definer_of(value)) if isinstance(outer, gpu.RoleOp)), None)
+            role = next((outer for outer in _around(definer_of(value)) if isinstance(outer, RoleOp)), None)
             wanted = role.warps.value.data if role else self.entry.warps
             require(warps == wanted, f"a layout counts {warps} warps, and there are {wanted}")
             require(not layout.cta, "a layout has `cta` modes, and each CTA of a cluster has tiles of its own")
@@ -205,17 +206,17 @@ class _Function:
 
     def _verify_place(self, op: Operation) -> None:
         around = _around(op)
-        role = next((outer for outer in around if isinstance(outer, gpu.RoleOp)), None)
-        is_few = any(isinstance(outer, gpu.ElectOp) for outer in around) or bool(role and role.prev_op)
+        role = next((outer for outer in around if isinstance(outer, RoleOp)), None)
+        is_few = any(isinstance(outer, ElectOp) for outer in around) or bool(role and role.prev_op)
         if isinstance(op, _COLLECTIVE) or flags.KEEP_BRANCH.of(op):
             require(not is_few, "it takes all threads of the first role")
         if isinstance(op, _NEEDS_TMA):
             require(self.target.tma, f"{self.target.name} does not have it")
-        if isinstance(op, gpu.SetRegistersOp):
+        if isinstance(op, SetRegistersOp):
             require(self.target.register_trading, f"{self.target.name} does not have it")
-        if isinstance(op, pipelines.PipelineOp | pipelines.InitPipelinesOp | gpu.WarpSpecializeOp):
+        if isinstance(op, pipelines.PipelineOp | pipelines.InitPipelinesOp | WarpSpecializeOp):
             require(around[0] is self.function, "it stands directly in the function")
-        if isinstance(op, gpu.WarpSpecializeOp):
+        if isinstance(op, WarpSpecializeOp):
             first = op.roles[0].warps.value.data
             require(first == self.entry.warps, f"the first role has {first} warps, and the entry {self.entry.warps}")
             require(32 * sum(role.warps.value.data for role in op.roles) <= MAX_THREADS, "a CTA has at most 32 warps")
@@ -224,7 +225,7 @@ class _Function:
             require(is_ready, "no `pgpu.init_pipelines` names it")
             require(self.entry.order.clustered or not op.spec.multicast, "multicast needs an order that is `clustered`")
         if isinstance(op, ops.ContextOp) and op.field.data.startswith("block.") and self.entry.order != TileOrder():
-            is_scheduled = any(isinstance(outer, gpu.ForEachTileOp) for outer in around)
+            is_scheduled = any(isinstance(outer, ForEachTileOp) for outer in around)
             require(is_scheduled, "the entry has an `order`, so `block` is known only in a `pgpu.for_each_tile`")
 
     def _verify_memory(self, op: Operation) -> None:
@@ -258,7 +259,7 @@ class _Function:
 
     def _verify_gather(self, op: clusters.AllGatherOp) -> None:
         require(1 < op.ctas == self.entry.spread, f"it gathers from {op.ctas} CTAs, which must be the entry's `spread`")
-        require(not find(self.function, gpu.RoleOp), "it cannot stand in a kernel with roles")
+        require(not find(self.function, RoleOp), "it cannot stand in a kernel with roles")
         mailboxes = find(self.function, clusters.MailboxOp)
         require(len(mailboxes) == 1 and mailboxes[0].parent_op() is self.function, "it needs one `pgpu.mailbox`")
         (mailbox,) = mailboxes
@@ -273,7 +274,7 @@ class _Function:
             counts = [len(find(self.function, kind)) for kind in (tmem.TmemAllocOp, tmem.TmemDeallocOp)]
             require(counts == [1, 1], "a function has one of it, and one `pgpu.tmem_dealloc`")
         if isinstance(op, tmem.TmemDeallocOp):
-            is_once = isinstance(op.parent_op(), func.FuncOp | gpu.RoleOp)
+            is_once = isinstance(op.parent_op(), func.FuncOp | RoleOp)
             require(is_once, "it stands directly in the function or in its first role")
         if isinstance(op, tmem.TmemTileOp | tmem.TmemDeallocOp | tmem.MmaCommitOp):
             outermost = [op, *_around(op)][_around(op).index(self.function)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from phobos.dtypes import DType
+from phobos.intmath import round_up, truncated_div
 from phobos.ir.tile.functions import FARTHEST
 
 
@@ -58,7 +59,7 @@ class Interval:
         """With both ends moved inward to a multiple."""
         if not divisor:
             return Interval(0, 0)
-        return self & Interval(-(-self.low // divisor) * divisor, self.high // divisor * divisor)
+        return self & Interval(round_up(self.low, divisor), self.high // divisor * divisor)
 
 
 def result_of(fn: str, args: Sequence[Interval], bits: int) -> Interval | None:
@@ -102,14 +103,10 @@ def result_of(fn: str, args: Sequence[Interval], bits: int) -> Interval | None:
     return None
 
 
-def _truncated(a: int, b: int) -> int:
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-
-
 def _quotient(a: Interval, b: Interval) -> Interval:
     """The language leaves a division by zero open. Generated code gives the dividend."""
     divisors = [divisor or 1 for divisor in (b.low, -1, 1, b.high) if b.low <= divisor <= b.high]
-    quotients = Interval.around([_truncated(end, divisor) for end in (a.low, a.high) for divisor in divisors])
+    quotients = Interval.around([truncated_div(end, divisor) for end in (a.low, a.high) for divisor in divisors])
     return quotients | a if b.low <= 0 <= b.high else quotients
 
 

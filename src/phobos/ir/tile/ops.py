@@ -25,12 +25,16 @@ from xdsl.utils.exceptions import VerifyException
 from phobos.dtypes import BOOL, DType
 from phobos.ir.syntax import Op
 from phobos.ir.tile.functions import ASM, FUNCTIONS
-from phobos.ir.types import MemoryType, TileType, dtype_of, memory_of, padded_shape, shape_of
+from phobos.ir.types import MemoryType, TileType, dtype_of, elements_of, memory_of, padded_shape, shape_of
 
 
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise VerifyException(message)
+
+
+def require_one_of(attribute: StringAttr, *choices: str) -> None:
+    require(attribute.data in choices, f"`{attribute.data}` is none of {', '.join(choices)}")
 
 
 def broadcasts(source: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -166,7 +170,7 @@ class ReshapeOp(Op):
     traits = traits_def(Pure())
 
     def verify_(self) -> None:
-        require(math.prod(shape_of(self.source)) == math.prod(shape_of(self.result)), "the sizes differ")
+        require(elements_of(self.source) == elements_of(self.result), "the sizes differ")
 
 
 @irdl_op_definition
@@ -327,7 +331,7 @@ class SliceOp(Op):
         memory = memory_of(self.memory)
         require(len(self.offsets) == len(memory.shape), "one offset for each axis")
         require(dtype_of(self.tile) == memory.dtype, "the tile has the memory's type")
-        require(math.prod(self.lengths) == math.prod(shape_of(self.tile)), "every long axis walks the memory")
+        require(math.prod(self.lengths) == elements_of(self.tile), "every long axis walks the memory")
 
 
 @irdl_op_definition

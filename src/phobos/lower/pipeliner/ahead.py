@@ -12,7 +12,6 @@ The ops that work out a load's position move with it. Others may use them too, s
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
@@ -40,7 +39,7 @@ from phobos.ir.gpu.pipelines import (
 )
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
-from phobos.ir.types import LayoutAttr, dtype_of, memory_of, shape_of
+from phobos.ir.types import LayoutAttr, bytes_of, memory_of, shape_of
 from phobos.lower.mma import atoms_reading
 from phobos.lower.pipeliner.expander import Plan, expand
 from phobos.lower.pipeliner.obstacles import Obstacles
@@ -93,7 +92,7 @@ def _loads_to_prefetch(job: Job, loop: Loop) -> tuple[list[ops.LoadOp], str]:
     spare_bytes = registers(job).for_prefetching * 4 * job.kernel.threads
     for_ids = backward_slice(loop, [pick.ids for pick in find(loop, ops.PickOp)])  # these run ahead with what they pick
     for load in [load for load in loads if load.parent_op() is loop and load not in for_ids]:
-        held_bytes = math.prod(shape_of(load.result)) * dtype_of(load.result).bytes
+        held_bytes = bytes_of(load.result)
         if shape_of(load.result)[-2] == 1 and has_dot:  # beside a dot, every fourth lane holds a row
             held_bytes *= job.kernel.threads // 4
         obstacle = obstacles.to_running_ahead(loop, load)

@@ -22,18 +22,18 @@ The kernel's own threads copy, by `cp.async`. That takes no further warp, and ad
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES, width_of
+from phobos.analysis.access import width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import LOOP_REGISTERS, shared_bytes_per_cta
 from phobos.dtypes import BOOL, I32
+from phobos.intmath import cdiv, floor_power_of_two, round_up
 from phobos.ir.builder import Builder, constant_of, integer
 from phobos.ir.editing import (
     Loop,
@@ -52,13 +52,12 @@ from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.intervals import Interval
 from phobos.ir.tile.quantized import ScaledDotOp
-from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of, shared_layout_of, value_type
+from phobos.ir.types import bytes_of, dtype_of, elements_of, is_tile, memory_of, shape_of, shared_layout_of, value_type
 from phobos.ir.walking import enclosing
-from phobos.layout.blocked import cdiv, round_up
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.lower.pipeliner.obstacles import Obstacles, picked_ids
-from phobos.target import KB, REGISTERS_PER_SM
+from phobos.target import KB, REGISTERS_PER_SM, VECTOR_BYTES
 from phobos.transforms.cleanup import clean_up
 
 BYTES_IN_FLIGHT = 32 * KB  # that an SM needs to hide the latency of memory: about its share of a microsecond's traffic
@@ -99,16 +98,12 @@ def batch_loads(job: Job) -> None:
         clean_up(job)
 
 
-def _bytes_of(tile: SSAValue) -> int:
-    return math.prod(shape_of(tile)) * dtype_of(tile).bytes
-
-
 def _ctas_by_registers(job: Job, loop: scf.ForOp, loads: Sequence[ops.LoadOp]) -> int:
     """About how many an SM holds if the loop prefetches into registers. A reduction holds its tiles widened, too."""
     used = {operand for op in loop.walk() for operand in op.operands if not defined_in(loop, operand)}
-    held_bytes = sum(map(_bytes_of, filter(is_tile, used))) + 2 * sum(_bytes_of(load.result) for load in loads)
+    held_bytes = sum(map(bytes_of, filter(is_tile, used))) + 2 * sum(bytes_of(load.result) for load in loads)
     if find(loop, ops.ReduceOp):
-        held_bytes += sum(4 * math.prod(shape_of(load.result)) for load in loads)
+        held_bytes += sum(4 * elements_of(load.result) for load in loads)
     return max(1, REGISTERS_PER_SM // (held_bytes // 4 + LOOP_REGISTERS * job.kernel.threads))
 
 
@@ -121,7 +116,7 @@ def _deepen(job: Job, loop: scf.ForOp) -> bool:
     is_crowded = 3 * by_registers <= by_threads  # the count is rough, so only a clear shortage counts
     # Of so few CTAs, a good part is reducing or storing at any time, and has nothing in flight.
     ctas, needed_bytes = (by_registers, BYTES_IN_FLIGHT * 3 // 2) if is_crowded else (by_threads, BYTES_IN_FLIGHT)
-    if ctas * sum(_bytes_of(load.result) for load in loads) >= needed_bytes:
+    if ctas * sum(bytes_of(load.result) for load in loads) >= needed_bytes:
         return False  # loading one iteration ahead, into registers, is enough
     room_bytes = min(PIPELINE_BYTES, shared_bytes_per_cta(job, ctas) - KB) if is_crowded else PIPELINE_BYTES
     obstacles = Obstacles(job)
@@ -129,7 +124,7 @@ def _deepen(job: Job, loop: scf.ForOp) -> bool:
     if _batch(job, obstacles.bounds, loop, loads, room_bytes):
         return True
     # A stage more than memory needs has measured slower. One is in use, and the others are in flight.
-    stage_bytes = max(1, sum(_bytes_of(load.result) for load in loads))
+    stage_bytes = max(1, sum(bytes_of(load.result) for load in loads))
     room_bytes = min(room_bytes, (1 + cdiv(needed_bytes, ctas * stage_bytes)) * stage_bytes)
     return is_crowded and _stage_each_iteration(job, obstacles.bounds, loop, loads, room_bytes)
 
@@ -150,7 +145,7 @@ def _stage_each_iteration(
     job: Job, bounds: Bounds, loop: scf.ForOp, loads: Sequence[ops.LoadOp], room_bytes: int
 ) -> bool:
     loads = [load for load in loads if len(shape_of(load.result)) == 2 and _can_copy(job, bounds, load)]
-    stage_bytes = sum(_bytes_of(load.result) for load in loads)
+    stage_bytes = sum(bytes_of(load.result) for load in loads)
     if (
         not loads
         or _trips(bounds, loop) < 2 * LEAST_STAGES
@@ -169,8 +164,8 @@ def _batch(job: Job, bounds: Bounds, loop: scf.ForOp, loads: Sequence[ops.LoadOp
     walks = [walk for load in loads if (walk := _walk(bounds, loop, load))] if step > 0 else []
     if not walks:
         return False
-    fitting = room_bytes // GOOD_STAGES // sum(_bytes_of(walk.load.result) for walk in walks)
-    count = 1 << max(1, min(fitting, _trips(bounds, loop) // 2, ITERATIONS[-1])).bit_length() - 1
+    fitting = room_bytes // GOOD_STAGES // sum(bytes_of(walk.load.result) for walk in walks)
+    count = floor_power_of_two(min(fitting, _trips(bounds, loop) // 2, ITERATIONS[-1]))
     if count not in ITERATIONS or count * step > Interval.of(I32).high:
         return False
 
@@ -274,7 +269,7 @@ def _nest(bounds: Bounds, loop: scf.ForOp, outer: scf.ForOp) -> scf.ForOp:
     loop.operands, end.operands = [first, high, loop.step, *carried], loop.results
     if flags.UNROLL.get(loop) is None:
         copies = min(UNROLLED_OPS // len(list(loop.walk())), 8)
-        flags.UNROLL.set(loop, 1 << max(copies, 1).bit_length() - 1)
+        flags.UNROLL.set(loop, floor_power_of_two(copies))
     return loop
 
 

@@ -15,7 +15,6 @@ Needs: the dots have their pipelines.
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from xdsl.dialects import scf
@@ -23,14 +22,14 @@ from xdsl.dialects.builtin import UnitAttr
 
 from phobos.analysis.job import Job
 from phobos.analysis.resources import LEAST_SPECIALIZED_REGISTERS, registers, shared_bytes_for_pipelines
+from phobos.intmath import round_up
 from phobos.ir.editing import ancestor_in, find, move_before, positions, users
 from phobos.ir.gpu.attributes import Pieces, Stages
 from phobos.ir.gpu.pipelines import ConsumerWaitOp
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.threads import GridBarrierOp
-from phobos.ir.types import dtype_of, shape_of
+from phobos.ir.types import bytes_of, dtype_of, shape_of
 from phobos.ir.walking import enclosing
-from phobos.layout.blocked import round_up
 from phobos.layout.boxes import MOST_ELEMENTS, boxes_of
 from phobos.layout.shared import SharedLayout
 from phobos.lower.pipeliner.obstacles import Obstacles
@@ -93,7 +92,7 @@ def _loads_of(job: Job, obstacles: Obstacles, loop: scf.ForOp) -> list[tuple[ops
         return []
     found = []
     for load in [op for op in loop.body.block.ops if isinstance(op, ops.LoadOp)]:
-        is_large = math.prod(shape_of(load.result)) * dtype_of(load.result).bytes >= LEAST_TILE_BYTES
+        is_large = bytes_of(load.result) >= LEAST_TILE_BYTES
         if is_large and job.effects.read_only(load.memory) and obstacles.can_stream(load):
             found.append((load, _buffer(load)))
     boxed = [(load, buffer) for load, buffer in found if boxes_of(shape_of(load.result), buffer)]

@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from phobos.analysis.access import VECTOR_BYTES, class_of, reaches_end, view_name, width_of
+from phobos.analysis.access import class_of, reaches_end, view_name, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
 from phobos.analysis.resources import LEAST_SPECIALIZED_REGISTERS, registers
@@ -26,7 +26,7 @@ from phobos.layout.boxes import boxes_of
 from phobos.layout.registers import COL
 from phobos.lower.pipeliner.pages import pages_of
 from phobos.lower.pipeliner.synchronous import registers_against_producer
-from phobos.target import MAX_THREADS
+from phobos.target import MAX_THREADS, VECTOR_BYTES
 
 NEEDS_PADDING = Obstacle("the tile's depth has to be padded with zeros", "make the dot's depth a multiple of 32 bytes")
 _PAD_ROWS = "pad the rows to a multiple of 16 bytes, and slice at such multiples"

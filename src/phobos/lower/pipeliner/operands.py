@@ -24,6 +24,7 @@ from xdsl.ir import BlockArgument, Operation
 from phobos.analysis.job import Job, Obstacle
 from phobos.analysis.resources import MOST_CONSUMER_REGISTERS, registers
 from phobos.dtypes import I32
+from phobos.intmath import round_up
 from phobos.ir.builder import Builder, integer
 from phobos.ir.editing import Loop, ancestor_in, find, in_loop, move_before, operands_if, positions, replace, users
 from phobos.ir.gpu import marks
@@ -33,7 +34,6 @@ from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, Pipelined
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, memory_of, shared_layout_of, value_type
 from phobos.ir.walking import enclosing
-from phobos.layout.blocked import round_up
 from phobos.lower.mma import atoms_reading
 from phobos.lower.pipeliner.obstacles import NEEDS_PADDING, Obstacles, picked_ids
 from phobos.lower.pipeliner.packed import ctas_for_unpacking, offer_packed_loads

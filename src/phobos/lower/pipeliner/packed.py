@@ -10,7 +10,6 @@ operand come from. Scales and zero points travel in the same stage.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
@@ -19,14 +18,14 @@ from xdsl.ir import SSAValue
 from phobos.analysis.access import width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
+from phobos.intmath import round_up
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, in_loop, replace, users
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import DecodeOp, LocalAllocOp, LocalLoadOp
 from phobos.ir.gpu.quantized import SUMMED_ROWS
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_shared, is_tile, memory_of, shape_of, value_type
-from phobos.layout.blocked import round_up
+from phobos.ir.types import bytes_of, dtype_of, is_shared, is_tile, memory_of, shape_of, value_type
 from phobos.layout.boxes import MOST_ELEMENTS
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
@@ -61,7 +60,7 @@ def offer_packed_loads(job: Job) -> list[Offer]:
     for dot in filter(in_loop, find(job.kernel.func, ops.DotOp)):
         for operand in dot.a, dot.b:
             loads = _loads_behind(dot, operand)
-            if loads and max(_bytes_of(load.result) for load in loads) < _bytes_of(operand):
+            if loads and max(bytes_of(load.result) for load in loads) < bytes_of(operand):
                 free = [load for load in loads if load.result not in ids and not _is_operand(load)]
                 offers += [offer for load in free if (offer := _offer(job, bounds, load, dot))]
     return offers
@@ -80,13 +79,13 @@ def ctas_for_unpacking(job: Job, producer_threads: int) -> int:
     if not unpacks or kernel.min_blocks or kernel.max_registers or kernel.co_resident:
         return 1
     carried = [value for loop in find(kernel.func, scf.ForOp) for value in loop.results if is_tile(value)]
-    operands = [_bytes_of(dot.a) for dot in dots if not is_shared(dot.a) and dot not in streamed]
+    operands = [bytes_of(dot.a) for dot in dots if not is_shared(dot.a) and dot not in streamed]
     for dot in streamed[:1]:
         blocks = marks.TILING.of(dot).layout.without([COL]).registers // 2 if decodes else 1  # of 16 rows, in a warp
-        operands.append(min(_bytes_of(dot.a), 4 * STREAMED_REGISTERS * blocks * kernel.threads))
+        operands.append(min(bytes_of(dot.a), 4 * STREAMED_REGISTERS * blocks * kernel.threads))
     if not dots:
         operands = [4 * kernel.threads * max(map(_decoding_registers, find(kernel.func, DecodeOp)))]
-    held_bytes = max(sum(map(_bytes_of, tiles)) for tiles in (carried, [dot.result for dot in dots])) + sum(operands)
+    held_bytes = max(sum(map(bytes_of, tiles)) for tiles in (carried, [dot.result for dot in dots])) + sum(operands)
     needed = round_up(held_bytes // 4 // kernel.threads + UNPACKING_REGISTERS, 8)
     warps = REGISTERS_PER_SM // (32 * needed) // 4 * 4  # each quarter of an SM has its own registers
     busy_warps = BUSY_WARPS if dots else 2 * BUSY_WARPS
@@ -99,10 +98,6 @@ def _decoding_registers(op: DecodeOp) -> int:
     if not op.summed:
         return results
     return results + 8 + min(op.summed.data.without([COL]).registers, SUMMED_ROWS) * (op.decoder.unit_words + 4)
-
-
-def _bytes_of(tile: SSAValue) -> int:
-    return math.prod(shape_of(tile)) * dtype_of(tile).bytes
 
 
 def _is_operand(load: ops.LoadOp) -> bool:

@@ -10,7 +10,6 @@ prove it by how they are computed. TMA masks a box as `pick` masks its ids, on b
 
 from __future__ import annotations
 
-import math
 from enum import Enum
 from functools import cache
 
@@ -20,7 +19,7 @@ from phobos.analysis.bounds import Bounds
 from phobos.ir.editing import splat_of
 from phobos.ir.gpu.attributes import Pages
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of
+from phobos.ir.types import dtype_of, elements_of, shape_of
 from phobos.layout.registers import COL, ROW
 
 PAGE_ROWS = (128, 64, 32, 16, 8)  # a swizzle repeats after eight lines
@@ -57,7 +56,7 @@ def _kind_of(bounds: Bounds, ids: SSAValue, rows: int) -> _Ids:
     @cache
     def kind_of(value: SSAValue) -> _Ids:
         op = value.owner
-        if math.prod(shape_of(value)) == 1:
+        if elements_of(value) == 1:
             return _Ids.SAME
         if isinstance(op, ops.IotaOp):
             return _Ids.ALIGNED

@@ -13,6 +13,7 @@ from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import least_pipeline_bytes, shared_bytes_for_pipelines
 from phobos.dtypes import I32
+from phobos.intmath import round_up
 from phobos.ir.builder import Builder
 from phobos.ir.editing import (
     ancestor_in,
@@ -31,7 +32,6 @@ from phobos.ir.gpu.attributes import Pieces, PiecesAttr, Stages
 from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelineOp, StreamedLoadOp, pipeline_of
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, shape_of, value_type
-from phobos.layout.blocked import round_up
 from phobos.layout.boxes import MOST_ELEMENTS, boxes_of
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout

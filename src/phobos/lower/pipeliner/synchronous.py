@@ -7,7 +7,6 @@ cores idle, unless others are there to use them. So a second CTA on the SM is wo
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from xdsl.dialects import scf
@@ -18,7 +17,7 @@ from phobos.analysis.resources import registers
 from phobos.ir.editing import find, in_loop, is_zero
 from phobos.ir.gpu import marks
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, is_tile, shape_of
+from phobos.ir.types import bytes_of, dtype_of, is_tile
 
 # Beside the tiles, for operands, addresses and counters. FMA units read longer runs of their operands, and on Hopper
 # ptxas widens the fp8 operands of `mma.sync`.
@@ -40,7 +39,7 @@ def _registers_needed(job: Job) -> int:
         fresh = [dot.result for dot in dots if loop.is_ancestor(dot) and is_zero(dot.acc)]
         groups.append([*filter(is_tile, loop.results), *fresh])
     for tiles in groups:
-        most = max(most, sum(math.prod(shape_of(tile)) * dtype_of(tile).bytes for tile in tiles))
+        most = max(most, sum(bytes_of(tile) for tile in tiles))
     is_wide = any(marks.TILING.of(dot).atom != "mma" or dtype_of(dot.a).is_fp8 for dot in dots)
     return most // (4 * job.kernel.threads) + (WIDE_OPERAND_REGISTERS if is_wide else FRAGMENT_REGISTERS)
 

@@ -18,6 +18,7 @@ from xdsl.ir import Operation
 
 from phobos.analysis.chains import Add, Chain, find_chains
 from phobos.analysis.job import Job
+from phobos.intmath import ceil_power_of_two
 from phobos.ir.builder import Builder
 from phobos.ir.editing import defined_in, find, in_loop
 from phobos.ir.gpu import marks
@@ -114,7 +115,7 @@ def _share(job: Job, chains: Sequence[Chain], mixed: bool) -> list[_Group]:
 
 def _double_buffer(job: Job, groups: Sequence[_Group]) -> None:
     """A second stage lets the issuer start on a chain while the threads have not yet loaded the one before."""
-    ctas = 1 << ((job.kernel.min_blocks or 1) - 1).bit_length()  # columns are allocated in powers of two
+    ctas = ceil_power_of_two(job.kernel.min_blocks or 1)  # columns are allocated in powers of two
     for group in groups:
         first = group.chains[0]
         repeats = job.order.persistent or len(group.chains) > 1 or in_loop(first.steps[0].op)

@@ -21,6 +21,7 @@ from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu import tensor_memory as tmem
 from phobos.ir.gpu.attributes import Buffer
 from phobos.ir.gpu.pipelines import ConsumerWaitOp, InitPipelinesOp, PipelinedLoadOp, ProducerAcquireOp, pipeline_of
+from phobos.ir.gpu.roles import ElectOp, ForEachTileOp, RoleOp, SetRegistersOp
 from phobos.ir.types import is_tile
 from phobos.ir.walking import enclosing
 from phobos.lower.legalize import legalize_loop
@@ -71,7 +72,7 @@ def place_issuer(job: Job) -> None:
     if not job.accumulators:
         return
     func, handover = job.kernel.func, job.accumulators[-1]
-    roles = find(func, gpu.RoleOp)
+    roles = find(func, RoleOp)
     block = roles[0].body.block if roles else job.kernel.body
     first, last = (block.first_op if roles else job.first_work), terminator(block)
     assert first
@@ -98,12 +99,12 @@ def _is_only_issuers(op: Operation) -> bool:
     return is_wait or isinstance(op, tmem.MmaIssueOp | tmem.MmaCommitOp | ProducerAcquireOp)
 
 
-def _add_role(job: Job, first_role: Block, producer: gpu.RoleOp) -> None:
+def _add_role(job: Job, first_role: Block, producer: RoleOp) -> None:
     own = [op for op in first_role.walk() if _is_only_issuers(op)]
-    for trade in find(producer, gpu.SetRegistersOp):  # the whole warpgroup must run the same one
+    for trade in find(producer, SetRegistersOp):  # the whole warpgroup must run the same one
         move_before(trade, producer)
     builder = Builder.after(producer).at(job.kernel.span)
-    with builder.region_op(gpu.RoleOp, warps=integer(job.issuer_threads // 32)), builder.region_op(gpu.ElectOp):
+    with builder.region_op(RoleOp, warps=integer(job.issuer_threads // 32)), builder.region_op(ElectOp):
         _Issuer(job, own).clone(builder, list(first_role.ops))
     for op in own:
         replace(op, *(Builder.before(op).constant(0, I32) for _ in op.results))
@@ -117,11 +118,11 @@ class _Issuer(RoleSlice):
         wanted = [value for op in own for value in op.operands]
         wanted += [value for op in own for outer in enclosing(op) for value in controls(outer)]
         values = closure(wanted, lambda value: [] if isinstance(value.owner, gpu.LocalAllocOp) else inputs(value))
-        super().__init__([*own, *find(job.kernel.func, gpu.ForEachTileOp)], values)
+        super().__init__([*own, *find(job.kernel.func, ForEachTileOp)], values)
         self.job = job
 
     def clone_op(self, builder: Builder, op: Operation) -> None:
-        if isinstance(op, gpu.ForEachTileOp):
+        if isinstance(op, ForEachTileOp):
             with for_each_tile(self.job, builder):
                 self.clone(builder, list(op.body.ops))
         elif isinstance(op, gpu.LocalAllocOp):

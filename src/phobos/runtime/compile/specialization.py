@@ -7,13 +7,12 @@ from collections.abc import Collection
 from itertools import combinations
 from typing import Any
 
+from phobos.intmath import ceil_power_of_two
 from phobos.options import Options, TensorClass
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.scalars import fits_narrow_index
 from phobos.runtime.arguments.tensor import Tensor, overlaps_itself, share_bytes
-from phobos.target import MAX_NARROW_EXTENT
-
-VECTOR_BYTES = 16
+from phobos.target import MAX_NARROW_EXTENT, VECTOR_BYTES
 
 
 def classify(tensor: Tensor, tensor_maps: bool) -> TensorClass:
@@ -98,7 +97,7 @@ def key_of(call: Call) -> tuple[Any, ...]:
 
 def bucket(extent: int) -> int:
     """The power of two at or above it."""
-    return 1 << max(0, extent - 1).bit_length()
+    return ceil_power_of_two(extent)
 
 
 def difference(assumed: Options, found: Options) -> str | None:

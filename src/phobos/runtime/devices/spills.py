@@ -11,6 +11,7 @@ from typing import Any
 
 from phobos import environment, toolkit
 from phobos.diagnostics import Remark
+from phobos.intmath import round_up
 from phobos.runtime import driver
 from phobos.runtime.compile import build, cache
 from phobos.runtime.compile.build import Compiled, Job
@@ -60,7 +61,7 @@ def on_gpu(gpu: driver.Gpu, job: Job, compiled: Compiled) -> list[str]:
     local_bytes = load(gpu, compiled.ptx, compiled.contract).attribute("LOCAL_SIZE_BYTES")
     # The arguments of `print` lie in local memory too.
     declared = re.findall(r"__local_depot\d+\[(\d+)\]", compiled.ptx) if local_bytes else []
-    spilled_bytes = local_bytes - max((-(-int(size) // 16) * 16 for size in declared), default=0)
+    spilled_bytes = local_bytes - max((round_up(int(size), 16) for size in declared), default=0)
 
     def find() -> list[Remark]:
         from phobos.analysis.pressure import spill_remarks

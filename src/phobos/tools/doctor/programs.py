@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from phobos.dtypes import DTYPES
+from phobos.intmath import cdiv
 
 Pick = Callable[..., Any]  # gives one of its arguments
 
@@ -147,5 +148,5 @@ def generate(seed: int, large: bool = False) -> Program:
     inputs += [whole((n, k), "i8"), whole((n, k), dtype), whole((m, n), "f32")]
     inputs.append(np.array([pick(0, 8, 8, 3) for _ in range(8)], np.int32))
     scalars, declined = (2.0, pick(0, 8, 16, 5), pick(-4, 40, 100, 150)), rng.sample(STEPS, pick(0, 0, 1, 3))
-    grid = (-(-m // rows), -(-n // cols))[:: 1 if x == "x" else -1]
+    grid = (cdiv(m, rows), cdiv(n, cols))[:: 1 if x == "x" else -1]
     return Program(source, inputs, [whole((m, n), result), np.zeros((m, n), np.float32)], scalars, grid, declined)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from phobos.dtypes import BF16, F32, I32
+from phobos.intmath import cdiv
 from phobos.tools.kbench.data import Tensor, normal
 from phobos.tools.kbench.jobs import Arguments, Precision
 from phobos.tools.kbench.training import Training
@@ -130,7 +131,7 @@ def _attention(run: Run, empty: Empty, o: Any, d_q: Any, d_k: Any, d_v: Any, **a
 def _linear_attention(run: Run, empty: Empty, o: Any, *gradients: Any, **args: Any) -> None:
     inputs, d_o = [args[name] for name in "qkvg"], args["cotangent"]
     batch, length, heads, depth = o.shape
-    states, d_states = o.new_empty(2, batch, heads, -(-length // CHUNK), depth, depth)
+    states, d_states = o.new_empty(2, batch, heads, cdiv(length, CHUNK), depth, depth)
     run("forward", *inputs, o, states)
     run("state_gradients", args["q"], args["g"], d_o, d_states)
     run("input_gradients", *inputs, states, d_states, d_o, *gradients)

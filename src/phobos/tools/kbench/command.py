@@ -18,6 +18,7 @@ from pathlib import Path
 
 import phobos
 from phobos.diagnostics import Error
+from phobos.intmath import cdiv
 from phobos.runtime import driver
 from phobos.runtime.compile.workers import worker_count
 from phobos.runtime.module import load
@@ -122,7 +123,7 @@ def _run(options: argparse.Namespace) -> int:
     steps = options.decline and frozenset(options.decline.replace(",", " ").split()) - {"none"}
     triton = not options.no_triton and peers.triton_is_installed()
     triton = triton and any(peers.has_triton_version(benchmark.job) for benchmark in benchmarks)
-    compilers = min(worker_count(), -(-2 * worker_count() // jobs))
+    compilers = min(worker_count(), cdiv(2 * worker_count(), jobs))
 
     with tempfile.TemporaryDirectory(prefix="phobos-kbench-") as folder:
         gpu_lock = GpuLock(os.path.join(folder, "gpu.lock"), options.hang)

@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from phobos.dtypes import BF16, F8E4M3, F16, F32, I32, I64, DType
-from phobos.layout.blocked import cdiv
+from phobos.intmath import cdiv
 from phobos.tools.kbench.data import Tensor, normal, spread, stale
 from phobos.tools.kbench.jobs import Answer, Arguments, Job, Launch
 

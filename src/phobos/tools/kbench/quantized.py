@@ -11,6 +11,7 @@ import numpy as np
 
 from phobos import quant
 from phobos.dtypes import F16, F32, I8, I32, U8, DType
+from phobos.intmath import round_up
 from phobos.quant.formats import FILE_FORMATS
 from phobos.quant.products import GROUP, PRODUCTS
 from phobos.tools.kbench.data import POOL_SIZE, Tensor, spread, stale
@@ -39,7 +40,7 @@ class QuantizedProduct(Job):
     @cached_property
     def blocks(self) -> np.ndarray:
         rng, format = np.random.default_rng(1), FILE_FORMATS[self.format]
-        count = POOL_ROWS * -(-self.sizes["K"] // 256) * 256 // format.block_weights
+        count = POOL_ROWS * round_up(self.sizes["K"], 256) // format.block_weights
         blocks = rng.integers(0, 256, (count, format.block_bytes), np.uint8)
         for at in _HALVES_AT[self.format]:
             blocks[:, at : at + 2] = rng.uniform(5e-4, 1e-3, (count, 1)).astype("<f2").view(np.uint8)
@@ -67,7 +68,7 @@ class QuantizedProduct(Job):
             return {"x": _repeated(self.activations, m, F16), "w": _repeated(self.blocks, n, U8), "out": out}
         (a, a_scales), (w, w_scales) = quant.quantize(self.activations), quant.repack(self.builtin, self.blocks)
         product = PRODUCTS[self.builtin]
-        rows = -(-n // GROUP) * GROUP if product.grouped else n
+        rows = round_up(n, GROUP) if product.grouped else n
         if product.scales_transposed:
             scales = _repeated(w_scales[:, np.arange(n) % POOL_ROWS], len(w_scales), F32)
         else:
