@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -17,6 +17,7 @@ from phobos.codegen.emitter import Untranslatable
 from phobos.codegen.translation import Translation
 from phobos.contract import Contract, Formula
 from phobos.diagnostics import CompileError, Remark, Source
+from phobos.frozen import frozen
 from phobos.ir.gpu.modules import gpu_module
 from phobos.ir.gpu.verify import verify_module
 from phobos.ir.kernel import Kernel
@@ -203,7 +204,7 @@ INEXACT: frozenset[Pass] = frozenset(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Output:
     ptx: str
     contracts: list[Contract]  # one for each kernel

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any, Literal, Self
+
+from phobos.frozen import frozen
 
 MAX_ERRORS = 20  # that parsing a file, or checking a kernel, looks for
 QUOTED_CHARACTERS = 48  # of a span, in a message
@@ -13,7 +15,7 @@ CONTEXT_CHARACTERS = 120  # shown on each side of a span's start, in a very long
 _CONTROLS = {code: "\ufffd" for code in (*range(32), 127) if chr(code) != "\t"}  # a terminal would obey them
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """A decoded file. Its line ends are all `\\n`."""
 
@@ -32,7 +34,7 @@ class Source:
         return self._lines[number - 1] if 0 < number <= len(self._lines) else ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Span:
     """`length` characters from a line and a column, both counted from 1."""
 
@@ -63,7 +65,7 @@ class Span:
         return f" {self.line} | {text.expandtabs(4)}\n {gutter} | {' ' * indent}{'^' * width}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Diagnostic:
     severity: Literal["error", "warning", "note"]
     span: Span | None
@@ -97,7 +99,7 @@ class Diagnostic:
         }
 
 
-@dataclass(frozen=True)
+@frozen
 class Remark:
     """A choice that the compiler made or declined, and why."""
 

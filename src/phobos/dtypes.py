@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
 
+from phobos.frozen import frozen
+
 _BEYOND_NUMPY = {"bf16": ml_dtypes.bfloat16, "f8e4m3": ml_dtypes.float8_e4m3fn, "f8e5m2": ml_dtypes.float8_e5m2}
 _BEYOND_NUMPY |= {"f8e8m0": ml_dtypes.float8_e8m0fnu}
 
 
-@dataclass(frozen=True)
+@frozen
 class DType:
     name: str
     kind: Literal["float", "int", "uint", "bool"]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 from phobos.target import Target
 
 
-@dataclass(frozen=True)
+@frozen
 class TensorClass:
     """Facts about one tensor argument. The default assumes nothing."""
 
@@ -33,7 +34,7 @@ class TensorClass:
         return cls(rank - 1, 16, row_bytes, row_bytes // dtype.bytes, mappable)
 
 
-@dataclass(frozen=True)
+@frozen
 class Split:
     """Which tiles of a grid share their reduction among several CTAs: those from `whole` on along `axis`."""
 
@@ -96,7 +97,7 @@ class LaunchBounds(NamedTuple):
         return [template.format(number) for template, number in zip(templates, self, strict=True) if number]
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     tensors: Mapping[str, TensorClass] = field(default_factory=dict)  # by parameter; a missing one assumes nothing
     # Pairs of tensors that may share bytes while one of them is written. A name paired with itself
@@ -112,7 +113,7 @@ class Options:
     early: frozenset[str] | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     """The sizes of one launch. They shape no code, and tell `explain` what costs most."""
 

@@ -10,10 +10,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from phobos.diagnostics import Error
+from phobos.frozen import frozen
 
 PROVIDERS = {
     "ptxas": "`pip install nvidia-cuda-nvcc`",
@@ -26,7 +26,7 @@ class ToolError(Error):
     """A tool is missing, or has failed."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Resources:
     """What one thread of an entry uses."""
 
@@ -36,7 +36,7 @@ class Resources:
     losses: tuple[str, ...]  # what ptxas calls a potential loss of performance
 
 
-@dataclass(frozen=True)
+@frozen
 class Assembled:
     entries: dict[str, Resources]
     cubin: bytes

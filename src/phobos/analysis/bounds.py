@@ -19,7 +19,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import zip_longest
 from typing import TypeVar
 
@@ -28,6 +28,7 @@ from xdsl.ir import BlockArgument, SSAValue
 
 from phobos.contract import GRID_AXES
 from phobos.dtypes import I64
+from phobos.frozen import frozen
 from phobos.ir.builder import constant_of, wrap
 from phobos.ir.editing import feeds_of
 from phobos.ir.kernel import Kernel
@@ -44,7 +45,7 @@ MOST_TERMS = 64  # a longer sum counts as unknown, or each step of it would cost
 MOST_DEPTH = 48  # steps of arithmetic to look back through. Beyond them a value counts as unknown.
 
 
-@dataclass(frozen=True)
+@frozen
 class Affine:
     constant: int = 0
     terms: Mapping[Atom, int] = field(default_factory=dict)

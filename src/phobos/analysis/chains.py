@@ -12,12 +12,13 @@ A chain begins and ends in one block. Every dot is in exactly one, if only by it
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from phobos.dtypes import F32
+from phobos.frozen import frozen
 from phobos.ir.editing import is_zero, operands_if, terminator
 from phobos.ir.gpu import marks
 from phobos.ir.tile import ops
@@ -27,13 +28,13 @@ from phobos.layout.mma import Tiling
 from phobos.layout.registers import ROW
 
 
-@dataclass(frozen=True)
+@frozen
 class Add:
     op: ops.DotOp
     factors: SSAValue | None = None  # if the dot's `acc` is the accumulator times these
 
 
-@dataclass(frozen=True)
+@frozen
 class Carry:
     op: scf.ForOp | scf.IfOp
     place: int  # among its results
@@ -52,7 +53,7 @@ def _adds_in(steps: Sequence[Step]) -> Iterator[Add]:
                 yield from _adds_in(inner)
 
 
-@dataclass(frozen=True)
+@frozen
 class Chain:
     first: SSAValue
     steps: Sequence[Step]
@@ -123,7 +124,7 @@ def _results_of(steps: Sequence[Step]) -> Iterator[SSAValue]:
                 yield from _results_of(inner)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Trace:
     first: SSAValue
     uses: int  # how often the steps use `first`

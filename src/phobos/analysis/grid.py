@@ -8,7 +8,6 @@ Where the program leaves room for doubt there is no answer, and the caller must 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import reduce
 
 from xdsl.dialects import scf
@@ -17,6 +16,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from phobos.analysis.bounds import Affine, Atom, Bounds, loop_of
 from phobos.analysis.steps import progressions
 from phobos.contract import Formula
+from phobos.frozen import frozen
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
 from phobos.ir.types import memory_of
@@ -25,7 +25,7 @@ from phobos.ir.walking import Access, accesses_in
 _WITHIN_A_CTA = ("ctx.thread", "ctx.warp", "ctx.lane")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Use:
     """An axis of a tensor at an offset that depends on one axis of `ctx.block`. `step` is 0 unless it is a walk."""
 

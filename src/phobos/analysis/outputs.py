@@ -15,7 +15,6 @@ numbers. Offsets are taken modulo the index's width, which is exact for a positi
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from xdsl.dialects import scf
@@ -24,6 +23,7 @@ from xdsl.ir import BlockArgument, Operation
 from phobos.analysis.bounds import Affine, Atom, Bounds, loop_of
 from phobos.analysis.steps import picks_of, progressions
 from phobos.contract import GRID_AXES, Formula
+from phobos.frozen import frozen
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
 from phobos.ir.tile.threads import AtomicOp
@@ -34,7 +34,7 @@ from phobos.options import Options, TensorClass
 MOST_QUOTIENTS = 3  # nested in one bound
 
 
-@dataclass(frozen=True)
+@frozen
 class _Counter:
     """An atom that takes the values first, first + step, .., `count` of them, whatever the others are."""
 

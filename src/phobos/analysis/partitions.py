@@ -11,7 +11,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.dialects.func import ReturnOp
@@ -19,6 +18,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
+from phobos.frozen import frozen
 from phobos.ir.editing import Loop, closure, definer_of, flows, in_loop, is_pure, users
 from phobos.ir.tile import flags, ops, threads
 from phobos.ir.tile.folds import CombiningOp, FoldOp
@@ -33,7 +33,7 @@ _CONTROL = Structured | scf.YieldOp | scf.ConditionOp | ReturnOp
 _REPEATABLE = ops.LoadOp | ops.GetOp | ops.GatherOp | ops.AllocOp | ops.WithinOp | threads.AssertOp | threads.BarrierOp
 
 
-@dataclass(frozen=True)
+@frozen
 class Partition:
     axes: dict[SSAValue, int]  # of each tile that is cut
     exchanges: list[Exchange]

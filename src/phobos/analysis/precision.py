@@ -15,11 +15,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from xdsl.ir import Operation, SSAValue
 
+from phobos.frozen import frozen
 from phobos.ir.editing import closure, flows, operands_if, splat_of
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
@@ -45,7 +45,7 @@ _SIGNED = (
 )  # what lies between a score and its maximum, apart from sums
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """How a value is made. Moving it is a `copy`, and passing it through a loop or a branch is a `flow`."""
 

@@ -11,8 +11,6 @@ The order of a sum is open in the language. A conversion between two steps, as i
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
@@ -20,6 +18,7 @@ from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
 from phobos.analysis.regions import may_run_before
 from phobos.contract import Formula
+from phobos.frozen import frozen
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import Loop, closure, feeds_of, find, flows, in_loop, is_pure, operands_if, terminator
 from phobos.ir.formulas import to_formula
@@ -30,7 +29,7 @@ from phobos.ir.walking import access_of, enclosing
 LONGEST_STEP = 2**29  # so that the length of a part cannot wrap
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduction:
     loop: scf.ForOp
     combiners: tuple[str, ...]  # for each tile that it carries: `add`, `max` or `min`

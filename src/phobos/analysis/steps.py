@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.ir import SSAValue
 
 from phobos.analysis.bounds import Affine, Bounds
+from phobos.frozen import frozen
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile
 
 
-@dataclass(frozen=True)
+@frozen
 class Progression:
     """The positions `first + step * i` of `ids`, for `i` below `count`. As in any modular form, the sums may wrap."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import zip_longest
 
 from phobos.check import maxima, widths
@@ -14,6 +14,7 @@ from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Mapped, Scalar, Size, Tile, Value, describe, retyped, shape_text
 from phobos.diagnostics import Span
 from phobos.dtypes import BOOL, F16, F32, I32, I64, U32, DType
+from phobos.frozen import frozen
 from phobos.ir.builder import wrap
 from phobos.ir.tile.functions import FUNCTIONS, PASSING_OVER_NAN
 
@@ -23,7 +24,7 @@ _MODULAR = frozenset({"add", "sub", "mul", "and", "or", "xor", "select"})
 _F16_OVERFLOW = 65520  # the least number that rounds to infinity
 
 
-@dataclass(frozen=True)
+@frozen
 class Operand:
     """A value, and where the author wrote it."""
 

@@ -6,17 +6,18 @@ import ast
 import functools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, replace
 
 from phobos.check import tiles
 from phobos.check.arithmetic import Operand, constant_integer, integer_scalar
 from phobos.check.context import Context
 from phobos.check.values import Computed, Entity, Tile, Tuple, Value, describe, shape_text
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 from phobos.syntax import tree
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     cx: Context
     node: tree.Call
@@ -103,7 +104,7 @@ class Call:
         return tile, rows, cols
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Builtin:
     """A built-in's one declaration. The checker takes its arity from it, and `make stubs` its stub in `phobos.lang`.
 

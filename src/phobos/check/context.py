@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Protocol
 
 from xdsl.ir import Block, Operation, SSAValue
@@ -16,6 +15,7 @@ from phobos.check.values import Binding, Constant, Entity, Function, Scalar, Sit
 from phobos.contract import Requirement, Scratch
 from phobos.diagnostics import CompileError, Remark, Span
 from phobos.dtypes import DType, index_dtype
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder
 from phobos.ir.kernel import location_of
 from phobos.ir.tile.threads import ScratchOp
@@ -35,7 +35,7 @@ class NeedsWideIndex(Exception):
     """Ends a survey: the kernel has something that widens its module's index."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Flow:
     """What has not been left yet. All three hold wherever a statement starts."""
 
@@ -44,7 +44,7 @@ class Flow:
     kernel: Flag = True
 
 
-@dataclass(frozen=True)
+@frozen
 class Inlining:
     function: Function
     call: Span

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from phobos.frozen import frozen
 from phobos.ir.walking import blocks_of, enclosing
 
 
@@ -47,7 +47,7 @@ def _definitions(op: Operation) -> Iterator[tuple[SSAValue, list[SSAValue]]]:
             yield result, list(op.operands)
 
 
-@dataclass(frozen=True)
+@frozen
 class Mark:
     """How much of a property a value has, and the op that first gave it that."""
 

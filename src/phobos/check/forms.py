@@ -6,14 +6,15 @@ A form is a constant plus a sum of coefficient * atom. Equal forms are equal num
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+
+from phobos.frozen import frozen
 
 MOST_TERMS = 64  # a longer sum becomes an atom, or each step of it would cost more than the last
 LARGEST_CONSTANT = 2**64  # or repeated squaring would double its digits at each step
 _MODERATE = 2**22
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Atom:
     """An integer that is not a sum of others."""
 
@@ -22,7 +23,7 @@ class Atom:
     name: str = "?"  # of an extent
 
 
-@dataclass(frozen=True)
+@frozen
 class Form:
     constant: int = 0
     terms: frozenset[tuple[Atom, int]] = frozenset()

@@ -10,7 +10,7 @@ So the lowering sees what an author would write by hand, and keeps each word's f
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
@@ -21,6 +21,7 @@ from phobos.check.context import Context
 from phobos.check.values import Computed, Tile, Value, describe, shape_text
 from phobos.check.widths import as_word
 from phobos.dtypes import BOOL, F32, F64, I8, I32, I64, U8, U16, U32, DType
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder
 from phobos.ir.types import dtype_of
 from phobos.syntax import tree
@@ -46,7 +47,7 @@ def _with(build: Builder, fn: str, value: SSAValue, number: float) -> SSAValue:
     return build.elementwise(fn, value, build.constant(number, dtype_of(value)))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Fields:
     """How the words of a tile divide along an axis, which counts from the first."""
 

@@ -9,7 +9,7 @@ elements are compared in 32 bits and nothing wraps.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial, reduce
 
 from xdsl.ir import SSAValue
@@ -17,12 +17,13 @@ from xdsl.ir import SSAValue
 from phobos.check.context import Context
 from phobos.check.values import Constant, Iota, Mapped, Scalar, Value
 from phobos.dtypes import I32, I64
+from phobos.frozen import frozen
 from phobos.ir.tile.functions import FARTHEST
 
 MOST_SCALARS = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class _Position:
     """A constant, plus multiples of `iota`s, plus 64-bit scalars with their signs."""
 

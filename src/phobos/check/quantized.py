@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial, reduce
 
 from xdsl.ir import SSAValue
@@ -13,6 +12,7 @@ from phobos.check.calls import Builtin, Call, by_name
 from phobos.check.requirements import filled, require
 from phobos.check.values import Computed, Size, Tile, Value, Variable, View, describe, has_axes, shape_text
 from phobos.dtypes import F16, F32, I8, U8, DType
+from phobos.frozen import frozen
 from phobos.ir.tile import ops, quantized
 from phobos.ir.types import memory_of
 from phobos.ir.walking import root_of
@@ -46,7 +46,7 @@ def _dequant(call: Call) -> Value:
     return convert(cx, Computed(F32, F32, shape, weights), dtype)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Operand:
     view: View
     text: str

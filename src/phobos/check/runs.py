@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 from xdsl.traits import Pure
@@ -24,6 +23,7 @@ from phobos.check.context import Context
 from phobos.check.values import Constant, Entity, Iota, Mapped, Tile, Value, Variable, View, describe, shape_text
 from phobos.check.widths import as_word
 from phobos.dtypes import I8, I32, U32
+from phobos.frozen import frozen
 from phobos.ir.builder import flag, integer
 from phobos.ir.tile import ops, threads
 from phobos.ir.types import value_type
@@ -34,7 +34,7 @@ EACH_BYTE = 0x01010101
 _HARMLESS = (ops.GetOp, ops.WithinOp, threads.GetRunOp, threads.ShuffleOp, threads.WarpFoldOp)
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     view: View
     axis: int
@@ -161,7 +161,7 @@ def total(call: Call) -> Value:
     return as_index(cx, _Sum(cx, {part: run.read(cx) for part, run in runs.items()}, length).of(operand.value))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Bytes:
     """Words whose bytes are the elements of an expression, as signed or as unsigned numbers, or either."""
 

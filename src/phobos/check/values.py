@@ -16,10 +16,11 @@ from xdsl.ir import SSAValue
 from phobos.check.forms import Form
 from phobos.diagnostics import CompileError, Span
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 from phobos.syntax import tree
 
 
-@dataclass(frozen=True)
+@frozen
 class Site:
     """A place in the author's own code, with the calls that led there."""
 
@@ -32,13 +33,13 @@ class Site:
         return kind(self.span, self.prefix + message, help, self.notes)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Value:
     dtype: DType  # as the language has it
     held: DType  # as the IR has it: a half-precision result stays in `f32` until it is assigned or converted
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Constant(Value):
     number: int | float
     digits: float | None = None  # of a float literal, or of arithmetic on literals: the value in `f64`
@@ -49,7 +50,7 @@ class Constant(Value):
     whole: int | None = None  # of an integer literal, or of arithmetic on literals: the value at 64 bits
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Scalar(Value):
     ssa: SSAValue
     form: Form
@@ -60,19 +61,19 @@ class Scalar(Value):
 Size = int | Scalar
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Tile(Value):
     shape: tuple[Size, ...]  # with the language's rank; empty if only `iota` makes it a tile
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Computed(Tile):
     ssa: SSAValue
     wide: Computed | None = None  # the same in 64 bits, if it is a sum of `i32` elements
     points: frozenset[int] = frozenset()  # as a view's, if it is read from a variable
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Mapped(Tile):
     """An elementwise function, not emitted yet."""
 
@@ -85,13 +86,13 @@ class Mapped(Tile):
     is_hashed: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Iota(Tile):
     axis: int
     site: Site
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """The edges at which a view's slices are masked, as positions in its memory."""
 
@@ -100,7 +101,7 @@ class Window:
     fill: Value | None
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class View(Tile):
     """A slice of a tensor or of a buffer, not read yet. It has an offset and a size for each axis of the memory."""
 
@@ -136,21 +137,21 @@ class Variable:
     points: frozenset[int] = frozenset()  # of the slices that its first value came from
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Function:
     definition: tree.FunctionDef
     in_library: bool
     scope: ChainMap[str, Binding] | None = None  # where an inner function was defined. Others see their caller's names.
 
 
-@dataclass(frozen=True)
+@frozen
 class Tuple:
     """It exists only while compiling, and its items are already computed."""
 
     items: tuple[Entity, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Absent:
     """An optional tensor that is None in this variant, or an extent that only it has."""
 
@@ -161,7 +162,7 @@ class Absent:
 Entity = Value | Variable | Function | Tuple | Absent | DType | str
 
 
-@dataclass(frozen=True)
+@frozen
 class Binding:
     entity: Entity
     span: Span  # of the declaration, or of the argument that a function's parameter stands for

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeGuard
 
 from xdsl.dialects.builtin import StringAttr
@@ -17,6 +17,7 @@ from phobos.check.values import Computed, Constant, Entity, Scalar, Size, Value,
 from phobos.contract import Formula
 from phobos.diagnostics import DoesNotFit, Span
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 from phobos.ir.builder import integer
 from phobos.ir.tile import ops, threads
 from phobos.ir.types import Memory, MemoryType, memory_of, value_type
@@ -24,7 +25,7 @@ from phobos.limits import MAX_EXTENT, MAX_RANK, MAX_TILE_ELEMENTS
 from phobos.target import MAX_NARROW_EXTENT
 
 
-@dataclass(frozen=True)
+@frozen
 class Cut:
     """One subscript, evaluated. With neither `end` nor `length`, a range runs to the end of the axis."""
 

@@ -6,15 +6,15 @@ run(f, "ld.shared.v2.b32", [Out("i32"), Out("i32")], At(address), guard=inside)
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from phobos.codegen.llvm import Function, Guard, Value
+from phobos.frozen import frozen
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "ptr": "l", "float": "f", "double": "d"}
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Out:
     """A result. With `first`, the instruction finds that value in its register."""
 
@@ -26,7 +26,7 @@ class Out:
         return cls(value.type, value)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class At:
     """An address in brackets, with a tensor map's coordinates if it has any."""
 

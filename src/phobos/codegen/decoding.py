@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from phobos.codegen.assembly import At, Out, compute, run
 from phobos.codegen.llvm import Function, Guard, Number, Value
 from phobos.codegen.numbers import apply
 from phobos.codegen.widening import permute
+from phobos.frozen import frozen
 from phobos.quant.decoder import SCALE, UNIT, Decoder, Field
 from phobos.quant.grids import grid
 from phobos.quant.terms import Operations, Term, evaluate
@@ -19,7 +19,7 @@ from phobos.quant.terms import Operations, Term, evaluate
 ONES = 0x01010101
 
 
-@dataclass(frozen=True)
+@frozen
 class Decoded:
     """A stretch in registers."""
 

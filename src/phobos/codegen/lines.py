@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from phobos.codegen.assembly import compute
 from phobos.codegen.decoding import Decoded, Unit, half, load_bytes
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import BITS, Guard, Number, Value, all_of
+from phobos.frozen import frozen
 from phobos.ir.gpu import marks
 from phobos.ir.tile.quantized import ACTIVATIONS, LinesOp, ScaledDotOp
 from phobos.ir.types import dtype_of
@@ -83,7 +83,7 @@ def _lines(e: Emitter, op: LinesOp) -> Lines:
 Place = tuple[Value, Value]  # a line, and the number of a unit in it
 
 
-@dataclass(frozen=True)
+@frozen
 class Quantized:
     """The activations or the weights. Past their last line and their last unit, they read as zeros."""
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Guard, Number, Value, all_of
+from phobos.frozen import frozen
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import SliceAccess
 from phobos.ir.tile import ops
@@ -15,7 +16,7 @@ from phobos.ir.types import layout_of, memory_of, shape_of
 from phobos.layout.registers import COL, ROW, Layout, Point
 
 
-@dataclass(frozen=True)
+@frozen
 class Memory:
     address: Value
     sizes: Sequence[Number]

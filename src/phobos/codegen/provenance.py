@@ -22,6 +22,7 @@ import numpy as np
 from phobos.codegen.llvm import Value
 from phobos.codegen.words import Part
 from phobos.dtypes import BOOL, DType
+from phobos.frozen import frozen
 from phobos.ir.tile.intervals import Interval, result_of
 
 MOST_DEPTH = 24  # steps to look back through
@@ -60,7 +61,7 @@ def exact_range(dtype: DType) -> Interval:
     return Interval(-largest if limits.min < 0 else 1, largest)
 
 
-@dataclass(frozen=True)
+@frozen
 class Bits:
     """Where each bit of an integer comes from, as a [threads, bits] array. One row stands for all threads.
 
@@ -71,7 +72,7 @@ class Bits:
     sources: np.ndarray
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Node:
     """One register's value, as `fn` of `args`. A leaf has no `fn`."""
 

@@ -23,12 +23,12 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from phobos.codegen import ptx
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Guard, Value
 from phobos.codegen.reductions import among_warps
+from phobos.frozen import frozen
 from phobos.ir.tile.folds import CombiningOp, FoldOp, ScanOp
 from phobos.ir.types import dtype_of, layout_of, shape_of
 from phobos.layout.ordered import Digit, digits_along
@@ -38,7 +38,7 @@ State = tuple[Value, ...]  # one value for each tile of the op
 Totals = dict[Point, State]  # by the register that holds the group's first element
 
 
-@dataclass(frozen=True)
+@frozen
 class Prefix:
     state: State
     exists: Guard = True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from phobos.codegen import ptx
 from phobos.codegen.emitter import Emitter, emits
@@ -12,6 +11,7 @@ from phobos.codegen.llvm import Guard, Number, Value, all_of
 from phobos.codegen.memories import vectors
 from phobos.codegen.shuffles import shuffle_tile
 from phobos.codegen.words import type_of
+from phobos.frozen import frozen
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.layout_rules import is_renaming, shuffles_of
 from phobos.ir.gpu.ops import ConvertLayoutOp, SubviewOp
@@ -21,7 +21,7 @@ from phobos.layout.registers import Layout, Point
 from phobos.layout.shared import SharedLayout
 
 
-@dataclass(frozen=True)
+@frozen
 class SharedTile:
     address: Value
     layout: SharedLayout

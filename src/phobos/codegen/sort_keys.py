@@ -17,8 +17,6 @@ A key is one `i32` or `i64` if that holds all this. With a 64-bit element, rank 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from phobos.codegen import ptx
@@ -27,6 +25,7 @@ from phobos.codegen.llvm import BITS, Function, Guard, Number, Value
 from phobos.codegen.numbers import apply
 from phobos.codegen.words import type_of
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 
 Key = tuple[Value, ...]
 
@@ -60,7 +59,7 @@ def shuffled(key: Key, lane_xor: Number) -> Key:
     return tuple(ptx.shuffle(word, "bfly", lane_xor) for word in key)
 
 
-@dataclass(frozen=True)
+@frozen
 class Keys:
     """The keys of one sort."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -13,6 +13,7 @@ from phobos.codegen.module import MOST_INTEGER_STEPS, Module, to_ptx
 from phobos.codegen.tile_scheduler import launch_grid
 from phobos.contract import Argument, Contract, Parameter, least_version
 from phobos.diagnostics import Remark
+from phobos.frozen import frozen
 from phobos.ir.editing import find
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.launches import DependencyWaitOp
@@ -21,7 +22,7 @@ from phobos.ir.kernel import span_of
 from phobos.ir.types import MemoryType, dtype_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Translation:
     ptx: str
     contracts: list[Contract]  # one for each function that is no prepass

@@ -10,7 +10,6 @@ The counts are instructions for a weight, once its word is there:
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from phobos.codegen.assembly import compute
 from phobos.codegen.decoding import ONES, Unit
@@ -20,13 +19,14 @@ from phobos.codegen.numbers import apply, convert
 from phobos.codegen.widening import permute
 from phobos.codegen.words import pack, unpack
 from phobos.dtypes import F16, F32
+from phobos.frozen import frozen
 from phobos.quant.decoder import Stretch
 from phobos.quant.terms import Word, constant_of, possible_bits
 
 SUBNORMAL_BITS = 24  # the last bit of a subnormal `f16` counts 2^-24
 
 
-@dataclass(frozen=True)
+@frozen
 class _Quants:
     """Four of them. Each is `(byte & mask) >> place`, less `bias`, for a byte of the word."""
 

@@ -18,7 +18,7 @@ rounds the true integer once, as a conversion does.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -31,6 +31,7 @@ from phobos.codegen.provenance import Node, exact_range
 from phobos.codegen.widening import permute
 from phobos.codegen.words import Part, pack, unpack
 from phobos.dtypes import BF16, F32, DType
+from phobos.frozen import frozen
 from phobos.ir.tile.intervals import Interval
 
 MOST_FIELD_BITS = 16  # of one that goes to `f32` by its bits
@@ -42,7 +43,7 @@ MASK_THEN_XOR = 0x6A  # the truth table of `a & b ^ c`
 Table = np.ndarray | int  # a number for each thread, or one for all
 
 
-@dataclass(frozen=True)
+@frozen
 class _Number:
     """`sign * field + constant`, plus the terms. The field is `width` bits of `word`, xor `flips`."""
 

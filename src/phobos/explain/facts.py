@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from xdsl.ir import Operation, SSAValue
@@ -14,6 +14,7 @@ from phobos.analysis.job import Job
 from phobos.contract import Contract
 from phobos.diagnostics import Span
 from phobos.explain.listings import Code, Place
+from phobos.frozen import frozen
 from phobos.ir.editing import find
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
@@ -22,7 +23,7 @@ from phobos.ir.walking import root_of
 from phobos.layout.shared import SharedLayout
 
 
-@dataclass(frozen=True)
+@frozen
 class Fact:
     place: Place
     topic: str

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.ir import Operation
 
 from phobos.diagnostics import Span
+from phobos.frozen import frozen
 from phobos.ir.kernel import Kernel, span_of
 from phobos.ir.text import ModulePrinter
 
@@ -27,7 +27,7 @@ class Place(NamedTuple):
         return cls(span.source.name, span.line, span.column)
 
 
-@dataclass(frozen=True)
+@frozen
 class Code:
     """One line of a listing. Only an instruction or an op has an `opcode`, and only one of PTX has the rest."""
 

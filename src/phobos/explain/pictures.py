@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from phobos.analysis.job import Job
 from phobos.explain.facts import in_registers, tile_name
 from phobos.explain.listings import Place
+from phobos.frozen import frozen
 from phobos.ir.gpu.ops import MmaWaitOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
@@ -16,7 +15,7 @@ from phobos.ir.types import layout_of, shape_of
 from phobos.layout.registers import points
 
 
-@dataclass(frozen=True)
+@frozen
 class Picture:
     """Thread `t` holds, in its register `r`, the element at `threads[t] + registers[r]`, if that is in the shape."""
 

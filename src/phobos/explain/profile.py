@@ -9,10 +9,10 @@ from __future__ import annotations
 import csv
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from phobos.explain.facts import Fact
 from phobos.explain.listings import Place, sass_listing
+from phobos.frozen import frozen
 
 LEAST_SHARE = 0.005
 _STALLS = {
@@ -34,7 +34,7 @@ _STALLS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Profile:
     table: str  # the source page, as CSV
     sass: str  # of the very cubin that ran, with its lines

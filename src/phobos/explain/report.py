@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from phobos import toolkit
@@ -22,6 +22,7 @@ from phobos.explain.occupancy import Occupancy, occupancy
 from phobos.explain.pictures import Picture, pictures
 from phobos.explain.profile import Profile, profile_facts
 from phobos.explain.shared_map import Region, shared_map
+from phobos.frozen import frozen
 from phobos.ir.kernel import Kernel, span_of
 from phobos.lower.chosen import chosen_schedule
 from phobos.options import Launch, Options
@@ -33,7 +34,7 @@ VERSION = 1  # of the JSON
 _JSON_TOPICS = {"dot": "product", "stages": "ring", "scheduler": "order", "prepass": "restage"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Line:
     file: str
     number: int
@@ -44,7 +45,7 @@ class Line:
         return item.place is not None and item.place[:2] == (self.file, self.number)
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     job: Job
     contract: Contract

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from phobos.analysis.buffers import LiveBuffer, buffers_of
 from phobos.analysis.job import Job
 from phobos.explain.facts import count, listed, memory_name, tile_name
 from phobos.explain.tiles import reader_name
+from phobos.frozen import frozen
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
 from phobos.ir.gpu.pipelines import PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
@@ -18,7 +17,7 @@ from phobos.ir.tile.sorting import SortOp
 from phobos.ir.types import memory_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Region:
     """Regions that are never needed at the same time may overlap."""
 

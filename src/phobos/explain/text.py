@@ -7,7 +7,6 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from phobos.explain.listings import Code
 from phobos.explain.pictures import Picture
 from phobos.explain.report import Line, Report
 from phobos.explain.schedule import schedule_rows
+from phobos.frozen import frozen
 
 TITLES = {"checked": "MLIR as checked", "scheduled": "MLIR as scheduled", "ptx": "PTX", "sass": "SASS"}
 MOST_CODE = 40  # lines of one listing, unless all are asked for
@@ -76,7 +76,7 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", text.expandtabs(4))
 
 
-@dataclass(frozen=True)
+@frozen
 class Terminal:
     width: int = 120
     color: bool = False

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 from phobos.check.context import site_of
 from phobos.contract import Formula
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 from phobos.gradients import build
 from phobos.gradients.build import NONE, TRUE
 from phobos.gradients.equal_sizes import size_in_forward
@@ -41,7 +42,7 @@ class Forward:
         self.stores = [store.with_nodes(rewriter) for store in self.stores]
 
 
-@dataclass(frozen=True)
+@frozen
 class View:
     """A tensor, with the edges and the picks of each axis."""
 

@@ -43,6 +43,7 @@ from weakref import WeakValueDictionary
 from phobos.check.values import Site
 from phobos.diagnostics import CompileError, LaunchError
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 
 INDEX = DType("index", "int", 0)  # narrower than any other, so that it never widens a tile
 LOOPS = ("fold", "sums", "loop")
@@ -188,7 +189,7 @@ def is_launch_constant(node: Node) -> bool:
     return all(part.op in allowed and part.dtype == INDEX for part in walk([node]))
 
 
-@dataclass(frozen=True)
+@frozen
 class Store:
     """`loops` are ranges or loops around it, from the outermost."""
 

@@ -10,8 +10,9 @@ or several reads do, the slice is turned round first, so that the owner's positi
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from phobos.frozen import frozen
 from phobos.gradients import build, masks, nodes, rules
 from phobos.gradients.build import NONE, TRUE, ZERO
 from phobos.gradients.integers import Poly, at_least_zero, extreme, poly, proves
@@ -71,7 +72,7 @@ def within_bounds(part: Contribution) -> Contribution:
     return replace(part, place=build.place(part.place.attr, cuts))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Walk:
     """How a slice moves along one axis of its tensor."""
 

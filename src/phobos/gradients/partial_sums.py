@@ -7,8 +7,9 @@ longest range and keeps its own sum, in `f32`. A second launch adds those up, al
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from phobos.frozen import frozen
 from phobos.gradients import build
 from phobos.gradients.build import NONE, TRUE, ZERO
 from phobos.gradients.integers import poly
@@ -23,7 +24,7 @@ from phobos.gradients.temporaries import lower_name, temporary
 SPREAD = 32  # columns that a CTA of the second launch takes
 
 
-@dataclass(frozen=True)
+@frozen
 class Stride:
     """In place of the range `over`, the CTAs of `parts` each run `loop`."""
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from phobos.frozen import frozen
 
 # A number, a name, or an operator and its operands, as in ("cdiv", "M", 128)
 Size = int | str | tuple[Any, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """One launch."""
 
@@ -23,7 +24,7 @@ class Step:
     grid_scalars: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Derivation:
     """Tensors and scalars go by their names in `source`. The forward kernel's parameters keep theirs."""
 

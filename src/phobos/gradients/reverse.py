@@ -8,9 +8,9 @@ from before the loop is summed over the loop, and goes on from there.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 from phobos.gradients import build, masks, rules, saving
 from phobos.gradients.build import TRUE, ZERO
 from phobos.gradients.nodes import Node, Store, Symbol, Tensor, loop_parts, refusal, walk
@@ -26,7 +26,7 @@ Scope = tuple[Node, ...]  # ranges, from the outermost
 Pending = dict[Node, list[Cotangent]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Contribution:
     """To the gradient of the place's tensor, it adds `value` there once for each step of each range."""
 
@@ -35,7 +35,7 @@ class Contribution:
     scope: Scope
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     """A store for each step of each range. No two of them touch one element, unless they add."""
 

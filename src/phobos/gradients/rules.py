@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from phobos.dtypes import BF16
+from phobos.frozen import frozen
 from phobos.gradients import build, library, masks
 from phobos.gradients.build import ZERO, add, apply, div, mul, neg, select, sub
 from phobos.gradients.masks import Mask, varies_along
@@ -15,7 +15,7 @@ from phobos.gradients.nodes import Node, NoGradient, Shape, Symbol, refusal
 from phobos.gradients.shapes import ONE, joint_shape, long_axes, moved_axes, size_at
 
 
-@dataclass(frozen=True)
+@frozen
 class Cotangent:
     """It is `value` where the mask holds, and zero elsewhere."""
 

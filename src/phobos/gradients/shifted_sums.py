@@ -12,15 +12,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
+from phobos.frozen import frozen
 from phobos.gradients import build
 from phobos.gradients.nodes import Node, walk
 from phobos.gradients.rewriting import Rewriter, substitute
 from phobos.gradients.shifts import STAYS, Response, guards_a_zero, response
 
 
-@dataclass(frozen=True)
+@frozen
 class ShiftedSums:
     """By their carries."""
 

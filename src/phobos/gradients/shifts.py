@@ -11,14 +11,14 @@ Sums need equal rates, and products add them. If all that is stored stays, any s
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
+from phobos.frozen import frozen
 from phobos.gradients import build
 from phobos.gradients.nodes import Node, walk
 from phobos.gradients.shapes import long_axes, moved_axes
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Response:
     """The rate is `number` times the `scalars`."""
 

@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from phobos.dtypes import I64, DType
+from phobos.frozen import frozen
 from phobos.gradients import build
 from phobos.gradients.build import ZERO
 from phobos.gradients.integers import poly, proves
@@ -22,7 +22,7 @@ from phobos.gradients.ranges import counter_of, farthest, forward_size, is_free_
 from phobos.gradients.shapes import ONE
 
 
-@dataclass(frozen=True)
+@frozen
 class Temporary:
     place: Node
     shape: Shape  # of the value

@@ -12,10 +12,11 @@ from xdsl.ir import Block, Operation
 from phobos.contract import GRID_AXES, Requirement, Scratch
 from phobos.diagnostics import Remark, Span
 from phobos.dtypes import DType, index_dtype
+from phobos.frozen import frozen
 from phobos.ir.tile.threads import GridBarrierOp, GridWaitOp
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameter:
     name: str
     dtype: DType

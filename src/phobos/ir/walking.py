@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import TypeVar
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from phobos.frozen import frozen
 from phobos.ir.gpu.pipelines import CopyOp
 from phobos.ir.tile import ops
 from phobos.ir.types import MemoryType
@@ -45,7 +45,7 @@ def post_order(roots: Iterable[Node], sources: Callable[[Node], Iterable[Node]])
     return list(found)
 
 
-@dataclass(frozen=True)
+@frozen
 class Access:
     op: Operation
     root: SSAValue  # a tensor, a workspace or a buffer

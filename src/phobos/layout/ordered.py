@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from phobos.frozen import frozen
 from phobos.layout.blocked import candidates
 from phobos.layout.registers import LEVELS, Layout, Mode, places
 
 
-@dataclass(frozen=True)
+@frozen
 class Digit:
     """A mode, with its place value in the number of a register, a lane or a warp."""
 

@@ -19,17 +19,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+
+from phobos.frozen import frozen
 
 ROW, COL = -2, -1
 LEVELS = ("register", "lane", "warp", "cta")
 Point = tuple[int, ...]  # one coordinate for each axis
 
 
-@dataclass(frozen=True)
+@frozen
 class Mode:
     size: int
     axis: int | None = None  # None: threads that differ in this digit hold the same elements
@@ -66,7 +68,7 @@ def points(modes: Sequence[Mode], rank: int) -> np.ndarray:
     return result
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     """The modes on one axis are the digits of its coordinate: they leave no gap and never overlap."""
 

@@ -17,16 +17,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
+from phobos.frozen import frozen
 from phobos.layout.algebra import CTA, LANE, REGISTER, WARP, compose, invert
 from phobos.layout.registers import Layout, Mode, places
 
 LANE_BITS = (1, 2, 4, 8, 16)
 
 
-@dataclass(frozen=True)
+@frozen
 class Swap:
     """Threads with a bit of their number set swap the registers that differ in one bit. Both are place values."""
 
@@ -37,7 +37,7 @@ class Swap:
         return register - self.register_bit if register // self.register_bit % 2 else register + self.register_bit
 
 
-@dataclass(frozen=True)
+@frozen
 class Read:
     """A word of the target is this one of the source, in the lane that the plan names with `lane_xor` flipped."""
 
@@ -46,7 +46,7 @@ class Read:
     lane_xor: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Shuffles:
     """Swaps, then reads from other lanes, then swaps. A word goes by the register of its first element."""
 

@@ -37,7 +37,7 @@ a barrier.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
@@ -45,6 +45,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder
 from phobos.ir.editing import Loop, closure, defined_in, in_loop
 from phobos.ir.gpu import marks
@@ -60,7 +61,7 @@ from phobos.ir.types import dtype_of, is_shared, layout_of
 from phobos.ir.walking import access_of, blocks_of, enclosing, root_of
 
 
-@dataclass(frozen=True)
+@frozen
 class _Touch:
     op: Operation
     where: SSAValue | range  # a tensor, or bytes of shared memory

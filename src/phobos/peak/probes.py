@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from phobos.diagnostics import KernelError, LaunchError
 from phobos.dtypes import DTYPES
+from phobos.frozen import frozen
 from phobos.peak.stopwatch import Stopwatch
 from phobos.peak.theory import open_device, theoretical
 from phobos.runtime.arguments.array import DeviceArray
@@ -31,7 +31,7 @@ LARGEST_TUNED = 4096  # a larger product takes the tiles that were best at this 
 SEED = 64  # the side of the matrix that `repeat` copies
 
 
-@dataclass(frozen=True)
+@frozen
 class Measurement:
     """The best of several laps. Rates are operations a second, or bytes a second for `bandwidth`."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from phobos.frozen import frozen
 from phobos.peak.theory import Theory
 from phobos.peak.work import Work, count_work
 from phobos.runtime.arguments.call import Binder
@@ -17,7 +17,7 @@ from phobos.runtime.timer import interleaved
 from phobos.runtime.tune.sandbox import Sandbox
 
 
-@dataclass(frozen=True)
+@frozen
 class Placement:
     """All but `work` is None without a GPU."""
 

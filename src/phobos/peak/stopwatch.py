@@ -7,10 +7,10 @@ each SM's cycle counter is read beside the wall clock, just before the work and 
 from __future__ import annotations
 
 import statistics
-from dataclasses import dataclass
 
 import numpy as np
 
+from phobos.frozen import frozen
 from phobos.runtime import driver
 from phobos.runtime.devices.launcher import CudaLauncher
 from phobos.runtime.devices.marshal import one_launch
@@ -39,7 +39,7 @@ STAMP = f"""
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class Lap:
     seconds: float
     clock_hz: float | None  # None if the counters made no sense, as when another process had the GPU meanwhile

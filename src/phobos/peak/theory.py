@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from phobos.diagnostics import LaunchError
+from phobos.frozen import frozen
 from phobos.runtime.devices.cuda import Cuda
 from phobos.runtime.devices.device import parse_device
 from phobos.runtime.driver import Gpu
@@ -19,7 +18,7 @@ _BLOCK_SCALED = {chip.capability for chip in TARGETS.values() if chip.block_scal
 _CUT_DOWN = ("GTX", "T400", "T500", "T550", "T600", "T1000", "T1200", "T2000", "H20", "L40")
 
 
-@dataclass(frozen=True)
+@frozen
 class Theory:
     """`fma` and `tensor` give operations a second at `clock_hz`, by type. What is unknown is left out."""
 

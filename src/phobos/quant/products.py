@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from phobos.frozen import frozen
 from phobos.quant.decoder import Decoder, Format, decoder_of
 from phobos.quant.formats import FORMATS
 from phobos.quant.grids import grid
@@ -30,7 +30,7 @@ FAMILIES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Product:
     name: str
     format: Format

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation
 
+from phobos.frozen import frozen
 from phobos.reference.cta import ACTIONS, Action, Cta, action
 from phobos.reference.fill import watched
 from phobos.reference.numbers import Array
 
 
-@dataclass(frozen=True)
+@frozen
 class Wait:
     op: Operation
     is_stuck: bool  # nothing will change until another CTA acts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,14 @@ from xdsl.ir import Operation, SSAValue
 
 from phobos.contract import Formula, Scratch, evaluate
 from phobos.dtypes import DTYPES, F32, DType
+from phobos.frozen import frozen
 from phobos.ir.tile import ops
 from phobos.ir.types import memory_of, shape_of
 from phobos.reference.cta import Action, Cta, action
 from phobos.reference.numbers import Array
 
 
-@dataclass(frozen=True)
+@frozen
 class Memory:
     array: Array
     name: str

@@ -16,9 +16,9 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
+from phobos.frozen import frozen
 from phobos.runtime import driver
 from phobos.runtime.devices.launcher import CudaLauncher
 from phobos.runtime.devices.marshal import one_launch
@@ -57,7 +57,7 @@ def unrecorded(work: Work) -> Work:
     return work
 
 
-@dataclass(frozen=True)
+@frozen
 class Form:
     """One way to do a job. `work` gives the result, or None if it wrote the job's `out`.
 

@@ -7,13 +7,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from phobos.frozen import frozen
 from phobos.options import OPTIONAL_STEPS, Split
 
 
-@dataclass(frozen=True)
+@frozen
 class Schedule:
     """What the passes may do. Each takes its step wherever the kernel allows it."""
 

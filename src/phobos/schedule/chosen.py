@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, Literal
 
+from phobos.frozen import frozen
 from phobos.ir.gpu.attributes import Engine, TileOrder
 from phobos.schedule import Schedule
 
 
-@dataclass(frozen=True)
+@frozen
 class Mma:
     """How one dot is computed."""
 
@@ -19,7 +20,7 @@ class Mma:
     tiling: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Pipeline:
     engine: Engine
     stages: int
@@ -27,7 +28,7 @@ class Pipeline:
     multicast: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Accumulators:
     """A pipeline in tensor memory."""
 
@@ -35,14 +36,14 @@ class Accumulators:
     stage_columns: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Role:
     name: Literal["compute", "consumer", "producer", "issuer"]  # a kernel with no producer has only the first
     warps: int
     registers: int  # the most that each thread may have
 
 
-@dataclass(frozen=True)
+@frozen
 class Chosen:
     schedule: Schedule  # of the optional steps, only those that the kernel took are on
     mmas: tuple[Mma, ...]

@@ -11,6 +11,7 @@ from typing import Literal
 from phobos.contract import Formula
 from phobos.diagnostics import CompileError, DoesNotFit, Remark, Source, Span
 from phobos.dtypes import DTYPES, DType
+from phobos.frozen import frozen
 from phobos.limits import MAX_RANK, MAX_VARIANTS
 from phobos.syntax import habits, sizes, tree
 from phobos.syntax.integers import BINARY, FOLDS
@@ -33,7 +34,7 @@ DECLARING = ("autotune", "const", "types")  # the attributes that introduce name
 _REPEATABLE = (*DECLARING, "aligned", "registers", "cluster", "shared", "global")
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameter:
     name: str
     dtype: DType

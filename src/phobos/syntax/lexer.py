@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from dataclasses import dataclass
 
 from phobos.diagnostics import CompileError, Source, Span
+from phobos.frozen import frozen
 from phobos.syntax import habits
 
 KEYWORDS = frozenset(
@@ -30,7 +30,7 @@ _TOKEN = re.compile(
 _NUMBER_TAIL = re.compile(r"[A-Za-z0-9_.]+")
 
 
-@dataclass(frozen=True)
+@frozen
 class Token:
     kind: str  # `name`, `integer`, `float`, `string`, `newline`, `end`, or the text of a keyword or a symbol
     text: str

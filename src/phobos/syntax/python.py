@@ -6,11 +6,11 @@ import ast
 import numbers
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from phobos.diagnostics import CompileError
 from phobos.dtypes import DTYPES
+from phobos.frozen import frozen
 from phobos.syntax import habits, tree
 from phobos.syntax.headers import DECLARING
 from phobos.syntax.python_names import Links
@@ -27,7 +27,7 @@ _LISTING = ("autotune", "types", "cluster")
 _HABITS = (tree.NewAxis, tree.OtherAxes, tree.Tuple, tree.Conditional, tree.Lambda)
 
 
-@dataclass(frozen=True)
+@frozen
 class Translation:
     program: tree.Program
     captured: Captured

@@ -10,11 +10,12 @@ import numbers
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FunctionType
 from typing import Annotated, Any, ClassVar, Literal, NoReturn
 
 from phobos.diagnostics import CompileError, Error, Span
+from phobos.frozen import frozen
 from phobos.syntax.source import make_source
 
 MISSING: Any = object()
@@ -43,14 +44,14 @@ class TypeName:
     kind: ClassVar[Literal["tile", "tensor"]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Field:
     """Of `ctx`."""
 
     path: str
 
 
-@dataclass(frozen=True)
+@frozen
 class ArrayType:
     """`ph.tensor` or `ph.tile`, which takes its element type and then its sizes."""
 
@@ -70,14 +71,14 @@ class ArrayType:
     __ror__ = __or__
 
 
-@dataclass(frozen=True)
+@frozen
 class Tuned:
     """What `ph.tuned` gives."""
 
     values: tuple[Any, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Decoration:
     """An attribute, with the values that its decorator was given."""
 
@@ -86,7 +87,7 @@ class Decoration:
     named: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class Decorated:
     function: Any
     attributes: tuple[Decoration, ...]

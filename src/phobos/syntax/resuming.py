@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from phobos.diagnostics import Source, Span
+from phobos.frozen import frozen
 from phobos.syntax import tree
 
 _DEFINITION = re.compile(r"\s*(@|(kernel|fn)\b)")
@@ -14,7 +14,7 @@ _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _DECLARED = re.compile(r"\b(?:let|var|for)\b(?:<[^>]*>)?([^=:]*?)(?:[=:]|\bin\b|$)")
 
 
-@dataclass(frozen=True)
+@frozen
 class Skipped:
     """The text from the start of something wrong, without comments."""
 

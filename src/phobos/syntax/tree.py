@@ -4,49 +4,49 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 from phobos.diagnostics import Source, Span
+from phobos.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     span: Span
 
 
-@dataclass(frozen=True)
+@frozen
 class Expr(Node):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Constant(Expr):
     value: bool | int | float
 
 
-@dataclass(frozen=True)
+@frozen
 class String(Expr):
     value: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Name(Expr):
     name: str
 
 
-@dataclass(frozen=True)
+@frozen
 class ContextField(Expr):
     field: str  # what follows `ctx.`
 
 
-@dataclass(frozen=True)
+@frozen
 class Unary(Expr):
     op: str
     operand: Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class Step(Node):
     """An operator and its right side. The span is the operator's."""
 
@@ -54,7 +54,7 @@ class Step(Node):
     operand: Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class Binary(Expr):
     """`first`, then each step applied to the result so far. A long sum thus makes a wide tree, not a deep one."""
 
@@ -62,7 +62,7 @@ class Binary(Expr):
     steps: tuple[Step, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Option(Node):
     """`over ctx.lane` in `sum<over ctx.lane>(x)`."""
 
@@ -70,7 +70,7 @@ class Option(Node):
     value: Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class Call(Expr):
     """Python's `x.f(a, axis=b)` is a call of `.f` on `x` and `a`, with the option `axis`. `x.T` is a call too."""
 
@@ -79,7 +79,7 @@ class Call(Expr):
     options: tuple[Option, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Range(Node):
     """`start : end`, or `start :+ length`. Either may end with `: step`."""
 
@@ -89,28 +89,28 @@ class Range(Node):
     step: Expr | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class NewAxis(Node):
     """Python's `None` as a subscript."""
 
 
-@dataclass(frozen=True)
+@frozen
 class OtherAxes(Node):
     """Python's `...` as a subscript."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Subscript(Expr):
     base: Expr
     subscripts: tuple[Expr | Range | NewAxis | OtherAxes, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Tuple(Expr):
     items: tuple[Expr, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Conditional(Expr):
     """`then if condition else otherwise`."""
 
@@ -119,21 +119,21 @@ class Conditional(Expr):
     otherwise: Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class Lambda(Expr):
     """An inner function, which sees the names of the place where it is defined."""
 
     definition: FunctionDef
 
 
-@dataclass(frozen=True)
+@frozen
 class Type(Node):
     kind: Literal["scalar", "tile", "tensor"]
     element: Name
     sizes: tuple[Expr, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Statement(Node):
     pass
 
@@ -141,7 +141,7 @@ class Statement(Node):
 Block = tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Declare(Statement):
     mutable: bool
     name: Name
@@ -149,19 +149,19 @@ class Declare(Statement):
     value: Expr | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Bind(Declare):
     """A Python name that its block assigns once. It may name a constant, a type, a tuple or a function."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Assign(Statement):
     target: Expr
     op: str | None  # `+` for `+=`
     value: Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class For(Statement):
     name: Name
     bounds: tuple[Expr, ...]
@@ -170,35 +170,35 @@ class For(Statement):
     is_static: bool = False  # `for<const>`
 
 
-@dataclass(frozen=True)
+@frozen
 class While(Statement):
     condition: Expr
     body: Block
 
 
-@dataclass(frozen=True)
+@frozen
 class Arm(Node):
     condition: Expr
     body: Block
 
 
-@dataclass(frozen=True)
+@frozen
 class If(Statement):
     arms: tuple[Arm, ...]  # the `if`, then each `else if`
     otherwise: Block = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Jump(Statement):
     kind: str  # `break`, `continue` or `return`
 
 
-@dataclass(frozen=True)
+@frozen
 class Evaluate(Statement):
     value: Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class Unparsed(Statement):
     """What is left of a statement with a syntax error. Only the program of a `ParseError` has any."""
 
@@ -207,7 +207,7 @@ class Unparsed(Statement):
     blocks: tuple[Block, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Argument(Node):
     """Of an attribute: `value`, `name = value` or `name in [choices]`."""
 
@@ -216,30 +216,30 @@ class Argument(Node):
     choices: tuple[Expr, ...] | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Listed(Argument):
     """Choices that are never read as a range, as `ph.tuned` gives them."""
 
 
-@dataclass(frozen=True)
+@frozen
 class FloatDefault(Argument):
     """Of `@const`, for Python's `*, eps: float = 1e-5`. Its value is one `Constant`, whatever its sign."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Attribute(Node):
     name: str
     args: tuple[Argument, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class ParameterDef(Node):
     name: str
     type: Type
     is_optional: bool = False  # a tensor that may be None
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelDef(Node):
     name: str
     attributes: tuple[Attribute, ...]
@@ -247,19 +247,19 @@ class KernelDef(Node):
     body: Block
 
 
-@dataclass(frozen=True)
+@frozen
 class FunctionDef(Node):
     name: str
     parameters: tuple[str, ...]
     body: Expr | Block
 
 
-@dataclass(frozen=True)
+@frozen
 class ValueFunction(FunctionDef):
     """A Python function with statements before its `return`. Its block ends with the value, as an `Evaluate`."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Program:
     source: Source
     kernels: dict[str, KernelDef]

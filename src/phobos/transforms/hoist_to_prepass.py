@@ -18,7 +18,6 @@ It is worth its traffic only with many rows on the other side, so each kind is a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
@@ -29,6 +28,7 @@ from phobos.analysis.bounds import Bounds, loop_of
 from phobos.analysis.job import Job
 from phobos.contract import Formula
 from phobos.dtypes import F16
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import (
     backward_slice,
@@ -66,7 +66,7 @@ LEAST_ROWS = 64  # of the other operand. An author who takes fewer has few, and 
 DECODED_DEPTH = 64  # of a dot on decoded weights: a line of the widest swizzle
 
 
-@dataclass(frozen=True)
+@frozen
 class Hoist:
     """How one operand is had from a workspace."""
 

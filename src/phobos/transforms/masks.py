@@ -7,13 +7,13 @@ follow from the corners of each step of arithmetic, provided that no step wraps.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial, reduce
 
 from xdsl.ir import SSAValue
 
 from phobos.analysis.bounds import Bounds
 from phobos.dtypes import I32, I64
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder
 from phobos.ir.editing import closure, operands_if
 from phobos.ir.tile import flags, ops
@@ -25,7 +25,7 @@ MOST_STEPS = 64  # in a condition. The test for a longer one would not be cheap.
 FEW_STEPS = 8  # in one side. So few cannot add up `iota`s to 2^30.
 
 
-@dataclass(frozen=True)
+@frozen
 class _Corners:
     """An integer tile's least and greatest element, if all the `conditions` hold."""
 

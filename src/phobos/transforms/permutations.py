@@ -19,7 +19,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ from xdsl.ir import SSAValue
 
 from phobos.analysis.constants import Array, known_integers
 from phobos.analysis.job import Job
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find, replace
 from phobos.ir.tile.sorting import TakeOp
@@ -45,7 +45,7 @@ class Digit(NamedTuple):
     stride: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Rearrangement:
     """The source is split into axes, slowest first. A slice of those has one axis for each digit that moves."""
 

@@ -9,7 +9,6 @@ Whatever else the loop does stays in it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cache
 
 from xdsl.dialects import scf
@@ -18,6 +17,7 @@ from xdsl.ir import BlockArgument, SSAValue
 from phobos.analysis.bounds import Atom, Bounds
 from phobos.analysis.job import Job
 from phobos.dtypes import F16, F32, I8
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import (
     backward_slice,
@@ -39,7 +39,7 @@ from phobos.quant.decoder import RUN
 from phobos.transforms.cleanup import clean_up
 
 
-@dataclass(frozen=True)
+@frozen
 class _Walk:
     """A load that moves on by its own length in each iteration, along `axes[1]` of its tensor."""
 

@@ -22,7 +22,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 
 from xdsl.dialects import scf
@@ -32,6 +32,7 @@ from phobos.analysis.job import Job
 from phobos.analysis.precision import APPROXIMATE, CONTINUOUS, Precision
 from phobos.analysis.pressure import crowds_dots
 from phobos.dtypes import BOOL, F32
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import (
     after_definition,
@@ -118,7 +119,7 @@ def _move_after(steps: Sequence[Operation], anchor: Operation) -> None:
         move_before(op, following)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Factor:
     """A multiplication or a division by a scalar, as `op` does it."""
 
@@ -132,7 +133,7 @@ class _Factor:
         return result
 
 
-@dataclass(frozen=True)
+@frozen
 class _Form:
     """A tile that is exactly `(scores * inner + offset) * outer`, rounded after each step. The offset broadcasts."""
 

@@ -12,7 +12,6 @@ Needs: no side of a test wraps while the counter steps. A loop for which that ca
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 
 from xdsl.dialects import scf
@@ -21,6 +20,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
 from phobos.dtypes import I64
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import Loop, backward_slice, clone_ops, find, is_pure, operands_if, replace, terminator
 from phobos.ir.tile import ops
@@ -34,7 +34,7 @@ FARTHEST = 2**61  # so that no difference wraps
 NEAR = Interval(-FARTHEST // 2, FARTHEST // 2)  # a number in here compares alike with one that stops at FARTHEST
 
 
-@dataclass(frozen=True)
+@frozen
 class _Test:
     """`high - low >= least`, where the difference grows by `slope` when the counter does by 1."""
 
@@ -101,7 +101,7 @@ def _never_wraps(bounds: Bounds, test: _Test) -> bool:
     return all(not bounds.may_wrap(side) and bounds.range(side) in NEAR for side in moving)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Climb:
     """A falling test, as `rest + pace * counter <= limit`. For a side that sinks, both sides are negated."""
 

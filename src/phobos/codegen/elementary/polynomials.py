@@ -9,11 +9,12 @@ from __future__ import annotations
 import decimal
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from functools import cache
 from itertools import count
+
+from phobos.frozen import frozen
 
 # A node may be as near to 0 as 1e-17, where `(exp(r) - 1 - r) / r²` cancels twice 17 digits.
 _DIGITS = decimal.Context(prec=80)
@@ -57,7 +58,7 @@ def series(first: Decimal, ratio: Callable[[int], Decimal]) -> Decimal:
     return total
 
 
-@dataclass(frozen=True)
+@frozen
 class Fit:
     function: Callable[[Decimal], Decimal]
     low: float

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from phobos.contract import GRID_AXES, Formula, Requirement, Scratch
 from phobos.dtypes import DType, index_dtype
+from phobos.frozen import frozen
 from phobos.ir.gpu.attributes import TileOrder
 from phobos.ir.records import record_attribute
 from phobos.options import TensorClass
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     names: tuple[str, ...]  # of the function's arguments. The last are its workspaces.
     threads: int  # those that layouts count. Further roles come on top.

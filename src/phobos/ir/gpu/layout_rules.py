@@ -7,11 +7,12 @@ not hold. The verifier asks the same rule, through `why_invalid`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 
 from xdsl.ir import Operation, SSAValue
 
+from phobos.frozen import frozen
 from phobos.ir.gpu import marks
 from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.attributes import Buffer
@@ -42,7 +43,7 @@ def in_registers(value: SSAValue) -> bool:
     return is_tile(value) and not is_shared(value) and not in_tensor_memory(value)
 
 
-@dataclass(frozen=True)
+@frozen
 class Link:
     """Between one operand and the result. A broadcast has no `forward`, and a reduction no `backward`."""
 
@@ -58,7 +59,7 @@ class Link:
         return self.backward(result) == operand or (self.is_exact and self.forward(operand) == result)
 
 
-@dataclass(frozen=True)
+@frozen
 class Rule:
     """Operands go by their position. One that is not named here may have any layout. All results share one."""
 

@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from typing import TYPE_CHECKING, Literal
 
@@ -43,6 +43,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure
 
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 from phobos.ir.syntax import Op
 from phobos.ir.tile.ops import FOLDED_BY, ElementwiseOp, require
 from phobos.ir.types import Shape, dtype_of, is_tile, shape_of, tile_shape, value_type
@@ -61,7 +62,7 @@ class CombinedOp(Op):
     traits = traits_def(IsTerminator())
 
 
-@dataclass(frozen=True)
+@frozen
 class Combiner:
     """Its arguments are n left values, n right ones, and then the scalars that it captures. It never changes."""
 

@@ -9,12 +9,13 @@ converted first, which is how a statement keeps extra precision until it ends.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 import numpy as np
 
 from phobos.dtypes import BOOL, DTYPES, F32, F64, I8, I16, I32, I64, DType
+from phobos.frozen import frozen
 
 FLOATS = frozenset({F32, F64})
 INTEGERS = frozenset({I8, I16, I32, I64})
@@ -24,7 +25,7 @@ FARTHEST = 2**29
 ASM = "asm "  # a name that starts with this is no row of the table: the rest of it is the PTX that defines it
 
 
-@dataclass(frozen=True)
+@frozen
 class Function:
     arity: int
     dtypes: frozenset[DType]  # what the operands may be; all have one type, but for the condition of `select`

@@ -29,6 +29,7 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.dtypes import BOOL, I32
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder, flag, integer
 from phobos.ir.editing import ancestor_in, move_before, recarry, terminator
 from phobos.ir.gpu import marks
@@ -39,7 +40,7 @@ from phobos.ir.types import dtype_of, shape_of, value_type
 Mapping = dict[SSAValue, SSAValue]
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     """The ops at `moved` have the stage `stage`, which is positive or -1. All others have stage 0."""
 

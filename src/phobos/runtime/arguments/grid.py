@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from phobos.contract import GRID_AXES, with_axes
 from phobos.diagnostics import LaunchError
+from phobos.frozen import frozen
 from phobos.target import GRID_LIMITS
 
 Grid = tuple[int, ...]  # three sizes, or up to six if the last is not 1
 GridSpec = Any  # None or () to infer it, a function of `meta`, or one to six integers
 
 
-@dataclass(frozen=True)
+@frozen
 class GridTable:
     """What a grid's function gives for each combination of tuned values. A graph can hold this, and no closure."""
 

@@ -10,12 +10,13 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from phobos import contract, environment
 from phobos.contract import Contract, Formula, Parameter, Requirement
 from phobos.diagnostics import Error, Remark
+from phobos.frozen import frozen
 from phobos.options import Launch, LaunchBounds, Options
 from phobos.runtime import forks
 from phobos.runtime.compile import cache, collector
@@ -39,7 +40,7 @@ def compiling() -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Unit:
     """A program, and the library that it is checked against."""
 
@@ -132,7 +133,7 @@ def _check(unit: Unit, name: str, constants: tuple[tuple[str, int | str], ...], 
         return check_kernel(unit.program, name, dict(constants), index_bits, **unit._library_option)
 
 
-@dataclass(frozen=True)
+@frozen
 class Summary:
     """What the launcher must know of a checked kernel, before it can say which variant a call needs."""
 
@@ -217,7 +218,7 @@ def _warnings(remarks: Iterable[Remark]) -> list[str]:
     return list(dict.fromkeys(str(remark.diagnostic()) for remark in remarks if remark.level == "warning"))
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Job:
     """All that one compilation needs. It pickles, so any process can do it."""
 
@@ -269,7 +270,7 @@ def options_identity(options: Options) -> tuple[Any, ...]:
     return identity if options.early is None else (*identity, tuple(sorted(options.early)))
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Compiled:
     ptx: str
     contract: Contract

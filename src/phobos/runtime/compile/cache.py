@@ -16,12 +16,12 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from phobos import environment
 from phobos.diagnostics import PerformanceWarning
+from phobos.frozen import frozen
 
 FORMAT = 1
 KINDS = ("checked", "compiled", "tuned")
@@ -99,7 +99,7 @@ def write(kind: str, key: str, value: dict[str, Any], replace: bool = True) -> b
     return True
 
 
-@dataclass(frozen=True)
+@frozen
 class File:
     kind: str
     path: Path

@@ -10,13 +10,14 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from phobos import environment
 from phobos.contract import Formula
 from phobos.diagnostics import CompileError, LaunchError, PerformanceWarning
 from phobos.dtypes import DTYPES
+from phobos.frozen import frozen
 from phobos.options import LaunchBounds
 from phobos.runtime import forks
 from phobos.runtime.arguments.call import Call, check_against, check_header, declared_shapes, extents_of
@@ -41,7 +42,7 @@ def needs_grid(name: str) -> NeedsGrid:
     )
 
 
-@dataclass(frozen=True)
+@frozen
 class Variant:
     """A kernel with every constant fixed, for one specialization. On `cpu` it is not compiled."""
 

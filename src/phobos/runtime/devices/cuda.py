@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from phobos import environment
 from phobos.diagnostics import LaunchError
+from phobos.frozen import frozen
 from phobos.runtime import driver
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import Grid, GridSpec
@@ -24,7 +25,7 @@ from phobos.schedule.splits import Machine
 from phobos.target import Target, runs_on
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Cuda:
     """`open` gives one object for each GPU and chip."""
 

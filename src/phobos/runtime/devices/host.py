@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from phobos import environment
+from phobos.frozen import frozen
 from phobos.runtime import forks
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import Grid, GridSpec
@@ -34,7 +35,7 @@ class _Host:
         return variant.grid(spec, call, lambda: SIM_RESIDENT, SIM_MOST_WAITING)
 
 
-@dataclass(frozen=True)
+@frozen
 class Cpu(_Host):
     target: None = None
 
@@ -65,7 +66,7 @@ class Cpu(_Host):
         return launch
 
 
-@dataclass(frozen=True)
+@frozen
 class Sim(_Host):
     target: Target
 

@@ -15,9 +15,10 @@ before the graph, the last replay included, since the first launch is an ordinar
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from phobos.frozen import frozen
 from phobos.runtime.arguments.tensor import Tensor, share_bytes
 from phobos.runtime.compile import build
 from phobos.runtime.compile.build import Compiled
@@ -25,7 +26,7 @@ from phobos.runtime.compile.variants import Variant
 from phobos.runtime.launch.recording import Recorded
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     """A call, in the form in which a graph runs it."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from phobos.diagnostics import LaunchError
+from phobos.frozen import frozen
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import Grid
 from phobos.runtime.arguments.tensor import Tensor
@@ -16,7 +16,7 @@ from phobos.runtime.compile.variants import Variant
 from phobos.runtime.devices.device import Device
 
 
-@dataclass(frozen=True)
+@frozen
 class Recorded:
     """One call, with every choice made."""
 

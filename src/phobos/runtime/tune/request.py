@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from phobos.diagnostics import Error, LaunchError
+from phobos.frozen import frozen
 from phobos.options import LaunchBounds
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import GridSpec
@@ -26,7 +27,7 @@ GpuLock = Callable[[str], AbstractContextManager[object]]
 Reference = Callable[..., Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     variants: Variants
     device: Cuda
@@ -90,7 +91,7 @@ class Trial:
         return set(self.variant.compiled.contract["optional"]) - self.declined
 
 
-@dataclass(frozen=True)
+@frozen
 class Choice:
     constants: Constants  # names that are left out take their first values
     declined: frozenset[str] = frozenset()
