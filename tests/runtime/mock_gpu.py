@@ -190,6 +190,12 @@ class MockGpu:
         require(allocation and 0 <= address - allocation.address <= len(allocation.data) - count, INVALID_VALUE)
         return allocation.data[address - allocation.address :][:count]
 
+    def lend(self, data):
+        """The address at which the first card sees these bytes of the host."""
+        region = next(_regions)
+        self.allocations[region], self.owners[region] = Allocation("memory", region_start(region), data, True), 0
+        return region_start(region)
+
     def submit(self, stream, work):
         self.captures[stream].append(work) if stream in self.captures else work()
 

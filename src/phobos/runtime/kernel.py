@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from sys import modules
@@ -36,6 +36,9 @@ from phobos.target import find_target
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+    from phobos.runtime.gradients.calls import Stage
+    from phobos.runtime.gradients.stages import Pass
 
 _NOT_GIVEN: Any = object()
 RuleT = TypeVar("RuleT", bound=Callable[..., Any])
@@ -69,6 +72,12 @@ class Kernel(Launchable):
     def _another(unit: Unit, name: str) -> Kernel:
         return Kernel(unit, name)
 
+    @staticmethod
+    def _pass_of(stages: Sequence[Stage], wanted: Collection[str]) -> Pass:
+        from phobos.runtime.launch.bound_passes import CachedPass
+
+        return CachedPass(stages, wanted)
+
     def _kernel_for_gradients(self) -> Kernel:
         return self
 
@@ -80,6 +89,7 @@ class Kernel(Launchable):
         if not callable(rule):
             raise LaunchError(f"`{self.name}.backward` takes a function of (inputs, outputs, cotangents), not {rule!r}")
         self._rule = rule
+        self._cache.clear()  # it may hold calls that record the earlier rule
         return rule
 
     @property
@@ -247,6 +257,7 @@ class Kernel(Launchable):
             note_writes([matched.values[name] for name in overwritten])
             # Calls may have been making do with other values.
             self._chosen.clear()
+            variants.recorded.clear()
             self._cache.clear()
         variant = self._select(call, choice, place, grid)
         return Plan(self._snapshot(), variants, place, variant, call, grid, sizes, choice.trials)

@@ -113,18 +113,20 @@ class CudaLauncher:
                 self._retry(status, start)
         self._idle.append(parameters)
 
-    def _run_with_workspace(self, values: Sequence[Number], stream: int) -> None:
-        def run_at(base: int) -> None:
-            for span in self.launches.zeroed:
-                self.gpu.fill(base + span.start, 0, len(span), stream)
-            self.run([*values, *(base + span.start for span in self.launches.workspace)], stream)
+    def run_in_workspace(self, values: Sequence[Any], stream: int) -> None:
+        """The last of the values is the workspace's address."""
+        *inputs, base = values
+        for span in self.launches.zeroed:
+            self.gpu.fill(base + span.start, 0, len(span), stream)
+        self.run(inputs + [base + span.start for span in self.launches.workspace], stream)
 
+    def _run_with_workspace(self, values: Sequence[Number], stream: int) -> None:
         if self.workspace:
-            return run_at(self.workspace.address)
+            return self.run_in_workspace([*values, self.workspace.address], stream)
         with self.gpu:
             base, free = self._allocate(max(1, self.launches.workspace_bytes), stream)
             try:
-                run_at(base)
+                self.run_in_workspace([*values, base], stream)
             finally:
                 free(base)
 

@@ -22,7 +22,6 @@ from phobos.runtime.gradients.own_rules import OwnRule
 from phobos.runtime.gradients.passes import Passes, passes_of
 from phobos.runtime.matching import Matched, match
 
-MOST_REMEMBERED = 256  # sizes of calls, for each kernel
 _SAVED = object()  # in place of a tensor that autograd holds
 _failures: dict[str, CompileError] = {}  # by their text, which is all that an operator can take
 
@@ -57,13 +56,16 @@ class _Refused:
 AnyPasses = Passes | OwnRule | _Refused
 
 
-class _Call(torch.autograd.Function):
+class KernelCall(torch.autograd.Function):
+    """Takes the passes of a call, and then its inputs."""
+
     @staticmethod
     def forward(ctx: Any, passes: AnyPasses, *inputs: Any) -> Any:
         outputs, kept = passes.forward(inputs)
         ctx.passes, ctx.scalars = passes, [_SAVED if isinstance(value, torch.Tensor) else value for value in kept]
-        ctx.save_for_backward(*(value for value in kept if isinstance(value, torch.Tensor)))
-        ctx.mark_non_differentiable(*(output for output in outputs if not output.is_floating_point()))
+        ctx.save_for_backward(*[value for value in kept if isinstance(value, torch.Tensor)])
+        if integers := [output for output in outputs if not output.is_floating_point()]:
+            ctx.mark_non_differentiable(*integers)
         return outputs[0] if len(outputs) == 1 else outputs
 
     @staticmethod
@@ -105,46 +107,6 @@ def passes_for(
         return passes_of(itself, wanted)
     except LaunchError as error:
         return _Refused(itself, matched, wanted, error)
-
-
-def record(
-    launchable: Any,
-    given: Sequence[Any],
-    keywords: Sequence[str],
-    grid: GridSpec,
-    constants: Constants,
-    sizes: Any,
-    device: str | None,
-) -> Any:
-    """Calls the kernel, on inputs of which some require gradients."""
-    variants, key = launchable._variants, None
-    if not interop.is_traced(given) and not callable(grid):
-        likes = [
-            (value.shape, value.dtype, value.requires_grad) if isinstance(value, torch.Tensor)
-            else None if isinstance(value, float) else repr(value)
-            for value in given
-        ]  # fmt: skip
-        key = (
-            *likes,
-            keywords,
-            repr(grid),
-            *constants.items(),
-            *sizes.items(),
-            device,
-            launchable._kernel_for_gradients()._rule,
-        )
-    if (known := variants.recorded.get(key)) is None:
-        matched = match(variants, given, keywords, constants, sizes, None, interop.describe_traced)
-        matched.read_inputs()
-        wanted = [name for name, value in matched.values.items() if getattr(value, "requires_grad", False)]
-        passes = passes_for(launchable, matched, constants, grid, device, wanted)
-        known = passes, [matched.names.index(name) for name in passes.itself.inputs]
-        if key is not None:
-            if len(variants.recorded) >= MOST_REMEMBERED:
-                variants.recorded.clear()
-            variants.recorded[key] = known
-    passes, order = known
-    return _Call.apply(passes, *[given[position] for position in order])
 
 
 def register(operator: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import GridSpec
@@ -28,6 +28,19 @@ class Launch:
         if self.names:
             args, named = (), dict(zip(self.names, args, strict=False)) | named
         return self.kernel._call_on(self.grid, *args, **named, pins=self.pins or None, device=self.device)
+
+
+class Stage(NamedTuple):
+    """One launch of a pass. Arrays go by the names of the kernel's parameters."""
+
+    launch: Launch
+    inputs: Sequence[str]
+    existing: Sequence[str]  # the outputs that an earlier stage has written to
+    new: Mapping[str, Output]
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.inputs, *self.existing, *self.new]
 
 
 # Takes a kernel's launch, its inputs, the outputs that exist already and those that do not. Gives all the outputs.
@@ -64,6 +77,10 @@ class Itself:
         is_first = all(firsts[name] == values[0] for name, values in free.items())
         return {name: value for name, value in firsts.items() if name not in free or not is_first}, firsts, summary
 
-    def run(self, inputs: Sequence[Any], pins: Constants, runner: Runner = run_now) -> tuple[Any, ...]:
+    def stage(self, pins: Constants) -> Stage:
         launch = Launch(self.kernel, self.grid, {**self.pins, **self.sizes, **pins}, self.device, self.inputs)
+        return Stage(launch, self.inputs, (), self.outputs)
+
+    def run(self, inputs: Sequence[Any], pins: Constants, runner: Runner = run_now) -> tuple[Any, ...]:
+        launch = self.stage(pins).launch
         return tuple(runner(launch, dict(zip(self.inputs, inputs, strict=True)), {}, self.outputs).values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,9 +18,10 @@ from phobos.runtime.arguments.outputs import Output
 from phobos.runtime.compile import build, cache
 from phobos.runtime.compile.build import Constants, Unit
 from phobos.runtime.compile.variants import Variants, needs_grid
-from phobos.runtime.gradients.calls import Itself, Launch, Runner, run_now
+from phobos.runtime.gradients.calls import Itself, Launch, Runner, Stage, run_now
 from phobos.runtime.gradients.folded_grids import takes_each_once
 from phobos.runtime.gradients.own_rules import OwnRule
+from phobos.runtime.gradients.stages import Pass
 from phobos.syntax import make_source, parse_program
 
 
@@ -113,7 +115,9 @@ class Passes:
         )
         if (grid := itself.grid) is None and summary.grid is None:
             raise needs_grid(itself.variants.name)
-        given = None if grid is None else padded(grid({**itself.extents, **firsts}) if callable(grid) else grid)
+        self._first_meta = {**itself.extents, **firsts}
+        given = None if grid is None else padded(grid(self._first_meta.copy()) if callable(grid) else grid)
+        self._given_grid = given
         self.derived, axes = derive_for(None, True), None
         if given:
             self._take_grid(given)
@@ -126,21 +130,32 @@ class Passes:
             self.derived = derive_for(axes, False)
         derivation = self.derivation
         self.sizes |= {name: value_of(size, self.sizes) for name, size in derivation.extents.items()}
-        steps = [*filter(None, [derivation.forward]), *derivation.backward]
-        self.launches = {step.kernel: self._launch_of(step) for step in steps}
-        # For each step: the outputs that it is the first to write and the others, and the inputs that it reads last.
-        self.first_writes: dict[str, tuple[dict[str, Output], list[str]]] = {}
-        self.last_reads: dict[str, list[str]] = {}
-        for at, step in enumerate(steps):
-            existing = [name for name in step.outputs if any(name in other.outputs for other in steps[:at])]
-            new = {name: self._output(name) for name in step.outputs if name not in existing}
-            self.first_writes[step.kernel] = new, existing
-            read_later = {name for other in steps[at + 1 :] for name in other.inputs}
-            self.last_reads[step.kernel] = [name for name in step.inputs if name not in read_later]
         self.wanted = list(derivation.gradients)
-        later = [*(name for step in derivation.backward for name in step.outputs), *derivation.cotangents.values()]
-        needs = dict.fromkeys(name for step in derivation.backward for name in step.inputs)
-        self.kept = [name for name in needs if name not in (*later, *self.scalars)]  # from the forward pass
+        self._backward: Pass = itself.kernel._pass_of(
+            self._stages(derivation.backward), list(derivation.gradients.values())
+        )
+        cotangents = derivation.cotangents
+        self._cotangents = [(at, cotangents[name]) for at, name in enumerate(itself.outputs) if name in cotangents]
+        # What the backward pass needs from the forward one
+        self.kept = [name for name in self._backward.takes if name not in (*cotangents.values(), *self.scalars)]
+        self._plan_forward()
+
+    def _plan_forward(self) -> None:
+        step, itself = self.derivation.forward, self.itself
+        stages = self._stages([step]) if step else [itself.stage(self.derivation.pins)]
+        self._forward: Pass = itself.kernel._pass_of(stages, [*itself.outputs, *self.kept])
+
+    def on_grid(self, function: Callable[[dict[str, Any]], Any]) -> Passes | None:
+        """The passes for another function as the grid, if that gives the same sizes at the first tuned values."""
+        if padded(function(self._first_meta.copy())) != self._given_grid:
+            return None
+        if self.derivation.forward:
+            return self
+        other = copy.copy(self)
+        other.itself = copy.copy(self.itself)
+        other.itself.grid = function
+        other._plan_forward()
+        return other
 
     @property
     def derivation(self) -> Derivation:
@@ -163,33 +178,28 @@ class Passes:
         kernel = self.derived.kernel(step.kernel, self.itself.kernel._another)
         return _Fitting(kernel, grid, sizes, self.itself.device)
 
-    def _run(self, step: Step, arrays: dict[str, Any], runner: Runner) -> None:
-        new, existing = self.first_writes[step.kernel]
-        inputs, given = {name: arrays[name] for name in step.inputs}, {name: arrays[name] for name in existing}
-        arrays.update(runner(self.launches[step.kernel], inputs, given, new))
+    def _stages(self, steps: Sequence[Step]) -> list[Stage]:
+        stages = []
+        for at, step in enumerate(steps):
+            existing = [name for name in step.outputs if any(name in other.outputs for other in steps[:at])]
+            new = {name: self._output(name) for name in step.outputs if name not in existing}
+            stages.append(Stage(self._launch_of(step), step.inputs, existing, new))
+        return stages
 
     def forward(self, inputs: Sequence[Any], runner: Runner = run_now) -> tuple[tuple[Any, ...], list[Any]]:
         """The outputs, and what the backward pass needs: a value for each of `kept`."""
         itself = self.itself
-        arrays = dict(zip(itself.inputs, inputs, strict=True)) | self.scalars
-        if step := self.derivation.forward:
-            self._run(step, arrays, runner)
-        else:
-            arrays.update(zip(itself.outputs, itself.run(inputs, self.derivation.pins, runner), strict=True))
-        return tuple(arrays[name] for name in itself.outputs), [arrays[name] for name in self.kept]
+        arrays = dict(zip(itself.inputs, inputs, strict=True), **self.scalars)
+        arrays |= self._forward(arrays, runner)
+        return tuple([arrays[name] for name in itself.outputs]), [arrays[name] for name in self.kept]
 
     def backward(self, kept: Sequence[Any], cotangents: Sequence[Any], runner: Runner = run_now) -> dict[str, Any]:
         """Takes a cotangent for each output, which for one of integers may be anything."""
-        derivation = self.derivation
-        arrays = dict(zip(self.kept, kept, strict=True)) | self.scalars
-        for name, cotangent in zip(self.itself.outputs, cotangents, strict=True):
-            if name in derivation.cotangents:
-                arrays[derivation.cotangents[name]] = cotangent
-        for step in derivation.backward:
-            self._run(step, arrays, runner)
-            for name in self.last_reads[step.kernel]:
-                del arrays[name]
-        return {name: arrays[gradient] for name, gradient in derivation.gradients.items()}
+        arrays = dict(zip(self.kept, kept, strict=True), **self.scalars)
+        for position, name in self._cotangents:
+            arrays[name] = cotangents[position]
+        arrays |= self._backward(arrays, runner)
+        return {name: arrays[gradient] for name, gradient in self.derivation.gradients.items()}
 
 
 def passes_of(itself: Itself, wrt: Collection[str] | None) -> Passes | OwnRule:

@@ -33,7 +33,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from phobos.dtypes import DTYPES
+from phobos.dtypes import DTYPES, DType
 from phobos.runtime.arguments import interop, ordering, pytorch
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import GridSpec, is_fixed
@@ -56,7 +56,7 @@ _LAYOUT_FIELDS = {"cupy": ("dtype", "shape", "strides", "data.device_id"), "ours
 _CURRENT_STREAMS = {"torch": "current_stream(ordinal)", "cupy": "current_stream(ordinal).ptr", "ours": "0"}
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     """One parameter."""
 
     kind: str  # "torch", "cupy" or "ours" for an array; "index" for a scalar that decides the index's width; "scalar"
@@ -68,7 +68,7 @@ class _Slot(NamedTuple):
 class Form(NamedTuple):
     """What the text of a guard depends on, beside which tensors overlap."""
 
-    slots: tuple[_Slot, ...]
+    slots: tuple[Slot, ...]
     arguments: tuple[int | None, ...]  # the parameter of each, or None for an optional tensor that is None
     library: str
     has_fixed_grid: bool
@@ -118,6 +118,15 @@ def has_guards(matched: Matched, call: Call) -> bool:
     return names <= {"torch", "ours"} or names <= {"cupy", "ours"}
 
 
+def scalar_slot(dtype: DType) -> Slot:
+    return Slot("index" if dtype.name in ("i64", "u32") else "scalar")
+
+
+def scalar_types(bound: BoundLaunch) -> dict[str, DType]:
+    scalars = bound.call.scalars
+    return {p["name"]: DTYPES[p["dtype"]] for p in bound.variant.summary.parameters if p["name"] in scalars}
+
+
 def form_of(matched: Matched, grid: GridSpec, bound: BoundLaunch) -> Form:
     """Of a call that `has_guards`."""
     call, summary = bound.call, bound.variant.summary
@@ -126,13 +135,13 @@ def form_of(matched: Matched, grid: GridSpec, bound: BoundLaunch) -> Form:
     for at, parameter in enumerate(summary.parameters):
         name = parameter["name"]
         if name in call.scalars:
-            slots.append(_Slot("index" if parameter["dtype"] in ("i64", "u32") else "scalar"))
+            slots.append(scalar_slot(DTYPES[parameter["dtype"]]))
             continue
         value = matched.values[name]
         kind = interop.library_of(value.__class__).name
         assert kind
         first = positions.setdefault(id(value), at)
-        slots.append(_Slot(kind, parameter["written"], call.tensors[name].empty, None if first == at else first))
+        slots.append(Slot(kind, parameter["written"], call.tensors[name].empty, None if first == at else first))
         if kind != "ours":
             library = kind
     given = tuple(call.order.index(name) if name in call.order else None for name in matched.names)
@@ -149,7 +158,20 @@ def guarded_launch(
     bound: BoundLaunch,
 ) -> GuardedLaunch:
     """For calls with the layout of these arguments. `allocators` are for those that are left out."""
-    call, parameters = bound.call, bound.variant.summary.parameters
+    launch = bound.launcher(grid) if form.has_fixed_grid else bound.launch
+    return guard_around(launch, form, arguments, allocators, settings, bound.call, scalar_types(bound))
+
+
+def guard_around(
+    launch: Callable[..., None],
+    form: Form,
+    arguments: Mapping[str, Any],
+    allocators: Mapping[str, Allocator],
+    settings: Any,
+    call: Call,
+    types: Mapping[str, DType],
+) -> GuardedLaunch:
+    """`launch` takes the values of a call with the layout of `call`. `types` are those of the scalars."""
     facts: list[tuple[Any, ...]] = []
     inputs, guarded = [], []
     for at, slot in enumerate(form.slots):
@@ -157,9 +179,7 @@ def guarded_launch(
         if name in allocators:
             facts.append((allocators[name],))
         elif name in call.scalars:
-            facts.append(
-                (scalar_converter(name, DTYPES[parameters[at]["dtype"]]), fits_narrow_index(call.scalars[name]))
-            )
+            facts.append((scalar_converter(name, types[name]), fits_narrow_index(call.scalars[name])))
         else:
             facts.append(_array_facts(slot.kind, arguments[name], call.tensors[name]))
             if slot.kind == "torch" and slot.twin is None:
@@ -167,7 +187,6 @@ def guarded_launch(
             if not slot.is_empty:
                 inputs.append((at, call.tensors[name], slot.is_written))
     pairs, distances = _distances(inputs)
-    launch = bound.launcher(grid) if form.has_fixed_grid else bound.launch
     same_tensors = pytorch.guard(guarded) if guarded else None
     make = _maker(form, pairs)
     return make(frozen(settings), facts, distances, same_tensors, call.ordinal, launch, *_library_calls(form.library))

@@ -83,9 +83,9 @@ class Launchable(ABC):
         constants, sizes = variants.split_pins(pins)
         needs_autograd = self._needs_autograd(given, stream)
         if needs_autograd and not pytorch.keeps_only_operators():
-            from phobos.runtime.gradients.autograd import record
+            from phobos.runtime.launch.differentiated import record
 
-            return record(self, given, keywords, grid, constants, sizes, device)
+            return record(self, given, keywords, settings, grid, constants, sizes, device)
         if needs_autograd or interop.is_traced(given):
             from phobos.runtime.launch.operators import call_as_operator
 

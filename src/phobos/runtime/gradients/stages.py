@@ -1,0 +1,41 @@
+"""One direction of a differentiated call, as a list of launches over named arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from phobos.runtime.gradients.calls import Runner, Stage
+
+
+class Pass:
+    """Takes a value for each of `takes`, and gives those of the arrays that its stages write that are `wanted`."""
+
+    def __init__(self, stages: Sequence[Stage], wanted: Collection[str]) -> None:
+        self.stages = stages
+        written = [name for stage in stages for name in stage.new]
+        last_uses = {name: at for at, stage in enumerate(stages) for name in stage.names}
+        self.takes = [name for name in last_uses if name not in written]
+        self.gives = [name for name in written if name in wanted]
+        self.temporaries = {name: last_uses[name] for name in written if name not in wanted}  # with their last stages
+
+    def __call__(self, arrays: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
+        return self.run(arrays, runner)
+
+    def run(
+        self, given: Mapping[str, Any], runner: Runner, watch: Callable[[Stage, Mapping[str, Any]], None] | None = None
+    ) -> dict[str, Any]:
+        """Each launch is an ordinary call of its kernel. `watch` sees each stage, and its arrays, after it has run."""
+        arrays = {name: given[name] for name in self.takes}
+
+        def named(names: Sequence[str]) -> dict[str, Any]:
+            return {name: arrays[name] for name in names}
+
+        for at, stage in enumerate(self.stages):
+            arrays.update(runner(stage.launch, named(stage.inputs), named(stage.existing), stage.new))
+            if watch:
+                watch(stage, arrays)
+            for name, last_use in self.temporaries.items():
+                if last_use == at:
+                    del arrays[name]
+        return named(self.gives)
