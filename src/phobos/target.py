@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 from phobos.dtypes import F16, F32, DType
+from phobos.frozen import frozen
 
 KB = 1024
 STATIC_SHARED_BYTES = 48 * KB
@@ -29,7 +30,7 @@ class Driver(NamedTuple):
 CUDA_12 = Driver(12000, 525)
 
 
-@dataclass(frozen=True)
+@frozen
 class Rates:
     """Dense operations of one SM in one clock, by type. A multiply-add counts as two."""
 
@@ -37,7 +38,7 @@ class Rates:
     tensor: Mapping[str, int] = field(default_factory=dict)  # floats accumulate in f32, but `f16acc` is f16 in f16
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     name: str
     capability: tuple[int, int]

@@ -6,11 +6,11 @@ Needs: ops have their `pgpu.buffer`, and pipelines their stages.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.job import Job
+from phobos.frozen import frozen
 from phobos.intmath import round_up
 from phobos.ir.editing import Loop, in_loop, terminator
 from phobos.ir.gpu import marks
@@ -32,7 +32,7 @@ from phobos.ir.walking import enclosing
 MOST_APART_BYTES = 512
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class LiveBuffer:
     op: Operation
     start: int  # the first and last op, counted through the kernel, during which it is live

@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 from phobos.analysis.effects import Effects
 from phobos.contract import Formula, Scratch
 from phobos.diagnostics import Remark
+from phobos.frozen import frozen
 from phobos.intmath import ceil_power_of_two
 from phobos.ir.builder import Builder
 from phobos.ir.gpu.attributes import Stages, StagesAttr, TileOrder
@@ -24,7 +25,7 @@ from phobos.schedule.splits import Workload
 from phobos.target import STATIC_SHARED_BYTES, Target
 
 
-@dataclass(frozen=True)
+@frozen
 class Obstacle:
     """Why a fast path is closed, and the change that would open it."""
 
@@ -35,7 +36,7 @@ class Obstacle:
         return self.reason
 
 
-@dataclass(frozen=True)
+@frozen
 class Prepass:
     """A kernel to launch first."""
 

@@ -15,9 +15,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from phobos.analysis.job import Job
+from phobos.frozen import frozen
 from phobos.intmath import round_up
 from phobos.ir.editing import find
 from phobos.ir.gpu.attributes import Stages
@@ -37,7 +37,7 @@ PROMOTED_REGISTERS = 128  # the most for a tile that could as well lie in shared
 EPILOGUE_BYTES = 33 * KB  # a staged store's buffers in eight warps, and the mbarriers
 
 
-@dataclass(frozen=True)
+@frozen
 class Registers:
     """The most that each thread may have."""
 

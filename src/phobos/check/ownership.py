@@ -12,12 +12,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
 from enum import IntEnum
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
+from phobos.frozen import frozen
 from phobos.intmath import cdiv, round_up
 from phobos.ir.builder import constant_of
 from phobos.ir.tile import ops, threads
@@ -41,7 +41,7 @@ class Sharing(IntEnum):
     POSSIBLE = 2
 
 
-@dataclass(frozen=True)
+@frozen
 class _Reach:
     """The positions `step * block + fixed + [low, high)`, each plus any multiple of each of `strides`."""
 

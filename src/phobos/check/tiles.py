@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from xdsl.ir import SSAValue
 
@@ -13,6 +13,7 @@ from phobos.check.arithmetic import Operand, assignable, calculate, convert, joi
 from phobos.check.context import Context
 from phobos.check.values import Computed, Iota, Mapped, Scalar, Size, Tile, Value, View, shape_text
 from phobos.dtypes import BOOL, I32, I64, DType
+from phobos.frozen import frozen
 from phobos.intmath import floor_power_of_two
 from phobos.ir.types import memory_of
 from phobos.limits import MAX_TILE_ELEMENTS
@@ -21,7 +22,7 @@ CHUNK_ELEMENTS_PER_THREAD = 8
 CHUNK_LINE = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Frame:
     """The shape that `iota` counts in. For a slice that is written in chunks, it is one chunk."""
 

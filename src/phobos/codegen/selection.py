@@ -15,7 +15,6 @@ the smallest key and the largest of at least k groups' smallest, and most data t
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 
 from phobos.codegen import ptx
@@ -25,13 +24,14 @@ from phobos.codegen.networks import sort_lines
 from phobos.codegen.numbers import apply
 from phobos.codegen.sort_keys import Key, Keys, chosen, in_order, is_less
 from phobos.codegen.teams import Team
+from phobos.frozen import frozen
 from phobos.intmath import cdiv
 from phobos.layout.sorting import SortPlan
 
 ENOUGH_GROUPS = 128  # with fewer, normally distributed keys take no fewer steps
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """An element of a line, as its thread has it."""
 

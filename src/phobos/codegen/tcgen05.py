@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
@@ -20,6 +19,7 @@ from phobos.codegen.roles import one_thread
 from phobos.codegen.shared import SharedTile
 from phobos.codegen.wgmma import descriptors
 from phobos.codegen.words import pack, type_of, unpack, word_types
+from phobos.frozen import frozen
 from phobos.intmath import floor_power_of_two
 from phobos.ir.editing import find
 from phobos.ir.gpu import tensor_memory as tmem
@@ -79,7 +79,7 @@ def _tile(e: Emitter, op: tmem.TmemTileOp) -> Value:
 # Between registers and tensor memory
 
 
-@dataclass(frozen=True)
+@frozen
 class _Access:
     """One instruction's part of a tile: neighbouring blocks of 16 rows, each of which is four runs wide."""
 

@@ -8,13 +8,14 @@ different word that it wants from its busiest bank.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from phobos.explain.addresses import accesses
 from phobos.explain.facts import Fact, Scheduled
 from phobos.explain.listings import Code, Place
+from phobos.frozen import frozen
 from phobos.intmath import cdiv
 from phobos.ir.tile import ops
 from phobos.ir.walking import access_of
@@ -22,7 +23,7 @@ from phobos.ir.walking import access_of
 BANKS = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class _Cost:
     code: Code
     passes: int | None  # of the worst warp; None if the addresses are not known

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations
 
 from xdsl.ir import Operation
@@ -13,6 +13,7 @@ from xdsl.ir import Operation
 from phobos.explain.effort import Effort
 from phobos.explain.facts import Fact, count, memory_name, tile_name
 from phobos.explain.listings import Place
+from phobos.frozen import frozen
 from phobos.ir.editing import Loop, find, in_loop
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
@@ -36,7 +37,7 @@ SLOW_CONVERSIONS_PER_CYCLE = 16
 _SLOW_CONVERSION = re.compile(r"cvt\..*(\.b?f\d+\.[su]\d+|\.[su]\d+\.b?f\d+|\.f64(\.f32)?)$")
 
 
-@dataclass(frozen=True)
+@frozen
 class Cost:
     kind: str
     place: Place | None  # None for the launch as a whole

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from phobos.frozen import frozen
 from phobos.intmath import cdiv, round_up
 from phobos.layout.tensor_memory import COLUMNS
 from phobos.target import REGISTERS_PER_SM, Target
 
 
-@dataclass(frozen=True)
+@frozen
 class Occupancy:
     ctas: int
     warps: int

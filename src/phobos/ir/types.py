@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 from xdsl.dialects import builtin
@@ -17,6 +17,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from phobos.dtypes import DTYPES, DType
+from phobos.frozen import frozen
 from phobos.ir.records import attribute_of, record_attribute
 from phobos.layout.registers import Layout
 from phobos.layout.shared import SharedLayout
@@ -39,7 +40,7 @@ def tile_shape(sizes: Sequence[int]) -> Shape:
     return shape
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     shape: Shape
     dtype: DType
@@ -47,7 +48,7 @@ class Tile:
     is_future: bool = False  # an MMA is still computing it
 
 
-@dataclass(frozen=True)
+@frozen
 class Memory:
     shape: tuple[int | str, ...]  # a name is an extent that the launch supplies
     dtype: DType

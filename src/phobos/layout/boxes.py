@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from phobos.frozen import frozen
 from phobos.intmath import cdiv, round_up
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
@@ -11,7 +10,7 @@ from phobos.layout.shared import SharedLayout
 MOST_ELEMENTS = 256  # on each side of a box
 
 
-@dataclass(frozen=True)
+@frozen
 class Boxes:
     """Boxes of `lines` lines of one panel each. They may reach into the tile's padding."""
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
+from phobos.frozen import frozen
 from phobos.intmath import cdiv, divisors, round_up
 from phobos.layout.registers import COL, ROW, Layout, Mode
 
@@ -16,7 +17,7 @@ FRAGMENT_LANES = (Mode(4, COL, 2), Mode(8, ROW, 1))
 DepthModes = tuple[tuple[Mode, ...], tuple[Mode, ...], Mode]  # those along k of registers, lanes and warps
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiling:
     atom: Literal["fma", "mma", "dmma", "wgmma", "tcgen05"]  # the instruction. `dmma` is `mma.sync` on `f64`.
     layout: Layout  # of the accumulator

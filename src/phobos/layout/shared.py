@@ -18,18 +18,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from phobos.frozen import frozen
 from phobos.intmath import round_up
 from phobos.layout.registers import COL, ROW, Layout, points
 
 CHUNK_BYTES = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class SharedLayout:
     shape: tuple[int, ...]  # with padding
     element_bytes: int

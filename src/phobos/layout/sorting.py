@@ -14,10 +14,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from phobos.frozen import frozen
 from phobos.intmath import cdiv, ceil_power_of_two, round_up
 from phobos.layout.registers import Layout, Mode, Point
 
@@ -33,7 +33,7 @@ def _size(modes: Sequence[Mode], axis: int) -> int:
     return math.prod(mode.size for mode in modes if mode.axis == axis)
 
 
-@dataclass(frozen=True)
+@frozen
 class Lines:
     """How a layout holds the lines along an axis."""
 
@@ -90,7 +90,7 @@ class Lines:
         return tuple(found)
 
 
-@dataclass(frozen=True)
+@frozen
 class SortPlan:
     method: Literal["network", "passes", "bisection"]
     lines: Lines

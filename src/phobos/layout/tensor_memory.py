@@ -14,9 +14,10 @@ A warp moves 16 lanes at a time, in the fragments that `mma.sync` has. So all th
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
+from phobos.frozen import frozen
 from phobos.intmath import cdiv, round_up
 from phobos.layout.mma import DEPTH_BYTES, Tiling, wgmma_tiling
 from phobos.layout.registers import COL, ROW, Layout, Mode, points
@@ -27,7 +28,7 @@ LEAST_COLUMNS = 32  # that can be allocated. Each tile starts at a multiple of i
 WIDEST_MMA = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class TensorMemoryLayout:
     shape: tuple[int, int]  # with padding
     instruction_rows: Literal[64, 128]

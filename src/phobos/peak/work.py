@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from phobos.contract import GRID_AXES, with_axes
 from phobos.dtypes import F16, F64
+from phobos.frozen import frozen
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import Loop, closure, controls
 from phobos.ir.kernel import Kernel
@@ -32,7 +32,7 @@ MOST_CTAS = 2048  # a larger grid is sampled
 MOST_ITERATIONS = 50_000  # that are followed one by one
 
 
-@dataclass(frozen=True)
+@frozen
 class Work:
     operations: dict[
         tuple[str, str], float

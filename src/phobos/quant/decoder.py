@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
+from phobos.frozen import frozen
 from phobos.intmath import cdiv, round_up
 from phobos.quant.terms import ON_ARRAYS, Real, Term, Word, evaluate, half, part
 
@@ -25,14 +25,14 @@ UNIT = Word("unit")  # the unit's number in its block
 SCALE = Real("scale")  # the block's scale, where that is stored apart
 
 
-@dataclass(frozen=True)
+@frozen
 class Stretch:
     quants: Sequence[Word]
     scale: Real
     offset: Real | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Field(Term):
     """Bytes that a unit reads from its block. Its value is a list of words, the last filled up with zeros."""
 
@@ -72,7 +72,7 @@ class Block:
 Description = Callable[[Block, Word], Sequence[Stretch]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Format:
     name: str
     block_bytes: int
@@ -81,7 +81,7 @@ class Format:
     scale_at: int | None = 0  # of the `f16` that a matmul takes apart from the block: first or last in it
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Decoder:
     format: Format
     block_bytes: int  # as stored

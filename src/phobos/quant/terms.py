@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from phobos.frozen import frozen
 from phobos.quant.grids import grid
 
 Operations = Mapping[str, Callable[..., Any]]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Term:
     op: str
     args: tuple[Any, ...] = ()  # terms, and constants

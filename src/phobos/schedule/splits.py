@@ -15,10 +15,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 from phobos.contract import Formula
+from phobos.frozen import frozen
 from phobos.intmath import cdiv
 from phobos.options import STREAM_K, Split
 
@@ -66,7 +66,7 @@ class Machine(NamedTuple):
     resident: Callable[[], int]  # how many CTAs of the kernel it holds at once
 
 
-@dataclass(frozen=True)
+@frozen
 class Estimate:
     """The cycles of one launch, with or without a split."""
 

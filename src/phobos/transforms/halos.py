@@ -14,13 +14,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from phobos.analysis.access import picked_axes, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder, integers
 from phobos.ir.editing import find, replace
 from phobos.ir.tile import flags, ops
@@ -32,7 +32,7 @@ LEAST_VECTOR_BYTES = 8
 LEAST_SAVING = 1.4  # the rows that the slices load apart, over those that they load together
 
 
-@dataclass(frozen=True)
+@frozen
 class _Group:
     """Loads that differ only by a constant along one axis of their tiles."""
 

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from xdsl.ir import SSAValue
 
 from phobos.analysis.job import Job
 from phobos.dtypes import I32
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder
 from phobos.ir.editing import backward_slice, definer_of, find, is_repeatable, replace, users
 from phobos.ir.tile import flags, ops
@@ -24,7 +25,7 @@ from phobos.layout.registers import COL
 from phobos.transforms.canonicalize import canonicalize, reshaped_from
 
 
-@dataclass(frozen=True)
+@frozen
 class Digit:
     """Each joined row's position on one of the axes that were joined."""
 

@@ -6,7 +6,7 @@ A `Workspace` says all that there is to one: its tensor, and the grid and the bo
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 from xdsl.dialects import scf
@@ -17,6 +17,7 @@ from phobos.analysis.access import class_of
 from phobos.analysis.job import Job, Prepass
 from phobos.contract import GRID_AXES, Formula
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import backward_slice, clone_ops
 from phobos.ir.kernel import Kernel, Parameter
@@ -33,7 +34,7 @@ DECODED_ROWS, DECODED_UNITS = 8, 32  # by one CTA
 DENSE_ROWS = TensorClass(unit_axis=1, address_multiple=16, stride_multiple=16, extent_multiple=8, mappable=True)
 
 
-@dataclass(frozen=True)
+@frozen
 class Workspace:
     parameter: Parameter
     sizes: list[Formula]
@@ -203,7 +204,7 @@ def decoded(job: Job, tensor: BlockArgument, decoder: Decoder, dtype: DType) -> 
     )
 
 
-@dataclass(frozen=True)
+@frozen
 class Mosaic:
     """The tiles that a loop computes as a dot's right operand, side by side: one for each iteration and block."""
 

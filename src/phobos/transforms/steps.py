@@ -22,7 +22,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
@@ -31,6 +30,7 @@ from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
 from phobos.analysis.steps import Progression, interleave, picks_of, progressions
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find, is_pure, replace, users
 from phobos.ir.tile import ops
@@ -42,7 +42,7 @@ from phobos.transforms.canonicalize import canonicalize
 MOST_FLIPPED_BYTES = 32 * 1024  # a flip may take as much shared memory
 
 
-@dataclass(frozen=True)
+@frozen
 class _Stepped:
     op: ops.LoadOp | ops.StoreOp
     axis: int  # of the memory

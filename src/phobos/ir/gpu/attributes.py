@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
+from phobos.frozen import frozen
 from phobos.intmath import cdiv
 from phobos.ir.records import record_attribute
 from phobos.layout.boxes import boxes_of
@@ -22,7 +22,7 @@ Engine = Literal["cp.async", "tma", "mma"]  # what fills a stage
 Mask = Literal["none", "whole", "start", "end", "both", "unsigned"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Width:
     """How wide the accesses to a slice can be. Each count is in elements, a power of two, and at most 16 bytes."""
 
@@ -37,7 +37,7 @@ class Width:
         return min(self.lines, self.start)
 
 
-@dataclass(frozen=True)
+@frozen
 class SliceAccess:
     """What has been proved about a slice. One that has no such mark is masked everywhere and moved by elements."""
 
@@ -50,7 +50,7 @@ class SliceAccess:
         return cls(("both" if is_masked else "none",) * rank, far_axes=tuple(range(rank)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Buffer:
     """The shared memory that an op has for itself."""
 
@@ -58,7 +58,7 @@ class Buffer:
     offset_bytes: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Stages:
     """The buffers of a pipeline. A stage holds one tile for each load that goes through it."""
 
@@ -84,7 +84,7 @@ class Stages:
         return self.stages * self.stage_bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class Pieces:
     """A tile that is cut along `axis`, so that each piece fits a stage. The last may be shorter than its buffer."""
 
@@ -108,7 +108,7 @@ class Pieces:
         return all(boxes_of(shape, self.buffer) for shape in self.shapes(whole))
 
 
-@dataclass(frozen=True)
+@frozen
 class Pages:
     """The lines of a picked slice, in runs of `rows`. Within a run, the ids on `axis` count up and all others stay."""
 
@@ -121,7 +121,7 @@ class Pages:
         return Layout((Mode(lines // lanes, ROW, lanes),), (Mode(lanes, ROW, 1), Mode(32 // lanes)), (Mode(warps),))
 
 
-@dataclass(frozen=True)
+@frozen
 class Exchange:
     """A change of layout through a buffer that holds `length` positions of `axis` at a time."""
 
@@ -130,7 +130,7 @@ class Exchange:
     length: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Staging:
     """A store of accumulator fragments that each warp first gathers into whole rows, in `copies` buffers of its own."""
 
@@ -158,7 +158,7 @@ class Staging:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class TileOrder:
     """The tile scheduler: the order in which the CTAs of the logical grid, the *tiles*, run.
 

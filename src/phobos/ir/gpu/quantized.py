@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
+from phobos.frozen import frozen
 from phobos.intmath import cdiv, round_up
 from phobos.ir.records import record_attribute
 from phobos.layout.registers import COL
@@ -15,7 +15,7 @@ from phobos.quant.formats import FORMATS
 SUMMED_ROWS = 4  # of weights, that a thread of a `pgpu.decode` multiplies by the activations that it has loaded
 
 
-@dataclass(frozen=True)
+@frozen
 class Windows:
     """How the rows that a `pgpu.decode` reads are cut into shared tiles. `lower/dequant.py` has a picture."""
 
@@ -28,7 +28,7 @@ class Windows:
         return window * (self.blocks * block_bytes) % self.alignment_bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class LineAccess:
     """What has been proved about a `tile.lines`."""
 
@@ -37,7 +37,7 @@ class LineAccess:
     unsigned_axes: tuple[int, ...] = ()  # on these a negative start is read as unsigned, and so as past the end
 
 
-@dataclass(frozen=True)
+@frozen
 class Streaming:
     """What a thread of a streamed product loads at once."""
 
@@ -46,7 +46,7 @@ class Streaming:
     is_tight: bool = False  # registers are too few for two such batches
 
 
-@dataclass(frozen=True)
+@frozen
 class Side:
     """The weights or the activations of a staged product. In a stage come its quants, its scales and any offsets."""
 
@@ -79,7 +79,7 @@ class Side:
         return cdiv(self.lines * runs * RUN // self.decoder.unit_weights, threads) * (1 + quants)
 
 
-@dataclass(frozen=True)
+@frozen
 class QuantizedStage:
     """One step of a staged product in shared memory."""
 

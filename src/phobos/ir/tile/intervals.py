@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from phobos.dtypes import DType
+from phobos.frozen import frozen
 from phobos.intmath import round_up, truncated_div
 from phobos.ir.tile.functions import FARTHEST
 
 
-@dataclass(frozen=True)
+@frozen
 class Interval:
     """From `low` to `high`, both included."""
 

@@ -23,7 +23,6 @@ The kernel's own threads copy, by `cp.async`. That takes no further warp, and ad
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
@@ -33,6 +32,7 @@ from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import LOOP_REGISTERS, shared_bytes_per_cta
 from phobos.dtypes import BOOL, I32
+from phobos.frozen import frozen
 from phobos.intmath import cdiv, floor_power_of_two, round_up
 from phobos.ir.builder import Builder, constant_of, integer
 from phobos.ir.editing import (
@@ -67,7 +67,7 @@ ITERATIONS = range(4, 33)  # in a batch
 UNROLLED_OPS = 128  # so that one iteration's reads of the stage start under the arithmetic of those before
 
 
-@dataclass(frozen=True)
+@frozen
 class _Walk:
     """A load that moves by its own length along one axis of its tensor, in each iteration."""
 

@@ -7,11 +7,12 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 from phobos.diagnostics import DoesNotFit, LaunchError
 from phobos.dtypes import DTYPES
+from phobos.frozen import frozen
 from phobos.gradients.plan import Derivation, Step, value_of
 from phobos.runtime.arguments.grid import padded
 from phobos.runtime.arguments.outputs import Output
@@ -68,7 +69,7 @@ def derived(
     return cast(Derived, variants.derived[key])
 
 
-@dataclass(frozen=True)
+@frozen
 class _Grid:
     """Equal ones are one to PyTorch's operators, which two closures would not be."""
 
