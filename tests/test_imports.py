@@ -26,19 +26,8 @@ LAYERS = [
     {"ir", "sim"},
     {"syntax", "toolkit"},
     {"quant"},
-    {
-        "layout",
-        "std",
-        "target",
-        "diagnostics",
-        "dtypes",
-        "contract",
-        "options",
-        "environment",
-        "limits",
-        "intmath",
-        "frozen",
-    },
+    {"layout", "std", "target", "diagnostics", "dtypes", "contract", "options", "environment", "limits"}
+    | {"intmath", "frozen"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 # The simulator must not be able to share the compiler's mistakes.

@@ -23,8 +23,9 @@ from phobos.diagnostics import CompileError, Diagnostic
 from phobos.dtypes import DTYPES, I64
 from phobos.ir.kernel import Kernel, Parameter
 from phobos.ir.tile import ops
-from phobos.syntax import Program, header, make_source, parse_program, tree
+from phobos.syntax import Program, header, make_source, tree
 from phobos.syntax.headers import Constants
+from phobos.syntax.library import Functions
 from phobos.target import GRID_LIMITS
 
 Library = Program | Literal["default"] | None
@@ -33,7 +34,8 @@ Library = Program | Literal["default"] | None
 @functools.cache
 def standard_library() -> Program:
     files = sorted((file for file in resources.files("phobos.std").iterdir() if file.name.endswith(".ph")), key=str)
-    return parse_program(make_source("\n".join(file.read_text("utf-8") for file in files), "<std>"))
+    source = make_source("\n".join(file.read_text("utf-8") for file in files), "<std>")
+    return Program(source, {}, Functions(source))
 
 
 def library_of(library: Library) -> Program | None:

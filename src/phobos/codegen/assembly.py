@@ -98,7 +98,7 @@ def run_all(
     constraints = [writes + _CONSTRAINTS[out.type] for out in outs] + [_CONSTRAINTS[arg.split()[0]] for arg in inputs]
     constraints += [str(index) for index, _ in ties] + ([] if pure else ["~{memory}"])
     types = [out.type for out in outs]
-    result = "void" if not types else types[0] if len(types) == 1 else "{" + ", ".join(types) + "}"
+    result = _result_type(f, types)
     arguments = ", ".join([*inputs, *(typed for _, typed in ties)])
     call = f'call {result} asm {"" if pure else "sideeffect "}"{text}", "{",".join(constraints)}"({arguments})'
     if not types:
@@ -109,3 +109,15 @@ def run_all(
     else:
         value = f.value(result, f"{call} convergent nounwind")
     return [value] if len(types) == 1 else [f.value(t, f"extractvalue {value.typed}, {i}") for i, t in enumerate(types)]
+
+
+def _result_type(f: Function, types: Sequence[str]) -> str:
+    if len(types) < 2:
+        return types[0] if types else "void"
+    struct = "{" + ", ".join(types) + "}"
+    if len(set(types)) > 1:
+        return struct
+    # Each `extractvalue` repeats the type. Unnamed, that of a `wgmma` would be half of the module's text.
+    name = f"%{types[0]}.x{len(types)}"
+    f.declarations[name] = f"{name} = type {struct}"
+    return name

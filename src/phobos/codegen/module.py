@@ -82,7 +82,7 @@ def to_ptx(module: Module, target: Target, show: Callable[[str, str], None] | No
     if show:
         show("codegen", text)
     version = ptx_version(text, target)
-    if re.search(r"red\.global\.add(\.noftz)?\.v[24]|\bst\.async\.", text):  # which came together
+    if re.search(r"red\.global\.add(\.noftz)?\.v[24]", text) or "st.async." in text:  # which came together
         version = max(version, VECTOR_ATOMICS_PTX_VERSION)
     run = run_llvm_apart if max(module.integer_steps.values()) > MOST_INTEGER_STEPS else run_llvm
     ptx, optimized = run(text, target.name, "+ptx{}{}".format(*version), show is not None)

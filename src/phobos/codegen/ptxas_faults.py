@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 import struct
 
+# Each pattern starts with plain text, which `re` finds quickly.
 _UNPACKING = re.compile(r"mov\.b64\s+\{(_|%r\d+), (%r\d+)\}, (%rd\d+);")
-_WIDE_ABS = re.compile(r"(?m)(?<=^\t)abs\.s(32|64) \t(%\w+), (%\w+);")  # as LLVM spaces it, and inline PTX does not
-_SHORT_SIGN = re.compile(r"(?m)(?<=^\t)(abs|neg)\.s16\s+(%rs\d+), (%rs\d+);")
-_OF_KNOWN_RANGE = re.compile(r"\b(tanh|sin|cos|ex2|abs)(?:\.approx)?(?:\.ftz)?\.f32\s+(%\w+),")
-_COMPARISON = re.compile(r"(?m)(?<=^\t)(setp\.(\w+)\.f32\s+%p\d+), (%\w+), 0f([0-9A-F]{8});")
+_WIDE_ABS = re.compile(r"\n\tabs\.s(32|64) \t(%\w+), (%\w+);")  # as LLVM spaces it, and inline PTX does not
+_SHORT_SIGN = re.compile(r"\n\t(abs|neg)\.s16\s+(%rs\d+), (%rs\d+);")
+_OF_KNOWN_RANGE = re.compile(r"(tanh|sin|cos|ex2|abs)(?:\.approx)?(?:\.ftz)?\.f32\s+(%\w+),")
+_COMPARISON = re.compile(r"\n\t(setp\.(\w+)\.f32\s+%p\d+), (%\w+), 0f([0-9A-F]{8});")
 
 
 def avoid_ptxas_faults(ptx: str) -> str:
@@ -32,7 +33,7 @@ def _keeping_nan(ptx: str) -> str:
         if not (register in within_one and abs(bound) > 1) and not (register in never_negative and is_below_all):
             return instruction[0]
         steps = [f"add.rn.f32 same, {register}, 0f80000000;", f"{start}, same, 0f{bits};"]
-        return "\n\t".join(["{", ".reg .b32 same;", *steps, "}"])
+        return "\n\t".join(["", "{", ".reg .b32 same;", *steps, "}"])
 
     return _COMPARISON.sub(respelled, ptx)
 
@@ -41,14 +42,14 @@ def _by_sign_mask(instruction: re.Match[str]) -> str:
     """ptxas 13 takes the result of `abs` never to be negative, though that of the least integer is."""
     bits, result, operand = instruction.groups()
     steps = [f"shr.s{bits} sign, {operand}, {int(bits) - 1};", f"add.s{bits} {result}, {operand}, sign;"]
-    return "\n\t".join(["{", f".reg .b{bits} sign;", *steps, f"xor.b{bits} {result}, {result}, sign;", "}"])
+    return "\n\t".join(["", "{", f".reg .b{bits} sign;", *steps, f"xor.b{bits} {result}, {result}, sign;", "}"])
 
 
 def _in_32_bits(instruction: re.Match[str]) -> str:
     """ptxas 13 does not wrap `abs.s16` or `neg.s16`, so what follows sees 32768. LLVM forms both by itself."""
     name, result, operand = instruction.groups()
     steps = [f"cvt.s32.s16 wide, {operand};", f"{name}.s32 wide, wide;", f"cvt.u16.u32 {result}, wide;"]
-    return "\n\t".join(["{", ".reg .b32 wide;", *steps, "}"])
+    return "\n\t".join(["", "{", ".reg .b32 wide;", *steps, "}"])
 
 
 def _by_shifting(unpacking: re.Match[str]) -> str:

@@ -13,14 +13,14 @@ from phobos.contract import GRID_AXES
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.tile import flags, ops
 from phobos.ir.types import is_tile
-from phobos.ir.walking import Structured, blocks_of, enclosing
+from phobos.ir.walking import Structured, blocks_of, enclosing, ops_in
 
 OpT = TypeVar("OpT", bound=Operation)
 Loop = scf.ForOp | scf.WhileOp
 
 
 def find(root: Operation, kind: type[OpT]) -> list[OpT]:
-    return [op for op in root.walk() if isinstance(op, kind)]
+    return [op for op in ops_in(root) if isinstance(op, kind)]
 
 
 def terminator(block: Block) -> Operation:
@@ -174,7 +174,7 @@ def backward_slice(scope: Operation, values: Sequence[SSAValue]) -> list[Operati
         if isinstance(value, OpResult) and value.op not in needed and defined_in(scope, value):
             needed.add(value.op)
             pending += value.op.operands
-    return [op for op in scope.walk() if op in needed]
+    return [op for op in ops_in(scope) if op in needed]
 
 
 def clone_ops(builder: Builder, steps: Sequence[Operation], mapping: dict[SSAValue, SSAValue]) -> None:

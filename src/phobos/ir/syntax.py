@@ -21,10 +21,12 @@ from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator
 
+from phobos.ir.concrete import Concrete
+
 _SEGMENTS = "operandSegmentSizes"
 
 
-class Op(IRDLOperation):
+class Op(IRDLOperation, metaclass=Concrete):
     LEADING: ClassVar[str | None] = None
 
     def print(self, printer: Printer) -> None:

@@ -18,6 +18,7 @@ from xdsl.printer import Printer
 
 from phobos.dtypes import DTYPES, DType
 from phobos.frozen import frozen
+from phobos.ir.concrete import Concrete
 from phobos.ir.records import attribute_of, record_attribute
 from phobos.layout.registers import Layout
 from phobos.layout.shared import SharedLayout
@@ -71,7 +72,7 @@ def _sizes(dtype: DType, shape: Sequence[int | str]) -> str:
 
 
 @irdl_attr_definition
-class TileType(Data[Tile], TypeAttribute):
+class TileType(Data[Tile], TypeAttribute, metaclass=Concrete):
     """An immutable array that the CTA holds: `!tile.value<f32[128, 64]>`, or `!tile.value<f32[128, 64], #layout>`."""
 
     name = "tile.value"
@@ -101,7 +102,7 @@ class TileType(Data[Tile], TypeAttribute):
 
 
 @irdl_attr_definition
-class MemoryType(Data[Memory], TypeAttribute):
+class MemoryType(Data[Memory], TypeAttribute, metaclass=Concrete):
     """A tensor, or a row-major buffer of the CTA, of any rank: `!tile.memory<global f16["M", 64]>`."""
 
     name = "tile.memory"

@@ -21,6 +21,23 @@ def blocks_of(op: Operation) -> list[Block]:
     return [block for region in op.regions for block in region.blocks]
 
 
+def ops_in(root: Operation) -> list[Operation]:
+    """`root` and all that is nested in it, in order. It is `list(root.walk())`, without its nested generators."""
+    found = [root]
+
+    def add_nested(outer: Operation) -> None:
+        for block in blocks_of(outer):
+            op = block.first_op
+            while op is not None:
+                found.append(op)
+                if op.regions:
+                    add_nested(op)
+                op = op.next_op
+
+    add_nested(root)
+    return found
+
+
 def enclosing(op: Operation) -> Iterator[Operation]:
     """The loops and branches around `op`, innermost first."""
     while isinstance(parent := op.parent_op(), Structured):
@@ -61,14 +78,15 @@ def root_of(memory: SSAValue) -> SSAValue:
 
 def access_of(op: Operation) -> Access | None:
     """Every op that touches a memory has it as its first operand."""
-    if not op.operands or not isinstance(op.operands[0].type, MemoryType) or isinstance(op, ops.ViewOp):
+    first = next(iter(op.operands), None)
+    if first is None or not isinstance(first.type, MemoryType) or isinstance(op, ops.ViewOp):
         return None
     if isinstance(op, CopyOp):
         return Access(op, root_of(op.memory), reads=True, writes=False)
     atomic = "atomic" in op.attributes
-    return Access(op, root_of(op.operands[0]), reads=atomic or bool(op.results), writes=atomic or not op.results)
+    return Access(op, root_of(first), reads=atomic or bool(op.results), writes=atomic or not op.results)
 
 
 def accesses_in(op: Operation) -> Iterator[Access]:
     """Of `op` and all that is nested in it."""
-    return filter(None, map(access_of, op.walk()))
+    return filter(None, map(access_of, ops_in(op)))

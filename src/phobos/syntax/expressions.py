@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from phobos.diagnostics import CompileError, Source, Span
+from phobos.diagnostics import CompileError, Span
 from phobos.limits import MAX_NESTING
 from phobos.syntax import habits, tree
-from phobos.syntax.lexer import KEYWORDS, Token, tokenize
+from phobos.syntax.lexer import KEYWORDS, Token
 
 T = TypeVar("T")
 
@@ -29,8 +29,8 @@ _WORD_OPERATORS = {"and": "&&", "or": "||"}
 
 
 class ExpressionParser:
-    def __init__(self, source: Source) -> None:
-        self.tokens = tokenize(source)
+    def __init__(self, tokens: list[Token]) -> None:
+        self.tokens = tokens
         self.position = 0
         self.depth = 0
 

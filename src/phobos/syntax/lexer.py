@@ -41,14 +41,14 @@ class Token:
         return {"newline": "the end of the line", "end": "the end of the file"}.get(self.kind, f"`{self.text}`")
 
 
-def tokenize(source: Source, first_line: int = 1) -> list[Token]:
-    """Line ends inside `()` or `[]` are dropped."""
+def tokenize(source: Source, first_line: int = 1, end_line: int | None = None) -> list[Token]:
+    """Up to `end_line`, which is left out. Line ends inside `()` or `[]` are dropped."""
     text = source.text
     tokens: list[Token] = []
     brackets: list[str] = []
     line = first_line
     position = line_start = sum(len(source.line(number)) + 1 for number in range(1, line))
-    while position < len(text):
+    while position < len(text) and line != end_line:
         match = _TOKEN.match(text, position)
         word = match.group() if match else text[position]
         kind = match.lastgroup if match else None

@@ -35,7 +35,7 @@ class _GivesUp(Exception):
 
 
 def parse_program(source: Source) -> tree.Program:
-    parser = Parser(source)
+    parser = Parser(source, tokenize(source))
     program = parser.program()
     if not parser.mistakes:
         return program
@@ -46,8 +46,8 @@ def parse_program(source: Source) -> tree.Program:
 
 
 class Parser(ExpressionParser):
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
+    def __init__(self, source: Source, tokens: list[Token]) -> None:
+        super().__init__(tokens)
         self.source = source
         self.mistakes: list[Diagnostic] = []
 

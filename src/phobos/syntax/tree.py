@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 from phobos.diagnostics import Source, Span
@@ -263,7 +263,7 @@ class ValueFunction(FunctionDef):
 class Program:
     source: Source
     kernels: dict[str, KernelDef]
-    functions: dict[str, FunctionDef]
+    functions: Mapping[str, FunctionDef]
     unparsed: tuple[str, ...] = ()  # the functions that were left out for a syntax error
 
 

@@ -15,7 +15,7 @@ from phobos.ir.gpu.ops import LocalAllocOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.quantized import LinesOp, ScaledDotOp
 from phobos.ir.tile.threads import GetRunOp
-from phobos.ir.walking import blocks_of, enclosing, root_of
+from phobos.ir.walking import blocks_of, enclosing, ops_in, root_of
 
 _READS = ops.LoadOp | ops.GetOp | ops.GatherOp | ops.AllocOp | GetRunOp | LinesOp | ScaledDotOp
 
@@ -54,7 +54,7 @@ def remove_dead(job: Job) -> None:
         return not (is_pure(op) or isinstance(op, _READS | structural))
 
     # A `while` may never end, so it stays, with all that it carries.
-    roots = [op for op in job.kernel.func.walk() if is_root(op) or isinstance(op, scf.WhileOp)]
+    roots = [op for op in ops_in(job.kernel.func) if is_root(op) or isinstance(op, scf.WhileOp)]
     needed: list[SSAValue] = [value for op in roots for value in op.operands]
     kept = set(roots)
     for op in roots:

@@ -43,7 +43,8 @@ def compiler_digest() -> str:
         subfolders[:] = sorted(set(subfolders) - {"__pycache__", "examples", "sim", "tools"})
         for name in sorted(names):
             if name.endswith((".py", ".ph", ".json")):
-                total.update(name.encode() + b"\0" + Path(folder, name).read_bytes() + b"\0")
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    total.update(name.encode() + b"\0" + file.read() + b"\0")
     return digest(total.hexdigest(), *map(_installed, ("xdsl", "llvmlite")))
 
 
