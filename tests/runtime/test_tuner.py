@@ -301,5 +301,5 @@ def test_the_winner_tries_other_launch_bounds_and_keeps_none_that_spills(gpu, mo
     gpu.simulate = False
     source = "@autotune(T in [256, 512]) kernel bump(X: tensor<f32>[N]) { X[ctx.block.x * T :+ T] += 1.0 }"
     plan, again = (phobos.parse(source).bump.prepare(DeviceArray(512)) for _ in range(2))
-    assert [trial.launch_bounds for trial in plan.trials[2:]] == [(128, None), (None, 3), (None, 4), (None, 5)]
+    assert [trial.launch_bounds for trial in plan.trials[2:]] == [(128, None), *((None, n) for n in (3, 4, 5, 2))]
     assert (plan.launch_bounds, budget(plan.ptx), again.ptx, again.trials) == ((None, 4), 4, plan.ptx, [])

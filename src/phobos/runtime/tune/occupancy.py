@@ -3,7 +3,7 @@
 Left to itself, ptxas may take a few registers more than would let another CTA onto the SM. Or it may hold loads back,
 to save registers that let no further CTA in. Told how many CTAs to fit, it uses up to their share:
 
-    256 threads, 68 registers     3 CTAs fit     for 3 CTAs: up to 80     for 4: 64     for 5: 48
+    256 threads, 68 registers     3 CTAs fit     for 2 CTAs: up to 128     for 3: 80     for 4: 64     for 5: 48
 
 Which is fastest depends on the kernel, and only ptxas knows the count to start from.
 """
@@ -14,6 +14,7 @@ from phobos.runtime.compile.build import Compiled
 from phobos.target import REGISTERS_PER_SM, Target
 
 LEAST_REGISTERS = 32  # with these an SM has room for all its threads
+FEW_REGISTERS = 24  # ptxas has held nothing back in a kernel that needs no more
 REGISTER_STEP = 8  # in which they are allotted
 TRIALS = 3
 
@@ -25,9 +26,13 @@ def is_open(compiled: Compiled) -> bool:
 
 
 def counts_to_try(threads: int, registers: int, target: Target) -> list[int]:
-    """Of CTAs on an SM."""
-    allotted = registers + -registers % REGISTER_STEP
+    """Of CTAs on an SM: as many as fit and a few more, and so few that each has half as many registers again."""
+    allotted = max(LEAST_REGISTERS, registers + -registers % REGISTER_STEP)
     most = min(target.resident_ctas, target.resident_warps * 32 // threads)
+
+    def fitting(budget: int) -> int:
+        return max(1, min(most, REGISTERS_PER_SM // (budget * threads)))
+
     budgets = range(allotted, max(LEAST_REGISTERS, allotted // 2) - 1, -REGISTER_STEP)
-    counts = dict.fromkeys(min(most, REGISTERS_PER_SM // (budget * threads)) for budget in budgets)
-    return list(counts)[:TRIALS]
+    tighter = list(dict.fromkeys(map(fitting, budgets)))[:TRIALS] if allotted > LEAST_REGISTERS else []
+    return list(dict.fromkeys([*tighter, fitting(allotted * 3 // 2)]))

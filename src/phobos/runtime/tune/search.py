@@ -26,7 +26,7 @@ from phobos.runtime.devices.function import load
 from phobos.runtime.timer import Burst
 from phobos.runtime.tune.agreement import Judge
 from phobos.runtime.tune.comparing import tolerance_of
-from phobos.runtime.tune.occupancy import LEAST_REGISTERS, counts_to_try, is_open
+from phobos.runtime.tune.occupancy import FEW_REGISTERS, counts_to_try, is_open
 from phobos.runtime.tune.progress import progress_bar
 from phobos.runtime.tune.race import race
 from phobos.runtime.tune.request import Request, Trial
@@ -114,7 +114,7 @@ class Search:
     def bound_launch(self, best: Trial) -> Trial:
         """Chooses what `@launch` leaves open: the threads, and then the CTAs on an SM."""
         assert best.variant and best.variant.compiled
-        if not is_open(best.variant.compiled) or self.attribute(best, "NUM_REGS") <= LEAST_REGISTERS:
+        if not is_open(best.variant.compiled) or self.attribute(best, "NUM_REGS") <= FEW_REGISTERS:
             return best
         threads = best.variant.compiled.contract["threads"]
         if not any(attribute.name == "launch" for attribute in self.variants.definition.attributes):
