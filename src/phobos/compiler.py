@@ -36,6 +36,7 @@ from phobos.lower.grid_barriers import split_grid_barriers
 from phobos.lower.later_ctas import expand_prefetches, prefetch_for_later_ctas
 from phobos.lower.layouts import assign_layouts
 from phobos.lower.legalize import legalize
+from phobos.lower.merged_reductions import merge_reductions
 from phobos.lower.mma import select_mma
 from phobos.lower.pipeliner.ahead import expand_async_copies, prefetch
 from phobos.lower.pipeliner.batches import batch_loads
@@ -160,6 +161,7 @@ PLANNING: tuple[Pass, ...] = (
     lay_out_gather_indices,
     stream_epilogue_loads,
     defer_sums,
+    merge_reductions,
     rematerialize,
     load_early,
     prefetch_for_later_ctas,

@@ -70,6 +70,7 @@ OPTIONAL_STEPS = {
     "paging": "tma_pages",
     "unpacking": "stage_packed_operands",
     "batching": "batch_loop_loads",
+    "merging": "merge_reductions",
     "recomputing": "rematerialize",
     "hoisting": "load_before_reductions",
     "evicting": "evict_after_last_read",

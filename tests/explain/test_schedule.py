@@ -97,6 +97,7 @@ TAKERS = {
         stencil("total", "var total = X[m :+ 8, :]" + "; for j in range(M) { total += X[m + j, :] }" * 2),
         ["batching"],
     ),
+    "merging": (stencil("X[m :+ 8, :] * rowsum(X[m, :]) + rowsum(X[m + 1, :])"), ()),
     "warming": (stencil("gelu(X[m :+ 8, :])"), ()),
     "permuting": (((ROOT / "examples/quantized/int4.ph").read_text(), {}), ()),
     "streams": (loop(PLAIN, more="acc = acc * S[m :+ 1, k :+ 128]"), ()),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 
 from xdsl.ir import Operation
 
@@ -12,9 +13,10 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import BITS, Guard, Number, Value, all_of
 from phobos.codegen.numbers import apply
 from phobos.ir.gpu import ops as gpu
-from phobos.ir.gpu.ops import JoinSumsOp
+from phobos.ir.gpu.ops import JoinOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, shape_of
+from phobos.layout.butterflies import place_of
 from phobos.layout.registers import Layout, Mode, places
 
 State = Sequence[Value]  # a partial result: one value, or for `argmax` a value and its position
@@ -78,10 +80,10 @@ def among_warps(
         yield from (parts[at::width] for at in range(width))
 
 
-@emits(ops.ReduceOp, gpu.ThreadSumOp)
-def _reduce(e: Emitter, op: ops.ReduceOp | gpu.ThreadSumOp) -> list[Value]:
+@emits(ops.ReduceOp, gpu.ThreadReduceOp)
+def _reduce(e: Emitter, op: ops.ReduceOp | gpu.ThreadReduceOp) -> list[Value]:
     layout, shape, dtype = layout_of(op.source), shape_of(op.source), dtype_of(op.source)
-    kind, axis, f = op.kind.data if isinstance(op, ops.ReduceOp) else "sum", op.axis.value.data, e.f
+    kind, axis, f = op.kind.data, op.axis.value.data, e.f
     neutral = ops.neutral_of(kind, dtype)
 
     def combine(a: State, b: State) -> State:
@@ -114,8 +116,46 @@ def _join(
     return states
 
 
-@emits(JoinSumsOp)
-def _join_sums(e: Emitter, op: JoinSumsOp) -> list[Value]:
-    shares: list[State] = [[value] for value in e[op.source]]
-    sums = _join(e, op, op.summed.data, op.axis.value.data, shares, lambda a, b: [apply("add", a[0], b[0])])
-    return [total for (total,) in sums]
+@emits(JoinOp)
+def _join_shares(e: Emitter, op: JoinOp) -> tuple[list[Value], ...]:
+    layout, axis, bits = op.reduced.data, op.axis.value.data, op.reduced.data.lane_bits(op.axis.value.data)
+    by_function: dict[str, list[Value]] = {}
+    for kind, source in zip(op.kinds, op.sources, strict=True):
+        by_function.setdefault(ops.FOLDED_BY[kind], []).extend(e[source])
+    step = _transposing_step if op.transposing else _plain_step
+    left = {fn: reduce(partial(step, e, fn), bits, values) for fn, values in by_function.items()}
+
+    if across := [mode for mode in layout.warp if mode.axis == axis]:
+        values, cell_bytes = [[value] for own in left.values() for value in own], max(4, dtype_of(op.joined[0]).bytes)
+        found = among_warps(
+            e, op, layout, across, values, lambda mode: mode.axis == axis and not op.transposing, cell_bytes
+        )
+        left = {fn: [_combined(fn, next(found)) for _ in own] for fn, own in left.items()}
+
+    def result(fn: str, index: int) -> Value:
+        if not op.transposing:
+            return left[fn][index]
+        position, lane_bits = place_of(index, bits)
+        return ptx.shuffle(left[fn][position], "idx", e.lane & ~sum(bits) | lane_bits)
+
+    results = {fn: iter([result(fn, index) for index in range(len(own))]) for fn, own in by_function.items()}
+    pairs = zip(op.kinds, op.sources, strict=True)
+    return tuple([next(results[ops.FOLDED_BY[kind]]) for _ in e[source]] for kind, source in pairs)
+
+
+def _combined(fn: str, values: Sequence[Value]) -> Value:
+    return _fold(lambda a, b: [apply(fn, a[0], b[0])], [[value] for value in values])[0]
+
+
+def _plain_step(e: Emitter, fn: str, values: list[Value], bit: int) -> list[Value]:
+    return [apply(fn, value, ptx.shuffle(value, "bfly", bit)) for value in values]
+
+
+def _transposing_step(e: Emitter, fn: str, values: list[Value], bit: int) -> list[Value]:
+    """See `layout/butterflies.py`. A value with no partner stays in both lanes."""
+    keeps_first, paired = (e.lane & bit).equals(0), len(values) // 2 * 2
+    halved = []
+    for first, second in zip(values[:paired:2], values[1::2], strict=True):
+        kept, sent = e.f.select(keeps_first, first, second), e.f.select(keeps_first, second, first)
+        halved.append(apply(fn, kept, ptx.shuffle(sent, "bfly", bit)))
+    return halved + _plain_step(e, fn, values[paired:], bit)

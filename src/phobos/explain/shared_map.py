@@ -7,7 +7,7 @@ from phobos.analysis.job import Job
 from phobos.explain.facts import count, listed, memory_name, tile_name
 from phobos.explain.tiles import reader_name
 from phobos.frozen import frozen
-from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
+from phobos.ir.gpu.ops import ConvertLayoutOp, JoinOp, LocalAllocOp
 from phobos.ir.gpu.pipelines import PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
@@ -48,7 +48,7 @@ def _purpose(job: Job, buffer: LiveBuffer) -> str:
         return f"{tile_name(op.source)}, while it changes its layout"
     return (
         "partial results of warps"
-        if isinstance(op, ops.ReduceOp | CombiningOp)
+        if isinstance(op, ops.ReduceOp | CombiningOp | JoinOp)
         else "a value on its way to other threads"
     )
 

@@ -69,6 +69,7 @@ def taken_schedule(job: Job) -> Schedule:
         "paging": any(op.pages for op in everything if isinstance(op, PipelinedLoadOp)),
         "unpacking": any(map(marks.UNPACKED.of, everything)),
         "batching": any(pipeline.spec.most_stages for pipeline in job.pipelines),
+        "merging": any(map(marks.MERGED.of, everything)),
         "recomputing": any(isinstance(op, OpaqueOp) for op in everything),
         "hoisting": any(isinstance(op, ScheduleFenceOp) for op in everything),
         "evicting": any(map(marks.EVICT_FIRST.of, everything)),

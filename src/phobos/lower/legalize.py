@@ -28,10 +28,12 @@ def legalize(job: Job) -> None:
             Builder.after(op).make(gpu.ProxyFenceOp)
     for op in everything:
         marks.RESULT_LAYOUT.set(op, None)
+        marks.MERGED.set(op, False)
         if isinstance(op, ops.DotOp):
             _mma(op)
         elif isinstance(op, ops.ReduceOp) and marks.UNJOINED.of(op):
-            replace(op, Builder.before(op).make(gpu.ThreadSumOp, [op.source], [op.result.type], axis=op.axis).result)
+            own = Builder.before(op).make(gpu.ThreadReduceOp, [op.source], [op.result.type], kind=op.kind, axis=op.axis)
+            replace(op, own.result)
         elif isinstance(op, ops.StoreOp) and (staging := marks.STAGING.get(op)) and staging.by_tma:
             _tma_store(op)
         elif isinstance(op, scf.ForOp):

@@ -21,8 +21,9 @@ from phobos.analysis.job import Job
 from phobos.analysis.pressure import registers_of
 from phobos.ir.builder import Builder
 from phobos.ir.editing import Loop, closure, definer_of, find
+from phobos.ir.gpu import marks
 from phobos.ir.gpu.clusters import AllGatherOp
-from phobos.ir.gpu.ops import OpaqueOp
+from phobos.ir.gpu.ops import JoinOp, OpaqueOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import FoldOp
 from phobos.ir.types import dtype_of, is_shared, is_tile
@@ -42,7 +43,7 @@ def rematerialize(job: Job) -> None:
         return  # those have registers of their own to count
     ctas = kernel.min_blocks or 2
     room = REGISTERS_PER_SM // (ctas * kernel.threads) - WORKING_REGISTERS
-    reductions = [op for op in body.ops if isinstance(op, ops.ReduceOp | FoldOp | AllGatherOp)]
+    reductions = [op for op in body.ops if _waits_for_threads(op)]
     reductions = [op for op in reductions if _large_work_follows(op)]
     if not any(_registers(_held_across(op)) > room for op in reductions):
         return
@@ -57,12 +58,16 @@ def rematerialize(job: Job) -> None:
         job.remark(reductions[0], "registers", f"halves stay packed across reductions, so that {ctas} CTAs fit an SM")
 
 
+def _waits_for_threads(op: Operation) -> bool:
+    return isinstance(op, ops.ReduceOp | FoldOp | JoinOp | AllGatherOp) and not marks.UNJOINED.of(op)
+
+
 def _large_work_follows(reduction: Operation) -> bool:
     """Before the next reduction that takes only small tiles. Else the row can stay packed through that one too."""
     for op in _later_ops(reduction):
         if any(map(_is_large, (*op.operands, *op.results))):
             return True
-        if isinstance(op, ops.ReduceOp | FoldOp | AllGatherOp) and op.parent is reduction.parent:
+        if _waits_for_threads(op) and op.parent is reduction.parent:
             return False
     return False
 

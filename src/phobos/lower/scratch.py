@@ -7,6 +7,7 @@ Ensures: an op that needs a buffer has a `pgpu.buffer`, and says how it uses it.
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation
@@ -20,13 +21,14 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Buffer, Exchange, Staging
 from phobos.ir.gpu.clusters import MBARRIERS_BYTES, AllGatherOp, MailboxOp
 from phobos.ir.gpu.layout_rules import flips_within_warps, is_renaming, shuffles_of, sort_plan_of
-from phobos.ir.gpu.ops import ConvertLayoutOp, JoinSumsOp, LocalAllocOp
+from phobos.ir.gpu.ops import ConvertLayoutOp, JoinOp, LocalAllocOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.tile.shapes import FlipOp
 from phobos.ir.tile.sorting import SortOp
 from phobos.ir.types import bytes_of, dtype_of, layout_of, memory_of, shape_of, shared_layout_of
 from phobos.ir.walking import accesses_in, enclosing, root_of
+from phobos.layout.butterflies import values_left
 from phobos.layout.mma import is_fragments
 from phobos.layout.registers import COL, Layout
 from phobos.layout.shared import SharedLayout, exchange_layout
@@ -53,7 +55,7 @@ def plan_scratch(job: Job) -> None:
             marks.BUFFER.set(op, Buffer(bytes_of(op.source)))
         elif isinstance(op, ConvertLayoutOp) and not is_renaming(op):
             _plan_conversion(job, op)
-        elif isinstance(op, ops.ReduceOp | JoinSumsOp) and not marks.UNJOINED.of(op):
+        elif isinstance(op, ops.ReduceOp | JoinOp) and not marks.UNJOINED.of(op):
             _plan_partials(job, op)
         elif isinstance(op, SortOp) and (size := sort_plan_of(op).buffer_bytes):
             marks.BUFFER.set(op, Buffer(size))
@@ -109,13 +111,19 @@ def partials_shape(layout: Layout, axis: int) -> tuple[int, int]:
     return registers, math.prod(mode.size for mode in layout.lane if mode.axis != axis or mode.stride > inner)
 
 
-def _plan_partials(job: Job, op: ops.ReduceOp | JoinSumsOp) -> None:
-    layout, axis = op.summed.data if isinstance(op, JoinSumsOp) else layout_of(op.source), op.axis.value.data
-    if any(mode.axis == axis for mode in layout.warp):
-        _, lanes = partials_shape(layout, axis)
-        is_pairs = isinstance(op, ops.ReduceOp) and op.kind.data == "argmax"
-        registers = layout.without([axis]).registers * (2 if is_pairs else 1)
-        marks.BUFFER.set(op, Buffer(registers * lanes * job.warps * max(4, dtype_of(op.source).bytes)))
+def _plan_partials(job: Job, op: ops.ReduceOp | JoinOp) -> None:
+    layout, axis = op.reduced.data if isinstance(op, JoinOp) else layout_of(op.source), op.axis.value.data
+    if not any(mode.axis == axis for mode in layout.warp):
+        return
+    registers, (_, lanes) = layout.without([axis]).registers, partials_shape(layout, axis)
+    if isinstance(op, ops.ReduceOp):
+        cells = registers * lanes * (2 if op.kind.data == "argmax" else 1)
+    elif op.transposing:
+        counts = Counter(op.kinds).values()
+        cells = 32 * sum(values_left(count * registers, layout.lane_bits(axis)) for count in counts)
+    else:
+        cells = registers * lanes * len(op.sources)
+    marks.BUFFER.set(op, Buffer(cells * job.warps * max(4, dtype_of(op.operands[0]).bytes)))
 
 
 def _plan_totals(job: Job, op: CombiningOp) -> None:

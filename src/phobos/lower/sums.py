@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from xdsl.dialects import scf
-from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from phobos.analysis.job import Job
 from phobos.analysis.magnitudes import is_at_most_one, is_never_negative
@@ -20,9 +20,9 @@ from phobos.analysis.precision import kind_of
 from phobos.ir.builder import Builder
 from phobos.ir.editing import closure, find, is_zero, operands_if, terminator
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.ops import ConvertLayoutOp, JoinSumsOp
+from phobos.ir.gpu.ops import ConvertLayoutOp, JoinOp
 from phobos.ir.tile import ops
-from phobos.ir.types import LayoutAttr, dtype_of, is_tile, layout_of
+from phobos.ir.types import dtype_of, is_tile, layout_of
 from phobos.ir.walking import blocks_of, post_order
 
 Use = tuple[Operation, int]  # an op, and the position of one of its operands
@@ -31,7 +31,7 @@ Use = tuple[Operation, int]  # an op, and the position of one of its operands
 def free_sums(job: Job) -> None:
     """Lets a running sum have the layout that its loop gives it, whatever it is used for afterwards."""
     for result, _ in list(_running_sums(job)):
-        _after(result, ConvertLayoutOp)
+        _pass_through(result, ConvertLayoutOp.create(operands=[result], result_types=[result.type]))
 
 
 def defer_sums(job: Job) -> None:
@@ -41,12 +41,12 @@ def defer_sums(job: Job) -> None:
             for op in sums:
                 marks.UNJOINED.set(op)
                 job.remark(op, "reduction", "each thread keeps its own share of this sum until the loop ends")
-            _after(result, JoinSumsOp, summed=LayoutAttr(layout_of(sums[0].source)), axis=sums[0].axis)
+            _pass_through(result, JoinOp.of([result], ["sum"], layout_of(sums[0].source), sums[0].axis.value.data))
 
 
-def _after(result: OpResult, kind: type[ConvertLayoutOp | JoinSumsOp], **attributes: Attribute) -> None:
-    op = Builder.after(result.op).make(kind, [result], [result.type], **attributes)
-    result.replace_uses_with_if(op.result, lambda use: use.operation is not op)
+def _pass_through(result: OpResult, op: Operation) -> None:
+    Builder.after(result.op).insert(op)
+    result.replace_uses_with_if(op.results[0], lambda use: use.operation is not op)
 
 
 def _running_sums(job: Job) -> Iterator[tuple[OpResult, list[ops.ReduceOp]]]:

@@ -46,6 +46,7 @@ class Schedule:
     # Registers
     spread_over_cluster: bool = True  # the CTAs of a cluster each hold a part of a tile that is too large for one
     permute_depth: bool = True  # a lane takes runs of k, so both operands of a small dot are in registers
+    merge_reductions: bool = True  # the threads meet once for several reductions, whose tiles are held meanwhile
     rematerialize: bool = True  # a long row of halves stays packed, and is widened again after each reduction
     load_before_reductions: bool = True  # what is needed after a reduction is loaded before it, and held
 

@@ -83,7 +83,7 @@ def rule_of(op: Operation) -> Rule:
     if isinstance(op, ops.ElementwiseOp):
         tiles = {index: shape_of(arg) for index, arg in enumerate(op.operands) if is_tile(arg)}
         return Rule({index: _broadcast(own, shape) for index, own in tiles.items()})
-    if isinstance(op, ops.ReduceOp | gpu.ThreadSumOp):
+    if isinstance(op, ops.ReduceOp | gpu.ThreadReduceOp):
         return Rule({0: Link(forward=partial(Layout.without, axes=[op.axis.value.data]))})
     if isinstance(op, ops.TransposeOp):
         back = [op.order.index(axis) - len(shape) for axis in range(-len(shape), 0)]

@@ -42,7 +42,8 @@ TILING = Mark("pgpu.tiling", Tiling, on=ops.DotOp)
 PROMOTE = Flag("pgpu.promote", on=ops.DotOp)
 IN_FLIGHT = Flag("pgpu.in_flight", on=ops.DotOp)  # a `pgpu.mma_wait` stands before the first use of its result
 RESULT_LAYOUT = Mark("pgpu.result_layout", Layout, on=gpu.DecodeOp | quantized.ScaledDotOp)
-UNJOINED = Flag("pgpu.unjoined", on=ops.ReduceOp)  # it becomes a `pgpu.thread_sum`
+UNJOINED = Flag("pgpu.unjoined", on=ops.ReduceOp)  # it becomes a `pgpu.thread_reduce`
+MERGED = Flag("pgpu.merged", on=gpu.JoinOp)  # by the optional step `merging`
 PEELED = Flag("pgpu.peeled", on=scf.ForOp)  # its first iteration stands before it, so it starts at the second
 UNPACKED = Flag("pgpu.unpacked", on=ops.DotOp)  # what an operand is unpacked from travels in a pipeline
 READ_BY_THREADS = Flag("pgpu.read_by_threads", on=pipelines.ConsumerReleaseOp)  # and not by `wgmma` alone
@@ -60,6 +61,7 @@ PLANS = (
     IN_FLIGHT,
     RESULT_LAYOUT,
     UNJOINED,
+    MERGED,
     PEELED,
     UNPACKED,
     READ_BY_THREADS,

@@ -24,10 +24,11 @@ from xdsl.irdl import (
 )
 from xdsl.traits import Pure
 
+from phobos.ir.builder import flag, integer
 from phobos.ir.gpu.attributes import StagingAttr, TilingAttr
 from phobos.ir.gpu.quantized import WindowsAttr
 from phobos.ir.syntax import Op
-from phobos.ir.tile.ops import SliceOp, require, require_one_of, verify_product
+from phobos.ir.tile.ops import FOLDED_BY, SliceOp, require, require_one_of, verify_product
 from phobos.ir.types import (
     LayoutAttr,
     MemoryType,
@@ -40,6 +41,7 @@ from phobos.ir.types import (
     shared_layout_of,
 )
 from phobos.layout.mma import PART
+from phobos.layout.registers import Layout
 from phobos.quant.decoder import Decoder, decoder_of
 from phobos.quant.formats import FORMATS
 
@@ -143,26 +145,54 @@ class SubviewOp(Op):
 
 
 @irdl_op_definition
-class ThreadSumOp(Op):
-    """Each thread's own share of the sum along `axis`. Its replicas differ, until `pgpu.join_sums` adds them up."""
+class ThreadReduceOp(Op):
+    """Each thread's own share of a `tile.reduce`. Its replicas differ, until a `pgpu.join` combines them."""
 
-    name = "pgpu.thread_sum"
+    name = "pgpu.thread_reduce"
+    LEADING: ClassVar = "kind"
+    kind = attr_def(StringAttr)
     axis = attr_def(IntegerAttr)
     source = operand_def(TileType)
     result = result_def(TileType)
     traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        require(self.kind.data in FOLDED_BY, f"threads have no shares of a reduction `{self.kind.data}`")
 
 
 @irdl_op_definition
-class JoinSumsOp(Op):
-    """Adds up the shares that `pgpu.thread_sum`s of tiles in the layout `summed` have left in the threads."""
+class JoinOp(Op):
+    """Combines the shares that `pgpu.thread_reduce`s of tiles in the layout `reduced` have left in the threads.
 
-    name = "pgpu.join_sums"
+    `kinds` names each operand's reduction, as in "sum, max". Under `transposing` they share their shuffles.
+    """
+
+    name = "pgpu.join"
+    LEADING: ClassVar = "kinds"
+    kinds_attr = attr_def(StringAttr, attr_name="kinds")
     axis = attr_def(IntegerAttr)
-    summed = attr_def(LayoutAttr)
-    source = operand_def(TileType)
-    result = result_def(TileType)
+    reduced = attr_def(LayoutAttr)
+    transposing = opt_attr_def(UnitAttr)
+    sources = var_operand_def(TileType)
+    joined = var_result_def(TileType)
     traits = traits_def(Pure())
+
+    @classmethod
+    def of(
+        cls, shares: Sequence[SSAValue], kinds: Sequence[str], reduced: Layout, axis: int, transposing: bool = False
+    ) -> JoinOp:
+        attributes = {"kinds": StringAttr(", ".join(kinds)), "axis": integer(axis), "reduced": LayoutAttr(reduced)}
+        types = [share.type for share in shares]
+        return cls.create(operands=shares, result_types=types, attributes=attributes | flag("transposing", transposing))
+
+    @property
+    def kinds(self) -> list[str]:
+        return self.kinds_attr.data.split(", ")
+
+    def verify_(self) -> None:
+        require(len(self.kinds) == len(self.sources) == len(self.joined), "each operand has a kind and a result")
+        require(all(kind in FOLDED_BY for kind in self.kinds), "the kinds are `sum`, `prod`, `max` and `min`")
+        require(len({*self.operand_types, *self.result_types}) == 1, "its operands and results have one type")
 
 
 @irdl_op_definition
