@@ -64,22 +64,27 @@ def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:
     has_lines = any(size != 1 for axis, size in enumerate(kind.shape) if axis != unit)
     line_bytes = min(facts.address_multiple, facts.stride_multiple if has_lines else VECTOR_BYTES)
     most = math.gcd(max(1, line_bytes // kind.dtype.bytes), op.lengths[unit])
-    edges = [bounds.divisor(Affine.of(kind.shape[unit])), facts.extent_multiple]
-    edge, memory = math.lcm(*edges), op.memory
+    # What divides every edge at which the slice is masked: the tensor's end, and the sides of its windows.
+    edge = math.lcm(bounds.divisor(Affine.of(kind.shape[unit])), facts.extent_multiple)
+    memory = op.memory
     while isinstance(view := memory.owner, ops.WindowOp | ops.PickOp):
         if isinstance(view, ops.WindowOp):
             edge = math.gcd(edge, bounds.divisor(view.lows[unit]), bounds.divisor(view.highs[unit]))
         memory = view.memory
     offset = bounds.modular(op.offsets[unit])
     start = math.gcd(most, bounds.divisor(offset))
-    if bounds.divisor(offset - offset.constant) % most == 0:  # off by a constant, so never better than it looks
+    # If only a constant keeps the start from being aligned, no test at run time could find it any better.
+    if bounds.divisor(offset - offset.constant) % most == 0:
         most = start
     edge = most if kind.space == "shared" and memory is op.memory else math.gcd(most, edge)
     return Width(op.axes.index(unit) - len(shape), most, start, edge, _rows_in_vectors(facts, op))
 
 
 def _rows_in_vectors(facts: TensorClass, op: ops.SliceOp) -> int:
-    """For a slice of whole rows that are too short for vectors, as pairs and triples are: how many fill some."""
+    """How many neighbouring rows together fill whole vectors, if the slice takes whole rows that are too short for one.
+
+    Four rows of three `f32` are three vectors. For any other slice the answer is 1.
+    """
     kind, last = memory_of(op.memory), len(op.offsets) - 1
     memory, picked = picks_of(op.memory)
     is_plain = isinstance(memory, BlockArgument) and picked.keys().isdisjoint((last - 1, last))

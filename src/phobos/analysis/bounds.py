@@ -109,6 +109,7 @@ class Bounds:
                 self._ranges.update(dict.fromkeys(names, Interval(0, MAX_NARROW_EXTENT)))
 
     def _deeper(self, find: Callable[[], T], unknown: T) -> T:
+        """Calls `find` one level deeper, or gives `unknown` past `MOST_DEPTH`."""
         self._depth += 1
         found = find() if self._depth <= MOST_DEPTH else unknown
         self._depth -= 1
@@ -149,7 +150,8 @@ class Bounds:
         if isinstance(op, ops.ContextOp):
             return Affine.of(f"ctx.{op.field.data}")
         if isinstance(op, ops.ElementwiseOp) and all(_is_index(arg) for arg in (*op.args, value)):
-            fn, (a, b, *_) = op.fn.data, [*map(self.modular, op.args), Affine()]
+            fn, forms = op.fn.data, [self.modular(arg) for arg in op.args]
+            a, b = forms[0], forms[1] if len(forms) > 1 else Affine()
             if fn in ("add", "sub"):
                 total = a + b if fn == "add" else a - b
                 return total if len(total.terms) <= MOST_TERMS else Affine.of(value)
@@ -243,7 +245,7 @@ class Bounds:
         return self.range(value).low >= 0
 
     def range(self, value: SSAValue | Affine) -> Interval:
-        """Of an integer scalar, of every element of a tile, or of a form."""
+        """The values that an integer scalar, any element of a tile, or a form may have."""
         if isinstance(value, Affine):
             return Interval(self._least(value), -self._least(value * -1))
         if value not in self._narrowest:
@@ -261,7 +263,11 @@ class Bounds:
         return step.low >= 0 and last + steps * step.high <= Interval.of(dtype_of(loop.lb)).high
 
     def _least(self, form: Affine) -> int:
-        """Counters are replaced one by one, innermost first, by their bounds, with which other terms may cancel."""
+        """A lower bound of the form.
+
+        Counters are replaced by the bounds of their loops one by one, innermost first, so that other terms can cancel
+        with those. In `for k in range(0, K)`, the form `K - k` becomes `K - (K - 1)`, which is 1.
+        """
         least = self._least_of_terms(form)
         while counters := [(loop, atom) for atom in form.terms if (loop := loop_of(atom))]:
             loop, atom = next(

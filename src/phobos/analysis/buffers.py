@@ -67,7 +67,10 @@ def buffers_of(job: Job) -> list[LiveBuffer]:
         return last
 
     def all_along(users: list[Operation]) -> tuple[int, int]:
-        """The whole kernel, but for the last side of a branch that a launch takes in every CTA or in none."""
+        """The live range of a buffer that TMA may use at any time: the whole kernel.
+
+        If all its users are in the first side of a branch that every CTA takes alike, it ends with that side.
+        """
         for branch in [op for op in enclosing(users[0]) if flags.SAME_IN_ALL_CTAS.of(op)]:
             if all(branch.regions[0].is_ancestor(user) for user in users):
                 return 0, index[terminator(branch.regions[0].block)]
@@ -107,7 +110,10 @@ def buffers_of(job: Job) -> list[LiveBuffer]:
 
 
 def _partials_kept_apart(job: Job, sequence: list[Operation]) -> set[Operation]:
-    """A loop's reductions that share no bytes. One that did would need a second barrier, before it writes them."""
+    """The reductions in loops whose buffers are not to share bytes with any other.
+
+    A reduction that shared its bytes would need a second barrier, before it writes them.
+    """
     if not job.schedule.wide_conversions or job.kernel.co_resident or any(isinstance(op, ops.DotOp) for op in sequence):
         return set()
     reductions: list[Operation] = [op for op in sequence if isinstance(op, ops.ReduceOp)]
@@ -116,7 +122,7 @@ def _partials_kept_apart(job: Job, sequence: list[Operation]) -> set[Operation]:
 
 
 def place_buffers(job: Job, buffers: list[LiveBuffer]) -> int:
-    """First fit, the largest first. Returns the bytes needed in all."""
+    """Gives each buffer its offset, by first fit with the largest first. Returns the bytes needed in all."""
     placed: list[tuple[int, int, LiveBuffer]] = []  # with the start and the end of its bytes
     for buffer in sorted(buffers, key=lambda buffer: (-buffer.alignment_bytes, -buffer.bytes)):
         offset, size = 0, buffer.bytes
@@ -133,4 +139,6 @@ def place_buffers(job: Job, buffers: list[LiveBuffer]) -> int:
         if pipeline.has_mbarriers:  # a `full` and an `empty` barrier for each stage
             pipeline.update(barriers_offset_bytes=round_up(total, 16))
             total = pipeline.spec.barriers_offset_bytes + 16 * pipeline.spec.stages
-    return total + 16 * bool(job.accumulators)  # the address of the tensor memory comes last
+    if job.accumulators:
+        total += 16  # for the address of the tensor memory
+    return total

@@ -7,7 +7,7 @@ anywhere between the kernel's start and its last use, unless one of these may ru
     an acquire                   a synchronizing op whose result the kernel can see. It may tell of anyone's writes.
     any other synchronizing op   only if the kernel writes such memory somewhere, as then another of its CTAs may have
 
-What runs later does not matter, so a split-K product keeps its producer:
+What runs later does not matter, so a split-K GEMM keeps its producer:
 
     for k: acc += dot(A[..], B[..])          nothing comes before these loads: they may run ahead
     W[part, ..] = acc
@@ -49,13 +49,15 @@ def tensor_uses(kernel: Kernel) -> tuple[set[str], set[str]]:
     for access in accesses_in(kernel.func):
         if isinstance(access.root, BlockArgument):
             name = kernel.parameters[access.root.index].name
-            read |= {name} if access.reads else set()
-            written |= {name} if access.writes else set()
+            if access.reads:
+                read.add(name)
+            if access.writes:
+                written.add(name)
     return read, written
 
 
 def describe_parameters(kernel: Kernel) -> list[Parameter]:
-    """As the contract lists them."""
+    """The kernel's parameters, as the contract lists them."""
     read, written = tensor_uses(kernel)
     described: list[Parameter] = []
     for p in kernel.parameters:
@@ -121,7 +123,7 @@ class Effects:
         return not self._may_change(may_run_before(_lifetime(load)), root_of(load.memory))
 
     def read_only(self, memory: SSAValue) -> bool:
-        """Whether the kernel never writes it, and has done with it before any acquire. Then it is a constant."""
+        """Whether the kernel never writes the memory, and has finished reading it before any acquire."""
         return not self._changing({root_of(memory)})
 
     def read_only_tensors(self) -> set[SSAValue]:
@@ -168,6 +170,8 @@ class Effects:
         acquires = [access.op for access in accesses if is_acquire(access.op)]
         if not acquires:
             return changing
+        # A read is `informed` if it may follow an acquire that could tell of a write. A count tells of none to later
+        # iterations of its loop, unless it steers their reads: see the second exception above.
         after_any = may_run_after(acquires)
         informed = may_run_after(op for op in acquires if not _is_count(op)) | set(acquires)
         for count in filter(_is_count, acquires):

@@ -20,7 +20,7 @@ from phobos.frozen import frozen
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
 from phobos.ir.types import memory_of
-from phobos.ir.walking import Access, accesses_in
+from phobos.ir.walking import Access, accesses_in, enclosing
 
 _WITHIN_A_CTA = ("ctx.thread", "ctx.warp", "ctx.lane")
 
@@ -87,9 +87,7 @@ def _size(uses: list[_Use]) -> Formula | None:
 
 
 def _always_gets(access: Access) -> bool:
-    return isinstance(access.op, ops.GetOp) and not isinstance(
-        access.op.parent_op(), scf.IfOp | scf.ForOp | scf.WhileOp
-    )
+    return isinstance(access.op, ops.GetOp) and not any(enclosing(access.op))
 
 
 def _fold(operator: str, walks: list[_Use]) -> Formula:

@@ -72,7 +72,7 @@ class Job:
 
     @property
     def pipelines(self) -> list[PipelineOp]:
-        """Those whose stages lie in shared memory."""
+        """The pipelines whose stages lie in shared memory."""
         return [op for op in self.kernel.body.ops if isinstance(op, PipelineOp) and op.spec.engine != "mma"]
 
     @property
@@ -82,9 +82,9 @@ class Job:
 
     @property
     def tensor_memory_columns(self) -> int:
-        """What a CTA allocates: a power of two."""
+        """How many a CTA allocates: a power of two, or 0."""
         used = sum(pipeline.spec.stages * pipeline.spec.stage_columns for pipeline in self.accumulators)
-        return used and max(LEAST_COLUMNS, ceil_power_of_two(used))
+        return max(LEAST_COLUMNS, ceil_power_of_two(used)) if used else 0
 
     @property
     def first_work(self) -> Operation:
@@ -93,7 +93,7 @@ class Job:
 
     @property
     def extra_threads(self) -> int:
-        """Those that are launched beyond the kernel's own."""
+        """The threads that are launched beyond the kernel's own."""
         return self.producer_threads + self.issuer_threads
 
     def add_pipeline(self, stages: Stages) -> PipelineOp:

@@ -25,7 +25,7 @@ from phobos.analysis.steps import picks_of, progressions
 from phobos.contract import GRID_AXES, Formula
 from phobos.frozen import frozen
 from phobos.ir.kernel import Kernel
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.tile.threads import AtomicOp
 from phobos.ir.types import dtype_of
 from phobos.ir.walking import Access, accesses_in, enclosing
@@ -65,7 +65,7 @@ def _only_writes(access: Access) -> bool:
         return op.kind.data == "add" and all(old.first_use is None for old in op.old)
     if isinstance(op, ops.StoreOp):
         return op.update in (None, "add")
-    return not access.reads and "synchronizes" not in op.attributes
+    return not access.reads and not flags.SYNCHRONIZES.of(op)
 
 
 def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] | None:
@@ -75,7 +75,7 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
     (memory, picks), stepped = picks_of(op.memory), progressions(bounds, op) if isinstance(op, ops.StoreOp) else {}
     if memory is not access.root or picks.keys() != stepped.keys():
         return None
-    if "atomic" in op.attributes or "per_thread" in op.attributes:
+    if flags.ATOMIC.of(op) or flags.PER_THREAD.of(op):
         return None
     if any(dtype_of(offset) != kernel.index for offset in op.offsets):
         return None
@@ -176,7 +176,7 @@ def _counters(kernel: Kernel, bounds: Bounds, op: Operation, falling: set[Atom])
         f"ctx.block.{axis}": _Counter(0, 1, ["grid", number]) for number, axis in enumerate(kernel.grid_axes)
     }
     for loop in enclosing(op):
-        if not isinstance(loop, scf.ForOp) or "varying" in loop.attributes:
+        if not isinstance(loop, scf.ForOp) or flags.VARYING.of(loop):
             return None
         if loop.body.block.args[0] in falling:
             if not (counter := _reversed(kernel, bounds, loop)):

@@ -23,7 +23,7 @@ from phobos.frozen import frozen
 from phobos.ir.editing import closure, flows, operands_if, splat_of
 from phobos.ir.kernel import Kernel
 from phobos.ir.tile import ops
-from phobos.ir.tile.functions import ASM, PASSING_OVER_NAN
+from phobos.ir.tile.functions import ASM, COMPARISONS, PASSING_OVER_NAN
 from phobos.ir.tile.shapes import FlipOp
 from phobos.ir.tile.sorting import SortOp, TakeOp
 from phobos.ir.tile.threads import ShuffleOp
@@ -39,10 +39,8 @@ CONTINUOUS = SCALING | SUMMING | CHOOSING
 _ACCURATE = frozenset({"expm1", "log1p", "atan2", "erf", "erfc", "copysign"})  # they hide no error, but pass one on
 _EXPONENTIALS = ("exp", "exp2", "expm1")
 _FOR_POSITIVES = frozenset({"sqrt", "rsqrt", "log", "log2", "log1p", "pow"})
-_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
-_SIGNED = (
-    (SCALING - {"abs"}) | CHOOSING | {"convert", "load"}
-)  # what lies between a score and its maximum, apart from sums
+# What may lie between a score and its maximum, apart from sums.
+_SIGNED = (SCALING - {"abs"}) | CHOOSING | {"convert", "load"}
 
 
 @frozen
@@ -177,7 +175,10 @@ class Precision:
         return self.leading_to([*self.extremes, *sums], _SIGNED | {"add", "sub"})
 
     def _may_take_extreme(self, total: SSAValue) -> bool:
-        """One that another kernel has found comes from memory, and among tiles it is smaller than its source."""
+        """Whether a side of this sum may be a maximum or a minimum that another kernel has found.
+
+        Among tiles, such a side broadcasts. Among scalars, it is an argument or has been loaded.
+        """
         step = self.steps[total]
         sides = [side for side in step.sources if splat_of(side) is None]
         if is_tile(total):
@@ -207,7 +208,7 @@ def _jumps(op: Operation) -> bool:
     if isinstance(op, SortOp):  # an ulp may change its positions
         return True
     kind = kind_of(op)
-    if kind in _COMPARISONS:  # an error in the last bits changes no sign, but that of a logarithm or a difference
+    if kind in COMPARISONS:  # an error in the last bits can change the sign only of a logarithm or of a difference
         is_sign = any(splat_of(arg) in (0, math.inf, -math.inf) for arg in op.operands)
         return not is_sign or any(operands_if(arg, "log", "log2", "sub") for arg in op.operands)
     if kind == "convert":

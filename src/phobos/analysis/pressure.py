@@ -3,7 +3,7 @@
 A chain of elementwise ops streams, a few registers at a time. So only what is held through a loop, a
 dot, a reduction or a barrier counts, and then the count is one that ptxas cannot beat.
 
-Needs: tiles have layouts, but for `crowds_dots`.
+Needs: tiles have layouts. Only `crowds_dots` does without them.
 """
 
 from __future__ import annotations
@@ -31,12 +31,12 @@ SPILL_CURE = "use smaller tiles, or change `@launch` to share them among more th
 
 
 def registers_of(tile: SSAValue) -> int:
-    """In each thread. Narrow elements count as packed."""
+    """How many registers the tile takes in each thread. Narrow elements count as packed."""
     return cdiv(layout_of(tile).registers * dtype_of(tile).bits, 32)
 
 
 def _is_held(value: SSAValue) -> bool:
-    """An elementwise result may be computed late, from less than its own size."""
+    """Whether the tile must stay in registers. An elementwise result can be computed where it is used."""
     is_computed = isinstance(value.owner, ops.ElementwiseOp | ops.IotaOp | ops.ExtractSliceOp)
     return is_tile(value) and not is_shared(value) and not is_computed
 
@@ -76,9 +76,8 @@ def crowds_dots(job: Job, place: Operation, tile: SSAValue) -> bool:
 
 
 def note_pressure(job: Job) -> None:
-    crowds = _crowds(
-        job.kernel.body, frozenset(), tiles_in_tensor_memory(job.kernel.func) if job.accumulators else set()
-    )
+    elsewhere = tiles_in_tensor_memory(job.kernel.func) if job.accumulators else set()
+    crowds = _crowds(job.kernel.body, frozenset(), elsewhere)
     held, op = max(crowds, key=lambda pair: pair[0], default=(0, None))
     limit = registers(job).consumer
     if held > limit:

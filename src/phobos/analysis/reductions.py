@@ -37,7 +37,7 @@ class Reduction:
 
 
 def find_reductions(job: Job) -> dict[scf.ForOp, Reduction | Obstacle]:
-    """For each outermost loop."""
+    """Each outermost loop, with its reduction or with the reason why it is none."""
     return {loop: _reduction(job, loop) for loop in find(job.kernel.func, scf.ForOp) if not in_loop(loop)}
 
 
@@ -111,7 +111,7 @@ def only_reads(op: Operation) -> bool:
 
 
 def _needs_earlier_loop(loop: scf.ForOp) -> bool:
-    """Leaving aside the first values of what it carries, which only the fix-up needs."""
+    """Whether its iterations use an earlier loop's result. Its first values may, since only the fix-up needs those."""
     read = [operand for op in loop.body.walk() for operand in op.operands]
     read += [outer.operands[0] for outer in enclosing(loop)]
 

@@ -11,7 +11,10 @@ from phobos.ir.walking import enclosing
 
 
 def may_run_before(anchors: Iterable[Operation]) -> set[Operation]:
-    """For any of these ops: the earlier ones, and all that share a loop with it. Not the other side of its branch."""
+    """The ops that may run before any of the anchors: the earlier ones, and all that share a loop with one.
+
+    The other side of a branch around an anchor is not among them, unless a loop repeats that branch.
+    """
     return _on_one_side(anchors, lambda op: op.prev_op)
 
 
@@ -20,7 +23,7 @@ def may_run_after(anchors: Iterable[Operation]) -> set[Operation]:
 
 
 def may_run_after_in_iteration(op: Operation) -> set[Operation]:
-    """Leaves out what comes after the op only in a later iteration of its innermost loop."""
+    """As `may_run_after`, but without what follows the op only in a later iteration of its innermost loop."""
     found: set[Operation] = set()
     for inner in (op, *enclosing(op)):
         if isinstance(inner, Loop):

@@ -51,7 +51,7 @@ class Registers:
 
     @property
     def for_one_mma(self) -> int:
-        """ptxas refuses an instruction whose accumulator does not fit the registers that a thread starts with."""
+        """The most for one MMA's accumulator. ptxas refuses one that does not fit the registers at launch."""
         return self.at_launch - round_up(LOOP_REGISTERS, 8)
 
     @property
@@ -61,17 +61,17 @@ class Registers:
 
     @property
     def for_one_tile(self) -> int:
-        """A larger tile is strip-mined."""
+        """The most for one tile. A larger one is strip-mined."""
         return self.at_launch * 3 // 4
 
     @property
     def for_prefetching(self) -> int:
-        """A tile that is loaded an iteration ahead is held twice, beside what is computed from it."""
+        """The most for tiles that are loaded an iteration ahead. They are held twice, beside what is computed."""
         return self.at_launch // 3
 
 
 def registers(job: Job, producer_threads: int | None = None) -> Registers:
-    """With the producer that the job has, or with one of `producer_threads`."""
+    """A thread's budget, with the producer that the job has, or with one of `producer_threads`."""
     kernel = job.kernel
     producers = job.extra_threads if producer_threads is None else producer_threads
     # Each quarter of an SM has its own register file, so warps count in fours.
@@ -119,12 +119,12 @@ def least_stages(job: Job, pipeline: Stages) -> int:
 
 
 def least_pipeline_bytes(job: Job, added: Iterable[Stages] = ()) -> int:
-    """Of the job's pipelines and the `added` ones, if all are live together."""
+    """What the job's pipelines and the `added` ones take with their fewest stages, if all are live together."""
     specs = [*(pipeline.spec for pipeline in job.pipelines), *added]
     return sum(spec.stage_bytes * least_stages(job, spec) for spec in specs)
 
 
 def pipelines_may_fit(job: Job) -> bool:
-    """Known as soon as there are pipelines: a producer runs ahead of everything, so its stages are all live at once."""
+    """An early test, which needs no layouts. A producer runs ahead of everything, so its stages are always live."""
     specs = [pipeline.spec for pipeline in job.pipelines if pipeline.by_tma]
     return sum(spec.stage_bytes * least_stages(job, spec) for spec in specs) < job.schedule.shared_limit_bytes

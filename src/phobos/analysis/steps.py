@@ -44,7 +44,7 @@ def _only_iota(form: Affine) -> SSAValue | None:
 
 
 def progressions(bounds: Bounds, op: ops.SliceOp) -> dict[int, Progression]:
-    """For each axis of the memory on which the slice has one."""
+    """The slice's evenly spaced positions, on each axis of the memory that has such."""
     found, picks = {}, picks_of(op.memory)[1]
     leaders = [pick.leader.value.data for pick in picks.values()]
     for axis, pick in picks.items():
@@ -60,7 +60,7 @@ def progressions(bounds: Bounds, op: ops.SliceOp) -> dict[int, Progression]:
 
 
 def interleave(bounds: Bounds, a: ops.SliceOp, b: ops.SliceOp, apart_from: int) -> bool:
-    """Whether they are slices of one memory that never meet, as even and odd rows. One axis is left out."""
+    """Whether they are slices of one memory that never meet, as even and odd rows. The axis `apart_from` is ignored."""
     theirs = progressions(bounds, b) if picks_of(a.memory)[0] is picks_of(b.memory)[0] else {}
     for axis, own in progressions(bounds, a).items():
         if axis != apart_from and axis in theirs and abs(own.step) == abs(theirs[axis].step):

@@ -56,7 +56,7 @@ def _add(a: Formula, b: Formula) -> Formula:
     if isinstance(a, int) and isinstance(b, int):
         return a + b
     if isinstance(b, int) and isinstance(a, list) and a[0] == "add" and isinstance(a[2], int):
-        return ["add", a[1], a[2] + b]  # or a long body would nest as deep as it is long
+        return ["add", a[1], a[2] + b]  # constants are merged, or a long body would nest as deep as it is long
     return ["add", b, a] if isinstance(a, int) else ["add", a, b]
 
 

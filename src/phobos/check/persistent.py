@@ -14,7 +14,7 @@ from phobos.check.ownership import Ownership, Sharing
 from phobos.check.synchronization import meet_on_launchers_words
 from phobos.check.values import Site
 from phobos.diagnostics import CompileError, Remark
-from phobos.ir.tile import ops, threads
+from phobos.ir.tile import flags, ops, threads
 from phobos.ir.types import memory_of
 from phobos.ir.walking import Access, accesses_in, blocks_of
 
@@ -35,7 +35,7 @@ def differing(cx: Context) -> Marks:
 
 def of_store(marks: Marks, op: Operation) -> Mark:
     """Whether CTAs differ in what this op writes, or in where or whether it does."""
-    if "atomic" in op.attributes:
+    if flags.ATOMIC.of(op):
         return Mark(1, op)
     return max(marks.highest(op.operands), marks.control(op)[0], key=lambda mark: mark.level)
 
@@ -124,9 +124,7 @@ class _Meetings:
             return frozenset()
         if op in self.planned:
             pending = frozenset()
-        is_alike = _statement_of(op) is op and not (
-            "varying" in op.attributes or self.marks.highest(controls(op)).level
-        )
+        is_alike = _statement_of(op) is op and not (flags.VARYING.of(op) or self.marks.highest(controls(op)).level)
         if is_alike and isinstance(op, scf.IfOp):
             return frozenset().union(*(self.block(inner, pending, may_meet) for inner in blocks_of(op)))
         if is_alike:

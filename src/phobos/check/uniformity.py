@@ -14,7 +14,7 @@ from phobos.check.collectives import FOLD_BUFFER
 from phobos.check.context import Context, site_of
 from phobos.check.dataflow import Mark, Marks, controls
 from phobos.diagnostics import MAX_ERRORS, CompileError, Span
-from phobos.ir.tile import ops, quantized, threads
+from phobos.ir.tile import flags, ops, quantized, threads
 from phobos.ir.types import is_tile
 from phobos.ir.walking import Structured, access_of, blocks_of
 
@@ -49,7 +49,7 @@ def _acts_in_each_thread(op: threads.AtomicOp, marks: Marks) -> bool:
     """`load_acquire` and `store_release` do where threads differ in the position, or in whether they get there."""
     if op.kind.data in ("load", "store"):
         return bool(marks.highest(op.offsets).level or marks.control(op)[0].level)
-    return "per_thread" in op.attributes
+    return flags.PER_THREAD.of(op)
 
 
 def enforce(cx: Context, marks: Marks) -> None:
@@ -89,7 +89,7 @@ def _needs_all_threads(cx: Context, op: Operation) -> str | None:
     if isinstance(op, threads.BarrierOp | threads.GridBarrierOp):
         return f"the barrier {_text(op)}" if "barrier" in _text(op) else _text(op)
     if isinstance(op, threads.AtomicOp):
-        return None if "per_thread" in op.attributes else "a CTA-wide atomic"
+        return None if flags.PER_THREAD.of(op) else "a CTA-wide atomic"
     if isinstance(op, Structured | scf.YieldOp | scf.ConditionOp):
         return None
     if isinstance(op, ops.AllocOp) and cx.memory_names[op.result] == FOLD_BUFFER:
@@ -117,7 +117,7 @@ def _operand_error(op: Operation, what: str, operand: Mark) -> CompileError:
     role = "the slice's offsets" if isinstance(op, ops.SliceOp) else "its scalar operands"
     message = f"{what} needs {role} to be uniform, but one {_HOW[operand.level]}, because of {source}"
     help = "in a tile, `iota(axis)` is each element's position"
-    if isinstance(op, threads.AtomicOp) or "atomic" in op.attributes:
+    if isinstance(op, threads.AtomicOp) or flags.ATOMIC.of(op):
         help = "`fetch_add` and `fetch_max` act in each thread"
     elif isinstance(op, ops.SliceOp):
         help = "a thread's own slice is a run, which goes to `sum`, `elem`, `word` or `store`"
@@ -134,11 +134,11 @@ def check_barriers(cx: Context) -> None:
 def _follow(cx: Context, block: Block, stores: Unordered, settled: dict[Operation, Unordered]) -> Unordered:
     for op in block.ops:
         access = access_of(op)
-        if "barrier" in op.attributes:
+        if flags.BARRIER.of(op):
             stores = {}
         elif isinstance(op, ops.AllocOp):
             stores = {memory: store for memory, store in stores.items() if memory is not op.result}
-        elif access and isinstance(op, ops.SetOp | threads.SetRunOp) and "per_thread" in op.attributes:
+        elif access and isinstance(op, ops.SetOp | threads.SetRunOp) and flags.PER_THREAD.of(op):
             stores = {**stores, access.root: op}
         elif access and isinstance(op, ops.LoadOp | ops.GatherOp | quantized.LinesOp) and access.root in stores:
             site, store = site_of(op), site_of(stores[access.root]).span

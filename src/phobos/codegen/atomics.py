@@ -48,16 +48,16 @@ def _act(e: Emitter, op: threads.AtomicOp, address: Value, values: Sequence[Valu
 @emits(threads.AtomicOp)
 def _atomic(e: Emitter, op: threads.AtomicOp) -> Value | None:
     address, values = e[op.memory].at([e[offset] for offset in op.offsets]), [e[value] for value in op.values]
-    if "per_thread" in op.attributes:
+    if flags.PER_THREAD.of(op):
         old = _act(e, op, address, values)
         return old[0] if op.old else None
-    if "barrier" in op.attributes:
+    if flags.BARRIER.of(op):
         e.barrier()
     with e.f.when(e.thread.equals(0)):
         old = _act(e, op, address, values)
         if op.old:
             ptx.store(e.buffer(op), old)
-    if op.old or ("synchronizes" in op.attributes and op.kind.data != "store"):
+    if op.old or (flags.SYNCHRONIZES.of(op) and op.kind.data != "store"):
         e.barrier()
     return ptx.load(e.buffer(op), old[0].type)[0] if op.old else None
 

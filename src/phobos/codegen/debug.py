@@ -8,7 +8,7 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Function, Value
 from phobos.codegen.module import quoted
 from phobos.ir.kernel import span_of
-from phobos.ir.tile import threads
+from phobos.ir.tile import flags, threads
 
 _FORMATS = {"float": "%.7g", "double": "%.16g", "i64": "%lld"}
 
@@ -23,7 +23,7 @@ def _string(f: Function, text: str) -> str:
 
 @emits(threads.PrintOp)
 def _print(e: Emitter, op: threads.PrintOp) -> None:
-    f, per_thread = e.f, "per_thread" in op.attributes
+    f, per_thread = e.f, flags.PER_THREAD.of(op)
     who = [e.context[f"block.{axis}"] for axis in e.entry.grid_axes] + [e.thread] * per_thread
     values: list[Value] = [e[value] for value in op.values]
     formats = [*(_FORMATS[value.type] for value in values), "\n"]
@@ -47,9 +47,9 @@ def _assert(e: Emitter, op: threads.AssertOp) -> None:
     message, file, kernel = (_string(f, text) for text in (op.message.data, span.source.name, e.name))
     f.declarations["@__assertfail"] = "declare void @__assertfail(ptr, ptr, i32, ptr, i64)"
     # The driver prints a line for each thread that fails, so where all agree only one of them reports.
-    fails = ~e[op.condition] if "per_thread" in op.attributes else ~e[op.condition] & e.thread.equals(0)
+    fails = ~e[op.condition] if flags.PER_THREAD.of(op) else ~e[op.condition] & e.thread.equals(0)
     with f.when(fails):
         f.do(f"call void @__assertfail({message}, {file}, i32 {span.line}, {kernel}, i64 1)")
-    if "per_thread" not in op.attributes:
+    if not flags.PER_THREAD.of(op):
         with f.when(~e[op.condition]):
             e.barrier()  # the others must not run on with what was asserted being false

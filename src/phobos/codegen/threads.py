@@ -8,7 +8,7 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.llvm import Value
 from phobos.codegen.words import pack, type_of, unpack
 from phobos.ir.gpu import marks
-from phobos.ir.tile import threads
+from phobos.ir.tile import flags, threads
 from phobos.ir.types import dtype_of
 
 _MODES = {"from": "idx", "xor": "bfly", "up": "up", "down": "down"}
@@ -61,7 +61,7 @@ def _get_run(e: Emitter, op: threads.GetRunOp) -> tuple[Value, ...]:
 def _set_run(e: Emitter, op: threads.SetRunOp) -> None:
     values, width = [e[value] for value in op.values], (marks.RUN_WIDTH.get(op) or 1)
     elements = unpack(values, "i8") if op.words else values
-    guard = True if "per_thread" in op.attributes else e.thread.equals(0)
+    guard = True if flags.PER_THREAD.of(op) else e.thread.equals(0)
     for position, address in enumerate(_addresses(e, op)):
         ptx.store(address, elements[position * width :][:width], guard)
 

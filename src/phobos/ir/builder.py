@@ -101,6 +101,12 @@ class Builder:
             self.block.add_op(op)
         return op
 
+    def move(self, *moved: Operation) -> None:
+        """Takes the ops from where they stand, and inserts them here."""
+        for op in moved:
+            op.detach()
+            self.insert(op)
+
     def make(
         self,
         kind: type[OpT],
@@ -125,7 +131,7 @@ class Builder:
     def elementwise(
         self, fn: str, *args: SSAValue, dtype: DType | None = None, shape: Sequence[int] | None = None
     ) -> SSAValue:
-        """`dtype` is for conversions; `shape` defaults to the operands' broadcast shape."""
+        """`dtype` is the result's type, for a conversion. `shape` defaults to the operands' broadcast shape."""
         dtype = dtype or (BOOL if FUNCTIONS[fn].result == "bool" else dtype_of(args[-1]))
         if shape is None:
             shape = np.broadcast_shapes(*map(shape_of, args))
@@ -205,13 +211,13 @@ class Builder:
         return self.reshape(source, [shape[axis] for axis in order])
 
     def flip(self, source: SSAValue, axis: int) -> SSAValue:
-        """Along the negative `axis`."""
+        """Reverses the negative `axis`."""
         if padded_shape(source, -axis)[axis] == 1:
             return source
         return self.make(shapes.FlipOp, [source], [source.type], axis=integer(axis)).result
 
     def concat(self, parts: Sequence[SSAValue], axis: int) -> SSAValue:
-        """Along the negative `axis`."""
+        """Joins the parts along the negative `axis`."""
         if len(parts) == 1:
             return parts[0]
         shape = list(padded_shape(parts[0], -axis))
@@ -302,6 +308,16 @@ class Builder:
     def branch(self, condition: SSAValue, results: Sequence[Attribute] = ()) -> scf.IfOp:
         """An `scf.if` with two empty blocks, for the caller to fill and end with `finish`."""
         return self.insert(scf.IfOp(condition, results, Region(Block()), Region(Block())))
+
+    @contextmanager
+    def when(self, condition: SSAValue) -> Iterator[None]:
+        """Inserts an `scf.if` with no results, and appends to its true side meanwhile."""
+        branch = self.branch(condition)
+        with self.inside(branch.false_region.block):
+            self.finish()
+        with self.inside(branch.true_region.block):
+            yield
+            self.finish()
 
     @contextmanager
     def region_op(self, kind: type[Operation], /, **attributes: Attribute) -> Iterator[None]:

@@ -79,13 +79,13 @@ def after_definition(value: SSAValue) -> Builder:
 
 
 def operands_if(value: SSAValue, *fns: str) -> Sequence[SSAValue]:
-    """The operands, if `value` is one of these elementwise functions."""
+    """The operands, if `value` is made by one of these elementwise functions. Otherwise there are none."""
     op = value.owner
     return op.args if isinstance(op, ops.ElementwiseOp) and op.fn.data in fns else ()
 
 
 def factors_of(value: SSAValue) -> list[SSAValue]:
-    """What it is the product of. A product that has other uses too counts as one factor."""
+    """The factors that multiply to the value. A multiplication that has other uses too counts as one factor."""
     args = operands_if(value, "mul") if value.has_one_use() else ()
     return [factor for arg in args for factor in factors_of(arg)] or [value]
 
@@ -104,7 +104,11 @@ def is_zero(value: SSAValue) -> bool:
 
 
 def flows(op: Operation) -> list[tuple[SSAValue, list[tuple[Operation, int]]]]:
-    """For a loop or a branch, each value that it defines by passing others on, with the operands that feed it."""
+    """For a loop or a branch, each value that it defines by passing others on, with the operands that feed it.
+
+    An operand is named by its op and its position. In `r = for i, carrying x = first: yield next`, both `x` and `r` are
+    fed by `first` and by `next`.
+    """
     if isinstance(op, scf.ForOp):
         end = terminator(op.body.block)
         pairs = zip(op.body.block.args[1:], op.results, strict=True)
@@ -127,7 +131,16 @@ def controls(op: Operation) -> Sequence[SSAValue]:
     return op.operands[: 3 if isinstance(op, scf.ForOp) else 1]
 
 
+def constant_range(loop: scf.ForOp) -> range:
+    """The values that its counter takes. Empty if they are not known while compiling."""
+    low, high, step = map(constant_of, controls(loop))
+    if low is None or high is None or not step:
+        return range(0)
+    return range(int(low), int(high), int(step))
+
+
 def definer_of(value: SSAValue) -> Operation:
+    """The op that gives the value, or for a block's argument, the op that holds that block."""
     op = value.block.parent_op() if isinstance(value, BlockArgument) else value.owner
     assert isinstance(op, Operation)
     return op
@@ -177,10 +190,9 @@ def backward_slice(scope: Operation, values: Sequence[SSAValue]) -> list[Operati
     return [op for op in ops_in(scope) if op in needed]
 
 
-def clone_ops(builder: Builder, steps: Sequence[Operation], mapping: dict[SSAValue, SSAValue]) -> None:
+def clone_ops(builder: Builder, steps: Sequence[Operation], mapping: dict[SSAValue, SSAValue]) -> list[Operation]:
     """Inserts copies of `steps`, reading their operands through `mapping` and adding their results to it."""
-    for op in steps:
-        builder.insert(op.clone(mapping))
+    return [builder.insert(op.clone(mapping)) for op in steps]
 
 
 def recarry(loop: scf.ForOp, keep: Sequence[int], extra: Sequence[tuple[SSAValue, SSAValue]] = ()) -> scf.ForOp:

@@ -45,6 +45,15 @@ def enclosing(op: Operation) -> Iterator[Operation]:
         op = parent
 
 
+def ops_after(op: Operation) -> list[Operation]:
+    """The ops that follow it in its block, with the terminator."""
+    found = []
+    while later := op.next_op:
+        found.append(later)
+        op = later
+    return found
+
+
 def post_order(roots: Iterable[Node], sources: Callable[[Node], Iterable[Node]]) -> list[Node]:
     """Each node under the roots once, after its sources. They must form no cycle.
 
@@ -77,7 +86,7 @@ def root_of(memory: SSAValue) -> SSAValue:
 
 
 def access_of(op: Operation) -> Access | None:
-    """Every op that touches a memory has it as its first operand."""
+    """What the op does to a memory, or None. Every op that touches one has it as its first operand."""
     first = next(iter(op.operands), None)
     if first is None or not isinstance(first.type, MemoryType) or isinstance(op, ops.ViewOp):
         return None
@@ -88,5 +97,5 @@ def access_of(op: Operation) -> Access | None:
 
 
 def accesses_in(op: Operation) -> Iterator[Access]:
-    """Of `op` and all that is nested in it."""
+    """The accesses of `op`, and of all that is nested in it."""
     return filter(None, map(access_of, ops_in(op)))

@@ -75,13 +75,13 @@ def invert(layout: Layout, rank: int) -> Map:
 
 
 def join(layout: Layout, shape: Shape, axis: int) -> Layout | None:
-    """Of the tile in which `axis` and the axis before it have become one."""
+    """The layout of the tile in which `axis` and the axis before it have become one."""
     *before, outer, inner = shape[: len(shape) + axis + 1]
     return reshape(layout, shape, (*before, outer * inner, *shape[len(shape) + axis + 1 :]))
 
 
 def split(layout: Layout, shape: Shape, axis: int, inner: int) -> Layout | None:
-    """Of the tile in which `axis` has become two, the second of size `inner`."""
+    """The layout of the tile in which `axis` has become two, the second of size `inner`."""
     *before, size = shape[: len(shape) + axis + 1]
     return reshape(layout, shape, (*before, size // inner, inner, *shape[len(shape) + axis + 1 :]))
 
@@ -115,9 +115,10 @@ def slice_steps(whole: Shape, starts: Sequence[int], part: Shape) -> dict[int, i
 
 
 def resize(layout: Layout, shape: Shape, steps: Mapping[int, int]) -> Layout | None:
-    """From a tile's layout to that of a slice of `shape`, or back, such that the slice is some of the registers.
+    """Gives a slice's layout from its tile's, or the tile's from the slice's. `shape` is that of the result.
 
-    That takes threads which repeat within the steps. Then only the number of those repeats differs.
+    A slice is then a subset of each thread's registers. That needs threads which repeat within the `steps`, so that
+    only the number of repeats differs. Otherwise there is no such layout.
     """
     for axis, step in steps.items():
         size = shape[axis] if -axis <= len(shape) else 1

@@ -69,7 +69,7 @@ def sliceable_layouts(whole: tuple[int, ...], block: tuple[int, ...], warps: int
 
     A vector of the whole tile is `run` elements. If its rows are short, it may take `rows` of them to fill vectors.
     """
-    fast_axis = next((axis for axis in range(-1, -len(block) - 1, -1) if block[axis] > 1), COL)
+    fast_axis = next((axis for axis in reversed(range(-len(block), 0)) if block[axis] > 1), COL)
     # Where the slices take single positions of the last axes, one vector has some of each.
     fast_run = run // math.gcd(run, math.prod(whole[len(whole) + fast_axis + 1 :]))
     found = [blocked(block, warps, fast_axis, fast_run if fast_axis == COL else max(fast_run, rows))]

@@ -1,4 +1,4 @@
-"""How a product's result is shared among warps, for each kind of instruction."""
+"""How a dot's result is shared among warps, for each MMA atom."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Tiling:
 
     @property
     def lane_strides(self) -> tuple[int, int]:
-        """Along k, of the two low bits of a lane's number, if it holds runs."""
+        """Where lanes hold runs of k: how far along k each of the two low bits of a lane's number moves it."""
         return self.depth_run, self.depth_jump or 2 * self.depth_run
 
     @property
@@ -53,9 +53,10 @@ class Tiling:
         return sorted({point[ROW] for point in self.layout.offsets(2)})[::2]
 
     def left_operand(self, depth: int, element_bytes: int = 2) -> Layout:
-        """Of a left operand in registers. For 16 bits it is the accumulator's own, so that chaining moves nothing.
+        """The layout of a left operand in registers.
 
-        A lane holds a word of neighbours along k, so of 8-bit elements it has four where an accumulator has two.
+        For 16 bits it is the accumulator's own, so one dot's result feeds the next without moving. A lane holds a word
+        of neighbours along k, so of 8-bit elements it has four where an accumulator has two.
         """
         if self.depth_run:
             (register, lane, parts), rows = self._in_runs(depth, COL), self.layout.without([COL])
@@ -71,7 +72,7 @@ class Tiling:
         return layout
 
     def right_operand(self, depth: int, cols: int) -> Layout:
-        """Of a 16-bit right operand in registers. Lanes repeat 1, 2 or 4 columns, in place of padding."""
+        """The layout of a 16-bit right operand in registers. Lanes repeat 1, 2 or 4 columns, in place of padding."""
         register, lane, parts = self._in_runs(depth, ROW)
         held = cols if 8 % cols == 0 else 8
         return Layout(
@@ -141,7 +142,10 @@ def is_fragments(layout: Layout) -> bool:
 
 
 def mma_tiling(rows: int, cols: int, warps: int, by_rows: bool) -> Tiling:
-    """The least padding, and then whole rows for each warp if `by_rows`, or else the fewest operand loads."""
+    """The tiling for `mma.sync` that pads least.
+
+    Among equals it gives each warp whole rows if `by_rows`, and otherwise takes the one with the fewest operand loads.
+    """
 
     def cost(warp_rows: int) -> tuple[int, int]:
         down, across = cdiv(rows, 16 * warp_rows), cdiv(cols, 16 * (warps // warp_rows))
@@ -194,6 +198,7 @@ def fma_tiling(rows: int, cols: int, warps: int, row_run: int, col_run: int, by_
     def candidate(lane_rows: int, warp_rows: int) -> tuple[tuple[int, ...], Tiling]:
         lane_cols, warp_cols = 32 // lane_rows, warps // warp_rows
         down, across = cdiv(rows, lane_rows * warp_rows), cdiv(cols, lane_cols * warp_cols)
+        # A thread's runs down and across. `n & -n` is the largest power of two that divides `n`.
         r, c = min(row_run, down & -down), min(col_run, across & -across)
         first = min(2, lane_rows)
         layout = Layout(

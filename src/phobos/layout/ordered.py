@@ -1,4 +1,4 @@
-"""Layouts as an op sees them that must take the elements of an axis in order, such as a scan."""
+"""Layouts for ops that must take the elements of an axis in order, such as a scan."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Digit:
 
 
 def digits_along(layout: Layout, axis: int) -> list[Digit]:
-    """Those of a position on the axis, lowest first."""
+    """The digits of a position on the axis, lowest first."""
     levels = zip(LEVELS, layout.levels, strict=True)
     digits = [Digit(level, *pair) for level, modes in levels for pair in places(modes) if pair[0].axis == axis]
     return sorted(digits, key=lambda digit: digit.mode.stride)
@@ -55,7 +55,7 @@ def in_order(shape: Sequence[int], warps: int, fast_axis: int, run: int, axis: i
 
 
 def _stacked(layout: Layout, axis: int) -> Layout:
-    """With the registers as the lowest digits of the axis, then the lanes, and then the warps."""
+    """The same modes, reordered so that registers are the lowest digits of the axis, then lanes, and then warps."""
     along = [mode for mode in layout.register + layout.lane + layout.warp if mode.axis == axis]
     moved = {mode: replace(mode, stride=math.prod(low.size for low in along[:i])) for i, mode in enumerate(along)}
     return Layout(*(tuple(moved.get(mode, mode) for mode in modes) for modes in layout.levels))

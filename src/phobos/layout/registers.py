@@ -142,11 +142,15 @@ class Layout:
         return sum((mode.size - 1) * mode.stride for mode in self.thread if mode.axis == axis)
 
     def thread_period(self, axis: int) -> int:
-        """Which multiple of this an element lies in, on an axis, depends on its register alone."""
+        """The length along an axis after which the threads repeat.
+
+        In the picture at the top it is 32 along the columns. Which such stretch an element lies in depends only on its
+        register, so a slice at multiples of the period is a subset of each thread's registers.
+        """
         return max((mode.size * mode.stride for mode in self.thread if mode.axis == axis), default=1)
 
     def run(self, axis: int) -> int:
-        """The largest power of two of neighbours along an axis that a thread holds, from a multiple of it."""
+        """How many neighbours along an axis a thread holds: a power of two, and they start at a multiple of it."""
         run = 1
         for mode in sorted((mode for mode in self.register if mode.axis == axis), key=lambda mode: mode.stride):
             if mode.stride == run:
@@ -154,7 +158,7 @@ class Layout:
         return run & -run
 
     def warp_run(self, axis: int) -> int:
-        """How many neighbours along an axis a warp holds in one register and its run."""
+        """How many neighbours along an axis a warp touches when each of its lanes takes one run."""
         run = self.run(axis)
         for mode in sorted((mode for mode in self.lane if mode.axis == axis), key=lambda mode: mode.stride):
             if mode.stride == run:
@@ -185,7 +189,7 @@ class Layout:
         return kept._with_modes(lambda mode: replace(mode, axis=mode.axis and COL))
 
     def permuted(self, order: Sequence[int]) -> Layout:
-        """Of the tile whose axis d is axis `order[d]` of this one. Every register keeps its element."""
+        """The layout of the tile whose axis d is axis `order[d]` of this one. Every register keeps its element."""
         moves: dict[int | None, int] = {old: new - len(order) for new, old in enumerate(order)}
         return self._with_modes(lambda mode: replace(mode, axis=moves.get(mode.axis)))
 
@@ -198,5 +202,5 @@ class Layout:
         return is_unpadded or self.thread_period(axis) == 1
 
     def renames(self, other: Layout) -> bool:
-        """Whether every thread holds the same elements in both layouts."""
+        """Whether every thread holds the same elements in both layouts, so that a conversion only renames registers."""
         return self.thread == other.thread and self.cta == other.cta

@@ -80,7 +80,7 @@ class SharedLayout:
 
     @property
     def line_period(self) -> int:
-        """After how many lines the permutations repeat."""
+        """After how many lines the permutations repeat. It is 1 without a swizzle."""
         return self.swizzle_bytes // CHUNK_BYTES << self.line_shift or 1
 
     @property
@@ -90,7 +90,7 @@ class SharedLayout:
 
     @property
     def place_period(self) -> int:
-        """After how many elements of a line they do."""
+        """After how many elements along a line the permutations repeat."""
         return self.panel * self.line_period // math.gcd(self.line_period, self.panel_skew)
 
     @property

@@ -42,7 +42,7 @@ class Lines:
 
     @property
     def registers(self) -> int:
-        """Of one line, in each thread."""
+        """How many registers of each thread one line takes."""
         return _size(self.layout.register, self.axis)
 
     @property
@@ -59,7 +59,7 @@ class Lines:
 
     @property
     def teams(self) -> int:
-        """Replicas count as teams of their own."""
+        """How many teams the CTA has. Replicas count as teams of their own."""
         return 32 * self.layout.warps // (self.lanes * self.warps)
 
     def grouped(self, rank: int) -> dict[Point, list[tuple[int, int]]]:
@@ -100,13 +100,13 @@ class SortPlan:
 
     @property
     def keys_per_round(self) -> int:
-        """That each thread hands to another warp at once, in a network."""
+        """How many keys each thread hands to another warp at once, in a network."""
         layout = self.lines.layout
         return max(1, min(layout.registers, BUFFER_BYTES // (32 * layout.warps * self.key_bytes)))
 
     @property
     def partials_bytes(self) -> int:
-        """For what each warp of a team tells the others about each line: a key, or two numbers."""
+        """The room for what each warp of a team tells the others about each line: a key, or two numbers."""
         lines = self.lines
         return round_up(lines.teams * lines.per_thread * lines.warps * 16, 16) if lines.warps > 1 else 0
 
@@ -124,7 +124,7 @@ def position_bits(layout: Layout, axis: int) -> int:
 
 @lru_cache(maxsize=256)
 def plan_sort(layout: Layout, axis: int, length: int, kept: int, element_bits: int) -> SortPlan:
-    """For the first `kept` of each line's `length` elements."""
+    """Chooses the method that gives the first `kept` of each line's `length` elements."""
     lines = Lines(layout, axis)
     is_one_word = max(8, element_bits) + position_bits(layout, axis) + 2 <= 32
     key_bytes = 4 if is_one_word else 8 if element_bits <= 32 else 12

@@ -39,7 +39,7 @@ class TensorMemoryLayout:
         return round_up(cdiv(self.shape[ROW], LANES) * self.shape[COL] // self.cell_elements, LEAST_COLUMNS)
 
     def lane(self, row: Any) -> Any:
-        """Coordinates may be anything with integer arithmetic."""
+        """The lane on which a row lies. `row` may be a number, an array or a value of generated code."""
         if self.instruction_rows == LANES:
             return row % LANES
         return row // 16 % 4 * 32 + row // 64 % 2 * 16 + row % 16
@@ -90,7 +90,7 @@ def accumulator_layout(tiling: Tiling) -> TensorMemoryLayout:
 
 
 def operand_layout(tiling: Tiling, depth: int, element_bytes: int) -> TensorMemoryLayout:
-    """Of a left operand, whose rows lie on the same lanes as the accumulator's."""
+    """The layout of a left operand, whose rows lie on the same lanes as the accumulator's."""
     whole = accumulator_layout(tiling)
     shape = whole.shape[ROW], round_up(depth, DEPTH_BYTES // element_bytes)
     return TensorMemoryLayout(shape, whole.instruction_rows, 2 if element_bytes == 2 else 4)

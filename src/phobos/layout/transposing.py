@@ -25,7 +25,7 @@ _POWERS = (16, 8, 4, 2, 1)
 
 
 def in_blocks(shape: tuple[int, ...], warps: int, along: int, longest_run: int) -> Iterator[Layout]:
-    """Those of a matrix that need no padding. The load's runs lie `along` this axis."""
+    """All such layouts of a matrix that need no padding. The load's runs lie `along` this axis."""
     across = ROW + COL - along
     for run, depth, first_lanes, lanes_across in itertools.product(_POWERS, _POWERS, (32, 2, 1), (1, 2, 4, 8)):
         if run > longest_run or first_lanes * lanes_across > 32:

@@ -61,6 +61,7 @@ def allocate(job: Job) -> None:
             one_offs = []
         if not _add_stage(job, buffers, growing, limit):
             break
+    # A shallow pipeline may take the room of the stores' second buffers. They get it back if both fit.
     if any(pipeline.by_tma and pipeline.spec.stages < GOOD_STAGES for pipeline in in_loops):
         _set_staging_copies(job, 1)
         _add_stage(job, buffers, in_loops, limit)
@@ -89,14 +90,17 @@ def _share_the_sm(job: Job, buffers: list[LiveBuffer]) -> None:
 
 
 def _set_staging_copies(job: Job, copies: int) -> None:
-    """Stores by TMA are a little faster with two buffers in each warp, but not by as much as a stage is worth."""
+    """Sets the number of buffers that each warp has for stores by TMA.
+
+    Two are a little faster than one, but are worth less than another stage of a pipeline.
+    """
     for store in find(job.kernel.func, ops.StoreOp):
         if (staging := marks.STAGING.get(store)) and staging.by_tma:
             set_staging(job, store, replace(staging, copies=copies))
 
 
 def _most_stages(job: Job, pipeline: PipelineOp) -> int:
-    """A CTA that takes all of an SM's registers may as well fill its shared memory."""
+    """The limit is doubled for a CTA that takes all of an SM's registers, which may as well fill its shared memory."""
     has_the_sm = job.extra_threads == 128 and (job.kernel.min_blocks or 1) == 1
     is_doubled = has_the_sm and pipeline.by_tma and len(job.pipelines) <= 3
     most = MOST_STAGES[pipeline.spec.engine] * (2 if is_doubled else 1)

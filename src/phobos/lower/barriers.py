@@ -71,7 +71,7 @@ class _Touch:
 
 
 Pending = frozenset[_Touch]
-MOST_PENDING_STORES = 64  # each new access is compared with all of them, and a barrier so seldom costs nothing
+MOST_PENDING_STORES = 64  # each new access is compared with all of them, so a barrier then empties the set
 DEEP_NEST = 5  # from this depth a loop resumes where its last visit ended, or each level would double the work
 
 
@@ -138,13 +138,20 @@ def _an_iteration_later(touch: _Touch, loop: Loop) -> _Touch:
 
 
 def _of_another_tile(touch: _Touch, fresh: range) -> _Touch:
-    """The author cannot know that a new tile reuses these bytes, so ordering its accesses is not their duty."""
+    """A pending access, as it stands to a new buffer in the `fresh` bytes.
+
+    The author orders per-thread accesses to one tile, but cannot know that a new tile reuses its bytes. So the access
+    no longer counts as per-thread.
+    """
     is_reused = isinstance(touch.where, range) and touch.where.start < fresh.stop and fresh.start < touch.where.stop
     return replace(touch, per_thread=False) if is_reused else touch
 
 
 def _is_covered(new: _Touch, pending: Pending) -> bool:
-    """Whether a pending access has all of this one's conflicts. Those of a scalar do not depend on its position."""
+    """Whether a pending access already has all the conflicts that this one would have.
+
+    That is so for two of the same kind to single elements of one memory, since their positions are never compared.
+    """
     return isinstance(new.op, ops.GetOp | ops.SetOp) and any(
         type(old.op) is type(new.op)
         and (old.op.operands[0], old.per_thread) == (new.op.memory, new.per_thread)

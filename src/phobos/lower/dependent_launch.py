@@ -34,8 +34,8 @@ from phobos.ir.kernel import Kernel
 from phobos.ir.tile import flags, threads
 from phobos.ir.tile.quantized import LinesOp, ScaledDotOp
 from phobos.ir.types import memory_of, value_type
-from phobos.ir.walking import access_of, blocks_of
-from phobos.lower.hoisting import following, hoist_reads
+from phobos.ir.walking import access_of, blocks_of, ops_after
+from phobos.lower.hoisting import hoist_reads
 from phobos.lower.pipeliner.first_stages import fill_first_stages
 from phobos.target import KB
 
@@ -45,7 +45,7 @@ SMALL_REGISTERS = 4  # for the late loads that start straight after the wait
 
 
 def overlaps_prepasses(job: Job) -> bool:
-    """Ahead of time the launches stay as each chip's ABI has them."""
+    """Whether a call's launches overlap. They do not ahead of time, where each chip's ABI fixes them."""
     is_allowed = job.schedule.overlap_prepasses and job.target.dependent_launch and not job.options.ahead_of_time
     return is_allowed and bool(job.prepasses)
 
@@ -53,7 +53,8 @@ def overlaps_prepasses(job: Job) -> bool:
 def early_tensors(job: Job, kernel: Kernel) -> frozenset[str] | None:
     """`Options.early` for the job and for its prepasses. `kernel` is as its author wrote it.
 
-    Those follow each other too. So if there are any, what the kernel writes is early for none of them.
+    A prepass and its kernel are consecutive launches too. So if there is a prepass, a tensor that the kernel writes is
+    early for neither.
     """
     given = job.options.early
     if not job.target.dependent_launch or (given is None and not overlaps_prepasses(job)):
@@ -82,15 +83,15 @@ def place_dependency_waits(job: Job) -> None:
         placer.place(block, [])
     # A later launch that has started holds SMs. The kernel on another stream that this one waits for may need those.
     if not any(op.kind.data == "load" for op in find(kernel.func, threads.AtomicOp)) and not job.effects.ctas_may_wait:
-        for builder in _places_to_let_go(job):
+        for builder in _places_to_launch_dependents(job):
             builder.make(LaunchDependentsOp)
 
 
-def _places_to_let_go(job: Job) -> list[Builder]:
-    """Where the next launch may start: as soon as possible, so that it loads under several short ones.
+def _places_to_launch_dependents(job: Job) -> list[Builder]:
+    """Where to let the next launch start: as early as possible, so that it can load under several short launches.
 
-    But not before the wait in a kernel with much shared memory. On an H200 that has cost a chain of launches up to 17%,
-    and a split product 20%.
+    A kernel with much shared memory does so only after its own wait. On an H200, doing it sooner has cost a chain of
+    launches up to 17%, and a split-K GEMM 20%.
     """
     function = job.kernel.func
     if job.shared_bytes > MUCH_SHARED_BYTES:
@@ -134,7 +135,7 @@ class _Placer:
             repeats = isinstance(late, scf.ForOp) or (isinstance(late, ForEachTileOp) and self.job.order.persistent)
             for inner in blocks_of(late):
                 self.place(inner, [*repeaters, late] if repeats else repeaters)
-            if not isinstance(late, ElectOp) or any(map(self._has_late, following(late))):
+            if not isinstance(late, ElectOp) or any(map(self._has_late, ops_after(late))):
                 Builder.after(late).make(DependencyWaitOp)
             return True
         if dot := self._dot_that_can_wait(late):
@@ -169,13 +170,13 @@ class _Placer:
         """A quantized dot has its loop inside it. So it waits by itself, if its activations are the first late read."""
         if not isinstance(late, LinesOp):
             return None
-        dot = next(op for op in following(late) if not (is_pure(op) or isinstance(op, LinesOp)))
+        dot = next(op for op in ops_after(late) if not (is_pure(op) or isinstance(op, LinesOp)))
         if not isinstance(dot, ScaledDotOp) or any(self._is_late(definer_of(lines)) for lines in dot.lines[2:]):
             return None
         return dot
 
     def _goes_inside(self, op: Operation) -> bool:
-        """Not into an innermost loop or a plain branch: their first reads can be moved out instead."""
+        """Whether the wait goes into the op. It stays before an innermost loop or branch, whose reads move out."""
         if isinstance(op, ElectOp | ForEachTileOp):
             return True
         if not isinstance(op, scf.IfOp | scf.ForOp) or flags.VARYING.of(op) or not any(map(self._is_early, op.walk())):

@@ -17,7 +17,7 @@ Needs: every tile has a layout.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 
 from xdsl.ir import Block, Operation
@@ -33,7 +33,7 @@ from phobos.ir.gpu.ops import ScheduleFenceOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.types import bytes_of, is_tile, memory_of
-from phobos.ir.walking import post_order
+from phobos.ir.walking import ops_after, post_order
 
 MOST_REGISTERS = 48  # for the tiles that are loaded early
 LEAST_SHARE = 1 / 16  # of the bytes that a first reduction takes, for later loads to be worth a fence
@@ -76,14 +76,10 @@ def _bytes_of(loads: Sequence[ops.LoadOp]) -> int:
 
 
 def _straight_run(first: Operation) -> list[Operation]:
-    """Up to the next op that may stop the kernel or repeat: an `assert` may guard a position."""
-
-    def following(op: Operation | None) -> Iterator[Operation]:
-        while op := op and op.next_op:
-            yield op
+    """The ops from `first` up to the next one that may stop the kernel or repeat. An `assert` may guard a position."""
 
     accesses = ops.LoadOp | ops.StoreOp | ops.GetOp
-    return [first, *takewhile(lambda op: is_pure(op) or isinstance(op, accesses), following(first))]
+    return [first, *takewhile(lambda op: is_pure(op) or isinstance(op, accesses), ops_after(first))]
 
 
 def _move_loads_before(job: Job, first: Operation) -> None:

@@ -55,7 +55,7 @@ def _accessed_in(job: Job, bounds: Bounds, op: ops.SliceOp) -> Layout:
 
 
 def _needs(request: Request) -> list[Request]:
-    """The operands from which the value is computed again. None if it is taken as it is, or converted."""
+    """The operands from which the value is computed again. There are none if it is taken as it is, or converted."""
     value, layout, axes = request
     op = value.owner
     if isinstance(op, ops.PickOp):

@@ -38,21 +38,13 @@ from phobos.ir.gpu.tensor_memory import MmaIssueOp
 from phobos.ir.tile import flags, ops, threads
 from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.types import bytes_of, dtype_of, is_shared, is_tile, layout_of
-from phobos.ir.walking import accesses_in, enclosing, post_order, root_of
+from phobos.ir.walking import accesses_in, enclosing, ops_after, post_order, root_of
 
 FEW_REGISTERS = 16  # for a tile that several threads hold, and that so brings few bytes for its registers
 
 _Load = ops.LoadOp | ops.GetOp | threads.GetRunOp
-# Beside these there are no registers to spare.
+# No read moves above these, which have no registers to spare.
 _CROWDING = gpu.MmaOp | MmaIssueOp | ops.DotOp | ScaledDotOp
-
-
-def following(op: Operation) -> list[Operation]:
-    """The ops after it in its block."""
-    found = []
-    while later := op.next_op:
-        found.append(op := later)
-    return found
 
 
 def position_steps(
@@ -62,7 +54,7 @@ def position_steps(
 
     They may read `tensors`. Arguments of blocks are the caller's to check.
     """
-    later = set(following(after))
+    later = set(ops_after(after))
 
     def owners(operands: Iterable[SSAValue]) -> list[Operation]:
         found = [value.owner for value in operands if isinstance(value.owner, Operation)]
@@ -88,7 +80,7 @@ def hoist_reads(
 
     `is_repeated` says that the block may run more than once. With `most_registers`, only a few small loads move.
     """
-    later = list(itertools.takewhile(lambda op: not any(map(_stops_reads, op.walk())), following(wait)))
+    later = list(itertools.takewhile(lambda op: not any(map(_stops_reads, op.walk())), ops_after(wait)))
     # In a loop, the writes that follow a read also come before it.
     reads, unchanged = list[Operation](), unwritten(job, tensors, job.kernel.func) if is_repeated else list(tensors)
     for outer in later:
@@ -122,7 +114,7 @@ def hoist_reads(
 
 
 def unwritten(job: Job, tensors: Iterable[SSAValue], op: Operation) -> list[SSAValue]:
-    """Those that nothing in the op may write."""
+    """Those of the tensors that nothing in the op may write."""
     written, effects = {access.root for access in accesses_in(op) if access.writes}, job.effects
     return [tensor for tensor in tensors if not any(effects.may_alias(tensor, other) for other in written)]
 
@@ -149,7 +141,10 @@ def _crossed(read: Operation, later: Sequence[Operation]) -> list[Operation]:
 
 
 def _has_free_stage(copy: AsyncCopyOp, later: Sequence[Operation], may_be_in_use: bool) -> bool:
-    """If its bytes may be in use at the wait, any barrier after that may be the one that frees them."""
+    """Whether the bytes that the copy fills are free at the wait, and unused by all that it would overtake.
+
+    If they may still be in use at the wait, then any barrier after it may be the one that frees them.
+    """
     tile = copy.destination.owner
     assert isinstance(tile, StageTileOp)
     pipeline = pipeline_of(tile)
@@ -172,13 +167,15 @@ def _follows_shared_memory(job: Job, wait: Operation) -> bool:
 
 
 def _held(op: Operation) -> int:
-    return sum(registers_of(value) if in_registers(value) else not is_tile(value) for value in op.results)
+    """The registers that the op's results take."""
+    scalars = sum(not is_tile(value) for value in op.results)
+    return scalars + sum(registers_of(value) for value in op.results if in_registers(value))
 
 
 def _fitting_loads(
     job: Job, loads: Sequence[Operation], later: Sequence[Operation], most_registers: int | None
 ) -> list[Operation]:
-    """The largest first, while they fit beside the largest thing that they overtake."""
+    """The loads that registers can hold, largest first. Each must fit beside the largest result that it overtakes."""
 
     def size_bytes(load: Operation) -> int:
         return sum(bytes_of(value) for value in load.results)
@@ -201,7 +198,7 @@ def _fitting_loads(
 def _hoist_from_branch(
     branch: scf.IfOp, reads: Sequence[Operation], wait: Operation, tensors: Collection[SSAValue]
 ) -> list[Operation]:
-    """Puts them under a branch of their own, on the same condition. Its other side gives zeros."""
+    """Moves the reads before the wait, under a new branch on the same condition, whose other side gives zeros."""
     if not reads:
         return []
     steps = position_steps([branch.cond, *(value for read in reads for value in read.operands)], wait, tensors) or []

@@ -1,8 +1,8 @@
 """Has each CTA ask L2 for the slices that a later CTA will load.
 
-A CTA that loads much and then computes for long has few neighbours on its SM, and none may be loading meanwhile. Its
-successor would start with a wait for device memory. So it finds its slices in L2, where a CTA that started a few
-megabytes earlier has sent for them.
+A CTA that loads much and then computes for long has few neighbours on its SM, and none may be loading meanwhile. The
+CTA that follows it there would start with a wait for device memory. With this pass it finds its slices in L2, because a
+CTA that started a few megabytes earlier has prefetched them.
 
     x = load X[ctx.block.y, ctx.block.x * 4096 :+ 4096]
     prefetch X[ctx.block.y + dy, (ctx.block.x + dx) * 4096 :+ 4096]
@@ -105,7 +105,8 @@ def _later_block(job: Job, builder: Builder, ctas: int) -> dict[str, SSAValue]:
         flags.APPROXIMATE.set(definer_of(quotient))
         steps = builder.convert(apply("ceil", quotient), index)
         own = builder.context(f"block.{axis}", index)
-        later[f"block.{axis}"], before = apply("add", own, apply("select", is_chosen, steps, zero)), through
+        later[f"block.{axis}"] = apply("add", own, apply("select", is_chosen, steps, zero))
+        before = through
     return later
 
 

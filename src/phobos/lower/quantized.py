@@ -116,7 +116,10 @@ def _plan_scaled_dot(job: Job, op: ScaledDotOp) -> None:
 
 
 def _share_the_sm(job: Job, op: ScaledDotOp, layout: Layout) -> None:
-    """Left alone, ptxas spends the SM's registers on too few CTAs to keep memory busy. Larger tiles would spill."""
+    """Asks for several CTAs on an SM, if the tile is small enough not to spill then.
+
+    Left alone, ptxas spends the SM's registers on too few CTAs to keep memory busy.
+    """
     kernel = job.kernel
     dots = [other for other in kernel.func.walk() if isinstance(other, ScaledDotOp | ops.DotOp)]
     is_free = not (kernel.min_blocks or kernel.max_registers) and dots == [op]
@@ -138,7 +141,7 @@ def _streamed_layout(rows: int, cols: int, warps: int) -> Layout:
 
 
 def _choose_streaming(job: Job, op: ScaledDotOp, layout: Layout) -> Streaming:
-    """As much at once as the registers hold."""
+    """Loads as many rows of weights and of activations at once as the registers hold."""
     rows, decoder = shape_of(op.result)[ROW], op.decoder
     room = registers(job).at_launch - layout.registers - STREAMING_REGISTERS
     row_words, col_words = decoder.unit_weights // RUN * (ACTIVATIONS.unit_words + 1), decoder.unit_words + 3
@@ -149,7 +152,7 @@ def _choose_streaming(job: Job, op: ScaledDotOp, layout: Layout) -> Streaming:
 
 
 def _staged_layout(rows: int, cols: int, warps: int, runs: int) -> Layout:
-    """The least padding. Warps split k only as far as gives each two blocks of 16x16, which share an operand."""
+    """The layout that pads least. Warps split k only until each has two blocks of 16x16, which share an operand."""
 
     def candidate(parts: int, warp_cols: int) -> tuple[tuple[float, ...], Layout]:
         warp_rows = warps // parts // warp_cols

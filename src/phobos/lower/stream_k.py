@@ -38,6 +38,7 @@ from phobos.ir.gpu.pipelines import ConsumerReleaseOp
 from phobos.ir.gpu.stream_k import WHOLE, WHOLE_BITS, HandOverOp, PartOp, TakeOverOp, row_words
 from phobos.ir.kernel import Parameter
 from phobos.ir.types import dtype_of, value_type
+from phobos.ir.walking import ops_after
 from phobos.lower.tensor_memory.selection import tcgen05_dots
 from phobos.options import STREAM_K, TensorClass
 from phobos.transforms.prepasses import add_tensor
@@ -75,7 +76,7 @@ def _is_unfinished(builder: Builder, part: PartOp) -> SSAValue:
 
 
 def hand_over(job: Job) -> None:
-    """Or, in a kernel that was not cut, tells the launcher if it cannot be."""
+    """Has the loop take over and hand over its tiles. In a kernel that was not cut, it notes whether it could be."""
     loop, parts = _main_loop(job), find(job.kernel.func, PartOp)
     if not parts:
         if job.workload and not (loop and job.order.persistent and not job.order.uneven):
@@ -113,7 +114,7 @@ def _resume(loop: scf.ForOp, part: PartOp, places: list[int], workspace: SSAValu
 def _finish_or_hand_over(loop: scf.ForOp, part: PartOp, places: list[int], workspace: SSAValue) -> None:
     """A stage that was awaited before the loop is released on either side."""
     assert loop.parent
-    *following, _ = [op for op in loop.parent.ops if loop.is_before_in_block(op)]
+    *following, _ = ops_after(loop)
     made = {value for op in following for value in op.results}
     releases = [op for op in following if isinstance(op, ConsumerReleaseOp) and op.stage not in made]
     builder = Builder.before(terminator(loop.parent))
@@ -125,7 +126,5 @@ def _finish_or_hand_over(loop: scf.ForOp, part: PartOp, places: list[int], works
         builder.make(HandOverOp, [workspace, *(loop.results[place] for place in places)])
         builder.finish()
     with builder.inside(branch.false_region.block):
-        for op in following:
-            op.detach()
-            builder.insert(op)
+        builder.move(*following)
         builder.finish()

@@ -43,15 +43,17 @@ Sums = Callable[[Builder], SSAValue]
 
 def plan_thin_products(job: Job) -> None:
     dequants = find(job.kernel.func, DequantOp) if job.schedule.deep_quantized_stages else []
-    if [op for op in dequants if _plan(job, op)]:
+    planned = [_plan(job, op) for op in dequants]
+    if any(planned):
         clean_up(job)
 
 
 def _plan(job: Job, op: DequantOp) -> bool:
-    layout, (user, *others) = _weights_layout(job, op), users(op.result) or [op]
-    if not layout or others or user is op or user.parent is not op.parent:
+    layout = _weights_layout(job, op)
+    if not layout or not op.result.has_one_use():
         return False
-    if len(user.results) != 1 or not user.results[0].has_one_use():
+    (user,) = users(op.result)
+    if user.parent is not op.parent or len(user.results) != 1 or not user.results[0].has_one_use():
         return False
     (last,) = users(user.results[0])
     if isinstance(user, ops.TransposeOp) and isinstance(last, ops.DotOp) and last.b is user.result:

@@ -10,7 +10,7 @@ from phobos.analysis.job import Job
 from phobos.ir import editing
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.attributes import Buffer
-from phobos.ir.tile import threads
+from phobos.ir.tile import flags, threads
 from phobos.ir.types import dtype_of
 from phobos.target import VECTOR_BYTES
 
@@ -27,5 +27,5 @@ def plan_threads(job: Job) -> None:
             cure = "start it at a multiple of its length, in contiguous rows whose length `@aligned` promises"
             job.remark(op, "access", message, "declined", cure)
     for atomic in editing.find(job.kernel.func, threads.AtomicOp):
-        if atomic.old and "per_thread" not in atomic.attributes:
+        if atomic.old and not flags.PER_THREAD.of(atomic):
             marks.BUFFER.set(atomic, Buffer(dtype_of(atomic.memory).bytes))

@@ -80,11 +80,15 @@ def choose_tile_order(job: Job) -> None:
 
 
 def _reuse(job: Job, used: set[int]) -> tuple[dict[int, int], dict[int, int]]:
-    """For each grid axis, the bytes of an iteration that its neighbours also read, and about the rows of a step."""
+    """For each grid axis: the bytes of an iteration that neighbours along it also read, and the rows between them."""
     bounds, reused_bytes, spans = Bounds(job.kernel, may_wrap=False), dict.fromkeys(used, 0), dict.fromkeys(used, 1)
 
     def sources(value: SSAValue) -> Sequence[SSAValue]:
-        """A counter visits the same places wherever its loop ends, and wherever on the way to that end it starts."""
+        """What decides the places that a value visits.
+
+        Loops that differ only in where they end, as under a causal mask, visit the same places. So do those that have
+        the same end, and start at different multiples of their step.
+        """
         if not (loop := loop_of(value)):
             return inputs(value)
         step = bounds.form(loop.step)

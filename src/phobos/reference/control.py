@@ -11,6 +11,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation
 
 from phobos.frozen import frozen
+from phobos.ir.tile import flags
 from phobos.reference.cta import ACTIONS, Action, Cta, action
 from phobos.reference.fill import watched
 from phobos.reference.numbers import Array
@@ -105,7 +106,7 @@ def _loop(op: scf.ForOp) -> Action:
 @action(scf.WhileOp)
 def _while(op: scf.WhileOp) -> Action:
     before, after = prepare(op.before_region.block), prepare(op.after_region.block)
-    may_wait = any("synchronizes" in inner.attributes for inner in op.walk())
+    may_wait = any(flags.SYNCHRONIZES.of(inner) for inner in op.walk())
 
     def run(cta: Cta, *firsts: Array) -> Running:
         carried, outer, launch = list(firsts), cta.active, cta.launch

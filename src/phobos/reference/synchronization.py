@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from phobos.ir.tile import threads
+from phobos.ir.tile import flags, threads
 from phobos.ir.types import memory_of
 from phobos.reference.control import Running, Wait
 from phobos.reference.cta import Action, Cta, action
@@ -22,7 +22,7 @@ _UPDATES: dict[str, Callable[..., Array]] = {
 
 @action(threads.AtomicOp)
 def _atomic(op: threads.AtomicOp) -> Action:
-    update, rank, per_thread = _UPDATES.get(op.kind.data), len(op.offsets), "per_thread" in op.attributes
+    update, rank, per_thread = _UPDATES.get(op.kind.data), len(op.offsets), flags.PER_THREAD.of(op)
 
     def act(cta: Cta, array: Array, key: tuple[Array, ...], values: tuple[Array, ...]) -> Array:
         old = array[key]

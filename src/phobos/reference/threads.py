@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from phobos.ir.tile import threads
+from phobos.ir.tile import flags, threads
 from phobos.ir.types import dtype_of
 from phobos.reference.cta import Action, Cta, action
 from phobos.reference.memory import Memory, checked
@@ -103,7 +103,7 @@ def _print(op: threads.PrintOp) -> Action:
     formats = [{"f32": ".7g", "f64": ".16g"}.get(dtype_of(value).name, "d") for value in op.values]
 
     def run(cta: Cta, *values: Array) -> None:
-        per_thread = "per_thread" in op.attributes
+        per_thread = flags.PER_THREAD.of(op)
         for position, thread in enumerate(cta.running if per_thread else [0]):
             shown = [
                 format(cta.each(value)[position].item(), spec) for value, spec in zip(values, formats, strict=True)

@@ -48,8 +48,8 @@ Evaluate = Callable[[Formula], int]
 class Workload(TypedDict):
     """What the launcher knows of the loops that it may split. All is for one tile."""
 
-    reduces: bool  # so parts of them can run side by side, with a fix-up
-    hands_over: bool  # so one CTA can start the loop and another finish it
+    reduces: bool  # whether they only reduce, so that split-K can run their parts side by side
+    hands_over: bool  # whether stream-K can have one CTA start the loop and another finish it
     iterations: Formula
     busy_cycles: Formula  # in which its SM can do nothing else
     waiting_cycles: Formula  # for its loads, while other CTAs of the SM may run
@@ -107,7 +107,10 @@ class Estimate:
         return self.whole(self.resident) * tiles / self.resident + handing
 
     def _loops(self, tiles: int, parts: int, share: float) -> float:
-        """The SMs may be the limit, or the latency of the loads, or device memory."""
+        """The cycles of `parts` CTAs for each tile, which each run `share` of its loop.
+
+        The limit may be the SMs, the latency of the loads, or device memory.
+        """
         waves = cdiv(tiles * parts, self.resident)
         busy = cdiv(tiles * parts, self.sms) * share * self.busy_cycles
         fetching = tiles * self.fetched_bytes / (MEMORY_BYTES_PER_CYCLE * self.sms)

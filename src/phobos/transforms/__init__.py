@@ -1,1 +1,14 @@
-"""Passes from tile IR to tile IR. They bring programs that mean the same to one form."""
+"""Passes from tile IR to tile IR. They bring programs that mean the same to one form. `compiler.py` has their order.
+
+Read `canonicalize` and `cleanup` first, since most others end by calling them. The rest, by subject:
+
+    loops          loops, trip_counts, unrolling, flattening, versions, redundancies
+    shapes         concats, promotion, steps, permutations, joins, halos, selections
+    dots           legalize_dots, batches, narrow_operands, shared_operands, swap, factors, partial_sums,
+                   scaled_dots, scaled_loops
+    rounding       contraction, division, roots, scores, masks
+    integers       narrowing, narrow_shuffles
+    large tiles    strip_mining, spreading
+    prepasses      hoist_to_prepass, prepasses, split_reduction, row_strips
+    the launch     thread_count, workspaces, assumptions
+"""

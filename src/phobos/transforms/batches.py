@@ -13,7 +13,7 @@ with the tensor cores. So the cut spreads from the dot through all that treats t
 Where it stops, as at a sum over the batch, the matrices are sliced from a whole tile or concatenated to one.
 
 All warps work on each dot, which suits no tiny matrix. If the right side is the same for the whole batch, short left
-sides are stacked instead, as the rows of one dot. Many tiny products become one multiplication and one sum.
+sides are stacked instead, as the rows of one dot. Many tiny dots become one multiplication and one sum.
 
 Ensures: every `tile.dot` has two axes.
 """
@@ -43,7 +43,7 @@ from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.legalize_dots import round_to_tf32
 
 WARPGROUP_ROWS = 64  # a shorter left side leaves tensor cores idle
-TINY_PRODUCT = 8 * 8 * 8  # multiplications: a quarter of the smallest MMA's
+TINY_DOT = 8 * 8 * 8  # multiplications: a quarter of the smallest MMA's
 FEW = 8  # matrices
 
 Index = tuple[int, ...]  # a position in a batch
@@ -57,7 +57,7 @@ def split_batches(job: Job) -> None:
         if not _is_batch(dot.b) and (rows < WARPGROUP_ROWS or count > FEW) and _indices(dot.a) == _indices(dot.result):
             job.remark(dot, "dot", f"the batch's {count} left sides are the rows of one dot")
             _stack_rows(dot)
-        elif count > FEW and rows * depth * shape_of(dot.b)[COL] <= TINY_PRODUCT:
+        elif count > FEW and rows * depth * shape_of(dot.b)[COL] <= TINY_DOT:
             job.remark(
                 dot, "dot", f"the batch's {count} matrices are tiny, so the FMA units multiply them side by side"
             )
@@ -189,9 +189,8 @@ class _Splitting:
         operands = [self._matrix(operand, index) for operand in op.operands]
         if isinstance(op, ops.TransposeOp):
             return builder.permute(operands[0], op.order[ROW:])
-        return builder.make(type(op), operands, [value_type(dtype_of(op.results[0]), shape)], **op.attributes).results[
-            0
-        ]
+        kind = value_type(dtype_of(op.results[0]), shape)
+        return builder.make(type(op), operands, [kind], **op.attributes).results[0]
 
     def _loop(self, loop: scf.ForOp) -> None:
         """The matrices are carried beside the whole tiles, which nothing needs any more."""
@@ -203,7 +202,8 @@ class _Splitting:
         body, added = loop.body.block, []
         ops_before = list(body.ops)
         for position, matrices in zip(cut, firsts, strict=True):
-            added.append(slice(count, count := count + len(matrices)))
+            added.append(slice(count, count + len(matrices)))
+            count += len(matrices)
             self._replace(Builder.before(ops_before[0]), body.args[1 + position], body.args[1:][added[-1]])
             self._replace(Builder.after(loop), loop.results[position], loop.results[added[-1]])
         self.run(body)

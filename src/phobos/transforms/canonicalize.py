@@ -21,7 +21,8 @@ from phobos.ir.walking import blocks_of
 from phobos.transforms.cleanup import clean_up
 from phobos.transforms.narrowing import narrow
 
-_NOT_KEPT = (F8E5M2, F8E8M0)  # by a way through a wider float: infinity saturates, and `f16` has too few exponents
+# A round trip through a wider float can change these: infinity saturates, and `f16` has too few exponents.
+_NOT_KEPT = (F8E5M2, F8E8M0)
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
@@ -106,7 +107,7 @@ def _drop_broadcasts(op: ops.ElementwiseOp) -> SSAValue | None:
 
 
 def _accumulate(op: ops.ElementwiseOp) -> SSAValue | None:
-    """x + dot(a, b, c) becomes dot(a, b, x + c), when that ends at a zero."""
+    """x + dot(a, b, c) becomes dot(a, b, x + c), if `c` is zero or a chain of dots that starts from zero."""
 
     def starts_from_zero(value: SSAValue) -> bool:
         dot = value.owner

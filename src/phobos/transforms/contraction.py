@@ -46,15 +46,18 @@ def _contracted(combiner: Combiner) -> Combiner:
     block = combiner.region.clone().block
     products = [op for op in block.ops if kind_of(op) == "mul" and dtype_of(op.results[0]).is_float]
     for product in products:
-        (result,), (user, *others) = product.results, users(product.results[0]) or [product]
+        result, takers = product.results[0], users(product.results[0])
         has_twin = sum(set(other.operands) == set(product.operands) for other in products) > 1
-        if kind_of(user) == "add" and not others and not has_twin and _has_room(user, result):
+        if len(takers) == 1 and kind_of(takers[0]) == "add" and not has_twin and _has_room(takers[0], result):
             flags.CONTRACT.set(product)
     return Combiner.of(block)
 
 
 def _never_rounds(product: ops.ElementwiseOp) -> bool:
-    """All its digits fit, and it cannot overflow. Else a copy of it could be infinite where the `fma` is not."""
+    """Whether the product is exact: all its digits fit, and it cannot overflow.
+
+    If it could overflow, a copy of it might be infinite where the `fma` is not.
+    """
 
     def is_widened(factor: SSAValue) -> bool:
         return any(dtype_of(source) in _BOUNDED for source in operands_if(factor, "convert"))
@@ -74,7 +77,7 @@ def _never_rounds(product: ops.ElementwiseOp) -> bool:
 
 
 def _has_room(total: Operation, product: SSAValue) -> bool:
-    """An `fma` takes one product, and there is no gain if that would be computed again for each element of the sum."""
+    """Whether the sum can take the product as an `fma`. It takes only one, and none that broadcasts."""
     if isinstance(total, ops.ReduceOp):
         return True
     return shape_of(product) == shape_of(total.results[0]) and not any(map(contracted_factors, total.operands))

@@ -1,9 +1,13 @@
 """Finds the `f32` divisions whose last bits cannot show. A correctly rounded one costs about ten instructions.
 
-That is so if an operand already comes from one of the hardware's approximations, if the quotient ends up only
-in such values, or if it is only scaled and then rounded to a narrow float. A product's order of summing is open,
-so a quotient of one may also be added to on its way there, but not subtracted from.
- It is never so before a step such as `floor`.
+The last bits are hidden in three cases:
+
+- An operand already comes from one of the hardware's approximations, or the quotient ends up only in such values.
+- The quotient is only scaled, and then rounded to a narrow float.
+- The quotient is of a dot's result, whose order of summing is open. Then it may also be added to on its way to a narrow
+  float, but not subtracted from.
+
+They are never hidden before a step such as `floor`.
 
 Quotients that a maximum may cancel must all be computed alike. They are approximated only together, if the kernel takes
 that maximum itself and lets nothing but exponentials of them out.
@@ -45,8 +49,8 @@ def _hidden_quotients(precision: Precision, quotients: set[SSAValue]) -> set[SSA
 
     hidden = drowned | precision.ending_only_in(is_coarse, SCALING | CHOOSING)
     subtracted_from = precision.leading_to(precision.differences(precision.steps), CONTINUOUS)
-    of_products = precision.carrying_errors_of({"dot"}) - subtracted_from
-    hidden |= of_products & precision.ending_only_in(is_coarse, CONTINUOUS)
+    of_dots = precision.carrying_errors_of({"dot"}) - subtracted_from
+    hidden |= of_dots & precision.ending_only_in(is_coarse, CONTINUOUS)
     hidden -= precision.stepping
 
     cancelling = quotients & precision.cancelling

@@ -1,14 +1,16 @@
 """Takes signs and factors off the dots that a loop adds up, so that the tensor cores can do the adding.
 
-acc = first                            sum = 0
-for k: acc -= alpha * dot(..)    to    for k: sum = dot(.., sum)         x - dot(a, b)  to  dot(a, b, x), which
-                                       acc = first - alpha * sum                            has `negate`
+    acc = first                                   sum = 0
+    for k: acc -= alpha * dot(..)    becomes      for k: sum = dot(.., sum)
+                                                  acc = first - alpha * sum
 
-This must not overflow where the loop did not. The bare sum cannot if the operands are `f16` or fp8, and need not be
-feared if the factors are constants that only enlarge it. With wider operands, any other factor stays in the loop.
+    x - dot(a, b)                    becomes      dot(a, b, x), with `negate`
 
-Nor may it lose a NaN. An infinite factor makes one of any two dots with different signs, and the bare sum cannot tell
-whether there were such. So it always gives NaN.
+The plain sum must not overflow where the loop did not. With `f16` or fp8 operands it cannot. With wider operands, only
+constant factors of magnitude 1 or more are taken out, since the loop's own sum was then at least as large.
+
+Nor may a NaN be lost. With an infinite factor, the loop gives NaN if any two dots differ in sign, and the plain sum
+cannot tell whether they did. So an infinite factor always gives NaN.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ from phobos.ir.builder import Builder
 from phobos.ir.editing import (
     backward_slice,
     clone_ops,
+    definer_of,
     factors_of,
     find,
     is_zero,
@@ -125,8 +128,7 @@ def _scaled_sum(builder: Builder, loop: scf.ForOp, term: SSAValue, dot: ops.DotO
         factors = [builder.elementwise("div", one, count), *factors, count]
     for factor in factors:
         total = builder.elementwise("mul", total, factor)
-    assert isinstance(total.owner, Operation)
-    flags.CONTRACT.set(total.owner)  # or it could overflow before it meets the first value
+    flags.CONTRACT.set(definer_of(total))  # or it could overflow before it meets the first value
     return total
 
 

@@ -20,7 +20,7 @@ from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.reductions import combiner_of, only_reads
 from phobos.ir.builder import Builder, constant_of
-from phobos.ir.editing import backward_slice, clone_ops, find, is_pure, replace
+from phobos.ir.editing import backward_slice, clone_ops, constant_range, find, is_pure, replace
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, is_tile, memory_of
@@ -34,12 +34,13 @@ MOST_OUTER_ITERATIONS = 64
 def flatten_nests(job: Job) -> None:
     if not job.schedule.flatten_nests or job.kernel.pipeline == "off":
         return
-    if [loop for loop in reversed(find(job.kernel.func, scf.ForOp)) if _flatten(job, loop)]:  # inner loops first
+    flattened = [_flatten(job, loop) for loop in reversed(find(job.kernel.func, scf.ForOp))]  # inner loops first
+    if any(flattened):
         clean_up(job)
 
 
 def _flatten(job: Job, outer: scf.ForOp) -> bool:
-    counters, inner = _constant_range(outer), _only_work_of(outer)
+    counters, inner = constant_range(outer), _only_work_of(outer)
     if inner is None or not 1 < len(counters) <= MOST_OUTER_ITERATIONS or not _gains(inner):
         return False
     if not all(map(only_reads, outer.walk())) or not all(combiner_of(outer, at) for at in range(len(outer.results))):
@@ -60,7 +61,7 @@ def merge_with_outer_loop(job: Job, inner: scf.ForOp) -> None:
 
 def _merge(job: Job, outer: scf.ForOp, inner: scf.ForOp, fast: scf.ForOp) -> scf.ForOp | None:
     """One loop in place of both, unless its counter might wrap. `fast` is the one that has a constant length."""
-    slow, counters = inner if fast is outer else outer, _constant_range(fast)
+    slow, counters = inner if fast is outer else outer, constant_range(fast)
     low, step, dtype = constant_of(slow.lb), constant_of(slow.step), dtype_of(slow.lb)
     if not isinstance(low, int) or not isinstance(step, int) or low < 0 or step <= 0:
         return None
@@ -85,12 +86,6 @@ def _merge(job: Job, outer: scf.ForOp, inner: scf.ForOp, fast: scf.ForOp) -> scf
         clone_ops(builder, [*filter(is_pure, outer.body.block.ops), *inner.body.block.ops], mapping)
     replace(outer, *flat.results)
     return flat
-
-
-def _constant_range(loop: scf.ForOp) -> range:
-    """Empty if it is not constant."""
-    low, high, step = map(constant_of, loop.operands[:3])
-    return range(0) if low is None or high is None or not step else range(int(low), int(high), int(step))
 
 
 def _only_work_of(outer: scf.ForOp) -> scf.ForOp | None:

@@ -15,6 +15,7 @@ from dataclasses import field
 from xdsl.ir import SSAValue
 
 from phobos.analysis.job import Job
+from phobos.analysis.steps import picks_of
 from phobos.dtypes import I32
 from phobos.frozen import frozen
 from phobos.ir.builder import Builder
@@ -68,18 +69,11 @@ def _target(op: object) -> tuple[int, ...] | None:
 
 def _has_plain_ids(job: Job, op: ops.SliceOp) -> bool:
     """Whether they can be computed again, position by position."""
-    steps = backward_slice(job.kernel.func, list(_picks(op.memory)[1].values()))
+    ids = [pick.ids for pick in picks_of(op.memory)[1].values()]
+    steps = backward_slice(job.kernel.func, ids)
     made = {step.results[0] for step in steps if is_repeatable(step)}
-    used = [*_picks(op.memory)[1].values(), *(value for step in steps for value in step.operands)]
+    used = [*ids, *(value for step in steps for value in step.operands)]
     return all(value in made for value in used if is_tile(value))
-
-
-def _picks(memory: SSAValue) -> tuple[SSAValue, dict[int, SSAValue]]:
-    """The memory beneath its `pick`s, and their gather indices by axis."""
-    ids = {}
-    while isinstance(pick := memory.owner, ops.PickOp):
-        ids[pick.axis.value.data], memory = pick.ids, pick.memory
-    return memory, ids
 
 
 def _joined(builder: Builder, op: ops.SliceOp) -> tuple[SSAValue, list[SSAValue], list[int]]:
@@ -95,14 +89,14 @@ def _joined(builder: Builder, op: ops.SliceOp) -> tuple[SSAValue, list[SSAValue]
 
 def _at_digits(builder: Builder, op: ops.SliceOp, digits: Mapping[int, Digit]) -> tuple[SSAValue, list[SSAValue]]:
     """The slice's memory with these axes picked in step, and its offsets there."""
-    (memory, picked), offsets = _picks(op.memory), list(op.offsets)
-    for axis, ids in picked.items():
+    (memory, picked), offsets = picks_of(op.memory), list(op.offsets)
+    for axis, pick in picked.items():
         if axis not in digits:
-            memory = builder.pick(memory, axis, ids)
+            memory = builder.pick(memory, axis, pick.ids)
     for axis, digit in digits.items():
         index = dtype_of(offsets[axis])
         if axis in picked:
-            ids = _look_up(picked[axis], digit)
+            ids = _look_up(picked[axis].ids, digit)
         else:
             ids = builder.elementwise("add", builder.convert(digit.build(builder), index), offsets[axis])
         memory = builder.pick(memory, axis, builder.broadcast(ids, (1, digit.rows)), next(iter(digits)))

@@ -37,10 +37,9 @@ def _rounded(dot: ops.DotOp, value: SSAValue) -> SSAValue:
 
 
 def round_to_tf32(builder: Builder, value: SSAValue) -> SSAValue:
-    bits = builder.elementwise("add", builder.elementwise("bitcast", value, dtype=I32), builder.constant(0x1000, I32))
-    rounded = builder.elementwise(
-        "bitcast", builder.elementwise("and", bits, builder.constant(-0x2000, I32)), dtype=F32
-    )
-    return builder.elementwise(
-        "select", builder.elementwise("eq", value, value), rounded, builder.constant(float("nan"), F32)
-    )
+    """To ten bits of fraction, with ties away from zero: adds half of the last bit that stays, and clears the rest."""
+    apply = builder.elementwise
+    bits = apply("add", apply("bitcast", value, dtype=I32), builder.constant(0x1000, I32))
+    rounded = apply("bitcast", apply("and", bits, builder.constant(-0x2000, I32)), dtype=F32)
+    is_number = apply("eq", value, value)
+    return apply("select", is_number, rounded, builder.constant(float("nan"), F32))

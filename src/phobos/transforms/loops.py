@@ -48,7 +48,7 @@ def normalize_loops(job: Job) -> None:
 
 
 def _unconditional_dots(loop: scf.ForOp) -> Iterator[ops.DotOp]:
-    """Those under no condition but that of inner loops."""
+    """The loop's dots that stand in no branch. They may stand in inner loops."""
     for op in list(loop.body.block.ops):
         if isinstance(op, scf.ForOp):
             yield from _unconditional_dots(op)
@@ -115,6 +115,7 @@ def _derive_from_counter(job: Job, loop: scf.ForOp) -> None:
 
 
 def _count(job: Job, loop: scf.WhileOp) -> None:
+    """Replaces a `while i < end` that adds a fixed step to `i` by a `for`."""
     before, after = blocks_of(loop)
     condition, *passed = terminator(before).operands
     compared = operands_if(condition, "lt") or operands_if(condition, "gt")[::-1]

@@ -12,6 +12,7 @@ from phobos.dtypes import I32, I64
 from phobos.ir.builder import Builder
 from phobos.ir.editing import operands_if
 from phobos.ir.tile import ops
+from phobos.ir.tile.functions import COMPARISONS
 from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, is_tile
 
@@ -20,7 +21,7 @@ NARROW = Interval.of(I32)
 
 def narrow(op: ops.ElementwiseOp, bounds: Bounds) -> SSAValue | None:
     """The value that replaces the op, if it is such a comparison, or narrows such a result again."""
-    if op.fn.data in ("lt", "le", "gt", "ge", "eq", "ne"):
+    if op.fn.data in COMPARISONS:
         return _narrowed(Builder.before(op), op, bounds)
     wide = op.args[0].owner
     if op.fn.data == "convert" and dtype_of(op.result) == I32 and isinstance(wide, ops.ElementwiseOp):

@@ -28,8 +28,8 @@ from xdsl.ir import SSAValue
 from phobos.analysis.constants import Array, known_integers
 from phobos.analysis.job import Job
 from phobos.frozen import frozen
-from phobos.ir.builder import Builder, constant_of
-from phobos.ir.editing import find, replace
+from phobos.ir.builder import Builder
+from phobos.ir.editing import constant_range, find, replace
 from phobos.ir.tile.sorting import TakeOp
 from phobos.ir.types import dtype_of, padded_shape, shape_of
 from phobos.transforms.canonicalize import canonicalize
@@ -59,7 +59,7 @@ def resolve_permutations(job: Job) -> None:
     loops = [loop for loop in find(job.kernel.func, scf.ForOp) if _has_known_takes(job, loop)]
     for loop in loops:
         job.remark(loop, "layout", "this loop is unrolled, so that the positions that it takes are known")
-        unroll(loop, _counter_values(loop))
+        unroll(loop, constant_range(loop))
     plans = {op: plan for op in find(job.kernel.func, TakeOp) if (plan := _plan(job, op, {}))}
     for op, plan in plans.items():
         job.remark(op, "layout", "its positions are known, so this is only a change of layout")
@@ -69,13 +69,8 @@ def resolve_permutations(job: Job) -> None:
         canonicalize(job)
 
 
-def _counter_values(loop: scf.ForOp) -> range:
-    low, high, step = (constant_of(bound) for bound in loop.operands[:3])
-    return range(0) if low is None or high is None or not step else range(int(low), int(high), int(step))
-
-
 def _has_known_takes(job: Job, loop: scf.ForOp) -> bool:
-    body, counters = loop.body.block, _counter_values(loop)
+    body, counters = loop.body.block, constant_range(loop)
     takes, is_flat = find(loop, TakeOp), not any(op.regions for op in body.ops)
     if not (takes and is_flat and counters) or counters[MOST_ITERATIONS:] or len(body.ops) > MOST_OPS:
         return False
@@ -100,7 +95,7 @@ def _plan(job: Job, op: TakeOp, given: Mapping[SSAValue, int]) -> Rearrangement 
     block = math.prod(map(math.gcd, plan.split, plan.starts, plan.lengths))
     has_enough = block >= job.kernel.threads or (repeats == 1 and plan.lengths == plan.split)
     # A layout may not pass through a reshape into other sizes, and each flip may cost as much as the take.
-    is_binary = all(size & (size - 1) == 0 for size in (*plan.split[1:], *(digit.size for digit in plan.digits[1:])))
+    is_binary = all(size.bit_count() == 1 for size in (*plan.split[1:], *(digit.size for digit in plan.digits[1:])))
     flips = sum(digit.stride < 0 for digit in plan.digits)
     return plan if has_enough and is_binary and repeats <= MOST_REPEATS and flips <= 1 else None
 

@@ -49,7 +49,7 @@ class Workspace:
 
 
 def add_workspace(job: Job, workspace: Workspace, step: str) -> SSAValue:
-    """Gives the workspace as the kernel's last parameter, which it becomes, with its prepass, if it is none yet."""
+    """The workspace's tensor. On its first use it becomes the kernel's last parameter, and its prepass is added."""
     kernel, parameter = job.kernel, workspace.parameter
     names = [other.name for other in kernel.parameters]
     if parameter.name in names:

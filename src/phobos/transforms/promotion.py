@@ -1,4 +1,4 @@
-"""Makes a value again of a tile variable that the program only slices at constant places, such as into halves.
+"""Promotes a tile variable from a buffer to registers, if it is only sliced at constant places, such as into halves.
 
 Such a slice is some of each thread's registers, if the threads repeat within the largest block of which all the
 slices are made.
@@ -19,7 +19,7 @@ from phobos.analysis.resources import PROMOTED_REGISTERS
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find, rebranch, recarry, replace, terminator, users
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.tile.sorting import take
 from phobos.ir.types import dtype_of, elements_of, memory_of, shape_of, tile_shape
 from phobos.ir.walking import blocks_of, enclosing
@@ -63,7 +63,7 @@ def _fits_registers(job: Job, alloc: ops.AllocOp) -> bool:
             return False
         if isinstance(op, ops.GatherOp) and _may_take(job, op):
             continue
-        if not isinstance(op, ops.LoadOp | ops.StoreOp) or "atomic" in op.attributes or not _starts(op):
+        if not isinstance(op, ops.LoadOp | ops.StoreOp) or flags.ATOMIC.of(op) or not _starts(op):
             return False
         if any(not 0 <= at <= size - n for at, n, size in zip(_starts(op), op.lengths, whole, strict=True)):
             return False

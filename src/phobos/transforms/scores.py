@@ -77,8 +77,7 @@ def _mark_conditional_rescale(job: Job, dot: ops.DotOp) -> None:
     for factor in operands_if(dot.acc, "mul"):
         is_exponential = any(operands_if(value, "exp") for value in [factor, *inputs(factor)])
         if is_exponential and shape_of(factor)[-1:] == (1,) and job.schedule.conditional_rescale:
-            assert isinstance(dot.acc.owner, Operation)
-            flags.USUALLY_BY_ONE.set(dot.acc.owner)
+            flags.USUALLY_BY_ONE.set(definer_of(dot.acc))
             job.remark(dot, "scores", "conditional rescale: a warp skips it when all of its rows are scaled by 1")
 
 
@@ -153,8 +152,7 @@ def _scaled(builder: Builder, value: SSAValue, factors: Sequence[_Factor]) -> SS
 
 
 def _marked(value: SSAValue, flag: Flag) -> SSAValue:
-    assert isinstance(value.owner, Operation)
-    flag.set(value.owner)
+    flag.set(definer_of(value))
     return value
 
 

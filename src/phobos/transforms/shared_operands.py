@@ -30,7 +30,8 @@ from phobos.transforms.cleanup import clean_up
 def share_operands(job: Job) -> None:
     dots = [dot for dot in find(job.kernel.func, ops.DotOp) if len(shape_of(dot.result)) == 2]
     tiles = dict.fromkeys(_untransposed(operand)[0] for dot in dots for operand in (dot.a, dot.b))
-    if [tile for tile in tiles if _load_alone(tile)]:
+    changed = [_load_alone(tile) for tile in tiles]
+    if any(changed):
         clean_up(job)
     while len(dots) > 1 and _cut_one(job):
         clean_up(job)

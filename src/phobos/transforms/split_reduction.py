@@ -199,7 +199,11 @@ def _parts(job: Job, sums: int) -> Prepass:
 
 
 def _neutral(combiner: str, dtype: DType, first: SSAValue) -> int | float:
-    """Only -0.0 changes no sum. But one that starts at 0.0 cannot tell, and an MMA has that for nothing."""
+    """The value from which a part starts.
+
+    For a sum, only -0.0 changes nothing. But if the author's sum starts at 0.0, then 0.0 gives the same result, and an
+    MMA starts from that at no cost.
+    """
     if combiner == "add" and repr(splat_of(first)) == "0.0":
         return 0.0
     return ops.neutral_of("sum" if combiner == "add" else combiner, dtype)

@@ -33,7 +33,7 @@ from phobos.analysis.steps import Progression, interleave, picks_of, progression
 from phobos.frozen import frozen
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import find, is_pure, replace, users
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of
 from phobos.ir.walking import access_of, post_order, root_of
 from phobos.target import SECTOR_BYTES, VECTOR_BYTES
@@ -88,7 +88,7 @@ def widen_steps(job: Job) -> None:
 
 
 def _widen_some(job: Job) -> bool:
-    """At most one axis of each access."""
+    """Widens at most one axis of each access. Returns whether anything has changed."""
     bounds, changed = Bounds(job.kernel, job.options), False
     for block in dict.fromkeys(op.parent for op in find(job.kernel.func, ops.SliceOp)):
         assert block
@@ -110,7 +110,7 @@ def _widen_some(job: Job) -> bool:
 
 
 def _stepped(job: Job, bounds: Bounds, op: Operation) -> _Stepped | None:
-    if not isinstance(op, ops.LoadOp | ops.StoreOp) or "atomic" in op.attributes:
+    if not isinstance(op, ops.LoadOp | ops.StoreOp) or flags.ATOMIC.of(op):
         return None
     for axis, positions in progressions(bounds, op).items():
         found = _Stepped(op, axis, positions)
@@ -147,7 +147,7 @@ def _stays_in_buffer(access: _Stepped) -> bool:
 
 
 def _groups(job: Job, bounds: Bounds, block: Block) -> list[list[_Stepped]]:
-    """Nothing between the members of a group tells whether they happen together."""
+    """The block's stepped accesses, in groups that can happen at once: no op between two members could tell."""
     groups: list[list[_Stepped]] = []
     open_groups: dict[Hashable, list[_Stepped]] = {}
     for op in block.ops:

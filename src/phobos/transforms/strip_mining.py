@@ -34,7 +34,7 @@ from phobos.transforms.steps import widen_steps
 
 PIECE_ELEMENTS = 16  # for each thread
 PIECE_DEPTH_BYTES = 128
-SELECTED_ELEMENTS = 32  # likewise, for a selection, which has more to do for each piece
+SELECTED_ELEMENTS = 32  # for each thread in a selection, which has more to do for each piece
 LINE_BYTES = 128  # a store's piece has shorter rows only if no other cut makes its tiles fit
 
 Part = tuple[SSAValue, int]  # a tile, and the axis along which it is cut
@@ -100,18 +100,18 @@ def _strip_mine_selection(job: Job, op: SortOp) -> bool:
 
 
 def _scans_along(parts: Sequence[Part]) -> list[ScanOp]:
-    """Those that are cut along their own axis."""
+    """The scans among the parts that are cut along their own axis."""
     owners = [(value.owner, axis) for value, axis in parts]
     return list({op: None for op, axis in owners if isinstance(op, ScanOp) and op.axis.value.data == axis})
 
 
 def _is_picked(op: Operation) -> bool:
-    """Other than by steps, whose positions are cheap to compute again and never repeat."""
+    """Whether the access has gather indices. A step's do not count, as they are cheap to compute and never repeat."""
     return any(step_of(pick) == 1 for pick in picks_of(op.operands[0])[1].values())
 
 
 def _positions(op: ops.SliceOp, axis: int) -> list[Part]:
-    """Those of the step on this axis of the slice's tile, if it has one."""
+    """The ids of the step on this axis of the slice's tile, if it has one."""
     pick = picks_of(op.memory)[1].get(op.axes[axis])
     return [(pick.ids, COL)] if pick else []
 
@@ -167,6 +167,7 @@ def _can_read_again(job: Job, read: Operation, axis: int, sink: Operation, sink_
 
 
 def _try(job: Job, sink: Operation, roots: list[Part], length: int) -> bool:
+    """Replaces the sink by a loop over pieces of `length` of the roots, if that is exact. Returns whether it was."""
     tile, axis = roots[0]
     parts = _parts(roots + (_positions(sink, axis) if isinstance(sink, ops.StoreOp) else []))
     size = shape_of(tile)[axis]

@@ -94,7 +94,7 @@ def _moving_sides(bounds: Bounds, test: _Test) -> list[SSAValue]:
 
 
 def _never_wraps(bounds: Bounds, test: _Test) -> bool:
-    """For any value that the counter may have."""
+    """Whether the test's sides stay far from wrapping, for any value that the counter may have."""
     moving = _moving_sides(bounds, test)
     if not moving:
         return bounds.range(test.low) in NEAR or bounds.range(test.high) in NEAR

@@ -118,8 +118,6 @@ def _split(job: Job, loop: scf.ForOp, wishes: Wishes) -> None:
         clone_ops(builder, rest, rounded)
         builder.finish(*(rounded.get(value, value) for value in end.operands))
     with builder.inside(branch.false_region.block):
-        for op in rest:
-            op.detach()
-            builder.insert(op)
+        builder.move(*rest)
         builder.finish(*end.operands)
     terminator(block).operands = branch.results

@@ -66,7 +66,7 @@ class Stages:
     stage_bytes: int
     stages: int = 1
     offset_bytes: int = 0
-    barriers_offset_bytes: int = 0  # but for `cp.async`, a `full` and an `empty` mbarrier for each stage: 16 bytes
+    barriers_offset_bytes: int = 0  # of a `full` and an `empty` mbarrier for each stage. `cp.async` has none.
     multicast: bool = False  # the other CTA of a cluster also writes to it
     async_copies: int = 0  # how many tiles of a stage a producer warpgroup copies by `cp.async`, beside TMA
     paged: bool = False  # TMA copies some tile of a stage page by page
@@ -116,7 +116,7 @@ class Pages:
     axis: int  # of the tensor
 
     def layout(self, lines: int, warps: int) -> Layout:
-        """Of the ids, along ROW. Every thread holds one of each page, so whichever is elected can copy them all."""
+        """The ids' layout, along ROW. Every thread holds an id of each page, so any one thread can copy all pages."""
         lanes = min(self.rows, 32)
         return Layout((Mode(lines // lanes, ROW, lanes),), (Mode(lanes, ROW, 1), Mode(32 // lanes)), (Mode(warps),))
 
@@ -146,11 +146,13 @@ class Staging:
         buffer = self.buffer
         lanes = buffer.panel // buffer.run
         rows = 32 // lanes
-        blocks = [
-            Mode(mode.size * mode.stride // max(mode.stride, block), mode.axis, max(mode.stride, block))
-            for mode in fragments.register
-            if mode.size * mode.stride > (block := buffer.panel if mode.axis == COL else 16)
-        ]
+        # The buffer holds one block of 16 rows by one panel. The registers that count such blocks stay as they are.
+        blocks = []
+        for mode in fragments.register:
+            block = buffer.panel if mode.axis == COL else 16
+            end, stride = mode.size * mode.stride, max(mode.stride, block)
+            if end > block:
+                blocks.append(Mode(end // stride, mode.axis, stride))
         return Layout(
             (Mode(buffer.run, COL, 1), Mode(16 // rows, ROW, rows), *blocks),
             (Mode(lanes, COL, buffer.run), Mode(rows, ROW, 1)),

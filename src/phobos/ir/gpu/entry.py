@@ -17,7 +17,7 @@ from phobos.options import TensorClass
 @frozen
 class Entry:
     names: tuple[str, ...]  # of the function's arguments. The last are its workspaces.
-    threads: int  # those that layouts count. Further roles come on top.
+    threads: int  # of the first role, which holds the kernel's tiles. Those of further roles come on top.
     index_bits: Literal[32, 64]
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
@@ -58,7 +58,7 @@ class Entry:
 
     @property
     def cluster(self) -> int:
-        """Its CTAs."""
+        """How many CTAs a cluster has."""
         return 2 if self.order.clustered else self.spread
 
     @property

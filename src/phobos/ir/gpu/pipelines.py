@@ -170,10 +170,8 @@ class StageTileOp(Op):
 
     def verify_(self) -> None:
         require(is_shared(self.result), "a tile in a stage has a shared layout")
-        end, room = (
-            self.offset_bytes.value.data + shared_layout_of(self.result).bytes,
-            pipeline_of(self).spec.stage_bytes,
-        )
+        end = self.offset_bytes.value.data + shared_layout_of(self.result).bytes
+        room = pipeline_of(self).spec.stage_bytes
         require(end <= room, f"the tile ends at byte {end} of a stage that has {room}")
 
 

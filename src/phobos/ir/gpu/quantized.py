@@ -1,4 +1,4 @@
-"""The plans of `dequant` and of a scaled product."""
+"""The plans of `dequant` and of a scaled dot."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class LineAccess:
 
 @frozen
 class Streaming:
-    """What a thread of a streamed product loads at once."""
+    """What a thread of a streamed dot loads at once."""
 
     cols: int  # rows of weights
     rows: int  # of activations. If that is not all, they are loaded again for the next weights.
@@ -48,7 +48,7 @@ class Streaming:
 
 @frozen
 class Side:
-    """The weights or the activations of a staged product. In a stage come its quants, its scales and any offsets."""
+    """The weights or the activations of a staged dot. In a stage come its quants, its scales and any offsets."""
 
     lines: int  # with padding
     format: str
@@ -81,7 +81,7 @@ class Side:
 
 @frozen
 class QuantizedStage:
-    """One step of a staged product in shared memory."""
+    """One step of a staged dot in shared memory."""
 
     sides: tuple[Side, ...]  # the weights, and the activations
     runs: int

@@ -17,7 +17,7 @@ from phobos.ir.tile.ops import require, require_one_of
 
 @irdl_op_definition
 class WarpSpecializeOp(Op):
-    """Deals the CTA's warps out to the `pgpu.role`s in it, in order. The first has the threads that layouts count.
+    """Deals the CTA's warps out to the `pgpu.role`s in it, in order. The first has the kernel's own threads.
 
     A `pgpu.set_registers` between two roles is run by the warps of all later ones, which may share a warpgroup.
     """

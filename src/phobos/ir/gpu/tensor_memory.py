@@ -200,7 +200,8 @@ class MmaIssueOp(Op):
         verify_product(self.a, self.b, self.acc, self.acc)
         tiling, dtype, depth = self.tiling.data, dtype_of(self.a), shape_of(self.a)[COL]
         require(tiling.atom == "tcgen05", "its atom is `tcgen05`")
-        totals = {F16: (F16, F32), BF16: (F32,), F32: (F32,), I8: (I32,), U8: (I32,)}.get(dtype, (F32,) * dtype.is_fp8)
+        accumulators = {F16: (F16, F32), BF16: (F32,), F32: (F32,), I8: (I32,), U8: (I32,)}
+        totals = (F32,) if dtype.is_fp8 else accumulators.get(dtype, ())
         require(dtype_of(self.acc) in totals, f"no MMA adds products of {dtype} to {dtype_of(self.acc)}")
         require(not self.negate or dtype.is_float, "only floats can be negated")
         whole, width = accumulator_layout(tiling), tiling.instruction_cols

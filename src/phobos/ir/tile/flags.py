@@ -16,9 +16,7 @@ EXACT = Flag("tile.exact", on=ops.ElementwiseOp)  # it is correctly rounded, and
 
 # Facts that let the op be computed more cheaply.
 DIVISOR_AT_LEAST_ONE = Flag("tile.divisor_at_least_one", on=ops.ElementwiseOp)
-ON_POSITIONS = Flag(
-    "tile.on_positions", on=ops.ElementwiseOp
-)  # it compares sums of `iota` and scalars that do not wrap
+ON_POSITIONS = Flag("tile.on_positions", on=ops.ElementwiseOp)  # it compares `iota`s plus scalars, which do not wrap
 NEVER_SUBNORMAL = Flag("tile.never_subnormal", on=ops.ElementwiseOp)  # of the argument of a `sqrt` or an `rsqrt`
 ALREADY_TF32 = Flag("tile.already_tf32", on=ops.LoadOp)  # a prepass has rounded what it loads
 SAME_IN_ALL_CTAS = Flag("tile.same_in_all_ctas", on=scf.IfOp)  # a launch takes one side in every CTA
@@ -35,7 +33,7 @@ VERSIONED = Flag("tile.versioned", on=scf.IfOp)  # its sides are one code, for a
 # What is usually so. Each makes a branch on a warp's vote worth its cost.
 USUALLY_BY_ONE = Flag("tile.usually_by_one", on=ops.ElementwiseOp)  # this `mul` is a conditional rescale
 USUALLY_TRUE = Flag("tile.usually_true", on=ops.ElementwiseOp)  # of a comparison `sizes <= scalar`
-SHORTCUT = Flag("tile.shortcut", on=ops.ElementwiseOp)  # this `select`'s last operand is right everywhere, but dearer
+SHORTCUT = Flag("tile.shortcut", on=ops.ElementwiseOp)  # this `select`'s last operand is right everywhere, but slower
 
 # What the checker has found out about per-thread code and about synchronization.
 VARYING = Flag("varying", on=scf.IfOp | scf.ForOp | scf.WhileOp)  # threads may take different ways through it

@@ -21,6 +21,7 @@ FLOATS = frozenset({F32, F64})
 INTEGERS = frozenset({I8, I16, I32, I64})
 NUMBERS = FLOATS | INTEGERS
 ANY = frozenset(DTYPES.values())
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 FARTHEST = 2**29
 ASM = "asm "  # a name that starts with this is no row of the table: the rest of it is the PTX that defines it
 
@@ -73,7 +74,7 @@ _BUILTINS = (
     Function(2, NUMBERS, builtin="maximum", fold=np.maximum, doc="The larger of two values, or NaN if either is."),
 )
 
-# The same but for NaN, and so on integers the checker writes these.
+# `min` and `max` differ from `minimum` and `maximum` only on NaN. So for integers the checker writes the short ones.
 PASSING_OVER_NAN = {"minimum": "min", "maximum": "max"}
 
 FUNCTIONS: dict[str, Function] = {

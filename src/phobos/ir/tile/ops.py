@@ -122,7 +122,7 @@ def neutral_of(kind: str, dtype: DType) -> int | float:
 class ReduceOp(Op):
     """The `sum`, `prod`, `max`, `min` or `argmax` along `axis` (from the last, as -1), which keeps size 1.
 
-    These may take the elements in any order. `tile.fold` keeps it, and has any combiner.
+    These may take the elements in any order. `tile.fold` keeps their order, and takes any combiner.
     """
 
     name = "tile.reduce"
@@ -179,7 +179,8 @@ class DotOp(Op):
 
     `f16`, `bf16`, fp8 and `i8` operands are meant for tensor cores, and so are `f32` ones under `tf32`,
     which rounds them to ten bits of fraction, ties away from zero. The others are for the FMA units.
-    The sum is `f32` for floats but `f64` (or `f16` for `f16`), `i32` for `i8`, and else the operands' type.
+    The accumulator is `f32` for floats of up to 32 bits, or `f16` if the operands are too. It is `i32` for `i8`,
+    and otherwise of the operands' type.
     Axes before the last two are a batch, and those of `a` and `b` broadcast to the accumulator's.
     """
 

@@ -51,7 +51,7 @@ class DequantOp(Op):
 
 @irdl_op_definition
 class LinesOp(Op):
-    """An operand of the product that follows: a slice, masked like a load, with a `length` that need be no constant.
+    """An operand of the scaled dot that follows: a slice, masked like a load, with a `length` that need be no constant.
 
     Lines are counted on the memory's axis `axes[0]`, and run along `axes[1]`, with `block` elements for
     each block of the format. Under `grouped`, each eight rows of the memory are interleaved by blocks, and the

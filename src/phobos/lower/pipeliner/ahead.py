@@ -25,7 +25,18 @@ from phobos.analysis.resources import registers
 from phobos.diagnostics import CompileError
 from phobos.dtypes import BOOL, I32
 from phobos.ir.builder import Builder, integer
-from phobos.ir.editing import Loop, ancestor_in, backward_slice, find, positions, recarry, replace, terminator, users
+from phobos.ir.editing import (
+    Loop,
+    ancestor_in,
+    backward_slice,
+    clone_ops,
+    find,
+    positions,
+    recarry,
+    replace,
+    terminator,
+    users,
+)
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import BarrierOp, ProxyFenceOp
 from phobos.ir.gpu.pipelines import (
@@ -50,7 +61,7 @@ def _clone_positions(builder: Builder, loop: scf.ForOp, loads: Sequence[ops.Slic
     """Gives the loads their own clones of the ops of the loop that say where they read."""
     mapping: dict[SSAValue, SSAValue] = {}
     steps = backward_slice(loop, [value for load in loads for value in (load.memory, *load.offsets)])
-    clones = [builder.insert(op.clone(mapping)) for op in steps]
+    clones = clone_ops(builder, steps, mapping)
     for load in loads:
         load.operands = [mapping.get(value, value) for value in load.operands]
     return clones
@@ -80,7 +91,7 @@ def prefetch(job: Job) -> None:
 
 
 def _loads_to_prefetch(job: Job, loop: Loop) -> tuple[list[ops.LoadOp], str]:
-    """With the reason for the last one that is left."""
+    """The loads that can run an iteration ahead, and the reason why the last of the others cannot."""
     loads = [load for load in find(loop, ops.LoadOp) if memory_of(load.memory).space == "global"]
     if isinstance(loop, scf.WhileOp):
         if loads:
@@ -172,7 +183,7 @@ def _plan_async_copies(job: Job, loop: scf.ForOp, wait: ConsumerWaitOp, may_wrap
 
 
 def _count_round(builder: Builder, loop: scf.ForOp, count: int) -> tuple[scf.ForOp, SSAValue]:
-    """The loop with one more carried value, which goes round from 0 to `count` - 1, and that value."""
+    """Has the loop also carry a number that counts from 0 to `count` - 1 and wraps. Gives the loop and the number."""
     zero = Builder.before(loop).constant(0, I32)
     loop = recarry(loop, range(len(loop.results)), [(zero, zero)])
     current, end = loop.body.block.args[-1], terminator(loop.body.block)

@@ -81,7 +81,7 @@ class _Walk:
 
     @property
     def axes(self) -> list[int]:
-        """Of the tensor, that a batch spans."""
+        """The axes of the tensor that a batch spans."""
         long = [axis for axis in self.load.axes if axis >= 0 and self.load.lengths[axis] > 1]
         return long if self.axis in long else [self.axis, *long]
 
@@ -94,7 +94,8 @@ def batch_loads(job: Job) -> None:
     if any(isinstance(op, LocalAllocOp | ScaledDotOp) for op in func.walk()) or job.effects.ctas_may_wait:
         return
     innermost = [loop for loop in find(func, scf.ForOp) if sum(isinstance(op, Loop) for op in loop.walk()) == 1]
-    if [loop for loop in innermost if _deepen(job, loop)]:
+    deepened = [_deepen(job, loop) for loop in innermost]
+    if any(deepened):
         clean_up(job)
 
 
@@ -137,7 +138,7 @@ def _may_run_ahead(job: Job, obstacles: Obstacles, loop: scf.ForOp, load: ops.Lo
 
 
 def _trips(bounds: Bounds, loop: scf.ForOp) -> int:
-    """The most that there may be."""
+    """An upper bound on the loop's iterations."""
     return (bounds.range(loop.ub).high - bounds.range(loop.lb).low) // max(1, bounds.range(loop.step).low)
 
 
@@ -204,7 +205,7 @@ def _walk(bounds: Bounds, loop: scf.ForOp, load: ops.LoadOp) -> _Walk | None:
 
 
 def _slice_of_batch(builder: Builder, loop: scf.ForOp, walk: _Walk, count: int) -> ops.LoadOp:
-    """For the batch that starts at the counter of the builder's block."""
+    """Builds the load of a whole batch, which starts at the counter of the builder's block."""
     load, mapping = walk.load, dict[SSAValue, SSAValue]({loop.body.block.args[0]: builder.block.args[0]})
     builder.location = load.location
     clone_ops(builder, backward_slice(loop, load.offsets), mapping)
@@ -226,11 +227,8 @@ def _can_copy(job: Job, bounds: Bounds, load: ops.LoadOp) -> bool:
 
 def _stage_layout(job: Job, bounds: Bounds, load: ops.LoadOp, batched_axis: int | None = None) -> SharedLayout:
     """If an iteration takes a little of each line, the lines are padded, so that they start on different banks."""
-    shape, element_bytes, axis = (
-        list(shape_of(load.result)),
-        dtype_of(load.result).bytes,
-        width_of(job, bounds, load).axis,
-    )
+    shape, element_bytes = list(shape_of(load.result)), dtype_of(load.result).bytes
+    axis = width_of(job, bounds, load).axis
     assert axis
     if load.axes[axis] == batched_axis and shape[ROW + COL - axis] > 1:
         shape[axis] += VECTOR_BYTES // element_bytes

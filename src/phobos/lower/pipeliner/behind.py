@@ -152,7 +152,8 @@ def _batches(dots: Sequence[ops.DotOp]) -> list[list[ops.DotOp]]:
     batches: list[list[ops.DotOp]] = []
     for dot in dots:
         assert dot.parent
-        takers = [ancestor_in(dot.parent, user) for one in (batches or [[]])[-1] for user in users(one.result)]
+        running = batches[-1] if batches else []
+        takers = [ancestor_in(dot.parent, user) for one in running for user in users(one.result)]
         if not batches or any(not isinstance(op, ops.DotOp) and op.is_before_in_block(dot) for op in takers):
             batches.append([])
         batches[-1].append(dot)
@@ -203,7 +204,7 @@ def _with_own_view(loop: scf.ForOp, late: list[Operation]) -> list[Operation]:
 
 
 def _total_of(dot: ops.DotOp) -> SSAValue:
-    """Its result, or if it starts from zero, the one thing that this is added to."""
+    """The value that holds the dot's sum: its result, or if it starts from zero, the one addition that takes that."""
     sums = [user for user in users(dot.result) if isinstance(user, ops.ElementwiseOp) and user.fn.data == "add"]
     return sums[0].result if sums and is_zero(dot.acc) and dot.result.has_one_use() else dot.result
 

@@ -31,7 +31,13 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from phobos.dtypes import BOOL, I32
 from phobos.frozen import frozen
 from phobos.ir.builder import Builder, flag, integer
-from phobos.ir.editing import ancestor_in, move_before, recarry, terminator
+from phobos.ir.editing import (
+    ancestor_in,
+    clone_ops,
+    move_before,
+    recarry,
+    terminator,
+)
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import HasIterationOp
 from phobos.ir.gpu.pipelines import AsyncCommitOp, AsyncCopyOp
@@ -139,11 +145,11 @@ class _Expander:
                 mapping: Mapping = {self.counter: counter}
                 if self.plan.buffer:
                     mapping[self.plan.buffer] = builder.constant(index, I32)
-                self.result.prologue += _clone(builder, [op for op in moved if op not in commits], mapping)
+                self.result.prologue += clone_ops(builder, [op for op in moved if op not in commits], mapping)
                 builder.finish(*(mapping[value] for value in self.handed))
             with builder.inside(branch.false_region.block):
                 builder.finish(*(builder.fill(0, dtype_of(value), shape_of(value)) for value in self.handed))
-            self.result.prologue += _clone(builder, commits, {})
+            self.result.prologue += clone_ops(builder, commits, {})
         return branch.results
 
     def _point_ahead(self) -> None:
@@ -190,9 +196,8 @@ class _Expander:
             builder.finish(*loop.iter_args)
         with builder.inside(branch.true_region.block):
             mapping: Mapping = dict(zip(self.body.args, [loop.lb, *loop.iter_args], strict=True))
-            self.result.prologue = _clone(builder, [op for op in self.plan.order if op not in self.stages], mapping)
-            loop.detach()
-            builder.insert(loop)
+            self.result.prologue = clone_ops(builder, [op for op in self.plan.order if op not in self.stages], mapping)
+            builder.move(loop)
         for place, update in enumerate(self.end.operands):
             if update.owner not in self.stages:
                 loop.operands[3 + place] = mapping.get(update, update)
@@ -203,13 +208,9 @@ class _Expander:
         """Runs them for the last iteration, and ends the branch with the `count` results of the loop as it was."""
         builder = Builder.after(self.loop)
         mapping: Mapping = dict(zip(self.body.args[1:], self.loop.results, strict=True))
-        self.result.epilogue = _clone(builder, [op for op in self.plan.order if op in self.stages], mapping)
+        self.result.epilogue = clone_ops(builder, [op for op in self.plan.order if op in self.stages], mapping)
         pairs = zip(self.end.operands[:count], self.loop.results, strict=False)
         builder.finish(*(mapping[update] if update.owner in self.stages else result for update, result in pairs))
-
-
-def _clone(builder: Builder, ops: Sequence[Operation], mapping: Mapping) -> list[Operation]:
-    return [builder.insert(op.clone(mapping)) for op in ops]
 
 
 def _buffer_before(builder: Builder, buffer: SSAValue, count: int) -> SSAValue:

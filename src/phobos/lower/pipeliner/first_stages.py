@@ -19,8 +19,7 @@ So this holds only for the first pass through a pipeline. In a persistent CTA th
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 from xdsl.dialects import scf
@@ -34,8 +33,8 @@ from phobos.ir.gpu.ops import HasIterationOp
 from phobos.ir.gpu.pipelines import PipelineOp, ProducerAcquireOp, StageTileOp, TmaLoadOp, pipeline_of
 from phobos.ir.tile.threads import AssertOp
 from phobos.ir.types import dtype_of, value_type
-from phobos.ir.walking import root_of
-from phobos.lower.hoisting import following, position_steps
+from phobos.ir.walking import ops_after, root_of
+from phobos.lower.hoisting import position_steps
 
 
 def fill_first_stages(job: Job, wait: Operation, tensors: Collection[SSAValue], is_first: SSAValue) -> list[Operation]:
@@ -55,7 +54,7 @@ def fill_first_stages(job: Job, wait: Operation, tensors: Collection[SSAValue], 
         if isinstance(op, ProducerAcquireOp):
             is_straight = op.parent is wait.parent
             taken[pipeline_of(op)] += 1 if is_straight else pipeline_of(op).spec.stages
-    for op in following(wait):
+    for op in ops_after(wait):
         if find(op, AssertOp):
             break
         if isinstance(op, ProducerAcquireOp):
@@ -87,21 +86,10 @@ def _copy_to_stage(builder: Builder, load: TmaLoadOp, stage: int, mapping: dict[
     clone_ops(builder, [tile, load], mapping | {load.stage: builder.constant(stage, I32)})
 
 
-@contextmanager
-def _when(builder: Builder, condition: SSAValue) -> Iterator[None]:
-    branch = builder.branch(condition)
-    with builder.inside(branch.false_region.block):
-        builder.finish()
-    with builder.inside(branch.true_region.block):
-        yield
-        builder.finish()
-
-
 def _only_if(load: TmaLoadOp, condition: SSAValue) -> None:
     builder = Builder.before(load)
-    with _when(builder, condition):
-        load.detach()
-        builder.insert(load)
+    with builder.when(condition):
+        builder.move(load)
 
 
 def _start_one_stage(
@@ -112,7 +100,7 @@ def _start_one_stage(
         move_before(step, wait)
     builder = Builder.before(wait)
     for load in loads:
-        with _when(builder, is_first):
+        with builder.when(is_first):
             _copy_to_stage(builder, load, stage, {})
         _only_if(load, builder.elementwise("not", is_first))
     return loads
@@ -145,7 +133,7 @@ def _start_iterations(
         attributes = {"ahead": integer(index), **flag("may_wrap", True)}
         exists = builder.make(HasIterationOp, [loop.lb, loop.step, loop.ub], [value_type(BOOL)], **attributes).result
         loads = [load for load, stages in ahead.items() if index < len(stages)]
-        with _when(builder, builder.elementwise("and", is_first, exists)):
+        with builder.when(builder.elementwise("and", is_first, exists)):
             distance = builder.elementwise("mul", loop.step, builder.constant(index, dtype_of(loop.lb)))
             mapping: dict[SSAValue, SSAValue] = {body.args[0]: builder.elementwise("add", loop.lb, distance)}
             clone_ops(builder, _positions(loads, wait, tensors), mapping)

@@ -33,7 +33,7 @@ _PAD_ROWS = "pad the rows to a multiple of 16 bytes, and slice at such multiples
 
 
 def picked_ids(job: Job) -> dict[SSAValue, None]:
-    """With all that they are computed from. The producer may need those, and cannot wait for a stage."""
+    """The gather indices, and all that they come from. The producer may need those, so they are never staged."""
     return closure([pick.ids for pick in find(job.kernel.func, ops.PickOp)])
 
 
@@ -136,7 +136,7 @@ class Obstacles:
         return Obstacle(reason, "decide that from `ctx.block`, counters and tensors that are only read")
 
     def pages(self, load: ops.LoadOp, alloc: LocalAllocOp) -> Pages | None:
-        """If TMA can copy a picked slice page by page."""
+        """The pages of a picked slice, if TMA can copy it page by page."""
         layout = shared_layout_of(alloc.result)
         pages = pages_of(self.bounds, load, layout.axis) if self.job.schedule.tma_pages else None
         if not pages or self._to_tensor_map(load):

@@ -34,13 +34,17 @@ from phobos.ir.types import is_shared
 
 
 def hold_token(first: Operation, last: Operation) -> None:
-    """From before `first` until after `last`."""
+    """Has each warpgroup take the token before `first`, and pass it on after `last`."""
     Builder.before(first).make(PingPongOp, action=StringAttr("wait"))
     Builder.after(last).make(PingPongOp, action=StringAttr("pass"))
 
 
 def hold_token_across_iterations(loop: scf.ForOp, dots: Sequence[ops.DotOp]) -> None:
-    """Where arithmetic stands between the dots: from the first dot after it, to the last before it next time round."""
+    """For a loop with arithmetic between its dots. A warpgroup holds the token at all times but during that arithmetic.
+
+    So it takes the token at the first dot after the arithmetic, and passes it on in the next iteration, after the last
+    dot before it.
+    """
     chained = next(index for index, dot in enumerate(dots) if index and not is_shared(dot.a))
     hold_token(loop, loop)
     hold_token(dots[chained], dots[chained - 1])

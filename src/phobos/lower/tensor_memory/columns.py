@@ -1,8 +1,8 @@
 """Gives each chain its columns of tensor memory: the stages of a pipeline whose engine is `mma`.
 
-Chains that are never live together take turns in one pipeline, whose mbarriers then order them. If those that are
+Chains that are never live together share one pipeline, whose mbarriers then order them. If those that are
 live together do not fit, one is broken up into single dots, and its accumulator waits in registers between them.
-That always ends, since `select_mma` has seen to it that each dot fits by itself.
+Breaking chains up always makes them fit in the end, since `select_mma` has checked each dot by itself.
 
 Needs: tiles have layouts.
 Ensures: each `tcgen05` dot names its pipeline in `pgpu.accumulator`. One more pipeline, the last, is for handovers.
@@ -122,7 +122,7 @@ def _double_buffer(job: Job, groups: Sequence[_Group]) -> None:
         fits = _columns_in(groups) + group.stage_columns <= COLUMNS // ctas
         if repeats and fits and not group.is_written_by_threads:
             group.stages = 2
-            message = "two accumulators take turns in tensor memory, so the next one's MMAs run under this one's use"
+            message = "two accumulators alternate in tensor memory, so the next one's MMAs run under this one's use"
             job.remark(first.dots[0], "overlap", message)
 
 
