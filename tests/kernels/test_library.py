@@ -338,6 +338,15 @@ def test_attention(device, data):
     assert_close(o, weights / weights.sum(2, keepdims=True) @ wide(v), 3e-3)
 
 
+@pytest.mark.on("cpu", "cuda")
+def test_attention_takes_keys_with_the_head_after_the_position(device, data):
+    source = ATTENTION.replace("[H, N, 64]", "[1, N, H, 64]").replace("[h, :, :]", "[0, :, h, :]")
+    q, k, v = (data.normal((2, length, 64), "f16") for length in (20, 45, 45))
+    launch(source, device, q, *(x.swapaxes(0, 1)[None].copy() for x in (k, v)), o := blank((2, 20, 64)))
+    weights = np.exp(wide(q) @ wide(k).swapaxes(1, 2) / 8)
+    assert_close(o, weights / weights.sum(2, keepdims=True) @ wide(v), 3e-3)
+
+
 def instructions(source, chip):
     return re.findall(r"^\s+(?:@!?%?\w+ )?([a-z][\w.:]+)", kernel_of(source).compile(chip=chip).ptx, re.MULTILINE)
 

@@ -380,3 +380,18 @@ def test_what_the_language_lacks_gets_a_cure(body, cure):
 def test_a_habit_that_means_something_else_draws_a_warning(body, message):
     with pytest.warns(phobos.PerformanceWarning, match=message):
         result(body, numbers(6, 8), numbers(6, 8))
+
+
+def test_an_element_that_is_read_at_each_use_gives_a_constant_length_until_it_may_change():
+    body = """
+    def part(at):
+        t = X[0, at : at + 2] * 10
+        return t
+    first = part(X[0, 0])
+    Y[0, 0] = 2
+    before = Y[0, 0]
+    Y[0, 0] = 3
+    Y[1, :] = first + X[0, Y[0, 0] : Y[0, 0] + 2] + 100 * before
+    """
+    found = result(body, np.arange(1, 7, dtype=np.int32)[None], np.zeros((2, 2), np.int32))
+    assert found[1].tolist() == [224, 235]

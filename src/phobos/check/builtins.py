@@ -224,6 +224,9 @@ BUILTINS = by_name(
     Builtin("_i64_or_zero(x: Value) -> Int", "`x` if it is an `i64`, and else 0.", elementwise.i64_or_zero),
     Builtin("_unsigned_like(x: Value, other: Value) -> Number", "`x`, signed as `other`.", elementwise.unsigned_like),
     Builtin("_has_whole_rows(t: Tile) -> Int", "Whether a softmax may take `t` alone.", whole_tiles.has_whole_rows),
+    Builtin(
+        "_matrix_window(view: Tile) -> Tile", "A window with two subscripts.", whole_tiles.matrix_window, views=True
+    ),
     Builtin("_matrix(t: Tile) -> Tile", "`t` as `[R, C]`, as `rowsum` sees it.", whole_tiles.matrix),
     Builtin("_colsum(t: Tile) -> Tile", "The sum of each column.", partial(whole_tiles.reduce, "sum", -2)),
 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 
 from xdsl.ir import SSAValue
-from xdsl.traits import Pure
 
 from phobos.check import places, tiles, views
 from phobos.check.arithmetic import (
@@ -25,13 +24,12 @@ from phobos.check.widths import as_word
 from phobos.dtypes import I8, I32, U32
 from phobos.frozen import frozen
 from phobos.ir.builder import flag, integer
-from phobos.ir.tile import ops, threads
+from phobos.ir.tile import threads
 from phobos.ir.types import value_type
 from phobos.limits import MAX_RUN
 from phobos.syntax import habits
 
 EACH_BYTE = 0x01010101
-_HARMLESS = (ops.GetOp, ops.WithinOp, threads.GetRunOp, threads.ShuffleOp, threads.WarpFoldOp)
 
 
 @frozen
@@ -43,17 +41,10 @@ class Run:
     def read(self, cx: Context) -> list[SSAValue]:
         """Once, however many of its words or elements are taken, unless memory may have changed meanwhile."""
         place = views.identity(cx, self.view)
-        if place not in cx.runs or not _is_current(cx, cx.runs[place][0]):
+        if place not in cx.runs or not views.is_current(cx, cx.runs[place][0]):
             offsets = views.offsets_of(cx, self.view)
             cx.runs[place] = views.read_run(cx, self.view.memory, offsets, self.axis, self.length)
         return cx.runs[place]
-
-
-def _is_current(cx: Context, element: SSAValue) -> bool:
-    op = cx.builder.block.last_op
-    while op and op is not element.owner and (op.has_trait(Pure) or isinstance(op, _HARMLESS)) and not op.regions:
-        op = op.prev_op
-    return op is element.owner
 
 
 def _run_of(call: Call, entity: Entity, text: str) -> Run:

@@ -117,6 +117,7 @@ class View(Tile):
     picks: Mapping[int, Computed] = field(default_factory=dict)  # for each picked axis, its positions in the memory
     steps: Mapping[int, int] = field(default_factory=dict)  # for each axis whose step is not 1
     points: frozenset[int] = frozenset()  # the axes, from the last as -1, that a point has left with size 1
+    row_axis: int | None = None  # if it stands for a matrix, whose rows are this axis and whose columns the last
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from typing import TypeGuard
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
+from xdsl.traits import Pure
 
 from phobos.check import steps
 from phobos.check.arithmetic import apply, as_read, calculate
@@ -23,6 +24,8 @@ from phobos.ir.tile import ops, threads
 from phobos.ir.types import Memory, MemoryType, memory_of, value_type
 from phobos.limits import MAX_EXTENT, MAX_RANK, MAX_TILE_ELEMENTS
 from phobos.target import MAX_NARROW_EXTENT
+
+_HARMLESS = (ops.GetOp, ops.WithinOp, threads.GetRunOp, threads.ShuffleOp, threads.WarpFoldOp)
 
 
 @frozen
@@ -161,6 +164,8 @@ def check_not_picked(cx: Context, view: View) -> None:
 
 def slice_view(cx: Context, view: View, cuts: Sequence[Cut]) -> View:
     check_not_picked(cx, replace(view, steps={}))
+    if view.row_axis is not None and len(cuts) == 2:
+        cuts = [cuts[0], *[Cut(cuts[0].span, cx.integer(0), is_point=True)] * (-2 - view.row_axis), cuts[1]]
     cuts = padded(cx, view.shape, cuts, view.name)
     is_element = all(cut.is_point for cut in cuts)
     lengths = [length_of(cx, cut, size) for cut, size in zip(cuts, view.shape, strict=True)]
@@ -175,7 +180,7 @@ def slice_view(cx: Context, view: View, cuts: Sequence[Cut]) -> View:
     long_axes = [axis for axis, cut in enumerate(cuts) if cut.length and is_long[axis]]
     long_axes += [axis for axis in view.long_axes if is_long[axis] and not cuts[axis].end]
     paces = {axis: pace for axis, pace in paces.items() if pace != 1}
-    return replace(part, long_axes=frozenset(long_axes), steps=paces, points=points)
+    return replace(part, long_axes=frozenset(long_axes), steps=paces, points=points, row_axis=None)
 
 
 def _keep_within(cx: Context, cut: Cut, length: Size, size: Size, what: str) -> None:
@@ -272,8 +277,20 @@ def _behind_window(cx: Context, view: View) -> SSAValue:
     return cx.builder.window(view.memory, [*map(cx.ssa, lows)], [*map(cx.ssa, highs)]) if needed else view.memory
 
 
+def is_current(cx: Context, element: SSAValue) -> bool:
+    """Whether it was read in this block, and no memory can have changed since."""
+    op = None if cx.builder.anchor else cx.builder.block.last_op
+    while op and op is not element.owner and (op.has_trait(Pure) or isinstance(op, _HARMLESS)) and not op.regions:
+        op = op.prev_op
+    return op is element.owner
+
+
 def read_element(cx: Context, view: View) -> Value:
-    return as_read(cx, cx.scalar(cx.builder.get(view.memory, offsets_of(cx, view))))
+    """Two readings with no write between them are one value, which gives `X[S[b] : S[b] + 64]` its constant length."""
+    place = "element", identity(cx, view)
+    if place not in cx.runs or not is_current(cx, cx.runs[place][0]):
+        cx.runs[place] = [cx.builder.get(view.memory, offsets_of(cx, view))]
+    return as_read(cx, cx.scalar(cx.runs[place][0]))
 
 
 def read_run(cx: Context, memory: SSAValue, offsets: Sequence[SSAValue], axis: int, length: int) -> list[SSAValue]:

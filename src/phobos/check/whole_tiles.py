@@ -130,6 +130,8 @@ def extent(call: Call) -> Value:
         raise call.cx.error(f"{call.text(0)} is {describe(entity)}, which has no extents")
     if not -len(entity.shape) <= axis < len(entity.shape):
         raise call.cx.error(f"{call.text(0)} is {shape_text(entity.shape)}, which has no axis {axis}")
+    if axis == -2 and isinstance(entity, View) and entity.row_axis:
+        axis = entity.row_axis
     return call.cx.size_value(entity.shape[axis])
 
 
@@ -138,6 +140,14 @@ def window(call: Call) -> Entity:
     if not isinstance(view, View) or view.is_element or not views.is_tensor(view):
         raise cx.error(f"`window` takes a slice of a tensor, but {call.text(0)} is {describe(view)}")
     return views.windowed(cx, view, assignable(cx, call.scalar(1), view.dtype) if len(call) > 1 else None)
+
+
+def matrix_window(call: Call) -> Entity:
+    """A window that takes two subscripts, even with points between its rows and columns, as in `K[b, :, h, :]`."""
+    view = window(call)
+    assert isinstance(view, View)
+    long_axes = [axis for axis in range(-len(view.shape), -1) if view.shape[axis] != 1]
+    return replace(view, row_axis=long_axes[0]) if len(long_axes) == 1 else view
 
 
 def has_whole_rows(call: Call) -> Value:

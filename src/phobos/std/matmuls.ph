@@ -1,12 +1,12 @@
 // Matmuls and attention
 //
-// `window` makes the part of a tensor that was passed, such as `K[head, :, :]`, mask its
+// A window makes the part of a tensor that was passed, such as `K[head, :, :]`, mask its
 // slices as a whole tensor does. It costs nothing where the tensor's own edges do that.
 
 /// Adds the tile of `A @ B` at `[m0, n0]` to `acc`, `BK` columns of `A` at a time.
 fn matmul(acc, A, B, m0, n0, BK) {
-  let left = window(A)
-  let right = window(B)
+  let left = _matrix_window(A)
+  let right = _matrix_window(B)
   for k in range(0, extent(A, -1), BK) {
     acc += dot(left[m0 :+ extent(acc, -2), k :+ BK], right[k :+ BK, n0 :+ extent(acc, -1)])
   }
@@ -14,8 +14,8 @@ fn matmul(acc, A, B, m0, n0, BK) {
 
 /// As `matmul`, with `B` transposed.
 fn matmul_t(acc, A, B, m0, n0, BK) {
-  let left = window(A)
-  let right = window(B)
+  let left = _matrix_window(A)
+  let right = _matrix_window(B)
   for k in range(0, extent(A, -1), BK) {
     acc += dot_t(left[m0 :+ extent(acc, -2), k :+ BK], right[n0 :+ extent(acc, -1), k :+ BK])
   }
@@ -57,9 +57,9 @@ fn _absorb(acc, m, l, s, v, top) {
 
 /// Sets `acc`, zero on entry, to `softmax(scale * q @ K.T) @ V`, `BC` keys at a time.
 fn attention(acc, q, K, V, scale, BR, BC) {
-  let keys = window(K)
-  let values = window(V)
-  let count = extent(K, -2)
+  let keys = _matrix_window(K)
+  let values = _matrix_window(V)
+  let count = extent(keys, -2)
   var m: tile<f32>[BR, 1] = _lowest()
   var l: tile<f32>[BR, 1] = 0.0
   for col in range(0, count, BC) {
