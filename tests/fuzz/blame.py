@@ -1,6 +1,7 @@
 """Names the pass at fault: the first that leaves invalid IR, or a tile IR from which `cpu` gets wrong values."""
 
 import warnings
+from dataclasses import replace
 
 from fuzz.compare import Fault, Judge, arguments, describe, run
 
@@ -49,22 +50,20 @@ class Watch:
             verify_ops(job.kernel.func)
         except Exception as error:
             raise Blamed(Fault(f"invalid IR after {phase}", str(error))) from None
-        if self.judge and phase in self.transforms and job.spread == 1:  # `cpu` has no clusters
+        if self.judge and phase in self.transforms:
             self.transformed[job.kernel.name] = job.with_schedule(job.schedule)  # a copy, which is never lowered
             if fault := self.fault_on_cpu(f"wrong on cpu after {phase}"):
                 raise Blamed(fault)
 
     def fault_on_cpu(self, kind):
         job, arrays = self.transformed["test"], arguments(self.case)
-        prepasses = [(self.transformed.get(first.kernel.name, first).kernel, first.grid) for first in job.prepasses]
+        prepasses = [
+            (self.transformed.get(first.kernel.name) or replace(job, kernel=first.kernel, spread=1), first.grid)
+            for first in job.prepasses
+        ]
+        args = *arrays.values(), *(x for x in self.case.scalars if x is not None)
         try:
-            run_transformed(
-                job.kernel,
-                (*arrays.values(), *(x for x in self.case.scalars if x is not None)),
-                self.case.grid,
-                job.workspaces,
-                prepasses,
-            )
+            run_transformed(job, args, self.case.grid, prepasses)
         except phobos.KernelError as error:
             return Fault(kind, str(error))
         return self.judge.fault(arrays, kind)

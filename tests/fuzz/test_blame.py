@@ -11,6 +11,7 @@ from fuzz.program import Case, Tensor
 from phobos import compiler
 from phobos.ir.builder import integer
 from phobos.ir.editing import find
+from phobos.ir.gpu.clusters import AllGatherOp
 from phobos.ir.tile import ops
 
 HOPPER = "sim:sm_90a"
@@ -56,15 +57,15 @@ def test_no_pass_is_blamed_for_a_right_program(family):
     assert blame(families.generate(1, (family,)).case(), HOPPER) is None
 
 
-def plant(monkeypatch, name, spoil):
-    """Has the transform of this name also spoil each dot."""
+def plant(monkeypatch, name, spoil, kind=ops.DotOp):
+    """Has the transform of this name also spoil each op of a kind."""
     right = next(transform for transform in compiler.TRANSFORMS if transform.__name__ == name)
 
     @functools.wraps(right)
     def faulty(job):
         right(job)
-        for dot in find(job.kernel.func, ops.DotOp):
-            spoil(dot)
+        for op in find(job.kernel.func, kind):
+            spoil(op)
 
     monkeypatch.setattr(compiler, "TRANSFORMS", [faulty if one is right else one for one in compiler.TRANSFORMS])
 
@@ -72,6 +73,34 @@ def plant(monkeypatch, name, spoil):
 def test_a_transform_that_loses_a_sign_is_named(monkeypatch):
     plant(monkeypatch, "take_out_factors", lambda dot: dot.attributes.pop("negate", None))
     assert blame(SUBTRACTED, HOPPER).kind == "wrong on cpu after take-out-factors"
+
+
+SPREAD = Case(
+    """@launch(32)
+    kernel test(X: tensor<i32>[M, 6300], Best: tensor<i32>[M, 1]) {
+      for i in range(ctx.block.x, M, ctx.blocks.x) {
+        let x = X[i, 3 :+ 6201]
+        let centered = x * iota(1) - rowsum(x)
+        Best[i, :] = rowargmax(centered)
+        X[i, 3 :+ 6201] = centered - rowmin(centered)
+      }
+    }""",
+    (Tensor("X", "i32", (3, 6300), 9), Tensor("Best", "i32", (3, 1), 0)),
+    (),
+    (2,),
+)
+
+
+def test_cpu_runs_a_tile_that_is_spread_over_a_cluster():
+    assert blame(SPREAD, HOPPER) is None
+
+
+def test_a_spreading_that_loses_a_part_is_named(monkeypatch):
+    def take_the_first_twice(gather):
+        gather.gathered[len(gather.sources)].replace_all_uses_with(gather.gathered[0])
+
+    plant(monkeypatch, "spread_over_cluster", take_the_first_twice, AllGatherOp)
+    assert blame(SPREAD, HOPPER).kind == "wrong on cpu after spread-over-cluster"
 
 
 def test_a_transform_that_leaves_invalid_ir_is_named(monkeypatch):

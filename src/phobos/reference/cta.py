@@ -37,6 +37,8 @@ class Launch:
 class Cta:
     launch: Launch
     block: tuple[int, ...]
+    rank: int  # in its cluster
+    sent: list[list[tuple[Array, ...]]]  # the cluster's: for each rank, what it has given to each gather so far
     values: dict[SSAValue, Any] = field(default_factory=dict)
     active: Array | None = None  # None for all threads
     buffer_marks: dict[int, tuple[Array, Array]] = field(default_factory=dict)  # by `id`: a buffer, and its fill

@@ -11,17 +11,17 @@ import numpy as np
 from phobos.contract import with_axes
 from phobos.diagnostics import Diagnostic
 from phobos.ir.kernel import Kernel
-from phobos.reference import quantized, sorting, synchronization, threads, tiles  # noqa: F401  (each registers its actions)
+from phobos.reference import clusters, quantized, sorting, synchronization, threads, tiles  # noqa: F401  (each registers its actions)
 from phobos.reference.control import Running, Wait, prepare
 from phobos.reference.cta import Cta, Launch
 from phobos.reference.fill import Watch
 from phobos.reference.memory import Memory
 
 
-def run_kernel(kernel: Kernel, args: Sequence[Any], grid: Sequence[int]) -> list[Diagnostic]:
+def run_kernel(kernel: Kernel, args: Sequence[Any], grid: Sequence[int], spread: int = 1) -> list[Diagnostic]:
     """`args` has a NumPy array for each tensor, which is written in place, and a number for each scalar.
 
-    Gives the warnings that the run drew.
+    A cluster of `spread` CTAs runs each CTA of the grid. Gives the warnings that the run drew.
     """
     launch = Launch(kernel, with_axes(grid, len(kernel.grid_axes)), {}, Watch())
     values: list[Any] = []
@@ -43,8 +43,10 @@ def run_kernel(kernel: Kernel, args: Sequence[Any], grid: Sequence[int]) -> list
 
     with np.errstate(all="ignore"):
         for block in itertools.product(*map(range, launch.grid[::-1])):
-            cta = Cta(launch, block[::-1])
-            advance(cta, body(cta, values))
+            sent: list[list[Any]] = [[] for _ in range(spread)]
+            for rank in range(spread):
+                cta = Cta(launch, block[::-1], rank, sent)
+                advance(cta, body(cta, values))
         idle_rounds = 0
         while waiting:
             changes, resumed = launch.changes, list(waiting)

@@ -10,7 +10,7 @@ read is all that strip-mining needs, or where it can take whole rows at a time, 
 Only the order of a reduction's steps changes, and a fold keeps that too. Where the parts do not divide the axis, the
 last is padded: its accesses are masked, and a reduction sees neutral elements.
 
-Ensures: `job.spread` CTAs run each of the author's. `cpu` cannot run a kernel that has been spread.
+Ensures: `job.spread` CTAs run each of the author's.
 """
 
 from __future__ import annotations
