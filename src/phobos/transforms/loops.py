@@ -1,7 +1,7 @@
 """Brings loops to the form that prefetching needs.
 
 Ensures: a `while` that counts is a `for`; a variable that steps by a fixed amount is a function of
-the counter; and a view or a dot's operand that is the same in every iteration is hoisted out of the loop.
+the counter; and a view, a dot's operand or a small slice that is the same in every iteration is hoisted.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from phobos.ir.editing import (
     Loop,
     backward_slice,
     clone_ops,
+    closure,
     defined_in,
     find,
     is_pure,
@@ -28,9 +29,12 @@ from phobos.ir.editing import (
 )
 from phobos.ir.tile import ops
 from phobos.ir.tile.intervals import Interval
-from phobos.ir.types import dtype_of, is_tile, memory_of
+from phobos.ir.types import dtype_of, elements_of, is_tile, memory_of, shape_of
 from phobos.ir.walking import blocks_of
+from phobos.layout.registers import COL
 from phobos.transforms.cleanup import clean_up
+
+MOST_HOISTED_ELEMENTS = 8  # for each thread, of the slices that are loaded before a loop and held all through it
 
 
 def normalize_loops(job: Job) -> None:
@@ -44,7 +48,19 @@ def normalize_loops(job: Job) -> None:
         for dot in _unconditional_dots(counted):
             for operand in dot.a, dot.b:
                 hoist(job, counted, operand)
+        _hoist_small_loads(job, counted)
     clean_up(job)
+
+
+def _hoist_small_loads(job: Job, loop: scf.ForOp) -> None:
+    """Beside a dot only columns are small, since every fourth lane would hold a whole row."""
+    has_dot, spare = bool(find(loop, ops.DotOp)), MOST_HOISTED_ELEMENTS * job.kernel.threads
+    for op in list(loop.body.block.ops):
+        if isinstance(op, ops.LoadOp) and op.parent_op() is loop and (not has_dot or shape_of(op.result)[COL] == 1):
+            is_plain = not any(is_tile(value) for value in closure(op.operands))
+            if is_plain and elements_of(op.result) <= spare and hoist(job, loop, op.result):
+                job.remark(op, "pipeline", "loaded once before the loop, since it is the same in every iteration")
+                spare -= elements_of(op.result)
 
 
 def _unconditional_dots(loop: scf.ForOp) -> Iterator[ops.DotOp]:

@@ -17,7 +17,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from phobos.analysis.job import Job
 from phobos.analysis.resources import PROMOTED_REGISTERS
 from phobos.dtypes import I32
-from phobos.ir.builder import Builder, constant_of
+from phobos.ir.builder import Builder
 from phobos.ir.editing import find, rebranch, recarry, replace, terminator, users
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.sorting import take
@@ -28,12 +28,15 @@ from phobos.layout.blocked import blocked
 from phobos.layout.registers import COL
 from phobos.target import VECTOR_BYTES
 from phobos.transforms.canonicalize import canonicalize
+from phobos.transforms.carried_slices import carry_slices, constant_starts
 
 SURELY_HELD = 32  # elements in each thread
 
 
 def promote_buffers(job: Job) -> None:
-    chosen = [alloc for alloc in find(job.kernel.func, ops.AllocOp) if _fits_registers(job, alloc)]
+    chosen = []
+    for alloc in find(job.kernel.func, ops.AllocOp):
+        chosen += [alloc] if _fits_registers(job, alloc) else carry_slices(job, alloc)
     for alloc in chosen:
         assert alloc.parent
         job.remark(alloc, "layout", "this tile needs no buffer: it is only sliced at constant places")
@@ -41,12 +44,6 @@ def promote_buffers(job: Job) -> None:
         _Promotion(alloc).run(alloc.parent, first)
     if chosen:
         canonicalize(job)
-
-
-def _starts(op: ops.SliceOp) -> tuple[int, ...]:
-    """Empty unless all are constants."""
-    starts = [constant_of(offset) for offset in op.offsets]
-    return () if None in starts else tuple(int(start or 0) for start in starts)
 
 
 def _shape(alloc: ops.AllocOp) -> tuple[int, ...]:
@@ -63,11 +60,11 @@ def _fits_registers(job: Job, alloc: ops.AllocOp) -> bool:
             return False
         if isinstance(op, ops.GatherOp) and _may_take(job, op):
             continue
-        if not isinstance(op, ops.LoadOp | ops.StoreOp) or flags.ATOMIC.of(op) or not _starts(op):
+        if not isinstance(op, ops.LoadOp | ops.StoreOp) or flags.ATOMIC.of(op) or not constant_starts(op):
             return False
-        if any(not 0 <= at <= size - n for at, n, size in zip(_starts(op), op.lengths, whole, strict=True)):
+        if any(not 0 <= at <= size - n for at, n, size in zip(constant_starts(op), op.lengths, whole, strict=True)):
             return False
-        block = tuple(map(math.gcd, block, _starts(op), op.lengths))
+        block = tuple(map(math.gcd, block, constant_starts(op), op.lengths))
     if block == whole:
         return True
     whole, block = tile_shape(whole), tile_shape(block)
@@ -133,11 +130,11 @@ class _Promotion:
         if isinstance(op, ops.StoreOp):
             piece = builder.reshape(op.value, [op.lengths[axis] for axis in order])
             piece = builder.permute(piece, [order.index(axis) - rank for axis in range(-rank, 0)])
-            value = builder.insert_slice(value, _starts(op), piece)
+            value = builder.insert_slice(value, constant_starts(op), piece)
             replace(op)
             return value
         part = value if op.lengths == self.shape else _smaller_load(value, op)
-        part = part or builder.extract_slice(value, _starts(op), op.lengths)
+        part = part or builder.extract_slice(value, constant_starts(op), op.lengths)
         replace(op, builder.reshape(builder.permute(part, order), shape_of(op.tile)))
         return value
 
@@ -148,7 +145,7 @@ def _smaller_load(value: SSAValue, op: ops.SliceOp) -> SSAValue | None:
     if not isinstance(load, ops.LoadOp) or not isinstance(load.memory, BlockArgument) or -1 in load.axes:
         return None
     builder, offsets, lengths = Builder.before(load), list(load.offsets), list(load.lengths)
-    for axis, start, length in zip(load.axes[::-1], _starts(op)[::-1], op.lengths[::-1], strict=False):
+    for axis, start, length in zip(load.axes[::-1], constant_starts(op)[::-1], op.lengths[::-1], strict=False):
         offsets[axis] = builder.elementwise("add", offsets[axis], builder.constant(start, dtype_of(offsets[axis])))
         lengths[axis] = length
     return builder.load(load.memory, offsets, lengths, load.axes[-len(tile_shape(op.lengths)) :])
