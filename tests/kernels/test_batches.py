@@ -21,6 +21,7 @@ def test_batches_broadcast(device, data, dtype):
         "dot(in_a[:, 1, :, :] * 2.0, b)": product(2 * a[:, 1], b),
         "dot(a, b[1, :, :])": product(a, b[1]),
         "dot(in_a[0, 1, :, :], b)": product(a[0, 1], b),
+        "dot(a[1, 1, :, :], b) + f32(a[0, :, :, 0 :+ 8])": product(a[1, 1], b) + a[0, :, :, :8],
         "dot_t(in_a[:, :, 3, :], in_a[1, :, :, :])": product(a[:, :, 3], a[1].mT),
         "dot(in_a[0, :, 2 :+ 1, :], b)": product(a[0, :, 2:3], b),
     }

@@ -13,7 +13,8 @@ with the tensor cores. So the cut spreads from the dot through all that treats t
 Where it stops, as at a sum over the batch, the matrices are sliced from a whole tile or concatenated to one.
 
 All warps work on each dot, which suits no tiny matrix. If the right side is the same for the whole batch, short left
-sides are stacked instead, as the rows of one dot. Many tiny dots become one multiplication and one sum.
+sides are stacked instead, as the rows of one dot, and likewise small right sides as its columns.
+Many tiny dots become one multiplication and one sum.
 
 Ensures: every `tile.dot` has two axes.
 """
@@ -31,11 +32,21 @@ from phobos.analysis.access import picked_axes
 from phobos.analysis.job import Job
 from phobos.diagnostics import DoesNotFit
 from phobos.ir.builder import Builder
-from phobos.ir.editing import after_definition, closure, find, flows, rebranch, recarry, replace, terminator
+from phobos.ir.editing import (
+    after_definition,
+    closure,
+    find,
+    flows,
+    operands_if,
+    rebranch,
+    recarry,
+    replace,
+    terminator,
+)
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
 from phobos.ir.tile.shapes import FlipOp
-from phobos.ir.types import Shape, dtype_of, shape_of, value_type
+from phobos.ir.types import Shape, dtype_of, is_tile, shape_of, value_type
 from phobos.ir.walking import blocks_of
 from phobos.layout.registers import COL, ROW
 from phobos.limits import MAX_BATCH
@@ -45,6 +56,7 @@ from phobos.transforms.legalize_dots import round_to_tf32
 WARPGROUP_ROWS = 64  # a shorter left side leaves tensor cores idle
 TINY_DOT = 8 * 8 * 8  # multiplications: a quarter of the smallest MMA's
 FEW = 8  # matrices
+MMA_ELEMENTS = 16 * 16  # of the result, in the smallest tile that a warp takes
 
 Index = tuple[int, ...]  # a position in a batch
 
@@ -62,6 +74,9 @@ def split_batches(job: Job) -> None:
                 dot, "dot", f"the batch's {count} matrices are tiny, so the FMA units multiply them side by side"
             )
             _multiply_and_sum(dot)
+        elif not _is_batch(dot.a) and _is_small(job, dot) and _indices(dot.b) == _indices(dot.result):
+            job.remark(dot, "dot", f"the batch's {count} right sides are the columns of one dot")
+            _stack_columns(dot)
         elif count > MAX_BATCH:
             message = f"this dot has a batch of {count} matrices, and the limit is {MAX_BATCH}"
             raise DoesNotFit(span_of(dot) or job.kernel.span, message, "give each CTA fewer, or take them in a loop")
@@ -88,6 +103,28 @@ def _stack_rows(dot: ops.DotOp) -> None:
     )
     stacked = builder.make(ops.DotOp, [a, dot.b, acc], [acc.type], **dot.attributes).result
     replace(dot, builder.reshape(stacked, shape_of(dot.result)))
+
+
+def _is_small(job: Job, dot: ops.DotOp) -> bool:
+    """Whether one of its matrices is less than an MMA's for each warp."""
+    return math.prod(shape_of(dot.result)[ROW:]) < MMA_ELEMENTS * job.warps
+
+
+def _stack_columns(dot: ops.DotOp) -> None:
+    """[B, K, N] becomes [K, B * N]."""
+    builder, count, (rows, cols) = Builder.before(dot), len(_indices(dot.result)), shape_of(dot.result)[ROW:]
+
+    def side_by_side(tile: SSAValue) -> SSAValue:
+        height = shape_of(tile)[ROW]
+        if (filler := next(iter(operands_if(tile, "copy")), None)) and not is_tile(filler):
+            return builder.broadcast(filler, [height, count * cols])
+        batch = builder.reshape(tile, [count, height, cols])
+        return builder.reshape(builder.permute(batch, [ROW, ROW - 1, COL]), [height, count * cols])
+
+    acc = side_by_side(dot.acc)
+    stacked = builder.make(ops.DotOp, [dot.a, side_by_side(dot.b), acc], [acc.type], **dot.attributes).result
+    batch = builder.permute(builder.reshape(stacked, [rows, count, cols]), [ROW, ROW - 1, COL])
+    replace(dot, builder.reshape(batch, shape_of(dot.result)))
 
 
 def _multiply_and_sum(dot: ops.DotOp) -> None:
