@@ -86,6 +86,8 @@ def _read_blocks(e: Emitter, tile: SharedTile, layout: Layout, corners: dict[Poi
 def _write_operand(e: Emitter, tile: SharedTile, layout: Layout, shape: Sequence[int], values: Sequence[Value]) -> None:
     """As `shared.write`, and by `stmatrix` if the tile is halves that an MMA has left."""
     is_whole = len(shape) == 2 and all(layout.extent(axis) == shape[axis] for axis in (ROW, COL))
+    if is_whole and is_fragments(layout.transposed()):
+        tile, layout, shape = SharedTile(tile.address, tile.layout.transposed()), layout.transposed(), shape[::-1]
     has_blocks = is_whole and is_fragments(layout) and values[0].type == "i16"
     if not (e.target.stmatrix and tile.layout.swizzle_bytes and has_blocks):
         return write(e, tile, layout, shape, values)

@@ -84,7 +84,7 @@ class Anchors:
         for op in self.graph.ops:
             if isinstance(op, LocalLoadOp):
                 accessed.append((op.result, Width((shared := shared_layout_of(op.sources[0])).axis, shared.run)))
-            elif isinstance(op, StreamedLoadOp) and op.crossing:  # no dot is near, to dictate a layout
+            elif isinstance(op, StreamedLoadOp):
                 accessed.append((op.result, Width((shared := op.pieces.data.buffer).axis, shared.run)))
             elif isinstance(op, ops.ReshapeOp):  # if nothing else cares, whole vectors serve best
                 accessed.append((op.result, Width(lines=VECTOR_BYTES // dtype_of(op.result).bytes)))

@@ -32,6 +32,7 @@ from phobos.layout.mma import DEPTH_BYTES, Tiling, fma_tiling, mma_tiling, wgmma
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
 from phobos.layout.tensor_memory import tcgen05_tiling
+from phobos.lower.left_operands import hoist_invariants, is_made_in_fragments
 from phobos.lower.runs import add_up_parts, for_runs, tiling_in_runs
 from phobos.lower.tensor_memory.selection import has_room_for_left_operand, why_not_tcgen05
 from phobos.target import TARGETS, VECTOR_BYTES
@@ -70,14 +71,15 @@ def select_mma(job: Job) -> None:
             job.remark(dot, "dot", reason, "declined", "add `@tensorcore`, if that is enough")
         # With an operand in registers that outlives a loop's iteration, ptxas 13.0 has overwritten it.
         is_fresh = isinstance(dot.a.owner, Operation) and dot.a.owner.parent is dot.parent
-        # In shared memory, a computed operand takes a barrier in every iteration, which holds the warpgroups in step.
-        is_computed = isinstance(dot.a.owner, ops.ElementwiseOp) and in_loop(dot) and majors[0] == COL
-        wants_registers = dot in chained or (is_computed and tiling.atom in ("wgmma", "tcgen05")) or is_unpacked
-        has_fragments = dtype_of(dot.a).is_half or (dot in chained and dtype_of(dot.a).bytes == 1)
+        is_computed = tiling.atom in ("wgmma", "tcgen05") and is_made_in_fragments(job, dot, majors[0])
+        wants_registers = dot in chained or is_computed or is_unpacked
+        has_fragments = dtype_of(dot.a).is_half or ((dot in chained or is_computed) and dtype_of(dot.a).bytes == 1)
         in_registers = wants_registers and is_fresh and has_fragments and tiling.warp_cols == 1
         if in_registers and tiling.atom == "tcgen05":
             in_registers = has_room_for_left_operand(dot, tiling)
-        if not in_registers:
+        if in_registers:
+            hoist_invariants(job, dot)
+        else:
             dot.operands[0] = _local_alloc(dot, dot.a, _operand_layout(dot.a, tiling, ROW, majors[0]), COL)
         dot.operands[1] = _local_alloc(dot, dot.b, _operand_layout(dot.b, tiling, COL, majors[1]), ROW)
         home = tiling.left_home if in_registers else "shared memory"

@@ -34,7 +34,6 @@ from phobos.ir.editing import (
     backward_slice,
     block_axes,
     closure,
-    feeds_of,
     find,
     in_loop,
     inputs,
@@ -61,6 +60,7 @@ from phobos.transforms.prepasses import (
     packed,
     times,
 )
+from phobos.transforms.swap import dots_behind
 
 LEAST_ROWS = 64  # of the other operand. An author who takes fewer has few, and reading this one is the cost.
 DECODED_DEPTH = 64  # of a dot on decoded weights: a line of the widest swizzle
@@ -131,7 +131,7 @@ def _serves_many_rows(dot: ops.DotOp, position: int) -> bool:
 def _pack(job: Job, dot: ops.DotOp, position: int) -> Hoist | None:
     operand = dot.operands[position]
     load = (operands_if(operand, "convert") or [operand])[0].owner
-    is_chained = position == 1 and dtype_of(operand).bytes == 1 and _comes_from_dot(dot.a)
+    is_chained = position == 1 and dtype_of(operand).bytes == 1 and bool(dots_behind(dot.a))
     if not dot.wants_tensor_cores or not isinstance(load, ops.LoadOp):
         return None
     if not _is_repeated(job, load, is_chained) and not (is_chained and _has_copy(job, load)):
@@ -173,16 +173,6 @@ def _pack(job: Job, dot: ops.DotOp, position: int) -> Hoist | None:
     if interleaves:
         work = "transposes and interleaves this tensor"
     return Hoist(packed(job, load.memory, dtype, tf32, unit_axis, interleaves), load_packed, load, work)
-
-
-def _comes_from_dot(tile: SSAValue) -> bool:
-    """Element by element."""
-
-    def sources(value: SSAValue) -> list[SSAValue]:
-        args = value.owner.args if isinstance(value.owner, ops.ElementwiseOp) else feeds_of(value)
-        return [arg for arg in args if shape_of(arg) == shape_of(tile)]
-
-    return any(isinstance(value.owner, ops.DotOp) for value in closure([tile], sources))
 
 
 def _decode(job: Job, dot: ops.DotOp, position: int) -> Hoist | None:

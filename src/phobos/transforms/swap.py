@@ -17,9 +17,10 @@ from phobos.analysis.job import Job
 from phobos.dtypes import F32
 from phobos.intmath import cdiv
 from phobos.ir.builder import Builder
-from phobos.ir.editing import closure, definer_of, find, in_loop, is_repeatable, replace, users
+from phobos.ir.editing import closure, definer_of, feeds_of, find, in_loop, is_repeatable, is_zero, replace, users
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.quantized import DequantOp
+from phobos.ir.tile.sorting import TakeOp
 from phobos.ir.types import dtype_of, is_tile, shape_of
 from phobos.layout.mma import DEPTH_RUN
 from phobos.layout.registers import COL, ROW
@@ -44,7 +45,7 @@ def unpacking_of(operand: SSAValue, block: Block | None) -> list[Operation] | No
     A `dequant` counts as a load, since each thread reads its bytes from shared memory.
     """
     moves = ops.TransposeOp | ops.ReshapeOp | ops.ExtractSliceOp | ops.InsertSliceOp
-    reads = ops.GatherOp | DequantOp
+    reads = ops.GatherOp | TakeOp | DequantOp
 
     def sources(tile: SSAValue) -> list[SSAValue]:
         is_inside = isinstance(tile, OpResult) and tile.op.parent is block and not isinstance(tile.op, DequantOp)
@@ -52,6 +53,10 @@ def unpacking_of(operand: SSAValue, block: Block | None) -> list[Operation] | No
 
     steps = [tile.op for tile in closure([operand], sources) if isinstance(tile, OpResult) and tile.op.parent is block]
     return steps if all(is_repeatable(op) or isinstance(op, reads | moves) for op in steps) else None
+
+
+def untransposed(tile: SSAValue) -> SSAValue:
+    return tile.owner.source if isinstance(tile.owner, ops.TransposeOp) else tile
 
 
 def dequant_behind(operand: SSAValue, depth_axis: int = COL) -> DequantOp | None:
@@ -90,8 +95,9 @@ def runs_for(job: Job, dot: ops.DotOp, weights: SSAValue, depth_axis: int) -> Ru
 
 
 def swap_operands(job: Job) -> None:
-    dots = find(job.kernel.func, ops.DotOp)
-    chosen = [dot for dot in dots if job.schedule.swap_operands and all(_gains(job, one) for one in _sharing(dot))]
+    chosen = [dot for dot in find(job.kernel.func, ops.DotOp) if job.schedule.swap_operands and _gains(job, dot)]
+    while lonely := [dot for dot in chosen if any(one not in chosen for one in (*_sharing(dot), *dots_behind(dot.b)))]:
+        chosen = [dot for dot in chosen if dot not in lonely]
     for dot in chosen:
         builder = Builder.before(dot)
         swapped = builder.dot(builder.transpose(dot.b), builder.transpose(dot.a), builder.transpose(dot.acc))
@@ -102,20 +108,37 @@ def swap_operands(job: Job) -> None:
 
 
 def _sharing(dot: ops.DotOp) -> list[ops.DotOp]:
-    """The chain of dots that add to one accumulator. They must agree on its layout."""
+    """The dots of its block whose results meet its own, element by element. They must agree on a layout."""
 
-    def neighbours(result: SSAValue) -> list[SSAValue]:
-        assert isinstance(result.owner, ops.DotOp)
-        return [op.result for op in (result.owner.acc.owner, *users(result)) if isinstance(op, ops.DotOp)]
+    def tied_by(op: object) -> list[SSAValue]:
+        if not isinstance(op, ops.DotOp | ops.ElementwiseOp) or op.parent is not dot.parent:
+            return []
+        tiles = [op.result, *([op.acc] if isinstance(op, ops.DotOp) else op.args)]
+        return [tile for tile in tiles if shape_of(tile) == shape_of(dot.result) and not is_zero(tile)]
 
-    return [result.owner for result in closure([dot.result], neighbours) if isinstance(result.owner, ops.DotOp)]
+    def neighbours(tile: SSAValue) -> list[SSAValue]:
+        return [other for tiles in map(tied_by, (tile.owner, *users(tile))) if tile in tiles for other in tiles]
+
+    met = [tile.owner for tile in closure([dot.result], neighbours)]
+    return [op for op in met if isinstance(op, ops.DotOp) and op.parent is dot.parent]
+
+
+def dots_behind(tile: SSAValue) -> list[ops.DotOp]:
+    """Those from whose results it is computed, element by element. It has their layout."""
+
+    def sources(value: SSAValue) -> list[SSAValue]:
+        args = value.owner.args if isinstance(value.owner, ops.ElementwiseOp) else feeds_of(value)
+        return [arg for arg in args if shape_of(arg) == shape_of(tile)]
+
+    return [value.owner for value in closure([tile], sources) if isinstance(value.owner, ops.DotOp)]
 
 
 def _gains(job: Job, dot: ops.DotOp) -> bool:
     rows, cols = shape_of(dot.result)
     if not (in_loop(dot) or dequant_behind(dot.b, ROW)) or not dtype_of(dot.a).is_half:
         return False
-    if not isinstance(dot.a.owner, ops.LoadOp) and (rows > MOST_ROWS["mma"] or rows >= 16 * job.warps):
+    is_plain = isinstance(untransposed(dot.a).owner, ops.LoadOp)
+    if not is_plain and (rows > MOST_ROWS["mma"] or rows >= 16 * job.warps):
         return False  # then the left operand can stay in registers, or is as costly to share as the right
     steps = unpacking_of(dot.b, dot.parent) or ()
     is_computed = any(isinstance(op, ops.ElementwiseOp) for op in steps)

@@ -34,6 +34,7 @@ from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, Pipelined
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, memory_of, shared_layout_of, value_type
 from phobos.ir.walking import enclosing
+from phobos.lower.left_operands import streams_tiles
 from phobos.lower.mma import atoms_reading
 from phobos.lower.pipeliner.obstacles import NEEDS_PADDING, Obstacles, picked_ids
 from phobos.lower.pipeliner.packed import ctas_for_unpacking, offer_packed_loads
@@ -196,7 +197,7 @@ def _read_back(job: Job, group: Sequence[_Operand]) -> None:
     for load, alloc, *_ in group:
         assert load.parent
         others = [ancestor_in(load.parent, user) for user in users(load.result) if not isinstance(user, LocalAllocOp)]
-        if others and in_loop(load) and load.result not in picked_ids(job):
+        if others and (in_loop(load) or streams_tiles(job)) and load.result not in picked_ids(job):
             builder = Builder.before(min(others, key=positions(load.parent).__getitem__))
             builder.location = load.location
             copy = builder.make(LocalLoadOp, [alloc.result], [load.result.type]).result

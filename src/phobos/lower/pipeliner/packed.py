@@ -6,6 +6,9 @@
 
 The stage then holds a quarter of the operand's bytes, and each thread reads from it just what its own registers of the
 operand come from. Scales and zero points travel in the same stage.
+
+So do the loads of any left operand that `wgmma` takes from registers. They then share one pair of mbarriers, and a
+cluster can multicast them.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from xdsl.ir import SSAValue
 from phobos.analysis.access import width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
+from phobos.analysis.resources import shared_bytes_for_pipelines
 from phobos.intmath import round_up
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, in_loop, replace, users
@@ -60,7 +64,10 @@ def offer_packed_loads(job: Job) -> list[Offer]:
     for dot in filter(in_loop, find(job.kernel.func, ops.DotOp)):
         for operand in dot.a, dot.b:
             loads = _loads_behind(dot, operand)
-            if loads and max(bytes_of(load.result) for load in loads) < bytes_of(operand):
+            is_packed = all(bytes_of(load.result) < bytes_of(operand) for load in loads)
+            is_computed = not is_shared(operand) and marks.TILING.of(dot).atom == "wgmma"
+            stage_bytes = bytes_of(dot.b) + sum(bytes_of(load.result) for load in loads)
+            if is_packed or (is_computed and 2 * stage_bytes <= shared_bytes_for_pipelines(job)):
                 free = [load for load in loads if load.result not in ids and not _is_operand(load)]
                 offers += [offer for load in free if (offer := _offer(job, bounds, load, dot))]
     return offers

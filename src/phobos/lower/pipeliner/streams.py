@@ -35,19 +35,27 @@ from phobos.ir.types import dtype_of, layout_of, shape_of, value_type
 from phobos.layout.boxes import MOST_ELEMENTS, boxes_of
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
+from phobos.lower.left_operands import streams_tiles
 from phobos.lower.pipeliner.obstacles import Obstacles, picked_ids
 
 MOST_PIECES = 4
 
 
 def stream_loads(job: Job) -> None:
-    """In a loop that has a TMA pipeline, gives each other load one of its own, as long as two stages of all fit."""
+    """In a loop that has a TMA pipeline, gives each other load one of its own, as long as two stages of all fit.
+
+    If no dot stands in a loop, that loop is the one of a persistent CTA over its tiles.
+    """
     if not job.schedule.stream_loop_loads or job.has_async_producer:
         return
-    obstacles = Obstacles(job)
+    obstacles, is_one_loop = Obstacles(job), streams_tiles(job)
     blocks = [op.parent for op in find(job.kernel.func, ConsumerWaitOp) if pipeline_of(op).by_tma]
     for load in find(job.kernel.func, ops.LoadOp):
-        if load.parent not in blocks or not in_loop(load) or not isinstance(load.memory, BlockArgument):
+        if (
+            load.parent not in blocks
+            or not (in_loop(load) or is_one_loop)
+            or not isinstance(load.memory, BlockArgument)
+        ):
             continue
         is_column = shape_of(load.result)[COL] == 1
         if is_column and load.result in picked_ids(job):
@@ -60,6 +68,7 @@ def stream_loads(job: Job) -> None:
             job.remark(plain, "pipeline", f"copied ahead by TMA into {buffer}")
             # A column takes few registers. Released at once, it has its fence while the MMAs before it run.
             release_before = plain.next_op if is_column and plain.next_op else terminator(plain.parent)
+            release_before = release_before if in_loop(plain) else after_arithmetic(plain)
             stream(plain, job.add_pipeline(stages), Pieces(COL, buffer), release_before)
         elif is_column and plain is not load:  # as a row it would seem too large to prefetch
             (transpose,) = users(plain.result)
@@ -73,7 +82,7 @@ def _stages_for(job: Job, obstacles: Obstacles, load: ops.LoadOp) -> Stages | No
     if not obstacles.can_stream(load):
         return None
     buffer = buffer_for(load)
-    stages = Stages("tma", round_up(buffer.bytes, buffer.alignment_bytes))
+    stages = Stages("tma", round_up(buffer.bytes, buffer.alignment_bytes), in_loop=in_loop(load))
     fits = least_pipeline_bytes(job, [stages]) <= shared_bytes_for_pipelines(job)
     return stages if fits and boxes_of(shape_of(load.result), buffer) else None
 

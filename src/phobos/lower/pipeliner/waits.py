@@ -114,7 +114,8 @@ def postpone_waits(block: Block) -> None:
         if running and (count := _count_awaited(op, running, releases)):
             finished, builder = running[:count], Builder.before(op)
             del running[:count]
-            if finished == [op.prev_op] and not running:
+            # A release's proxy fence is to stand between the MMA and its wait.
+            if finished == [op.prev_op] and not running and not any(map(marks.READ_BY_THREADS.of, releases)):
                 marks.IN_FLIGHT.set(finished[0], False)
             else:
                 wait_for_mmas(builder, [dot.result for dot in finished], len(running))

@@ -1,0 +1,66 @@
+"""Finds the computed left operands that each thread can make in the very registers from which `wgmma` takes them.
+
+    x = load X[k]                                   mean = load Mean[m]           the same for all of k, so read once
+    a = f16(transpose(x - load Mean[m]))            for k:
+    acc = dot(local_alloc a, b, acc)                    x = load X[k]             from a stage, by `ldmatrix.trans`
+                                                        acc = dot(f16(transpose(x - mean)), b, acc)
+
+In shared memory the operand would take two barriers in every iteration, which hold the warpgroups in step.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.ir import SSAValue
+
+from phobos.analysis.job import Job
+from phobos.ir.editing import closure, find, in_loop
+from phobos.ir.tile import ops
+from phobos.ir.tile.sorting import TakeOp
+from phobos.ir.types import is_tile, shape_of
+from phobos.layout.registers import COL, ROW
+from phobos.transforms.loops import hoist
+from phobos.transforms.swap import unpacking_of, untransposed
+
+
+def streams_tiles(job: Job) -> bool:
+    """Whether the kernel's only loop around dots is the one that a persistent CTA makes over its tiles."""
+    is_persistent = job.target.wgmma and job.target.persistent_grid and job.schedule.stream_loop_loads
+    return is_persistent and not any(map(in_loop, find(job.kernel.func, ops.DotOp)))
+
+
+def is_made_in_fragments(job: Job, dot: ops.DotOp, major: int) -> bool:
+    """Whether the left operand is computed from tiles that can take its layout. `major` is its contiguous axis."""
+    if not isinstance(untransposed(dot.a).owner, ops.ElementwiseOp):
+        return False
+    is_loaded = any(isinstance(tile.owner, ops.LoadOp) for tile in closure([dot.a]))
+    if not (in_loop(dot) or (is_loaded and streams_tiles(job))):
+        return False
+    if major == COL and isinstance(dot.a.owner, ops.ElementwiseOp):
+        return True
+    # A transposed tile that has a layout already, as a dot's result has, must pass through shared memory.
+    steps = unpacking_of(dot.a, dot.parent) or []
+    outside = [tile for op in steps for tile in op.operands if is_tile(tile) and tile.owner not in steps]
+    is_own = dot.a.has_one_use() and untransposed(dot.a).has_one_use()
+    return bool(steps) and is_own and all(1 in shape_of(tile) for tile in outside)
+
+
+def hoist_invariants(job: Job, dot: ops.DotOp) -> None:
+    """Of a left operand in registers: its tables, and what has one value for each row. Both take few registers."""
+    if not isinstance(loop := dot.parent_op(), scf.ForOp):
+        return
+    for op in unpacking_of(dot.a, dot.parent) or ():
+        if isinstance(op, TakeOp):
+            hoist(job, loop, op.source)
+    pending, seen = [(dot.a, COL)], set[SSAValue]()
+    while pending:
+        tile, depth_axis = pending.pop()
+        if tile in seen or len(shape_of(tile)) != 2:
+            continue
+        seen.add(tile)
+        if tile is not dot.a and shape_of(tile)[depth_axis] == 1 and hoist(job, loop, tile):
+            continue
+        if isinstance(op := tile.owner, ops.TransposeOp):
+            pending.append((op.source, ROW + COL - depth_axis))
+        elif isinstance(op, ops.ElementwiseOp):
+            pending += [(arg, depth_axis) for arg in op.args]

@@ -1,0 +1,110 @@
+"""Operands that are normalized, scaled or looked up as they are read, and tiles beside a dot that has no loop."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.arrays import assert_same, blank
+from support.launching import kernel_of
+from support.passes import after, up_to
+
+from phobos.transforms.swap import swap_operands
+
+pytestmark = [pytest.mark.filterwarnings("ignore::phobos.PerformanceWarning"), pytest.mark.on("sim", "cuda")]
+
+
+def run(source, device, *args):
+    plan = kernel_of(source).prepare(*args, device=device, declined=["splitting"], tune=False)
+    plan(*args)
+    return plan
+
+
+def whole(shape, dtype=np.float16, most=2):
+    return np.random.default_rng(sum(shape)).integers(-most, most + 1, shape).astype(dtype)
+
+
+def assert_stays_in_registers(plan):
+    if "wgmma" in plan.ptx:
+        assert re.search(r"wgmma.mma_async\S* {[^}]*}, {", plan.ptx), "no MMA has its left operand in registers"
+
+
+@pytest.mark.parametrize(("dtype", "samples"), [("f16", 80), ("f32", 0)])
+def test_a_transposed_operand_is_normalized_in_registers(device, dtype, samples):
+    source = f"""@launch(128)
+    kernel test(X: tensor<{dtype}>[S, F], Mean: tensor<f32>[1, F], W: tensor<f32>[S], Y: tensor<f16>[S, 32],
+                R: tensor<f32>[F, 32]) {{
+      let i = ctx.block.x * 64
+      var acc: tile<f32>[64, 32] = 1.0
+      for s in range(0, min(S, {samples or "F - 72"}), 32) {{
+        let x = (X[s :+ 32, i :+ 64] - Mean[:, i :+ 64]) * transpose(W[s :+ 32])
+        acc += dot(transpose(f16(x)), Y[s :+ 32, :])
+      }}
+      R[i :+ 64, :] = acc
+    }}"""
+    x, y = whole((80, 72), np.float16 if dtype == "f16" else np.float32), whole((80, 32))
+    mean, w, r = whole((1, 72), np.float32), whole((80,), np.float32), blank((72, 32))
+    assert_stays_in_registers(run(source, device, x, mean, w, y, r))
+    assert_same(r, 1 + ((x - mean) * w[:, None])[:samples].T @ y[:samples])
+
+
+def test_weights_are_looked_up_in_registers(device):
+    source = """@launch(128)
+    kernel test(X: tensor<f16>[40, K], W: tensor<u8>[N, K / 2], Table: tensor<f32>[16], Y: tensor<f32>[40, N]) {
+      let n = ctx.block.x * 64
+      var acc: tile<f32>[40, 64] = 0.0
+      for k in range(0, K, 64) {
+        var table = Table[:]
+        acc += dot_t(X[:, k :+ 64], f16(gather(table, unpack(W[n :+ 64, k / 2 :+ 32], u4))))
+      }
+      Y[:, n :+ 64] = acc
+    }"""
+    codes, table = whole((70, 160), np.int64, 8) % 16, whole((16,), np.float32, 9)
+    x, y = whole((40, 160)), blank((40, 70))
+    assert_stays_in_registers(run(source, device, x, (codes[:, ::2] + 16 * codes[:, 1::2]).astype(np.uint8), table, y))
+    assert_same(y, x @ table[codes].T)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [("f8e4m3", ml_dtypes.float8_e4m3fn), ("i8", np.int8)])
+def test_activations_are_quantized_in_registers(device, dtype, stored):
+    source = f"""@launch(128)
+    kernel test(X: tensor<f16>[M, K], Scale: tensor<f32>[M, 1], W: tensor<{dtype}>[32, K], Y: tensor<f32>[M, 32]) {{
+      let m = ctx.block.x * 64
+      var acc: tile<{"i32" if dtype == "i8" else "f32"}>[64, 32] = 0
+      for k in range(0, K, 64) {{
+        acc += dot_t({dtype}(X[m :+ 64, k :+ 64] * Scale[m :+ 64, :]), W[:, k :+ 64])
+      }}
+      Y[m :+ 64, :] = acc
+    }}"""
+    x, scale, w, y = whole((70, 144)), whole((70, 1), np.float32), whole((32, 144), stored), blank((70, 32))
+    assert_stays_in_registers(run(source, device, x, scale, w, y))
+    assert_same(y, x * scale @ w.astype(float).T)
+
+
+def test_with_no_loop_the_producer_brings_every_tile_once(device):
+    source = """@launch(128)
+    kernel test(X: tensor<f16>[M, 32], R: tensor<f16>[32, 32], Y: tensor<f16>[M, 32]) {
+      let m = ctx.block.x * 64
+      let x = X[m :+ 64, :]
+      Y[m :+ 64, :] += dot(f16(x - rowmax(x)), R[:, :]) + dot(x, R[:, :])
+    }"""
+    x, r, y = whole((600, 32)), whole((32, 32)), whole((600, 32), most=9)
+    wanted = y + (2 * x - x.max(1, keepdims=True)).astype(float) @ r
+    plan = run(source, device, x, r, y)
+    assert_same(y, wanted)
+    assert_stays_in_registers(plan)
+    assert "wgmma" not in plan.ptx or "ld.global" not in plan.ptx
+
+
+@pytest.mark.parametrize(("update", "swaps"), [("transpose(k), v", 0), ("transpose(k), f16(v * 2.0)", 2)])
+def test_a_dot_with_a_state_is_swapped_only_with_the_dot_that_makes_it(update, swaps):
+    source = f"""@launch(128)
+    kernel test(Q: tensor<f16>[L, 64], K: tensor<f16>[L, 64], V: tensor<f16>[L, 64], O: tensor<f32>[L, 64]) {{
+      var state: tile<f32>[64, 64] = 0.0
+      for l in range(0, L, 64) {{
+        let (k, v) = (K[l :+ 64, :], V[l :+ 64, :])
+        O[l :+ 64, :] = dot(Q[l :+ 64, :], f16(state))
+        state += dot({update})
+      }}
+    }}"""
+    assert after(up_to(swap_operands), source).text.count("tile.swapped") == swaps
