@@ -12,6 +12,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from phobos.diagnostics import CompileError, DoesNotFit, Error, KernelError, LaunchError, PerformanceWarning
+from phobos.intmath import cdiv
 
 if TYPE_CHECKING:
     from phobos.runtime.arguments.array import DeviceArray
@@ -45,11 +46,6 @@ __all__ = [
 
 _HOMES = {"DeviceArray": "arguments.array", "Compiled": "compile.build", "Kernel": "kernel", "Plan": "plan"}
 _HOMES |= dict.fromkeys(("Module", "load", "parse"), "module") | {"vjp": "pullbacks", "Graph": "graphs.graph"}
-
-
-def cdiv(a: int, b: int) -> int:
-    """`a / b`, rounded up."""
-    return -(-a // b)
 
 
 def gpu_count() -> int:

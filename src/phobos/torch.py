@@ -11,7 +11,7 @@ from phobos.runtime.kernel import Kernel
 from phobos.runtime.matching import checked_sizes
 
 try:
-    from phobos.runtime.launch.operators import Recipe, operator_of
+    from phobos.runtime.launch.operators import OperatorSpec, operator_of
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("`phobos.torch` needs PyTorch; `pip install torch` brings it", name="torch") from error
 
@@ -34,4 +34,4 @@ def op(
         if name not in variants.possibly_written(constants):
             raise LaunchError(f"`returns` names `{name}`, which is no tensor that `{kernel.name}` writes")
     outputs = tuple(name for name in variants.parameters if name in names)
-    return operator_of(kernel, Recipe(grid, constants, checked_sizes(sizes), returns=outputs))
+    return operator_of(kernel, OperatorSpec(grid, constants, checked_sizes(sizes), returns=outputs))

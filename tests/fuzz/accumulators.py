@@ -5,9 +5,9 @@ A long batch: `PYTHONPATH=tests python -m fuzz.accumulators FIRST_SEED COUNT [DE
 """
 
 import random
-import sys
 
 import numpy as np
+from fuzz.seeds import main
 from support.launching import launch
 
 import phobos
@@ -89,13 +89,4 @@ def check(seed, device):
 
 
 if __name__ == "__main__":
-    first_seed, count, device = int(sys.argv[1]), int(sys.argv[2]), (*sys.argv[3:], "sim:sm_100a")[0]
-    failures = 0
-    for seed in range(first_seed, first_seed + count):
-        try:
-            check(seed, device)
-        except AssertionError as error:
-            failures += 1
-            print(error, repr(error.__cause__ or "wrong values")[:600], sep="\n", flush=True)
-    print(f"{count} programs, {failures} fail")
-    sys.exit(bool(failures))
+    main(check, "sim:sm_100a")

@@ -4,10 +4,10 @@ A long batch: `PYTHONPATH=tests python -m fuzz.spellings FIRST_SEED COUNT [DEVIC
 """
 
 import random
-import sys
 
 import numpy as np
 from fuzz import products
+from fuzz.seeds import main
 from support.arrays import Data, blank, wide
 from support.launching import launch
 
@@ -144,13 +144,4 @@ def check(seed, device):
 
 
 if __name__ == "__main__":
-    first_seed, count, device = int(sys.argv[1]), int(sys.argv[2]), (*sys.argv[3:], "sim:sm_90a")[0]
-    failures = 0
-    for seed in range(first_seed, first_seed + count):
-        try:
-            check(seed, device)
-        except AssertionError as error:
-            failures += 1
-            print(error, repr(error.__cause__ or "wrong values")[:600], sep="\n", flush=True)
-    print(f"{count} programs, {failures} fail")
-    sys.exit(bool(failures))
+    main(check, "sim:sm_90a")

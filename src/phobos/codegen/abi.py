@@ -10,6 +10,7 @@ from phobos.codegen.words import type_of
 from phobos.contract import Argument, Formula
 from phobos.diagnostics import CompileError
 from phobos.dtypes import BOOL, DType
+from phobos.intmath import round_up
 from phobos.ir.types import MemoryType, dtype_of
 from phobos.limits import MAX_EXTENT, MAX_PARAMETER_BYTES
 from phobos.options import TensorClass
@@ -30,7 +31,7 @@ class Signature:
         return Value(self.e.f, type, f"%p{len(self._types) - 1}")
 
     def parameters(self) -> list[str]:
-        """In LLVM's words. The tensor maps come last, as they are known only once the body is written."""
+        """The parameters as LLVM declares them. Tensor maps come last, as they are known only after the body."""
         self._check_size()
         maps = [f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{i}' for i in range(len(self.e.tensor_maps))]
         return [f"{type} %p{i}" for i, type in enumerate(self._types)] + maps
@@ -38,7 +39,7 @@ class Signature:
     def _check_size(self) -> None:
         total = 0
         for size in [BITS[type] // 8 for type in self._types] + [128] * len(self.e.tensor_maps):
-            total += -total % min(size, 64) + size
+            total = round_up(total, min(size, 64)) + size
         if total > MAX_PARAMETER_BYTES:
             message = f"the arguments of `{self.e.name}` take {total:,} bytes, and the limit is {MAX_PARAMETER_BYTES:,}"
             raise CompileError(self.e.span, message, "stack tensors of one shape along a new axis")

@@ -1,6 +1,6 @@
 """Inline PTX, written as instructions with typed operands.
 
-run(f, "ld.shared.v2.b32", [Out("i32"), Out("i32")], At(address), guard=inside)
+For example: run(f, "ld.shared.v2.b32", [Out("i32"), Out("i32")], At(address), guard=inside)
 """
 
 from __future__ import annotations
@@ -65,9 +65,8 @@ def run_all(
     outs = dict.fromkeys(keep)
     for instruction in instructions:
         for operand in instruction[1:]:
-            outs.update(
-                dict.fromkeys(x for x in (operand if isinstance(operand, list) else [operand]) if type(x) is Out)
-            )
+            parts = operand if isinstance(operand, list) else [operand]
+            outs.update(dict.fromkeys(part for part in parts if type(part) is Out))
     numbers = {out: f"${index}" for index, out in enumerate(outs)}
     inputs: dict[str, str] = {}
 

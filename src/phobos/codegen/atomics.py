@@ -63,7 +63,7 @@ def _atomic(e: Emitter, op: threads.AtomicOp) -> Value | None:
 
 
 def _words(e: Emitter, op: Operation) -> tuple[At, At]:
-    """The one that counts a grid barrier's arrivals, and the one that counts its rounds."""
+    """The addresses of a grid barrier's two words: its count of arrivals, and its count of rounds."""
     memory, *offsets = (e[operand] for operand in op.operands)
     rank = len(offsets) // 2
     return At(memory.at(offsets[:rank])), At(memory.at(offsets[rank : 2 * rank]))

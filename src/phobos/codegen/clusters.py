@@ -29,7 +29,7 @@ def _mailbox(e: Emitter, op: MailboxOp) -> None:
 
 
 def _next_box(e: Emitter) -> tuple[Value, Value, Value]:
-    """Its address, its mbarrier, and the parity of the phase that will fill it."""
+    """The address of the next gather's box, its mbarrier, and the parity of the phase that will fill it."""
     (mailbox,) = find(e.function, MailboxOp)
     gathers, is_first = e.cursors[mailbox]
     with e.f.when(is_first.get()):
@@ -43,12 +43,17 @@ def _next_box(e: Emitter) -> tuple[Value, Value, Value]:
 
 def _holder_and_replica(e: Emitter, op: AllGatherOp) -> tuple[Number, Number]:
     """The thread's number among those that hold different elements, and among those that hold the same."""
-    numbers: list[Number] = [0, 0]
-    counts = [1, 1]
+    holder: Number = 0
+    replica: Number = 0
+    holders = replicas = 1
     for mode, digit in e.digits(layout_of(op.sources[0]).thread, e.thread):
-        numbers[mode.axis is None] += digit * counts[mode.axis is None]
-        counts[mode.axis is None] *= mode.size
-    return numbers[0], numbers[1]
+        if mode.axis is None:
+            replica += digit * replicas
+            replicas *= mode.size
+        else:
+            holder += digit * holders
+            holders *= mode.size
+    return holder, replica
 
 
 @emits(AllGatherOp)

@@ -33,7 +33,7 @@ def half(word: Value) -> Value:
 
 
 def sum_of_products(left: Sequence[Value], right: Sequence[Number]) -> Value:
-    """Of the signed bytes of these words, as an `f32`."""
+    """The dot product of the signed bytes of these words, as an `f32`."""
     f = left[0].f
     total = f.of(0)
     for a, b in zip(left, right, strict=True):
@@ -70,9 +70,9 @@ def _operations(f: Function) -> Operations:
 
 
 def load_bytes(address: Value, size_bytes: int, guard: Guard) -> list[Value]:
-    """In one access, or zeros if the guard fails. Fewer than four fill the low end of a word.
+    """Loads the bytes in one access, or gives zeros if the guard fails. Fewer than four fill the low end of a word.
 
-    Never by `ld.nc`, which ptxas 13.0 moves past barriers and down to its first use.
+    It never uses `ld.nc`, which ptxas 13.0 moves past barriers and down to its first use.
     """
     if size_bytes >= 4 or guard is False:
         return ptx.load(address, "i32", max(1, size_bytes // 4), guard)

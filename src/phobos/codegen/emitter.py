@@ -74,13 +74,12 @@ class Emitter:
     extents: dict[str, Value] = field(default_factory=dict)
     context: dict[str, Value] = field(default_factory=dict)  # `block.x` to `blocks.z`, as `i32`
     tensor_maps: list[Argument] = field(default_factory=list)
-    cursors: dict[Operation, tuple[Variable, Variable]] = field(
-        default_factory=dict
-    )  # next stage and phase, by pipeline
+    # By pipeline: the next stage, and its phase.
+    cursors: dict[Operation, tuple[Variable, Variable]] = field(default_factory=dict)
     issuer_cursors: dict[Operation, tuple[Variable, Variable]] = field(default_factory=dict)  # as it fills accumulators
     tensor_memory: Value | None = None  # the address of the CTA's columns
     multicasts: Value | None = None  # whether the two CTAs of this launch's clusters share their copies
-    map_prefetches: int | None = None  # the place that is kept for them
+    map_prefetches: int | None = None  # the place in the function that is reserved for prefetching the tensor maps
     postponed: list[Callable[[], object]] = field(default_factory=list)  # copies to issue among the next MMAs
     paths: dict[SSAValue, int] = field(default_factory=dict)  # from an elementwise result back to other values
     provenance: Provenance = field(default_factory=Provenance)
@@ -130,7 +129,7 @@ class Emitter:
         self.values[op.result] = hidden if is_tile(op.result) else hidden[0]
 
     def emit_block(self, block: Block) -> Sequence[SSAValue]:
-        """Gives the operands of its terminator."""
+        """Emits the block's ops, and gives the operands of its terminator."""
         (*body, end), thread = block.ops, self.thread
         for op in body:
             if not (is_pure(op) or "interleaved" in op.attributes):
@@ -141,7 +140,7 @@ class Emitter:
         return end.operands
 
     def catch_up(self, parts: int = 1) -> None:
-        """Issues the first of so many equal parts of the postponed copies."""
+        """Issues the postponed copies, or with `parts`, the first of so many equal shares of them."""
         for _ in range(cdiv(len(self.postponed), parts)):
             self.postponed.pop(0)()
 

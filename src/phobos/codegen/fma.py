@@ -56,7 +56,8 @@ def multiply_by_fma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
         for k in range(count):
             column, row = a.at_depth(k), b.at_depth(k)
             if k + 1 < count:
-                a.at_depth(k + 1), b.at_depth(k + 1)
+                a.at_depth(k + 1)  # these start the loads of the next step
+                b.at_depth(k + 1)
             if k % 2 and layout.registers >= 128:
                 run(e.f, "pmevent", 0)  # ptxas 13.0 moves nothing across this, so the loads stay a step ahead
             for line, (i, left) in enumerate(column.items()):

@@ -15,7 +15,7 @@ from phobos.target import Target
 
 
 def to_f16(values: Sequence[Value], source: DType, chip: Target) -> list[Value]:
-    """Exact."""
+    """Widens fp8 values, which is exact."""
     parts = [value for value in values if isinstance(value, Part)]
     if len(parts) == len(values) and len(parts) % 2 == 0:
         pairs = [_side_by_side(low, high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
@@ -48,7 +48,7 @@ def _widen_pair(word: Value, half: int, source: DType, chip: Target) -> Value:
 
 
 def from_f32(values: Sequence[Value], target: DType, chip: Target) -> list[Value]:
-    """To the nearest, ties to even, and saturating."""
+    """Rounds to fp8: to the nearest, with ties to even, and saturating."""
     f = values[0].f
     if all(value.number is not None for value in values):
         bits = saturated([value.number for value in values], target).view(np.int8)

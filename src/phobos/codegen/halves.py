@@ -37,7 +37,8 @@ def _as_fma(total: SSAValue) -> list[list[SSAValue | float]]:
     if terms := operands_if(total, "add"):
         for product, addend in terms, terms[::-1]:
             is_ours = product.has_one_use() and shape_of(product) == shape_of(total)
-            ways += [[*factors, addend] for factors in [operands_if(product, "mul")] if factors and is_ours]
+            if is_ours and (factors := operands_if(product, "mul")):
+                ways.append([*factors, addend])
         ways.append([terms[0], 1.0, terms[1]])
     if terms := operands_if(total, "sub"):
         ways.append([terms[1], -1.0, terms[0]])

@@ -1,4 +1,4 @@
-"""The operands of a scaled product: where each block lies, whether it is masked, and what it decodes to."""
+"""The operands of a scaled dot: where each block lies, whether it is masked, and what it decodes to."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ class Quantized:
         return [one(index) for index in range(len(places))]
 
     def scale(self, pieces: Sequence[Value]) -> Value:
-        """Of a block whose scale is stored apart."""
+        """The scale of a block, where that is stored apart."""
         assert self.scales
         return half(pieces[-1]) if self.scales.element_bytes == 2 else pieces[-1].cast("bitcast", "float")
 

@@ -205,7 +205,7 @@ class Function:
         return number if isinstance(number, Value) else self.constant(type, number)
 
     def intrinsic(self, name: str, type: str, *args: Value) -> Value:
-        """A pure one. LLVM ends the process on any that it cannot select, so each needs a test on every chip."""
+        """Calls a pure intrinsic. LLVM ends the process on any that it cannot select, so test each on every chip."""
         self.declarations[name] = f"declare {type} @llvm.{name}({', '.join(arg.type for arg in args)})"
         return self.pure(type, f"call {type} @llvm.{name}({', '.join(arg.typed for arg in args)})")
 

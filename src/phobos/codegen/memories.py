@@ -80,10 +80,10 @@ def vectors(layout: Layout, rank: int, axis: int | None, run: int) -> Iterator[t
 
 
 def vectors_across_rows(layout: Layout, rank: int, rows: int, run: int) -> Iterator[tuple[Point, list[int]]]:
-    """The same where a thread holds whole rows, and each `rows` of them lie end to end."""
+    """As `vectors`, where a thread holds whole rows, and each `rows` of them lie end to end in memory."""
     registers = layout.registers_at(rank)
     points = sorted(registers)
-    assert layout.run(ROW) % rows == 0 == rows * layout.extent(COL) % run
+    assert layout.run(ROW) % rows == 0 and rows * layout.extent(COL) % run == 0
     for first in range(0, len(points), run):
         yield points[first], [registers[point] for point in points[first : first + run]]
 

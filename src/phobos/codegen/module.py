@@ -18,10 +18,12 @@ _INTEGER_STEP = re.compile(r"= (?:add|sub|mul|shl|sdiv|srem)[a-z ]* i(?:32|64)")
 
 
 def quoted(text: str | bytes) -> str:
-    plain = range(0x20, 0x7F)
-    return (
-        '"' + "".join(chr(b) if b in plain and chr(b) not in '"\\' else f"\\{b:02X}" for b in os.fsencode(text)) + '"'
-    )
+    """As a string literal of LLVM."""
+
+    def escaped(byte: int) -> str:
+        return chr(byte) if 0x20 <= byte < 0x7F and chr(byte) not in '"\\' else f"\\{byte:02X}"
+
+    return '"' + "".join(map(escaped, os.fsencode(text))) + '"'
 
 
 class Module:
@@ -82,7 +84,7 @@ def to_ptx(module: Module, target: Target, show: Callable[[str, str], None] | No
     if show:
         show("codegen", text)
     version = ptx_version(text, target)
-    if re.search(r"red\.global\.add(\.noftz)?\.v[24]", text) or "st.async." in text:  # which came together
+    if re.search(r"red\.global\.add(\.noftz)?\.v[24]", text) or "st.async." in text:  # both came with that version
         version = max(version, VECTOR_ATOMICS_PTX_VERSION)
     run = run_llvm_apart if max(module.integer_steps.values()) > MOST_INTEGER_STEPS else run_llvm
     ptx, optimized = run(text, target.name, "+ptx{}{}".format(*version), show is not None)

@@ -50,7 +50,7 @@ class _Network:
         return self._repeat(merges, keys, self._merge)
 
     def _merge(self, level: Number, keys: list[Key]) -> list[Key]:
-        """Of runs that are in 2^level threads each."""
+        """Merges pairs of sorted runs, each of which lies in 2^level threads."""
         size = self._power(level)
         keys = self._meet(keys, 2 * size - 1, mirrors=True)
         keys = self._repeat(level, keys, lambda step, keys: self._meet(keys, self._power(level - 1 - step)))
@@ -78,7 +78,7 @@ class _Network:
         return keys
 
     def _meet(self, keys: list[Key], flipped: Number, mirrors: bool = False) -> list[Key]:
-        """With the member whose number differs in the bits `flipped`. The lower of the two keeps the smaller keys."""
+        """Compares keys with the member whose number differs in the bits `flipped`. The lower keeps the smaller."""
         team, run = self.team, self.run_length
         partner = team.member ^ flipped
         is_upper = partner < team.member
@@ -92,7 +92,7 @@ class _Network:
             return _words([kept(own, shuffled(key, lane_xor)) for own, key in zip(keys, sent, strict=True)])
 
         def between_warps() -> list[Value]:
-            exists = self.members & self.members - 1 == 0 or partner < self.members
+            exists = self.members.bit_count() == 1 or partner < self.members
             others = self._exchange(sent, self.f.select(exists, partner, team.member))
             return _words([kept(own, other, exists) for own, other in zip(keys, others, strict=True)])
 

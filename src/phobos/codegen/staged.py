@@ -1,9 +1,9 @@
-"""A scaled product on tensor cores. Each iteration puts a step of k in shared memory, and starts loading the next.
+"""A scaled dot on tensor cores. Each iteration puts a step of k in shared memory, and starts loading the next.
 
 The weights are the instruction's left operand: they have more factors, and a row's factor is cheaper
 to load than a column's, because four lanes share it.
 
-A sum is scaled after every stretch, and that arithmetic is the limit. So the tensor cores add their
+The accumulator is scaled after every stretch, and that arithmetic is the limit. So the tensor cores add their
 integer to the bits of 1.5 * 2^23, which makes it an `f32` with no conversion, and the FMA that
 applies the weight's scale also takes that constant away again.
 """

@@ -1,4 +1,4 @@
-"""A scaled product with few rows of activations. Each thread takes every n-th unit of a few rows of weights."""
+"""A scaled dot with few rows of activations. Each thread takes every n-th unit of a few rows of weights."""
 
 from __future__ import annotations
 

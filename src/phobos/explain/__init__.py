@@ -1,4 +1,11 @@
-"""What each line of a kernel became, and why: as text, as JSON or as a web page."""
+"""What each line of a kernel became, and why: as text, as JSON or as a web page.
+
+report, gathering, facts   compile a kernel, and collect what is known of each line
+facts from the IR          tiles, transfers, sorting, schedule, shared_map, occupancy, pictures
+facts from the PTX         listings, addresses, banks, sectors
+what costs most            effort, costs, profile
+showing it                 text, page, notebook
+"""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from phobos.frozen import frozen
+from phobos.intmath import truncated_div
 
 # A number, a name, or an operator and its operands, as in ("cdiv", "M", 128)
 Size = int | str | tuple[Any, ...]
@@ -66,7 +67,7 @@ def block_name(axis: int) -> str:
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    return 0 if b == 0 else a // b if a * b >= 0 else -(-a // b)
+    return truncated_div(a, b) if b else 0
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

@@ -1,4 +1,4 @@
-"""Frees the tile sizes of a contribution once its dear part is stored, where only that part depended on them."""
+"""Frees the tile sizes of a contribution once its costly part is stored, where only that part depended on them."""
 
 from __future__ import annotations
 

@@ -63,7 +63,7 @@ def _waits_for_threads(op: Operation) -> bool:
 
 
 def _large_work_follows(reduction: Operation) -> bool:
-    """Before the next reduction that takes only small tiles. Else the row can stay packed through that one too."""
+    """Whether a large tile is used between this reduction and the next. If not, the row stays packed through both."""
     for op in _later_ops(reduction):
         if any(map(_is_large, (*op.operands, *op.results))):
             return True

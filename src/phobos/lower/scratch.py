@@ -153,8 +153,7 @@ def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None
     obstacle = _why_not_stored_by_tma(job, bounds, store, buffer) if job.producer_threads else None
     if obstacle:
         job.remark(store, "store", f"no store by TMA: {obstacle}", "declined", obstacle.cure)
-    by_tma = job.producer_threads and not obstacle
-    if by_tma:
+    if job.producer_threads and not obstacle:
         return Staging(buffer, 2, by_tma=True)
     # Four lanes of 4-byte elements already fill a sector.
     return Staging(buffer, 1, by_tma=False) if element_bytes == 2 and not store.atomic else None
@@ -173,17 +172,18 @@ def _why_not_stored_by_tma(job: Job, bounds: Bounds, store: ops.StoreOp, buffer:
     # TMA faults on a store before the tensor's start.
     if any(may_straddle_zero(bounds, store, axis) for axis in range(len(store.offsets))):
         return Obstacle("the slice may start before the tensor", "start it at `max(.., 0)`")
-    if not _is_last_word(job, bounds, store):
+    if not _is_last_access(job, bounds, store):
         return Obstacle("the kernel touches this memory again", "store it in one statement, after all reads")
     return None
 
 
-def _is_last_word(job: Job, bounds: Bounds, store: ops.StoreOp) -> bool:
+def _is_last_access(job: Job, bounds: Bounds, store: ops.StoreOp) -> bool:
     """Whether no other op writes this memory, or reads it later. Then only a release need wait for the store."""
     root, effects, passed = root_of(store.memory), job.effects, in_loop(store)
     follows_other_ctas = effects.may_follow_acquire(store)  # whose slices and branches are not this one's
     for access in accesses_in(job.kernel.func):
-        other, passed = access.op, passed or access.op is store
+        other = access.op
+        passed = passed or other is store
         commutes = store.atomic and isinstance(other, ops.StoreOp) and other.atomic == store.atomic
         misses = are_apart(bounds, store, other) or _exclude_each_other(store, other)
         if other is store or commutes or (misses and not follows_other_ctas):

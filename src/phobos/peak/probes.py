@@ -27,7 +27,7 @@ MATMUL_TYPES = (*NARROW_TYPES, "f32", "f64")
 
 FMA_ITERATIONS = 8192
 TENSOR_ITERATIONS = 1024
-LARGEST_TUNED = 4096  # a larger product takes the tiles that were best at this size
+LARGEST_TUNED = 4096  # a larger matmul takes the tiles that were best at this size
 SEED = 64  # the side of the matrix that `repeat` copies
 
 
@@ -103,7 +103,7 @@ class _Rig:
         return host
 
     def operand_type(self, dtype: str) -> str:
-        """Of the tensors of a product on tensor cores."""
+        """The type of the tensors of a matmul on tensor cores."""
         if not has_tensor_cores(self.device.target, dtype):
             faster = " that are faster than its FMA units" * (dtype == "f64")
             raise LaunchError(f"{self.device.target.name} has no {dtype} tensor cores{faster}")
@@ -193,7 +193,7 @@ def tensor(
 
 
 def _product(rig: _Rig, dtype: str, size: int) -> tuple[Plan, list[DeviceArray]]:
-    """A square product of random numbers, tuned, and checked on its first and last row."""
+    """A square matmul of random numbers, tuned, and checked on its first and last row."""
     is_narrow = dtype in NARROW_TYPES
     operand = DTYPES[rig.operand_type(dtype) if is_narrow else dtype]
     total = "i32" if dtype == "i8" else operand.name
@@ -221,7 +221,7 @@ def matmul(
     graph: bool = False,
     device: str | int = "cuda",
 ) -> Measurement:
-    """A whole product of square matrices. With `graph`, each lap is one launch of a CUDA graph."""
+    """A whole matmul of square matrices. With `graph`, each lap is one launch of a CUDA graph."""
     _check_settings(dtype, MATMUL_TYPES, size=size, nmatmuls=nmatmuls, nbench=nbench)
     rig = _Rig(device)
     plan, arrays = _product(rig, dtype, size)

@@ -34,9 +34,7 @@ MOST_ITERATIONS = 50_000  # that are followed one by one
 
 @frozen
 class Work:
-    operations: dict[
-        tuple[str, str], float
-    ]  # by unit, `fma` or `tensor`, and by type. Integers count in products only.
+    operations: dict[tuple[str, str], float]  # by unit, `fma` or `tensor`, and by type. Integers count in dots only.
     bytes: float  # that must cross to or from device memory: each element once if read, and once if written
     is_complete: bool  # or else some loop or branch depends on what the kernel computes, and is left out
 
@@ -189,7 +187,7 @@ class _Counter:
 
 
 def _is_free(op: Operation) -> bool:
-    """Moving and converting are not arithmetic, and a product adds to its accumulator as it goes."""
+    """Moving and converting are not arithmetic, and a dot adds to its accumulator as it goes."""
     if not isinstance(op, ops.ElementwiseOp):
         return False
     accumulates = op.fn.data == "add" and any(isinstance(arg.owner, ops.DotOp) for arg in op.args)

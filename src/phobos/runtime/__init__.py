@@ -14,7 +14,7 @@
       |                                                                                              |
     devices/             packs the addresses and scalars, and launches  <----------------------------+
       |
-    driver.py            or the simulator, or NumPy
+    driver/              or the simulator, or NumPy
 
 Say that `x` is 1000 `f32` on a GPU. It is contiguous and 16-byte aligned, its length is a multiple of 4, and it
 overlaps nothing. Those facts are its *specialization*. With a value for each constant, they select a *variant*, which

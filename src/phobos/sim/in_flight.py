@@ -83,10 +83,10 @@ class Product(NamedTuple):
 @dataclass
 class _Queue:
     at_fence: list[np.ndarray] = field(default_factory=list)  # the registers at the last `wgmma.fence`
-    results: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=64))  # of the products since
+    results: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=64))  # of the MMAs since
     committed_since_fence: bool = False
     newest: int = 0
-    groups: list[int] = field(default_factory=list)  # the time of each committed group's last product
+    groups: list[int] = field(default_factory=list)  # the time of each committed group's last MMA
     registers: dict[int, Product] = field(default_factory=dict)
 
 
@@ -110,7 +110,7 @@ class TensorCores:
         self.watched.update(queue.registers)
 
     def require_fenced(self, group: Threads, slots: list[int], values: np.ndarray) -> None:
-        """Registers must be as they were at the last fence, or as a product since then left them.
+        """Registers must be as they were at the last fence, or as an MMA since then left them.
 
         The first group after a fence is trusted: LLVM may copy its registers, which ptxas sees through.
         """

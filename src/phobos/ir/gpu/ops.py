@@ -292,7 +292,7 @@ class MmaWaitOp(Op):
 
 @irdl_op_definition
 class PingPongOp(Op):
-    """`wait` waits until it is this warpgroup's go at the tensor cores, and `pass` hands them to the next."""
+    """`wait` waits for the token that admits a warpgroup to the tensor cores, and `pass` hands it to the next."""
 
     name = "pgpu.ping_pong"
     LEADING: ClassVar = "action"
@@ -311,7 +311,7 @@ class PingPongOp(Op):
 
 @irdl_op_definition
 class BarrierOp(Op):
-    """All threads that layouts count meet. The compiler placed it, for a `reason`."""
+    """All threads of the first role meet. The compiler placed it, for a `reason`."""
 
     name = "pgpu.barrier"
     reason = opt_attr_def(StringAttr)
@@ -386,7 +386,8 @@ class OpaqueOp(Op):
 class ReloadThreadIdOp(Op):
     """The rest of the block takes its thread's number from a read that LLVM cannot see through.
 
-    Or LLVM would work out an epilogue's addresses once for all of a CTA's tiles, and hold them through the main loop.
+    Without it, LLVM works out an epilogue's addresses once for all of a CTA's tiles, and holds them in registers
+    through the main loop.
     """
 
     name = "pgpu.reload_thread_id"

@@ -132,19 +132,20 @@ def entries(kind: str) -> Iterator[tuple[File, dict[str, Any]]]:
             yield file, value
 
 
-_written_since_trim = 0
+_writes = 0
 
 
 def _trim() -> None:
     """Listing a large cache is slow, so only one write in several does it."""
-    global _written_since_trim
-    _written_since_trim, turn = _written_since_trim + 1, _written_since_trim
-    if turn % 16 == 0:
+    global _writes
+    is_due = _writes % 16 == 0
+    _writes += 1
+    if is_due:
         trim(environment.cache_limit_bytes())
 
 
 def trim(limit_bytes: int) -> None:
-    found = sorted(files(), key=lambda file: (file.kind == "tuned", file.used))  # tuning is the dearest to redo
+    found = sorted(files(), key=lambda file: (file.kind == "tuned", file.used))  # tuning is the slowest to redo
     excess = sum(file.size_bytes for file in found) - limit_bytes
     for file in found:
         if excess <= 0:

@@ -82,7 +82,7 @@ def needs_wide_index(call: Call) -> str | None:
 
 
 def key_of(call: Call) -> tuple[Any, ...]:
-    """Equal for calls of one specialization whose sizes are in the same buckets, but for their overlaps."""
+    """Equal for calls of one specialization whose sizes round up to the same powers of two, but for their overlaps."""
     key: list[Any] = [all(map(fits_narrow_index, call.scalars.values()))]
     seen: tuple[Any, ...] = ()
     for tensor in call.tensors.values():
@@ -90,14 +90,9 @@ def key_of(call: Call) -> tuple[Any, ...]:
         if layout != seen:  # neighbours often have the same
             seen = layout
             is_wide = _span(tensor) > MAX_NARROW_EXTENT
-            facts = tensor.empty, is_wide, _classify(tensor, True), *map(bucket, tensor.shape)
+            facts = tensor.empty, is_wide, _classify(tensor, True), *map(ceil_power_of_two, tensor.shape)
         key.append(facts)
     return tuple(key)
-
-
-def bucket(extent: int) -> int:
-    """The power of two at or above it."""
-    return ceil_power_of_two(extent)
 
 
 def difference(assumed: Options, found: Options) -> str | None:

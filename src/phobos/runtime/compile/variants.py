@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class NeedsGrid(LaunchError):
-    """None was given, and none can be inferred."""
+    """No grid was given, and none can be inferred."""
 
 
 def needs_grid(name: str) -> NeedsGrid:
@@ -67,7 +67,7 @@ class Variant:
         return specialization.overlaps_of(call, summary.written) == self.job.options.overlaps
 
     def for_grid(self, grid: Grid) -> Variant:
-        """Itself, unless its entry cannot take this grid. Then one that is compiled to take it folded."""
+        """This variant if its entry can take the grid, and otherwise one that is compiled to take it folded."""
         axes = axes_to_fold(grid)
         if not self.compiled or axes <= max(self.job.folded_axes, self.summary.folded_axes):
             return self
@@ -105,7 +105,7 @@ class Variant:
 
 
 def warn(message: str) -> None:
-    """Blames the nearest caller outside Phobos."""
+    """Warns of slow code, at the nearest caller outside Phobos."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("phobos."):
         frame, level = frame.f_back, level + 1
@@ -113,7 +113,7 @@ def warn(message: str) -> None:
 
 
 class Variants:
-    """Of one kernel."""
+    """The variants of one kernel."""
 
     def __init__(self, unit: Unit, name: str) -> None:
         self.unit, self.name = unit, name

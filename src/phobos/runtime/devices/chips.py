@@ -1,6 +1,6 @@
 """Which chip a GPU's launches are compiled for, when the device names none.
 
-It is the newest whose PTX the GPU runs. But no card has run the code of some chips before a user's does. Such a chip
+It is the newest whose PTX the GPU runs. But no GPU has run the code of some chips before a user's does. Such a chip
 becomes the default only once `phobos doctor --verify` has passed on that model of GPU, and left a record in the cache.
 The record holds for one Phobos and one driver, since each of them has a part in making the machine code.
 """

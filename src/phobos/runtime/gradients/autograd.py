@@ -117,13 +117,13 @@ def register(operator: Any) -> None:
         ctx.save_for_backward(*(value for value in inputs if isinstance(value, torch.Tensor)))
 
     def operator_backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        saved, recipe, kernel = iter(ctx.saved_tensors), operator.recipe, operator.returning
+        saved, spec, kernel = iter(ctx.saved_tensors), operator.spec, operator.returning
         every = [next(saved) if value is _SAVED else value for value in ctx.scalars]
         args, sizes, grid = operator.settings_in(every)
-        matched = match(kernel._variants, args, operator.inputs, recipe.constants, sizes, None, interop.describe_traced)
+        matched = match(kernel._variants, args, operator.inputs, spec.constants, sizes, None, interop.describe_traced)
         matched.read_inputs()
         wanted = [name for name, needs in zip(operator.inputs, ctx.needs_input_grad, strict=False) if needs]
-        passes = passes_for(kernel, matched, recipe.constants, grid, recipe.device, wanted)
+        passes = passes_for(kernel, matched, spec.constants, grid, spec.device, wanted)
         with torch.no_grad():
             _, kept = passes.forward(args)
         gradients = backward(passes, kept, cotangents)

@@ -128,7 +128,7 @@ def scalar_types(bound: BoundLaunch) -> dict[str, DType]:
 
 
 def form_of(matched: Matched, grid: GridSpec, bound: BoundLaunch) -> Form:
-    """Of a call that `has_guards`."""
+    """The form of a call for which `has_guards` holds."""
     call, summary = bound.call, bound.variant.summary
     slots, library = [], "ours"
     positions: dict[int, int] = {}
@@ -203,7 +203,10 @@ def _array_facts(kind: str, value: Any, tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _admit(known: set[int], low_bits: int, element_bytes: int, span_bytes: int, tensor: Any, address: int) -> bool:
-    """Asking for a storage's size is slow. Resizing one moves it, so only a new address is asked about."""
+    """Whether a tensor at a new address is aligned alike, and its storage is large enough. If so it is remembered.
+
+    Asking for a storage's size is slow. Resizing one moves it, so a known address needs no second look.
+    """
     if not address or address & 15 != low_bits:
         return False
     if tensor.untyped_storage().nbytes() < tensor.storage_offset() * element_bytes + span_bytes:

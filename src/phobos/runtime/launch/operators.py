@@ -34,7 +34,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
-class Recipe(NamedTuple):
+class OperatorSpec(NamedTuple):
     """All that an operator fixes. It takes the kernel's other arguments, and then what is symbolic in a trace."""
 
     grid: GridSpec
@@ -47,18 +47,18 @@ class Recipe(NamedTuple):
     symbolic_scalars: tuple[str, ...] = ()  # a `float` in a schema would fix their values
 
 
-def operator_of(launchable: Any, recipe: Recipe) -> Operator:
+def operator_of(launchable: Any, spec: OperatorSpec) -> Operator:
     variants = launchable._variants
     # The name follows all that shapes the results, so that PyTorch's caches never mistake one operator for another.
-    digest = cache.digest(variants.unit.meaning, *recipe._replace(grid=None, device=None))
+    digest = cache.digest(variants.unit.meaning, *spec._replace(grid=None, device=None))
     stem = f"{variants.name}_{digest[:8]}"
     with _registering:
         known = _operators.setdefault(stem, [])
         for operator in known:
-            if operator.recipe == recipe and operator.returning._rule is launchable._kernel_for_gradients()._rule:
+            if operator.spec == spec and operator.returning._rule is launchable._kernel_for_gradients()._rule:
                 return operator
         name = f"{stem}_{len(known)}" if known else stem
-        known.append(_register(name, launchable._snapshot(), recipe))
+        known.append(_register(name, launchable._snapshot(), spec))
         return known[-1]
 
 
@@ -105,10 +105,10 @@ def call_as_operator(
                 raise refusal(f"{what} that comes from a tensor or its size", cure)
     grid, axes = _symbolic_part(grid, matched, variants, constants)
     varying = tuple(name for name, value in scalars.items() if isinstance(value, torch.SymInt | torch.SymFloat))
-    recipe = Recipe(grid, constants, fixed, device, tuple(matched.outputs), tuple(symbolic), len(axes), varying)
+    spec = OperatorSpec(grid, constants, fixed, device, tuple(matched.outputs), tuple(symbolic), len(axes), varying)
     values = [matched.values[name] for name in variants.parameters if name in matched.values]
     plain = [value.item() if isinstance(value, np.generic | np.ndarray) else value for value in values]
-    return operator_of(launchable, recipe)._opoverload(*plain, *symbolic.values(), *axes)
+    return operator_of(launchable, spec)._opoverload(*plain, *symbolic.values(), *axes)
 
 
 def _symbolic_part(
@@ -133,27 +133,27 @@ def _symbolic_part(
 class Operator(torch.library.CustomOpDef):
     """The dispatcher costs more than a launch. So a call that nothing in PyTorch would notice goes around it."""
 
-    def attach(self, kernel: Any, recipe: Recipe) -> None:
-        self.kernel, self.recipe = kernel, recipe
+    def attach(self, kernel: Any, spec: OperatorSpec) -> None:
+        self.kernel, self.spec = kernel, spec
         self.returning = kernel._snapshot()  # takes the calls that leave out more outputs
         kernel._is_in_operator = True
-        self.inputs = tuple(name for name in kernel._variants.parameters if name not in recipe.returns)
-        self.pins = {**recipe.constants, **recipe.sizes} or None
-        self.settings = settings_of(recipe.grid, recipe.device, self.pins, self.inputs)
-        header = kernel._variants.signature(recipe.constants)
+        self.inputs = tuple(name for name in kernel._variants.parameters if name not in spec.returns)
+        self.pins = {**spec.constants, **spec.sizes} or None
+        self.settings = settings_of(spec.grid, spec.device, self.pins, self.inputs)
+        header = kernel._variants.signature(spec.constants)
         self.tensor_positions = [
             self.inputs.index(p.name) for p in header.parameters if p.shape is not None and p.name in self.inputs
         ]
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         if len(args) + len(named) < len(self.inputs):
-            return self.returning[self.recipe.grid](*args, **named, pins=self.pins)
+            return self.returning[self.spec.grid](*args, **named, pins=self.pins)
         if named or is_dynamo_compiling() or _dispatch_modes() or has_torch_function(args) or _is_profiling():
             return self._opoverload(*args, **named)
-        if self.recipe.returns and len(args) == len(self.inputs) and interop.needs_gradient(args):
+        if self.spec.returns and len(args) == len(self.inputs) and interop.needs_gradient(args):
             named = dict(zip(self.inputs, args, strict=True))
-            return self.returning[self.recipe.grid](**named, pins=self.pins, device=self.recipe.device)
-        results = self.kernel._cache.latest(args, self.settings, self.recipe.grid, None)
+            return self.returning[self.spec.grid](**named, pins=self.pins, device=self.spec.device)
+        results = self.kernel._cache.latest(args, self.settings, self.spec.grid, None)
         if results is not MISS:
             return results
         return self.run(args) if self._is_plain(args) else self._opoverload(*args)
@@ -166,19 +166,19 @@ class Operator(torch.library.CustomOpDef):
 
     def _split(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], tuple[Any, ...]]:
         """The kernel's arguments, the symbolic extents and the symbolic grid."""
-        count, names = len(self.inputs), self.recipe.symbolic_sizes
+        count, names = len(self.inputs), self.spec.symbolic_sizes
         sizes = dict(zip(names, args[count:], strict=False))
         return args[:count], sizes, tuple(args[count + len(names) :])
 
     def settings_in(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any], GridSpec]:
         """The kernel's arguments, all pinned extents and the grid."""
         args, sizes, axes = self._split(args)
-        grid = self.recipe.grid
+        grid = self.spec.grid
         grid = GridTable(grid.combinations, axes) if isinstance(grid, GridTable) else axes or grid
-        return args, {**self.recipe.sizes, **sizes}, grid
+        return args, {**self.spec.sizes, **sizes}, grid
 
     def run(self, args: Sequence[Any]) -> Any:
-        grid, pins, device, settings = self.recipe.grid, self.pins, self.recipe.device, self.settings
+        grid, pins, device, settings = self.spec.grid, self.pins, self.spec.device, self.settings
         if len(args) > len(self.inputs):
             args, sizes, grid = self.settings_in(args)
             pins = {**(pins or {}), **sizes}
@@ -189,38 +189,38 @@ class Operator(torch.library.CustomOpDef):
         return results
 
     def run_fake(self, args: Sequence[Any]) -> Any:
-        recipe = self.recipe
-        if not recipe.returns:
+        spec = self.spec
+        if not spec.returns:
             return None
         args, sizes, _ = self._split(args)
-        binder = Binder(self.kernel._variants.signature(recipe.constants), None, interop.describe_traced)
-        matched = Matched(binder, self.inputs, args, {**recipe.sizes, **sizes})
-        matched.plan_outputs(recipe.returns, matched.read_inputs(), recipe.constants)
+        binder = Binder(self.kernel._variants.signature(spec.constants), None, interop.describe_traced)
+        matched = Matched(binder, self.inputs, args, {**spec.sizes, **sizes})
+        matched.plan_outputs(spec.returns, matched.read_inputs(), spec.constants)
         first = matched.values[matched.first or ""]
         results = [first.new_empty(shape, dtype=torch_dtype(dtype)) for shape, dtype in matched.outputs.values()]
         return results[0] if len(results) == 1 else tuple(results)
 
 
-def _register(name: str, kernel: Any, recipe: Recipe) -> Operator:
+def _register(name: str, kernel: Any, spec: OperatorSpec) -> Operator:
     variants = kernel._variants
-    written = _written(variants, recipe.constants)
+    written = _written(variants, spec.constants)
     declarations, mutated = [], []
-    for position, parameter in enumerate(variants.signature(recipe.constants).parameters):
-        if parameter.name in recipe.returns:
+    for position, parameter in enumerate(variants.signature(spec.constants).parameters):
+        if parameter.name in spec.returns:
             continue
         word = parameter.name if _is_legal(parameter.name) else f"argument{position}"
         kind = _SCALAR_TYPES[parameter.dtype.kind] if parameter.shape is None else "Tensor"
-        if kind == "float" and parameter.name in recipe.symbolic_scalars:
+        if kind == "float" and parameter.name in spec.symbolic_scalars:
             kind = "Scalar"
         if parameter.name in written:
             kind = f"Tensor(a{position}!)"
             mutated.append(word)
         declarations.append(f"{kind}{'?' * parameter.is_optional} {word}")
-    if recipe.returns and not any(declaration.startswith("Tensor") for declaration in declarations):
+    if spec.returns and not any(declaration.startswith("Tensor") for declaration in declarations):
         raise LaunchError(f"an operator needs a tensor to say where it runs, and `{variants.name}` has only outputs")
-    for extra in range(len(recipe.symbolic_sizes) + recipe.symbolic_axes):
+    for extra in range(len(spec.symbolic_sizes) + spec.symbolic_axes):
         declarations.append(f"SymInt argument{len(variants.parameters) + extra}")
-    results = "Tensor" if len(recipe.returns) == 1 else f"({', '.join(['Tensor'] * len(recipe.returns))})"
+    results = "Tensor" if len(spec.returns) == 1 else f"({', '.join(['Tensor'] * len(spec.returns))})"
 
     def run(*args: Any) -> Any:
         return operator.run(args)
@@ -228,9 +228,9 @@ def _register(name: str, kernel: Any, recipe: Recipe) -> Operator:
     schema = f"({', '.join(declarations)}) -> {results}"
     operator: Any = torch.library.custom_op(f"phobos::{name}", run, mutates_args=mutated, schema=schema)
     operator.__class__ = Operator  # PyTorch has no public way to make one of a subclass
-    operator.attach(kernel, recipe)
+    operator.attach(kernel, spec)
     operator.register_fake(lambda *args: operator.run_fake(args))
-    if recipe.returns and not mutated:
+    if spec.returns and not mutated:
         autograd.register(operator)
     return operator
 

@@ -209,6 +209,6 @@ def _run(bound: BoundLaunch, grid: GridSpec, matched: Matched, call: Call, strea
 
 
 def note_writes(arrays: Sequence[Any]) -> None:
-    """Autograd must know of a write to a tensor that it has saved."""
+    """Bumps the versions of PyTorch's tensors, since autograd must know of a write to one that it has saved."""
     if tensors := tuple(filter(interop.is_torch, arrays)):
         pytorch.version_bumper()(tensors)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from phobos.intmath import ceil_power_of_two
 from phobos.runtime.arguments.call import declared_shapes, extents_of
 from phobos.runtime.compile import build, cache
-from phobos.runtime.compile.specialization import bucket
 from phobos.runtime.compile.variants import Variant
 from phobos.runtime.tune.request import Request, Trial
 
@@ -110,7 +110,7 @@ def _situation(request: Request, base: Variant) -> dict[str, Any]:
         "card": request.device.gpu.name,
         "chip": request.device.target.name,
         "fixed": {name: job.constants[name] for name in sorted(job.constants.keys() - free.keys() - ignored)},
-        "buckets": {name: bucket(size) for name, size in extents.items() if name not in ignored},
+        "buckets": {name: ceil_power_of_two(size) for name, size in extents.items() if name not in ignored},
         "divisors": {name: divisor for name, divisor in divisors.items() if name not in ignored},
         "class": [*specialization, request.declined is None, sorted(request.declined or ())],
     }

@@ -1,4 +1,4 @@
-"""A warpgroup's asynchronous product. Warp w has rows 16w to 16w + 15, in the fragments of `mma.sync`."""
+"""A warpgroup's asynchronous MMA. Warp w has rows 16w to 16w + 15, in the fragments of `mma.sync`."""
 
 from __future__ import annotations
 
