@@ -174,6 +174,16 @@ def test_conversions_from_floats(device, source):
     check_expressions(device, {"x": x}, cases)
 
 
+def test_rounding_on_the_way_to_an_integer(device):
+    edges = [0.5, 1.5, -2.5, -0.4, 126.5, 127.5, -128.5, -128.6, 254.5, 255.5, 3e9, -1e30, np.inf, -np.inf, np.nan]
+    x, cases = guarded(np.resize([*edges, 1e-40, -1e-40], 1500), "f32"), {}
+    for name, function in ("round", np.rint), ("floor", np.floor), ("ceil", np.ceil):
+        for target in "i8", "u8", "i32":
+            limits, whole = np.iinfo(TYPES[target]), np.nan_to_num(function(np.float64(x)))
+            cases[f"{target}({name}(x))"] = whole.clip(limits.min, limits.max).astype(TYPES[target])
+    check_expressions(device, {"x": x}, cases)
+
+
 def test_conversions_from_integers(device):
     values = np.array([0, 1, -1, 127, -128, 200, 263, 2049, 65535, 2**24 + 1, -(2**31), 2**31 + 5, 2**40 + 3])
     inputs = {f"x_{source}": guarded(values, source) for source in INTEGERS}

@@ -175,6 +175,7 @@ def integer_cases(t):
     ("cvt.u16.u64", "u16 u64", int),
     ("cvt.s32.s8", "s32 u32", lambda a: signed(a, 8)),
     ("cvt.sat.u8.s32", "u32 s32", lambda a: clamp(a, 0, 255)),
+    ("cvt.pack.sat.u8.s32.b32", "u32 s32 s32 u32", lambda a, b, c: c << 16 | clamp(a, 0, 255) << 8 | clamp(b, 0, 255)),
 )
 def test_integers(run, opcode, signature, definition):
     check(run, opcode, signature, definition)

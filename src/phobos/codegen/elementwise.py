@@ -18,6 +18,7 @@ from phobos.codegen.halves import packed_fma
 from phobos.codegen.inline import emit_asm
 from phobos.codegen.llvm import Value
 from phobos.codegen.shared import SharedTile
+from phobos.codegen.to_integers import to_integers
 from phobos.codegen.words import type_of
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import contracted_factors
@@ -145,7 +146,7 @@ def _converted(e: Emitter, op: ops.ElementwiseOp, values: Sequence[Value]) -> li
     source, target = dtype_of(op.args[0]), dtype_of(op.result)
     by_bits = whole_numbers.convert(e, values, source, target) if is_tile(op.result) and target.is_float else None
     fused = by_bits or (None if e.entry.precise else packed_fma(e, op, spread))
-    return fused or numbers.convert(values, source, target, e.target)
+    return fused or to_integers(e, op, spread) or numbers.convert(values, source, target, e.target)
 
 
 def _contracted(e: Emitter, op: ops.ElementwiseOp, args: Sequence[Sequence[Value]]) -> list[Value]:

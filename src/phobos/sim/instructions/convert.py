@@ -54,6 +54,20 @@ def convert(op: Decoder) -> Run:
     return op.assign(slot, sources, compute, variant=[op.slots.bits[register] for register in (slot, *sources)])
 
 
+@handles("cvt.pack.sat")
+def pack_bytes(op: Decoder) -> Run:
+    """Clamps two integers to bytes, and shifts them into a word from below, the first one first."""
+    if op.types[0] not in ("s8", "u8"):
+        raise Unsupported("`cvt.pack` is simulated only for bytes")
+    limits = np.iinfo(TYPES[op.types[0]])
+
+    def evaluate(a: np.ndarray, b: np.ndarray, word: np.ndarray) -> np.ndarray:
+        high, low = (x.clip(limits.min, limits.max).astype(np.uint8).astype(np.uint32) for x in (a, b))
+        return word << 16 | high << 8 | low
+
+    return op.elementwise(evaluate, "b32", "s32", "s32", "b32")
+
+
 def _between_integers(op: Decoder, result: np.dtype, source: np.dtype) -> list[Step]:
     low, high = max(np.iinfo(result).min, np.iinfo(source).min), min(np.iinfo(result).max, np.iinfo(source).max)
     clamp: list[Step] = [lambda x: x.clip(low, high)] if op.take("sat") else []
