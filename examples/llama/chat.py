@@ -3,6 +3,7 @@
 import argparse
 import random
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -43,9 +44,11 @@ def parser():
 
 
 def load_tokenizer(source):
-    folder, options = (Path(source).parent, {"gguf_file": Path(source).name}) if is_gguf(source) else (source, {})
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, **options)
+        if not is_gguf(source):
+            return transformers.AutoTokenizer.from_pretrained(source)
+        with tempfile.TemporaryDirectory() as empty:  # the file's own folder may hold another model's tokenizer
+            return transformers.PreTrainedTokenizerFast.from_pretrained(empty, gguf_file=str(Path(source).resolve()))
     except (KeyError, OSError, ValueError) as error:
         raise Error(f"{source} has no tokenizer that `transformers` can read: {str(error).splitlines()[0]}") from None
 

@@ -50,12 +50,19 @@ def frequencies(base, head_size):
     return float(base) ** -(torch.arange(0, head_size, 2).double() / head_size)
 
 
+class Reader(gguf.GGUFReader):
+    """It reads each token and merge by itself. Slices of a plain buffer make that ten times as fast as a `memmap`'s."""
+
+    def _get(self, offset, dtype, count=1, override_order=None):
+        return np.frombuffer(self.data, dtype, int(count), int(offset))
+
+
 def open_gguf(path):
     with open(path, "rb") as file:
         if file.read(4) != b"GGUF":
             raise Error(f"{path} is not a GGUF file; for safetensors, name the model's folder")
     try:
-        return gguf.GGUFReader(path, "c")
+        return Reader(path, "c")
     except (IndexError, ValueError, OverflowError) as error:
         if "GGMLQuantizationType" in str(error) or "version" in str(error):
             raise Error(f"{path} is newer than the `gguf` package: {error}") from None
@@ -122,7 +129,9 @@ def in_halves(matrix, head_size):
 def locate(source, file):
     """Raises FileNotFoundError if the folder or the repository does not have it."""
     if Path(source).is_dir():
-        return Path(source, file).resolve(strict=True)
+        if not Path(source, file).exists():
+            raise FileNotFoundError(f"the folder {source} has no {file}; for a GGUF model, name the file itself")
+        return Path(source, file)
     import huggingface_hub
 
     try:
