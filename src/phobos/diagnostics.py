@@ -56,7 +56,7 @@ class Span:
         """The line, with the span marked below it."""
         text, start = self.source.line(self.line).translate(_CONTROLS), self.column - 1
         if len(text) > 2 * CONTEXT_CHARACTERS:
-            text = text[: start + CONTEXT_CHARACTERS] + "..." * (len(text) > start + CONTEXT_CHARACTERS)
+            text = text[: start + CONTEXT_CHARACTERS] + ("..." if len(text) > start + CONTEXT_CHARACTERS else "")
             if start > CONTEXT_CHARACTERS:
                 text, start = "..." + text[start - CONTEXT_CHARACTERS :], CONTEXT_CHARACTERS + 3
         indent = len(text[:start].expandtabs(4))

@@ -210,7 +210,7 @@ def _reversed(kernel: Kernel, bounds: Bounds, loop: scf.ForOp) -> _Counter | Non
 
 
 def _formula(kernel: Kernel, bounds: Bounds, form: Affine, quotients: int = MOST_QUOTIENTS) -> Formula | None:
-    """Of a form over extents, and over quotients of such forms by constants."""
+    """The form as a launcher's formula, if it is over extents, and over quotients of such forms by constants."""
     formula: Formula = form.constant
     for atom, scale in form.terms.items():
         if isinstance(atom, str):

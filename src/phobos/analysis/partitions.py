@@ -40,7 +40,7 @@ class Partition:
 
     @property
     def lengths(self) -> set[int]:
-        """Of the axes that are cut. They differ only across a reshape."""
+        """The lengths of the axes that are cut. They differ only across a reshape."""
         return {shape_of(tile)[axis] for tile, axis in self.axes.items()}
 
     @property

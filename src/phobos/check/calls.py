@@ -38,7 +38,7 @@ class Call:
         return self.read(self.entities[position], self.node.args[position])
 
     def position(self, *names: str) -> int | None:
-        """Of the argument for a method's parameter, which may have several names."""
+        """Where the argument for a method's parameter stands. The parameter may have several names."""
         found = [position for position, name in enumerate(self.names) if name in names]
         if len(found) > 1:
             raise self.cx.error(

@@ -133,7 +133,7 @@ def _number(call: Call) -> Value:
 
 
 def _orderable(cx: Context, value: Value) -> Value:
-    """In a type whose order is that of the numbers."""
+    """The value in a type whose order is that of the numbers."""
     return convert(cx, value, I64) if is_word(value) else value
 
 

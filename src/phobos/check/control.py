@@ -218,10 +218,8 @@ def counted_loop(cx: Context, loop: tree.For) -> None:
     cx.copies = outer
     if body.flow.loop is not True:
         if copies > 1:
-            message, help = (
-                "this loop is not unrolled, because it may end early",
-                "skip the iterations with an `if` instead",
-            )
+            message = "this loop is not unrolled, because it may end early"
+            help = "skip the iterations with an `if` instead"
             cx.remarks.append(Remark(cx.site.span, "unroll", message, help, "note"))
         return _counted_while(cx, body, *bounds)
     with cx.builder.inside(block):

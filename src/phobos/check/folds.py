@@ -34,7 +34,7 @@ def _comparable(call: Call) -> Computed:
 
 
 def _addable(call: Call) -> Computed:
-    """In at least 32 bits."""
+    """The call's tile, widened to at least 32 bits."""
     value = as_number(call.cx, call.tile(0).value)
     dtype = I64 if value.dtype == U32 else value.dtype
     if dtype.bits < 32:
@@ -43,7 +43,7 @@ def _addable(call: Call) -> Computed:
 
 
 def as_floats(call: Call) -> Computed:
-    """In at least `f32`."""
+    """The call's tile as floats of at least 32 bits."""
     tile = _addable(call)
     return tile if tile.dtype.is_float else tiles.compute(call.cx, convert(call.cx, tile, F32))
 

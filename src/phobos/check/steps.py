@@ -54,7 +54,7 @@ def edges(cx: Context, view: View, axis: int, size: Size) -> tuple[Value, Value]
 
 
 def positions(cx: Context, view: View, axis: int) -> SSAValue:
-    """Of a view of constant length, as a row."""
+    """The positions that a view of constant length has on this axis, as a row."""
     build, length, step = cx.builder, view.shape[axis], view.steps[axis]
     assert isinstance(length, int)
     dtype = cx.index if abs(step) * length < 2**30 else I64  # or a position might wrap back into the tensor

@@ -39,7 +39,8 @@ def _memory(call: Call, dtypes: Sequence[DType], buffers: bool = False) -> View:
     if not isinstance(entity, View) or entity.is_element or not (buffers or views.is_tensor(entity)):
         raise cx.error(f"{call} takes a tensor, but {call.text(0)} is {describe(entity)}")
     if entity.dtype not in dtypes:
-        wanted = ", ".join(f"`{dtype}`" for dtype in dtypes[:-1]) + " or " * (len(dtypes) > 1) + f"`{dtypes[-1]}`"
+        *others, last = (f"`{dtype}`" for dtype in dtypes)
+        wanted = f"{', '.join(others)} or {last}" if others else last
         raise cx.error(f"{call} takes a tensor of {wanted}, but {call.text(0)} holds `{entity.dtype}`")
     views.check_writable(cx, entity)
     return entity
@@ -110,7 +111,7 @@ def _scope(call: Call) -> list[str]:
         )
         if words[-1] not in ("gpu", "sys"):
             raise call.cx.error("the scope is `gpu`, or `sys` for the whole system", span=given.span)
-    return ["gpu_scope"] * ("gpu" in words)
+    return ["gpu_scope"] if "gpu" in words else []
 
 
 def fetch(kind: str, call: Call) -> Value | None:

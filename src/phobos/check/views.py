@@ -260,7 +260,7 @@ def masked_memory(cx: Context, view: View) -> SSAValue:
 
 
 def picked_positions(cx: Context, view: View, axis: int) -> SSAValue:
-    """On an axis that is picked, or that has a step."""
+    """The view's positions on an axis that is picked, or that has a step."""
     return view.picks[axis].ssa if axis in view.picks else steps.positions(cx, view, axis)
 
 
@@ -304,5 +304,5 @@ def check_writable(cx: Context, view: View) -> None:
 
 
 def flattened(cx: Context, view: View) -> View:
-    """Of a whole memory of constant shape."""
+    """A view of a whole memory of constant shape, as one row."""
     return replace(whole(cx, cx.builder.flat(view.memory), view.name), writable=view.writable, masked=False)

@@ -38,7 +38,12 @@ def _act(e: Emitter, op: threads.AtomicOp, address: Value, values: Sequence[Valu
         return [add_keeping_subnormals(address, values[0], qualifiers)]
     if kind == "add" and op.old and not is_float and not is_ordered and constant_of(op.values[0]) == 0:
         return run(f, f"ld.{qualifiers}.b{bits}", Out(type), At(address))  # adding 0 is a way to poll
-    letter = "f" if is_float else "b" if kind == "cas" else "u" if (kind, bits) == ("add", 64) else "s"
+    if is_float:
+        letter = "f"
+    elif kind == "cas":
+        letter = "b"
+    else:
+        letter = "u" if (kind, bits) == ("add", 64) else "s"  # PTX has no `add.s64`
     name = f"{qualifiers}.{kind}.{letter}{bits}"
     if not op.old and not is_ordered:
         return run(f, f"red.{name}", At(address), *values)

@@ -24,7 +24,7 @@ def _string(f: Function, text: str) -> str:
 @emits(threads.PrintOp)
 def _print(e: Emitter, op: threads.PrintOp) -> None:
     f, per_thread = e.f, flags.PER_THREAD.of(op)
-    who = [e.context[f"block.{axis}"] for axis in e.entry.grid_axes] + [e.thread] * per_thread
+    who = [e.context[f"block.{axis}"] for axis in e.entry.grid_axes] + ([e.thread] if per_thread else [])
     values: list[Value] = [e[value] for value in op.values]
     formats = [*(_FORMATS[value.type] for value in values), "\n"]
     template = f"block ({', '.join(['%lld'] * len(e.entry.grid_axes))}){' thread %lld' * per_thread}: "

@@ -93,12 +93,12 @@ class _Reader:
         return _shifted([load(at + first // 4 * 4, 4)[0] for at in addresses], start & 3, field.bytes // 4)
 
     def _block_start(self, block: Any) -> Any:
-        """In its window. It takes a thread's value, or an array with those of all."""
+        """Where a block starts in its window. `block` is a thread's value, or an array with those of all threads."""
         size, count = self.decoder.block_bytes, self.cut.blocks
         return self.cut.lead_bytes(block // count, size) + block % count * size
 
     def _window(self, table: np.ndarray, number: Value) -> Value:
-        """Its address. In one stage of a pipeline, windows are evenly spaced."""
+        """The address of a window. In one stage of a pipeline, windows are evenly spaced."""
         first, *others = np.unique(table.clip(0, len(self.windows) - 1)).tolist()
         address: Value = self.windows[first]
         if others and all(self.windows[other].name == address.name for other in others):

@@ -35,7 +35,7 @@ class Memory:
         return self.address + self.distance(positions)
 
     def distance(self, steps: Sequence[Number]) -> Number:
-        """In bytes."""
+        """How many bytes these steps along the axes move."""
         wide = [step.resized(self.address.type) if isinstance(step, Value) else step for step in steps]
         return sum(step * stride for step, stride in zip(wide, self.strides_bytes, strict=True))
 

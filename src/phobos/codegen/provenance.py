@@ -123,7 +123,7 @@ class Node:
 
     @cached_property
     def bits(self) -> Bits:
-        """Of an integer. At worst, its word is the value itself."""
+        """Where each bit of this integer comes from. At worst, the word that holds them is the value itself."""
         is_on_integers = self.fn and not any(arg.dtype.is_float for arg in self.args)
         if is_on_integers and (found := self._moved_bits()):
             return found
@@ -132,7 +132,7 @@ class Node:
         return Bits(word, 2 * (np.arange(first, first + count)[None] + 1))
 
     def _moved_bits(self) -> Bits | None:
-        """If the step only moves, masks or inverts the bits of one word."""
+        """The result's bits, if the step only moves, masks or inverts the bits of one word."""
         fn, count = self.fn, self.dtype.bits
         if fn == "select":
             condition, a, b = self.args[0].table, self.args[1].bits, self.args[2].bits

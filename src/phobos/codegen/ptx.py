@@ -53,7 +53,7 @@ def store(
 
 
 def shuffle(value: Value, mode: str, lane: Number, clamp: Number = 31) -> Value:
-    """Of any scalar type. `mode` is `bfly`, `idx`, `up` or `down`."""
+    """Shuffles a scalar of any type. `mode` is `bfly`, `idx`, `up` or `down`."""
     f = value.f
     if BITS[value.type] == 64:
         bits = value.cast("bitcast", "i64")

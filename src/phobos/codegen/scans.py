@@ -177,7 +177,7 @@ class _Line:
     # Scanning
 
     def prefixes(self, totals: Totals, digits: Sequence[Digit]) -> Prefixes:
-        """Of the groups that have these totals, and that `digits` tell apart."""
+        """The prefix before each of the groups that have these totals, and that `digits` tell apart."""
         if not digits:
             return dict.fromkeys(totals)
         digit, *higher = digits

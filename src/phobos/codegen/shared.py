@@ -85,7 +85,7 @@ def _subview(e: Emitter, op: SubviewOp) -> SharedTile:
 
 
 def moved(point: Point, axis: int, by: int) -> Point:
-    return tuple(at + by * (index == axis % len(point)) for index, at in enumerate(point))
+    return tuple(at + by if index == axis % len(point) else at for index, at in enumerate(point))
 
 
 def into_piece(axis: int, start: int, length: int) -> Callable[[Point], Point | None]:

@@ -71,7 +71,7 @@ class Keys:
 
     @property
     def type(self) -> str:
-        """Of a key's first word."""
+        """The type of a key's first word."""
         return "i32" if self.key_bytes == 4 else "i64"
 
     @property

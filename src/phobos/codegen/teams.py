@@ -52,7 +52,7 @@ class Team:
         return [reduce(combine, found) for found in self._of_all_warps(keys)]
 
     def fold_lanes(self, keys: Sequence[Key], combine: Callable[[Key, Key], Key], bits: slice) -> Sequence[Key]:
-        """The same among the members of a warp whose numbers differ in these bits."""
+        """Combines keys among the members of a warp whose numbers differ in these bits."""
         for bit in self.lines.layout.lane_bits(self.lines.axis)[bits]:
             keys = [combine(key, shuffled(key, bit)) for key in keys]
         return keys

@@ -42,7 +42,7 @@ def _word(e: Emitter, op: threads.WordOp) -> Value:
 
 
 def _addresses(e: Emitter, op: threads.GetRunOp | threads.SetRunOp) -> list[Value]:
-    """Of each access that the run takes."""
+    """The address of each access that the run takes."""
     memory, offsets, axis = e[op.memory], [e[offset] for offset in op.offsets], op.axis.value.data
     starts = range(0, op.length, (marks.RUN_WIDTH.get(op) or 1))
     if memory.flattened:

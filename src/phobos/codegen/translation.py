@@ -56,7 +56,7 @@ def _length_remark(function: FuncOp, steps: int) -> Remark:
 
 
 def _parameters(function: FuncOp) -> list[Parameter]:
-    """Those that a caller passes. The workspaces come after them."""
+    """The parameters that a caller passes. The workspaces come after them."""
     entry, parameters = marks.ENTRY.of(function), list[Parameter]()
     for name, value in zip(entry.names[: len(entry.names) - len(entry.workspaces)], function.args, strict=False):
         parameter: Parameter = {"name": name, "kind": "scalar", "dtype": dtype_of(value).name}

@@ -42,7 +42,7 @@ def update_all(kind: str, updates: Sequence[Update], dtype: DType, target: Targe
 def _reduce(kind: str, update: Update, dtype: DType) -> None:
     address, values, guard = update
     words = pack(values) if dtype.is_half and len(values) > 1 else list(values)
-    vector = f".v{len(words)}" * (len(words) > 1)
+    vector = f".v{len(words)}" if len(words) > 1 else ""
     if dtype.is_half:
         suffix = f".noftz{vector}.{dtype}{'x2' * (len(values) > 1)}"
     else:
@@ -52,7 +52,7 @@ def _reduce(kind: str, update: Update, dtype: DType) -> None:
 
 
 def _by_swapping(kind: str, update: Update, dtype: DType, target: Target) -> None:
-    """On one half-precision element, where the chip has no instruction for it."""
+    """Updates one half-precision element in a loop of compare-and-swap, where the chip has no instruction for it."""
     address, (value,), guard = update
     f = address.f
 

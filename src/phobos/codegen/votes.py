@@ -70,7 +70,7 @@ def scale_unless_by_one(e: Emitter, values: Sequence[Value], factors: Sequence[V
 
 
 def shortcut_operands(op: ops.ElementwiseOp) -> Sequence[SSAValue]:
-    """If the op selects `fma(x, slope, offset * factor)`, those four."""
+    """`x`, `slope`, `offset` and `factor`, if the op selects `fma(x, slope, offset * factor)`."""
     args = operands_if(op.args[1], "fma") if flags.SHORTCUT.of(op) else ()
     factors = operands_if(args[2], "mul") if args else ()
     return (*args[:2], *factors) if factors else ()

@@ -26,7 +26,7 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
 def _descriptors(e: Emitter, value: SSAValue, tiling: Tiling, outer_axis: int) -> Callable[[int, int], Value]:
-    """Of this warpgroup's part of the operand."""
+    """The matrix descriptors of this warpgroup's part of the operand."""
     return descriptors(e, value, outer_axis, e.coordinates(tiling.layout.warp, e.warp // 4 * 4, 2)[outer_axis])
 
 

@@ -41,7 +41,7 @@ class Effort:
         self.resident = max(1, min(most, self.ctas_in_sm))  # and at once
 
     def runs(self, op: Operation) -> int:
-        """In the busiest SM."""
+        """How often the op runs in the busiest SM."""
         return self.ctas_in_sm * math.prod(self._count(loop) for loop in enclosing(op) if isinstance(loop, Loop))
 
     def runs_at(self, place: Place) -> int:

@@ -65,7 +65,7 @@ class Report:
         return self.job.kernel.name
 
     def line(self, number: int) -> Line | None:
-        """Of the kernel's own file."""
+        """The line with this number in the kernel's own file."""
         wanted = self.job.kernel.span.source.name, number
         return next((line for line in self.lines if (line.file, line.number) == wanted), None)
 

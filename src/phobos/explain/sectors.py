@@ -26,7 +26,7 @@ _CURE = "give neighbouring lanes neighbouring elements, or slice at least 32 byt
 
 
 def _dense_tensors(contract: Contract) -> dict[int, Parameter]:
-    """Those with a contiguous axis, numbered from 1."""
+    """The tensors that have a contiguous axis, numbered from 1."""
     classes = contract["assumptions"]["tensors"]
     tensors = [one for one in contract["parameters"] if classes.get(one["name"], {}).get("unit_axis") is not None]
     return dict(enumerate(tensors[:127], 1))

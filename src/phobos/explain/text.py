@@ -44,7 +44,7 @@ def cost_rows(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def summary(report: Report) -> list[tuple[str, str]]:
-    """Of the kernel as a whole, by topic."""
+    """The facts about the kernel as a whole, by topic."""
     job, used, fit = report.job, report.resources, report.occupancy
     threads = f"{job.kernel.threads} in {count(job.warps, 'warp')}"
     if job.producer_threads:
@@ -136,7 +136,7 @@ class Terminal:
 
     def _listing(self, title: str, listing: Sequence[Code], in_full: bool) -> Iterator[str]:
         if title.startswith("MLIR") or not listing:
-            yield self._paint(title, _BOLD) + ": nothing" * (not listing)
+            yield self._paint(title, _BOLD) + ("" if listing else ": nothing")
             yield from ("  " + printable(code.text.strip()) for code in listing)
             return
         counts = Counter(code.opcode for code in listing)
@@ -172,7 +172,8 @@ class Terminal:
         margin = max(len(label) for _, label in rows[:MOST_ROWS]) + 4
         widths = [max(len(label), len(str(numbers.max()))) + 1 for _, label in cols]
         fitting = max(1, sum(end <= self.width - margin - 6 for end in itertools.accumulate(widths)))
-        shown, more = list(zip(cols[:fitting], widths, strict=False)), " ..." * (fitting < len(cols))
+        shown = list(zip(cols[:fitting], widths, strict=False))
+        more = " ..." if fitting < len(cols) else ""
         yield self._paint(" " * (margin + 1) + "".join(label.rjust(width) for (_, label), width in shown) + more, _DIM)
         for row, label in rows[:MOST_ROWS]:
             cells = [(numbers[row, col], width) for (col, _), width in shown]

@@ -112,7 +112,7 @@ def _masks(kernel: Scheduled, op: ops.SliceOp) -> list[str]:
 
 
 def _widths(kernel: Scheduled, op: Operation, memory: SSAValue) -> list[int]:
-    """In bytes, the widest first."""
+    """The sizes of the op's accesses in bytes, the widest first."""
     space = memory_of(memory).space
     prefixes = ["cp.async.c"] if isinstance(op, PipelinedLoadOp) else [f"ld.{space}"]
     if not op.results:

@@ -80,9 +80,11 @@ def _simplified(fn: str, args: Sequence[Node], dtype: DType) -> Node | None:
         return const(first.attr, dtype) if is_exact and dtype.is_float else None
     if first.dtype == BOOL and fn in ("and", "or"):
         neutral, absorbing = (TRUE, FALSE) if fn == "and" else (FALSE, TRUE)
-        return (
-            absorbing if absorbing in args else last if first in (neutral, last) else first if last is neutral else None
-        )
+        if absorbing in args:
+            return absorbing
+        if first in (neutral, last):
+            return last
+        return first if last is neutral else None
     if fn in ("neg", "not") and first.op == fn:
         return first.args[0]
     if None not in numbers:

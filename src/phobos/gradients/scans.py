@@ -84,7 +84,7 @@ def scan_rule(node: Node, d: Cotangent, value: Value, derivatives: Derivatives) 
     for group in _groups(later):
         terms = {
             at: [neighbour(build.mul(whole[k], slopes[k][at]), build.add) for k in later[at] if k in whole]
-            + [d.value] * (at == which)
+            + ([d.value] if at == which else [])
             for at in group
         }
         if not any(terms.values()):

@@ -146,7 +146,7 @@ def _wrapped(opening: str, items: Sequence[str], closing: str) -> str:
         if position and len(lines[-1]) + len(item) >= WIDTH:
             lines.append(" " * len(opening) + item)
         else:
-            lines[-1] += " " * bool(position) + item
+            lines[-1] += (" " if position else "") + item
     return "\n".join(lines) if items else opening + closing
 
 

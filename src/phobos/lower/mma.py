@@ -19,7 +19,7 @@ from phobos.analysis.resources import registers
 from phobos.dtypes import F32, F64
 from phobos.intmath import round_up
 from phobos.ir.builder import Builder, integer
-from phobos.ir.editing import after_definition, find, flows, in_loop, is_zero, operands_if, users
+from phobos.ir.editing import after_definition, closure, find, flows, in_loop, is_zero, operands_if, users
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp
 from phobos.ir.kernel import span_of
@@ -111,7 +111,7 @@ def _promotes(job: Job, dot: ops.DotOp) -> bool:
 
 
 def atoms_reading(tile: SSAValue) -> set[str]:
-    """Of the dots that take a shared tile."""
+    """The MMA atoms of the dots that take a shared tile. Any other reader counts as `threads`."""
     found: set[str] = set()
     for user in users(tile):
         if isinstance(user, ops.TransposeOp):
@@ -134,14 +134,7 @@ def _reached_from(job: Job, dots: list[ops.DotOp]) -> dict[ops.DotOp, set[SSAVal
             edges = [(op.operands[0], op.results[0])]
         for source, target in edges:
             onward.setdefault(source, []).append(target)
-    reached: dict[ops.DotOp, set[SSAValue]] = {dot: set() for dot in dots}
-    for dot in dots:
-        pending: list[SSAValue] = [dot.result]
-        while pending:
-            if (value := pending.pop()) not in reached[dot]:
-                reached[dot].add(value)
-                pending += onward.get(value, [])
-    return reached
+    return {dot: set(closure([dot.result], lambda value: onward.get(value, []))) for dot in dots}
 
 
 def _reorders_rows(op: Operation) -> bool:
@@ -202,7 +195,7 @@ def _on_dmma_if_faster(job: Job, dot: ops.DotOp, on_fma: Tiling, by_rows: bool) 
 
 
 def _operand_layout(operand: SSAValue, tiling: Tiling, outer_axis: int, major: int) -> SharedLayout:
-    """`outer_axis` is the one that the operand shares with the result."""
+    """An operand's layout in shared memory. It shares `outer_axis` with the result, and is contiguous along `major`."""
     depth_axis, element_bytes = ROW + COL - outer_axis, dtype_of(operand).bytes
     step = (VECTOR_BYTES if tiling.atom == "fma" else DEPTH_BYTES) // element_bytes
     shape = [0, 0]

@@ -27,6 +27,7 @@ from phobos.ir.gpu.ops import JoinOp, OpaqueOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import FoldOp
 from phobos.ir.types import dtype_of, is_shared, is_tile
+from phobos.ir.walking import ops_after
 from phobos.target import REGISTERS_PER_SM
 from phobos.transforms.cleanup import remove_dead
 
@@ -81,9 +82,7 @@ def _registers(tiles: Sequence[SSAValue]) -> int:
 
 
 def _later_ops(op: Operation) -> list[Operation]:
-    assert op.parent
-    block = list(op.parent.ops)
-    return [inner for later in block[block.index(op) + 1 :] for inner in later.walk()]
+    return [inner for later in ops_after(op) for inner in later.walk()]
 
 
 def _held_across(reduction: Operation) -> list[SSAValue]:

@@ -29,7 +29,7 @@ BARRIER = 16  # instructions that could have run in its time
 
 
 def thread_work(layouts: Mapping[SSAValue, Layout]) -> float:
-    """Of the loads, the arithmetic and the reductions that give these tiles."""
+    """The instructions of the loads, the arithmetic and the reductions that give these tiles."""
     work = 0.0
     for tile, layout in layouts.items():
         op = tile.owner

@@ -17,7 +17,6 @@ Needs: the pipelines have their stages, and the producer can compute all that it
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
@@ -64,7 +63,7 @@ def specialize_warps(job: Job) -> None:
     builder = Builder.before(end).at(job.kernel.span)
     if not pipelines:
         with for_each_tile(job, builder):
-            _move(builder, work)
+            builder.move(*work)
         return
 
     producer = Block()
@@ -77,13 +76,7 @@ def specialize_warps(job: Job) -> None:
         with builder.region_op(RoleOp, warps=integer(job.warps)):
             _build_consumer(job, builder, work)
         with builder.region_op(RoleOp, warps=integer(job.producer_threads // 32)):
-            _move(builder, list(producer.ops))
-
-
-def _move(builder: Builder, ops: Sequence[Operation]) -> None:
-    for op in ops:
-        op.detach()
-        builder.insert(op)
+            builder.move(*producer.ops)
 
 
 def _build_consumer(job: Job, builder: Builder, work: Sequence[Operation]) -> None:
@@ -91,28 +84,20 @@ def _build_consumer(job: Job, builder: Builder, work: Sequence[Operation]) -> No
     has_tma_store = bool(find(job.kernel.func, gpu.TmaStoreOp))
     if (budget := registers(job)).are_traded:
         builder.make(SetRegistersOp, direction=StringAttr("inc"), count=integer(budget.consumer))
-    if has_ping_pong:  # the last warpgroup passes to the first, which starts the game
-        with _in_warps(builder, "ge", job.warps - 4):
+    if has_ping_pong:  # the last warpgroup passes to the first, which puts the token in play
+        with builder.when(_warp_is(builder, "ge", job.warps - 4)):
             builder.make(gpu.PingPongOp, action=StringAttr("pass"))
     with for_each_tile(job, builder):
-        _move(builder, work)
+        builder.move(*work)
     if has_ping_pong:  # and the first takes the pass that is left over
-        with _in_warps(builder, "lt", 4):
+        with builder.when(_warp_is(builder, "lt", 4)):
             builder.make(gpu.PingPongOp, action=StringAttr("wait"))
     if has_tma_store:  # shared memory must outlive the reads of TMA
         builder.make(gpu.TmaStoreWaitOp, until=StringAttr("read"))
 
 
-@contextmanager
-def _in_warps(builder: Builder, comparison: str, number: int) -> Iterator[None]:
-    branch = builder.branch(
-        builder.elementwise(comparison, builder.context("warp", I32), builder.constant(number, I32))
-    )
-    with builder.inside(branch.false_region.block):
-        builder.finish()
-    with builder.inside(branch.true_region.block):
-        yield
-        builder.finish()
+def _warp_is(builder: Builder, comparison: str, number: int) -> SSAValue:
+    return builder.elementwise(comparison, builder.context("warp", I32), builder.constant(number, I32))
 
 
 def _piece_tile(builder: Builder, load: StreamedLoadOp, shape: tuple[int, ...], stage: SSAValue) -> SSAValue:

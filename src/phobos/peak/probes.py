@@ -105,7 +105,7 @@ class _Rig:
     def operand_type(self, dtype: str) -> str:
         """The type of the tensors of a matmul on tensor cores."""
         if not has_tensor_cores(self.device.target, dtype):
-            faster = " that are faster than its FMA units" * (dtype == "f64")
+            faster = " that are faster than its FMA units" if dtype == "f64" else ""
             raise LaunchError(f"{self.device.target.name} has no {dtype} tensor cores{faster}")
         return "f32" if dtype == "tf32" else dtype
 

@@ -102,7 +102,7 @@ class Decoder:
 
     @property
     def units(self) -> int:
-        """In a block."""
+        """How many units a block has."""
         return self.format.block_weights // self.unit_weights
 
     @property

@@ -86,7 +86,7 @@ def _loop(op: scf.ForOp) -> Action:
         carried, outer, kind = list(firsts), cta.active, low.dtype
         if (step.ndim or step < 1) and (bad := cta.each(step)[cta.each((step < 1) & (low != high))]).size:
             message = f"a loop's step must be positive, and this one is {bad[0]}"
-            raise cta.fault(op, message + " (only a constant step may count down)" * bool(bad[0]))
+            raise cta.fault(op, message + (" (only a constant step may count down)" if bad[0] else ""))
         if not (low.ndim or high.ndim or step.ndim):
             for counter in range(low, high, max(step, 1)):
                 carried = yield from body(cta, [kind.type(counter), *carried])

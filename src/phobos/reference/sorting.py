@@ -11,7 +11,7 @@ from phobos.reference.numbers import Array
 
 
 def sorted_positions(op: SortOp, source: Array) -> Array:
-    """Of whole lines, however few the op keeps."""
+    """The positions that sort each whole line, however few of them the op keeps."""
     order, axis = op.order.data, op.axis.value.data
     if not dtype_of(op.source).is_float:
         return np.argsort(source if order == "ascending" else ~source, axis, kind="stable")

@@ -29,7 +29,8 @@ def _atomic(op: threads.AtomicOp) -> Action:
         if update:
             flush = atomic_flush(cta, op.memory) if op.kind.data == "add" else lambda x: x
             array[key] = flush(update(flush(old), *map(flush, values)))
-            cta.launch.changes += bool(array[key] != old)
+            if array[key] != old:
+                cta.launch.changes += 1
         return old
 
     def run(cta: Cta, memory: Memory, *operands: Array) -> list[Array]:

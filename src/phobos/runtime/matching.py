@@ -42,7 +42,7 @@ class Matched:
         self.first: str | None = None  # the first tensor that is given, if outputs are left out
 
     def extents(self) -> dict[str, int]:
-        """Those of the tensors that have been read, and the pinned ones."""
+        """The extents of the tensors that have been read, and the pinned ones."""
         extents = extents_of(declared_shapes(self.binder.header), self.binder.tensors)
         for name, size in self.sizes.items():
             if extents.setdefault(name, size) != size:
@@ -83,7 +83,7 @@ class Matched:
 
 
 def checked_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
-    """Of pinned extents."""
+    """The pinned extents as integers, after checking them."""
     for name, size in sizes.items():
         if not isinstance(size, numbers.Integral) or not 0 <= operator.index(size) <= MAX_EXTENT:
             raise LaunchError(f"the extent `{name}` must be pinned to a size from 0 to {MAX_EXTENT:,}, not {size!r}")

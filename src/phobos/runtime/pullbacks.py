@@ -19,7 +19,7 @@ from phobos.runtime.matching import Matched, checked_sizes, match
 
 
 def kernel_and_grid(given: Any, what: str) -> tuple[Kernel, GridSpec]:
-    """Of a kernel, or of `kernel[grid]`."""
+    """Takes a kernel, or `kernel[grid]`, apart."""
     kernel, grid = given, None
     if isinstance(given, functools.partial) and len(given.args) == 1:
         kernel, grid = getattr(given.func, "__self__", None), given.args[0]

@@ -69,10 +69,8 @@ class Overlap:
             return
         numbers = writers[_bytes_of(batch)].max(axis=1)
         if (bad := (numbers > 0) & (self._is_early(cta, batch) | is_constant)).any():
-            place, entry = (
-                batch.storage.describe(int(batch.rows[bad][0]), batch.width),
-                self.earlier[numbers[bad][0] - 1].entry,
-            )
+            place = batch.storage.describe(int(batch.rows[bad][0]), batch.width)
+            entry = self.earlier[numbers[bad][0] - 1].entry
             how = "takes it to be constant" if is_constant else "comes before `griddepcontrol.wait`"
             raise Fault(
                 f"too early: an earlier launch of `{entry}` writes {place}, and this read {how}", batch.who[bad]

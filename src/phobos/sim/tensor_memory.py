@@ -87,7 +87,7 @@ class TensorMemory:
             raise Fault(f"the CTA exits without deallocating {columns} columns of tensor memory", notes=[note])
 
     def require_allocated(self, first: int, end: int) -> None:
-        """Of the columns from `first` up to `end`."""
+        """Faults unless the columns from `first` up to `end` are allocated."""
         if not any(at <= first and end <= at + count for at, (count, _) in self.allocations.items()):
             held = ", ".join(f"{at} to {at + count - 1}" for at, (count, _) in sorted(self.allocations.items()))
             message = f"out of bounds: columns {first} to {end - 1} of tensor memory, where the CTA holds"

@@ -78,5 +78,7 @@ def describe(ids: Iterable[int]) -> str:
             runs[-1][1] = thread
         else:
             runs.append([thread, thread])
-    words = [str(low) if low == high else f"{low}-{high}" for low, high in runs[:6]] + ["..."] * (len(runs) > 6)
+    words = [str(low) if low == high else f"{low}-{high}" for low, high in runs[:6]]
+    if len(runs) > 6:
+        words.append("...")
     return ("thread " if len(runs) == 1 and runs[0][0] == runs[0][1] else "threads ") + ", ".join(words)

@@ -43,7 +43,8 @@ class ExpressionParser:
 
     def take(self) -> Token:
         token = self.next
-        self.position += token.kind != "end"
+        if token.kind != "end":
+            self.position += 1
         return token
 
     def accept(self, kind: str) -> Token | None:
@@ -68,7 +69,7 @@ class ExpressionParser:
             pass
 
     def since(self, start: Span) -> Span:
-        """From `start` to the last token taken, or to the end of its line."""
+        """The span from `start` to the last token taken, or to the end of its line."""
         last = self.tokens[self.position - 1].span
         end = last.column + last.length if last.line == start.line else len(start.source.line(start.line)) + 1
         return Span(start.source, start.line, start.column, max(1, end - start.column))

@@ -275,7 +275,7 @@ def values_and_positions(fold: tree.Expr) -> tuple[tree.Expr, tree.Expr] | None:
 
 
 def _signatures(target: Any) -> list[inspect.Signature]:
-    """That of a `@ph.fn`, or those of a stub's overloads."""
+    """The signature of a `@ph.fn`, or those of a stub's overloads."""
     function = getattr(target, "__wrapped__", lambda *args: None)
     forms = (isinstance(target, Word) and typing.get_overloads(function)) or [function]
     return [inspect.signature(form) for form in forms]
@@ -289,7 +289,7 @@ def _declared_options(target: Any) -> dict[str, str]:
 
 
 def _bind(target: Any, args: list[Any], named: dict[str, Any]) -> inspect.BoundArguments:
-    """To the first of the target's signatures that fits. Options are left out."""
+    """Binds the arguments to the first of the target's signatures that fits. Options are left out."""
     errors = []
     for signature in _signatures(target):
         positional = [found for found in signature.parameters.values() if found.kind != found.KEYWORD_ONLY]

@@ -49,7 +49,7 @@ class StatementReader(TypeReader):
         return Span(start.source, start.line, start.column + (found.end() if found else 0), len(node.name))
 
     def parameters(self, node: ast.FunctionDef | ast.Lambda) -> list[ast.arg]:
-        """Those that are not keyword-only."""
+        """The parameters that are not keyword-only."""
         if variable := node.args.vararg or node.args.kwarg:
             raise self.refusal(variable, "a variable count of parameters", "list them one by one")
         return [*node.args.posonlyargs, *node.args.args]

@@ -62,7 +62,7 @@ from phobos.transforms.prepasses import (
 )
 from phobos.transforms.swap import dots_behind
 
-LEAST_ROWS = 64  # of the other operand. An author who takes fewer has few, and reading this one is the cost.
+LEAST_ROWS = 64  # of the other operand's tile. With fewer, reading this one is the main cost, which a prepass adds to.
 DECODED_DEPTH = 64  # of a dot on decoded weights: a line of the widest swizzle
 
 
@@ -230,7 +230,10 @@ RULES = {"rounding": _pack, "decoding": _decode, "precomputing": _compute}
 
 
 def _only_block_field(job: Job, loop: scf.ForOp, operand: SSAValue) -> str | None:
-    """If the loop computes the operand from tensors that nothing writes, and some CTAs compute the same."""
+    """The one field of `ctx.block` that the operand depends on, if the kernel has others, so that CTAs repeat its work.
+
+    The loop must compute the operand from tensors that nothing writes.
+    """
     if not any(isinstance(op, ops.ElementwiseOp) and is_tile(op.result) for op in backward_slice(loop, [operand])):
         return None
     kernel, steps = job.kernel, backward_slice(job.kernel.func, [operand])
@@ -246,7 +249,7 @@ def _only_block_field(job: Job, loop: scf.ForOp, operand: SSAValue) -> str | Non
 
 
 def _iterations(job: Job, loop: scf.ForOp) -> Formula | None:
-    """As the host can count them. At least 1, so that a tensor map can describe the workspace."""
+    """The loop's iterations, as a formula for the host. At least 1, so that a tensor map can describe the workspace."""
     bounds = Bounds(job.kernel, job.options)
     sizes = {size: ["size", p.name, axis] for p in job.kernel.parameters for axis, size in enumerate(p.shape or ())}
 
@@ -267,7 +270,10 @@ def _iterations(job: Job, loop: scf.ForOp) -> Formula | None:
 
 
 def _split_depth(job: Job, dot: ops.DotOp) -> scf.ForOp | None:
-    """The author had to take whole blocks, which are too large for many stages. Decoded slices can be any length."""
+    """Cuts a dot on decoded weights into a loop of shorter dots, and gives that loop.
+
+    The author had to take whole blocks, which are too large for many stages. Decoded slices can have any length.
+    """
     depth, loads = shape_of(dot.a)[COL], [op for op in (dot.a.owner, dot.b.owner) if isinstance(op, ops.LoadOp)]
     if depth <= DECODED_DEPTH or depth % DECODED_DEPTH or len(loads) < 2:
         return None

@@ -58,12 +58,12 @@ class _Stepped:
 
     @property
     def start(self) -> Affine:
-        """Of the dense slice."""
+        """Where the dense slice starts."""
         return self.positions.lowest - self.phase
 
     @property
     def axes(self) -> list[int]:
-        """Of the dense slice. A single column's tile may have no axis for it yet."""
+        """The `axes` of the dense slice. A single column's tile may have no axis for it yet."""
         if self.positions.count > 1:
             return list(self.op.axes)
         return [*(axis for axis in self.op.axes if axis >= 0 and self.op.lengths[axis] > 1), self.axis]
@@ -73,7 +73,7 @@ class _Stepped:
         return self.axes.index(self.axis) - len(self.axes)
 
     def shape(self, phases: int = 1) -> list[int]:
-        """Of a tile with these axes and so many phases."""
+        """The shape of a tile with these axes and so many phases."""
         return [self.op.lengths[axis] * (phases if axis == self.axis else 1) if axis >= 0 else 1 for axis in self.axes]
 
     def split(self, phases: int) -> tuple[list[int], list[int]]:
@@ -242,7 +242,7 @@ def _in_order(builder: Builder, access: _Stepped, tile: SSAValue) -> SSAValue:
 
 
 def _dense_slice(builder: Builder, access: _Stepped) -> tuple[SSAValue, list[SSAValue]]:
-    """Its memory and its offsets."""
+    """The memory and the offsets of the dense slice."""
     (memory, picks), offsets = picks_of(access.op.memory), list(access.op.offsets)
     for axis, pick in picks.items():
         if axis != access.axis:

@@ -30,7 +30,7 @@ _ERFC = Fit(_flattened, -1, (_VANISHES - 4) / (_VANISHES + 4), 11, 24)
 
 
 def erfc(x: Real) -> Real:
-    """Of the magnitude of x, within 6 ulp."""
+    """`erfc` of the magnitude of x, within 6 ulp."""
     size = abs(x).within(0, _VANISHES)
     square = exact_product(size, size)
     return ((size - 4) / (size + 4)).polynomial(_ERFC) / size.fma(2, 1) * exp(-square.high, -square.low)

@@ -28,7 +28,7 @@ from phobos.ir.builder import flag, integer
 from phobos.ir.gpu.attributes import StagingAttr, TilingAttr
 from phobos.ir.gpu.quantized import WindowsAttr
 from phobos.ir.syntax import Op
-from phobos.ir.tile.ops import FOLDED_BY, SliceOp, require, require_one_of, verify_product
+from phobos.ir.tile.ops import FOLDED_BY, SliceOp, require, require_one_of, verify_dot
 from phobos.ir.types import (
     LayoutAttr,
     MemoryType,
@@ -259,7 +259,7 @@ class MmaOp(Op):
     traits = traits_def(Pure())
 
     def verify_(self) -> None:
-        verify_product(self.a, self.b, self.acc, self.result)
+        verify_dot(self.a, self.b, self.acc, self.result)
         parts = self.tiling.data.layout.extent(PART)
         is_plain = all(len(shape_of(tile)) == 2 for tile in (self.a, self.b))
         require(is_plain and math.prod(shape_of(self.acc)[:-2]) == parts, "it multiplies matrices, and takes no batch")

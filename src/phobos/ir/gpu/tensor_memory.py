@@ -42,7 +42,7 @@ from phobos.dtypes import BF16, F16, F32, I8, I32, U8
 from phobos.ir.gpu.attributes import TilingAttr
 from phobos.ir.gpu.pipelines import PipelineType, pipeline_of
 from phobos.ir.syntax import Op
-from phobos.ir.tile.ops import require, verify_product
+from phobos.ir.tile.ops import require, verify_dot
 from phobos.ir.types import (
     LayoutAttr,
     TileType,
@@ -197,7 +197,7 @@ class MmaIssueOp(Op):
 
     def verify_(self) -> None:
         require(all(len(shape_of(tile)) == 2 for tile in (self.a, self.b, self.acc)), "it multiplies matrices")
-        verify_product(self.a, self.b, self.acc, self.acc)
+        verify_dot(self.a, self.b, self.acc, self.acc)
         tiling, dtype, depth = self.tiling.data, dtype_of(self.a), shape_of(self.a)[COL]
         require(tiling.atom == "tcgen05", "its atom is `tcgen05`")
         accumulators = {F16: (F16, F32), BF16: (F32,), F32: (F32,), I8: (I32,), U8: (I32,)}

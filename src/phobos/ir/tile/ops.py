@@ -198,12 +198,12 @@ class DotOp(Op):
         return dtype_of(self.a).bits < 32 or self.tf32 is not None
 
     def verify_(self) -> None:
-        verify_product(self.a, self.b, self.acc, self.result)
+        verify_dot(self.a, self.b, self.acc, self.result)
         batch = shape_of(self.result)[:-2]
         require(all(broadcasts(shape_of(side)[:-2], batch) for side in (self.a, self.b)), "the batches disagree")
 
 
-def verify_product(a: SSAValue, b: SSAValue, acc: SSAValue, result: SSAValue) -> None:
+def verify_dot(a: SSAValue, b: SSAValue, acc: SSAValue, result: SSAValue) -> None:
     (rows, depth), (b_depth, cols) = shape_of(a)[-2:], shape_of(b)[-2:]
     fits = shape_of(acc) == shape_of(result) and shape_of(acc)[-2:] == (rows, cols)
     require(depth == b_depth and fits, "the shapes disagree")

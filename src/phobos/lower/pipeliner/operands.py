@@ -170,7 +170,7 @@ def _give_to_threads(job: Job, obstacles: Obstacles, operands: Sequence[_Operand
 
 
 def _first_and_last_readers(group: Sequence[_Operand]) -> tuple[Operation, Operation]:
-    """Of the shared tiles, in their own block. A transpose only renames a tile."""
+    """The first and the last op of their block that read the shared tiles. A transpose only renames a tile."""
     block = group[0].alloc.parent
     assert block
     readers = [
@@ -184,7 +184,7 @@ def _first_and_last_readers(group: Sequence[_Operand]) -> tuple[Operation, Opera
 
 
 def _dot_after(reader: Operation) -> Operation:
-    """The dot, if the op only brings it an operand. What has been read counts as used there."""
+    """The dot for which the op only reads an operand, or else the op itself. The stage counts as in use until there."""
     takers = users(reader.result) if isinstance(reader, LocalLoadOp | DecodeOp) else []
     while isinstance(reader, DecodeOp) and len(takers) == 1 and isinstance(takers[0], ops.ElementwiseOp):
         takers = users(takers[0].result)

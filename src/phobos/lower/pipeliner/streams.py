@@ -88,7 +88,10 @@ def _stages_for(job: Job, obstacles: Obstacles, load: ops.LoadOp) -> Stages | No
 
 
 def _readers_of(load: ops.LoadOp) -> list[Operation]:
-    """A sum's contracted product counts too: it is the same instruction, and may be what waits for an MMA."""
+    """The ops that read the tile. A multiplication that is contracted into one of them counts too.
+
+    It is the same instruction, and may be what waits for an MMA.
+    """
     direct = users(load.result)
     operands = [operand.owner for user in direct for operand in user.operands if contracted_factors(operand)]
     later = [op for op in operands if isinstance(op, Operation) and op.parent is load.parent]

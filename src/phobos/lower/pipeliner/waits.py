@@ -14,7 +14,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp, MmaWaitOp, PingPongOp
 from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import is_shared
 from phobos.ir.walking import access_of
 
@@ -26,7 +26,7 @@ def needs_no_barrier(op: Operation) -> bool:
     if access:
         return not access.writes and isinstance(access.root, BlockArgument)
     is_plain = is_pure(op) or bool(op.regions) or isinstance(op, ConsumerReleaseOp | scf.YieldOp | scf.ConditionOp)
-    return is_plain and not marks.BUFFER.get(op) and "barrier" not in op.attributes
+    return is_plain and not marks.BUFFER.get(op) and not flags.BARRIER.of(op)
 
 
 def why_barriers(job: Job, loop: scf.ForOp) -> Obstacle | None:
@@ -77,7 +77,7 @@ def count_pending(part: Sequence[Operation]) -> None:
 
 
 def keep_a_dot_for_last(block: Block) -> None:
-    """If the threads have work to do on the last dot's result, has a dot that only accumulates run under that work.
+    """Reorders a block's last two dots, so that one which only accumulates runs under the work on the other's result.
 
     dk += dot(ds, q)                           dq = dot(transpose(ds), k)
     dq = dot(transpose(ds), k)     becomes     dk += dot(ds, q)
@@ -140,7 +140,10 @@ def _count_awaited(op: Operation, running: Sequence[ops.DotOp], releases: Sequen
 
 
 def _reads_only_stages(dot: ops.DotOp) -> bool:
-    """Those of TMA are held until their release. Any other buffer may be written again after the next barrier."""
+    """Whether its shared operands all lie in stages that TMA fills, which are held until their release.
+
+    Any other buffer may be written again after the next barrier.
+    """
     loads = [pipelined_load_of(operand) for operand in (dot.a, dot.b) if is_shared(operand)]
     return all(load and pipeline_of(load).by_tma for load in loads)
 
@@ -156,5 +159,5 @@ def _may_pass(op: Operation) -> bool:
 
 
 def _is_light(op: Operation) -> bool:
-    """A call, as of `print`, would make ptxas serialize the MMAs around it."""
+    """Whether the op is known to make no call. One that did, as `print` does, would make ptxas serialize the MMAs."""
     return needs_no_barrier(op) or isinstance(op, LocalAllocOp | ConvertLayoutOp | ops.ReduceOp | ops.StoreOp)

@@ -95,7 +95,7 @@ class Binder:
         return {name: dtype.name for name, dtype in self.types.items()} | dict.fromkeys(self.absent, ABSENT)
 
     def read_tensors(self, arguments: Mapping[str, Any]) -> None:
-        """Those of the arguments that have not been read yet."""
+        """Reads the tensors among the arguments that have not been read yet."""
         unread = []
         self.absent = [p.name for p in self.header.parameters if p.is_optional and arguments.get(p.name, p) is None]
         for position, parameter in enumerate(self.header.parameters):

@@ -157,7 +157,7 @@ class Variants:
 
     @functools.cached_property
     def declared_names(self) -> list[str]:
-        """Those of `@autotune`, `@const` and `@types`."""
+        """The names that `@autotune`, `@const` and `@types` declare."""
         return [argument.name.name for attribute in self._declaring for argument in attribute.args if argument.name]
 
     @functools.cached_property
@@ -200,7 +200,7 @@ class Variants:
         return {name: values for name, values in self.signature(fixed).tuned.items() if name not in fixed}
 
     def combinations(self, fixed: Constants) -> Iterable[dict[str, int]]:
-        """Of the values of the open names, starting with their first values."""
+        """Each choice of values for the names that are not fixed, starting with their first values."""
         free = self.free(fixed)
         return (dict(zip(free, values, strict=True)) for values in itertools.product(*free.values()))
 
@@ -296,7 +296,7 @@ class Variants:
             constants[summary] = int(extents[summary])
 
     def outputs(self, fixed: Constants, extents: Mapping[str, int]) -> list[str]:
-        """Of the first variant that can be checked with these pins and types."""
+        """The outputs of the first variant that can be checked with these pins and types."""
         key = tuple(fixed.items())
         if key in self._outputs:
             return self._outputs[key]

@@ -109,7 +109,7 @@ class Gpu:
 
     @property
     def memory_bytes_per_second(self) -> int:
-        """In theory: two transfers a clock over the whole bus."""
+        """The bandwidth in theory: two transfers a clock over the whole bus."""
         return 2 * self.attribute("MEMORY_CLOCK_RATE") * 1000 * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8
 
     @property
@@ -130,7 +130,10 @@ class Gpu:
     def synchronize(self, stream: int | None = None) -> None:
         """Waits for one stream, or for all."""
         with self:
-            call("cuCtxSynchronize") if stream is None else call("cuStreamSynchronize", stream)
+            if stream is None:
+                call("cuCtxSynchronize")
+            else:
+                call("cuStreamSynchronize", stream)
 
     def is_capturing(self, stream: int) -> bool:
         with self:

@@ -59,7 +59,7 @@ class Arrays:
             pytorch.version_bumper()(self._written)
 
     def _current_streams(self) -> list[int]:
-        """Of the arrays' libraries. The replay goes on the first."""
+        """The current streams of the arrays' libraries. The replay goes on the first."""
         streams = []
         if self._ordinal is not None and "torch" in self._libraries:
             streams.append(pytorch.stream_reader()(self._ordinal))

@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 def _pieces(name: str, tensor: Tensor) -> dict[str, Piece]:
-    """By how a message calls them."""
+    """The pieces of the tensor that are compared, by the names that a message gives them."""
     low, high = tensor.bounds
     if high - low <= 2 * END_BYTES:
         return {name: Piece(name, tensor)}

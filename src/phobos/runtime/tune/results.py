@@ -94,7 +94,7 @@ class Results:
 
 
 def _situation(request: Request, base: Variant) -> dict[str, Any]:
-    """Its fields are those of the cache's format."""
+    """What a tuning result is for. The field names are part of the cache's format."""
     variants, job = request.variants, base.job
     free = variants.free(request.fixed)
     header = variants.header({name: job.constants[name] for name in (*request.fixed, *free)})

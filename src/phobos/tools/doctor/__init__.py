@@ -37,6 +37,10 @@ def run(options: argparse.Namespace) -> int:
         if getattr(options, name) is not None:
             raise UsageError(f"--{name} goes with --verify")
     findings = examine()
-    rows = [row for one in findings for row in [[one.topic, one.state], *[["", f"help: {one.cure}"]] * bool(one.cure)]]
+    rows = []
+    for one in findings:
+        rows.append([one.topic, one.state])
+        if one.cure:
+            rows.append(["", f"help: {one.cure}"])
     print("\n".join(table(rows)))
     return int(any(finding.is_fault for finding in findings))

@@ -74,7 +74,7 @@ def verify(options: argparse.Namespace) -> int:
         "machine": [[finding.topic.strip(), finding.state] for finding in examine()],
         "cases": [result._asdict() for result in results],
     }
-    left = f", and {len(cases) - len(results)} were not run" * (len(results) < len(cases))
+    left = f", and {len(cases) - len(results)} were not run" if len(results) < len(cases) else ""
     print(f"\n{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} too large for the chip{left}")
     if isinstance(device, Cuda) and not device.target.is_default:
         print(_record(device, not counts["failed"], is_whole))
@@ -116,7 +116,9 @@ def _run(cases: Sequence[Case], device: str, jobs: int, timeout_seconds: int) ->
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
         for result in threads.map(run_one, cases):
             yield result
-            if (failures := failures + (result.status == "failed")) == MOST_FAILURES:
+            if result.status == "failed":
+                failures += 1
+            if failures == MOST_FAILURES:
                 return
 
 

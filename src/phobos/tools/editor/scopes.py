@@ -67,10 +67,8 @@ class Scopes:
 
     def _definition(self, item: tree.KernelDef | tree.FunctionDef) -> None:
         if isinstance(item, tree.KernelDef):
-            scope, first_line = (
-                self._with(self._file, _header(item)),
-                min(n.span.line for n in (item, *item.attributes)),
-            )
+            scope = self._with(self._file, _header(item))
+            first_line = min(n.span.line for n in (item, *item.attributes))
         else:
             parameters = (Declaration(name, _parameter(item, name), "parameter", item.name) for name in item.parameters)
             scope, first_line = self._with(self._file, parameters), item.span.line

@@ -41,7 +41,9 @@ class ByHand(Training):
     @cached_property
     def arguments(self) -> Arguments:
         sizes, shapes, rng = self.sizes, self.shapes, np.random.default_rng(0)
-        scales = {"W": sizes.get("K", 1) ** -0.5} | dict.fromkeys("QK" * (self.stem == "linear_attention"), 128**-0.25)
+        scales = {"W": sizes.get("K", 1) ** -0.5}
+        if self.stem == "linear_attention":
+            scales |= dict.fromkeys("QK", 128**-0.25)
         found: Arguments = {}
         for seed, (name, shape) in enumerate(shapes.items(), 1):
             found[name] = normal(shape, self.dtype, seed, scales.get(name, 1.0))
@@ -78,10 +80,8 @@ class ByHand(Training):
     def written_out(self, run: Run, args: Mapping[str, Any]) -> tuple[Any, ...]:
         """The output, and then the gradients."""
         cotangent = args["cotangent"]
-        output, gradients = (
-            cotangent.new_empty(cotangent.shape),
-            [args[name].new_empty(s) for name, s in self.shapes.items()],
-        )
+        output = cotangent.new_empty(cotangent.shape)
+        gradients = [args[name].new_empty(s) for name, s in self.shapes.items()]
 
         def empty(*shape: int) -> Any:
             import torch

@@ -248,10 +248,8 @@ class _TrainingRun(_Run):
         except ImportError as error:
             raise LaunchError(f"its gradients are checked against PyTorch's, and {error}") from None
         self.args = {name: x if isinstance(x, int | float) else torch.from_dlpack(x) for name, x in self.args.items()}
-        self.kernels, self.device = (
-            load(self.benchmark.path),
-            f"cuda:{chip}" if (chip := self.settings.chip) else "cuda",
-        )
+        self.kernels = load(self.benchmark.path)
+        self.device = f"cuda:{self.settings.chip}" if self.settings.chip else "cuda"
         kernel = self.kernels[job.kernel]
         inputs = {name: x for name, x in self.args.items() if name != "cotangent"}
         matched, constants = matched_call(kernel, (), inputs | job.constants, None)

@@ -362,10 +362,8 @@ def model_jobs() -> Iterator[tuple[str, str, Job]]:
     """Each with its benchmark's name, and its file under examples/models/."""
     heads, rows = {"B": 4, "L": 4096, "HEADS": 32, "G": 8, "D": 128}, {"M": 16384, "N": 4096}
     cache = {"B": 64, "L": 8192, "G": 8, "GROUP": 4, "D": 128, "PAGE": 16, "SPAN": 512}
-    many, few = (
-        {"M": 8192, "N": 2048, "K": 2048, "E": 64, "TOP": 8},
-        {"M": 8192, "N": 4096, "K": 4096, "E": 8, "TOP": 2},
-    )
+    many = {"M": 8192, "N": 2048, "K": 2048, "E": 64, "TOP": 8}
+    few = {"M": 8192, "N": 4096, "K": 4096, "E": 8, "TOP": 2}
     cube = dict.fromkeys("MNK", 8192)
     for dtype, label in (F16, "fp16"), (BF16, "bf16"):
         jobs: list[tuple[str, str, Job]] = [
