@@ -109,7 +109,7 @@ def _warp_barrier(e: Emitter, op: gpu.WarpBarrierOp) -> None:
 
 @emits(gpu.ScheduleFenceOp)
 def _schedule_fence(e: Emitter, op: gpu.ScheduleFenceOp) -> None:
-    run(e.f, "pmevent", 0)  # ptxas 13.0 moves loads across a barrier, but not across this
+    ptx.fence_schedule(e.f)
 
 
 @emits(gpu.ProxyFenceOp)

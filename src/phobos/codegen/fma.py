@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from phobos.codegen import ptx
-from phobos.codegen.assembly import run
 from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Number, Value
 from phobos.codegen.numbers import apply
@@ -59,7 +58,7 @@ def multiply_by_fma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
                 a.at_depth(k + 1)  # these start the loads of the next step
                 b.at_depth(k + 1)
             if k % 2 and layout.registers >= 128:
-                run(e.f, "pmevent", 0)  # ptxas 13.0 moves nothing across this, so the loads stay a step ahead
+                ptx.fence_schedule(e.f)  # so that the loads stay a step ahead
             for line, (i, left) in enumerate(column.items()):
                 # Back and forth, so that each FMA finds an operand of the one before in the reuse cache.
                 for j, right in reversed(row.items()) if line % 2 else row.items():

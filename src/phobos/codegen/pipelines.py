@@ -27,6 +27,7 @@ COPYING_THREADS = 128  # a producer that copies by `cp.async` is a warpgroup, an
 
 
 def full_barrier(e: Emitter, pipeline: PipelineOp, stage: Number) -> Value:
+    """Its address. Each stage has 16 bytes: its `full` mbarrier, and then its `empty` one."""
     return e.shared + pipeline.spec.barriers_offset_bytes + stage * 16
 
 
@@ -54,7 +55,7 @@ def _pipeline(e: Emitter, op: PipelineOp) -> None:
 
 
 def _advance(e: Emitter, pipeline: PipelineOp, fills: bool = False) -> tuple[Value, Value]:
-    """The next stage, and its phase."""
+    """Gives the stage and the phase at this role's cursor, and moves the cursor on."""
     next_stage, next_phase = (e.issuer_cursors if fills and pipeline.spec.engine == "mma" else e.cursors)[pipeline]
     stage, phase = next_stage.get(), next_phase.get()
     wraps = stage.equals(pipeline.spec.stages - 1)

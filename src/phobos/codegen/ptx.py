@@ -29,7 +29,8 @@ def load(
         return [f.constant(type, 0)] * count
     if type == "i1":
         return [byte.compare("ne", 0) for byte in load(address, "i8", count, guard)]
-    name, bits = f"ld.{space_of(address)}{'.cs' * evict_first}{'.nc' * read_only}", BITS[type] * count
+    name = f"ld.{space_of(address)}{'.cs' if evict_first else ''}{'.nc' if read_only else ''}"
+    bits = BITS[type] * count
     types = ["i16"] if bits <= 16 and count == 1 else word_types(type, count)
     outs = [Out(word, None if guard is True else f.constant(word, 0)) for word in types]
     suffix, operand = (f"u{bits}", outs[0]) if bits < 32 else _vector(outs, types[0])
@@ -48,7 +49,10 @@ def store(
     bits = BITS[values[0].type] * len(values)
     words = [values[0].cast("zext", "i16")] if bits <= 16 and len(values) == 1 else pack(values)
     suffix, operand = (f"u{bits}", words[0]) if bits < 32 else _vector(words, words[0].type)
-    name = f"st.relaxed.gpu.{space_of(address)}" if contested else f"st.{space_of(address)}{'.cs' * evict_first}"
+    if contested:
+        name = f"st.relaxed.gpu.{space_of(address)}"
+    else:
+        name = f"st.{space_of(address)}{'.cs' if evict_first else ''}"
     run(address.f, f"{name}.{suffix}", At(address), operand, guard=guard)
 
 
@@ -77,6 +81,11 @@ def elect(f: Function) -> Value:
 
 def sync_warp(f: Function) -> None:
     run(f, "bar.warp.sync", -1)
+
+
+def fence_schedule(f: Function) -> None:
+    """ptxas 13.0 moves loads across a barrier, but nothing across this event for the profiler. It orders no memory."""
+    run(f, "pmevent", 0)
 
 
 def fence_async_proxy(f: Function) -> None:

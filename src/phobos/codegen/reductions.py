@@ -24,7 +24,7 @@ NO_POSITION = 2**31 - 1
 
 
 def _fold(combine: Callable[[State, State], State], states: Sequence[State]) -> State:
-    """In a few chains side by side: one would stall on each step, and a tree would hold half the inputs."""
+    """Combines the states in two chains side by side. One would stall on each step, and a tree would hold half."""
     chains = list(states[:2])
     for index, state in enumerate(states[2:]):
         chains[index % 2] = combine(chains[index % 2], state)

@@ -177,7 +177,7 @@ class _Line:
     # Scanning
 
     def prefixes(self, totals: Totals, digits: Sequence[Digit]) -> Prefixes:
-        """The prefix before each of the groups that have these totals, and that `digits` tell apart."""
+        """The prefix before each group. The groups have these totals, and `digits` tell them apart."""
         if not digits:
             return dict.fromkeys(totals)
         digit, *higher = digits

@@ -59,7 +59,7 @@ def select_by_passes(team: Team, keys: Keys, lines: Sequence[Sequence[Entry]], k
 def select_by_bisection(
     team: Team, keys: Keys, lines: Sequence[Sequence[Entry]], kept: int, plan: SortPlan, origin: Value
 ) -> list[list[Key]]:
-    """The same. `origin` is the thread's first position."""
+    """As `select_by_passes`, by a search for a bound. `origin` is the thread's first position."""
     f, lanes, key_bytes = keys.f, team.lanes, keys.key_bytes
     line_bytes = plan.candidates * key_bytes
     first = team.buffer + plan.partials_bytes + team.number * (len(lines) * line_bytes)
@@ -118,9 +118,8 @@ def _bisect(
         bounds = [low + (high - low >> 1) for low, high in zip(lows, highs, strict=True)]
         owns = [_count_below(*_shifted(keys, line, bound, origin)) for line, bound in zip(lines, bounds, strict=True)]
         befores, totals = team.count(owns)
-        for line, (bound, total) in enumerate(
-            zip(bounds, totals, strict=True)
-        ):  # both ends meet at a bound that will do
+        # At a bound that will do, both ends meet.
+        for line, (bound, total) in enumerate(zip(bounds, totals, strict=True)):
             lows[line] = f.select(total > most, lows[line], bound + (total < least).cast("zext", keys.type))
             highs[line] = f.select(total < least, highs[line], bound - (total > most).cast("zext", keys.type))
         goes_on = reduce(Value.__or__, [(total < least) | (total > most) for total in totals])

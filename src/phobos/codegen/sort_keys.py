@@ -34,7 +34,7 @@ _TWO_WORDS_LESS = ("setp.lt.s32 $0, $2, $4;", "setp.eq.and.s64 $0, $1, $3, $0;",
 
 
 def is_less(a: Key, b: Key) -> Value:
-    """Hidden from LLVM, which would make `min` and `max` of the selects that follow, and so compare twice.
+    """Compares two keys in inline PTX, since LLVM would make `min` and `max` of later selects, and compare twice.
 
     The test for equal ranks is hidden too. With it in sight, LLVM 22 takes over ten times as long for a network of
     128 keys in each thread.
@@ -93,7 +93,7 @@ class Keys:
 
     @property
     def last(self) -> Key:
-        """Greater than any element's."""
+        """A key that is greater than any element's."""
         return self.join(self.f.constant(self._rank_type, self._top_rank), (1 << self.low_bits - 1) - 1)
 
     def _bits(self, element: Value) -> Value:

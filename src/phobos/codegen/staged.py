@@ -39,7 +39,7 @@ class _Staged:
     """The weights or the activations in one copy of the stage."""
 
     def __init__(self, stage: QuantizedStage, address: Value, is_left: bool) -> None:
-        side = stage.sides[not is_left]
+        side = stage.sides[0 if is_left else 1]
         first = address if is_left else address + stage.sides[0].bytes(stage.runs)
         quants, *self.tables = (first + start for start in accumulate([0, *side.sizes_bytes(stage.runs)[:-1]]))
         self.is_left, self.quants = is_left, SharedTile(quants, side.quants(stage.runs))
@@ -77,7 +77,7 @@ class _Staged:
 
 
 def _biased_sums(e: Emitter, a: Sequence[Sequence[Value]], b: Sequence[Value]) -> list[Value]:
-    """Of a 16x8 block over one stretch. `a` has the words of the upper rows, and those of the lower."""
+    """The sums of a 16x8 block over one stretch, plus `BIAS`. `a` has the upper rows' words, and the lower rows'."""
 
     def mma(rows: int, a: list[Value], b: Sequence[Value], sums: list[Value]) -> list[Value]:
         name = f"mma.sync.aligned.m{rows}n8k{16 * len(b)}.row.col.s32.s8.s8.s32"
@@ -188,7 +188,8 @@ class _Carrier:
 
 
 def multiply_staged(e: Emitter, op: ScaledDotOp) -> list[Value]:
-    f, stage, registers, (a, w) = e.f, marks.QUANTIZED_STAGE.of(op), layout_of(op.result).registers, operands_of(e, op)
+    f, stage, registers = e.f, marks.QUANTIZED_STAGE.of(op), layout_of(op.result).registers
+    a, w = operands_of(e, op)
     # Other ops count on this one's barriers, so it makes an iteration even when K is 0.
     steps = apply("max", (a.units + stage.runs - 1) // stage.runs, f.of(1))
 

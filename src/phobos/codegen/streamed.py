@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from phobos.codegen import ptx
 from phobos.codegen.assembly import Out, run
 from phobos.codegen.decoding import ONES, Decoded, sum_of_products
 from phobos.codegen.emitter import Emitter, emits
@@ -61,7 +62,7 @@ def _multiply_streamed(e: Emitter, op: ScaledDotOp) -> list[Value]:
             for batch in _batches(rows, at_once.rows):
                 if not left or at_once.rows < rows:  # after the weights, which have further to come
                     left = a.fetch([(f.of(row), unit * runs + i) for row in batch for i in range(runs)], padded=False)
-                run(f, "pmevent", 0)  # ptxas 13.0 moves nothing across this, so all the loads are under way together
+                ptx.fence_schedule(f)  # so that all the loads are under way together
                 decoded = [a.decode(unit, pieces)[0] for pieces in left]
                 for col, pieces in zip(mine, loaded, strict=True):
                     stretches = w.decode(unit, pieces)
@@ -71,7 +72,7 @@ def _multiply_streamed(e: Emitter, op: ScaledDotOp) -> list[Value]:
                 if at_once.is_tight:  # nor do the next loads start before these words have been used
                     for at in (registers[0, row, col] for row in batch for col in mine):
                         (totals[at],) = run(f, "mov.b32", Out("float"), totals[at])
-                    run(f, "pmevent", 0)
+                    ptx.fence_schedule(f)
         return totals
 
     return f.count(f.of(0), (w.units + parts - 1) // parts, 1, [f.constant("float", 0)] * layout.registers, iteration)

@@ -28,7 +28,7 @@ from phobos.ir.types import dtype_of, is_shared, layout_of, shape_of, shared_lay
 from phobos.layout.mma import DEPTH_BYTES
 from phobos.layout.registers import COL, ROW, Layout, Point
 
-MOST_REPEATS = 8  # of a block, in one load or store. Its registers must be neighbours, which ties ptxas's hands.
+MOST_REPEATS = 8  # of a block, in one load or store. Its registers must be neighbours, so more would constrain ptxas.
 
 _BEFORE_SYNC: Instruction = ("tcgen05.fence::before_thread_sync",)
 _AFTER_SYNC: Instruction = ("tcgen05.fence::after_thread_sync",)

@@ -99,7 +99,7 @@ class _Divisor:
 
 
 def _positions(order: TileOrder, grid: Sequence[Value]) -> Callable[[Value], list[Value]]:
-    """Gives the position of the tile that runs as the `number`th. The last group may be lower than the others."""
+    """Gives the position of the tile that runs as the `number`th. The last group may have fewer rows."""
     rows, cols = grid[order.axes[0]], grid[order.axes[1]]
     f, planes = rows.f, _Divisor(rows * cols)
     full = f.clamp(rows, 1, order.group) if order.group else rows

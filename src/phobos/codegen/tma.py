@@ -62,7 +62,10 @@ def _page_start(e: Emitter, memory: SSAValue, pages: Pages, line: Number) -> dic
 
 
 def _less_constant(position: Node) -> tuple[Value, int]:
-    """As a sum. Pages at small distances from one position then share its clamp, and the producer's few registers."""
+    """The position as a value plus a small constant.
+
+    Pages at small distances from one position then share its clamp, which spares the producer's few registers.
+    """
     for base, other in (position.args, position.args[::-1]) if position.fn == "add" else ():
         if other.range and other.range.low == other.range.high and 0 <= other.range.low <= MOST_ELEMENTS:
             return base.value, other.range.low
@@ -74,7 +77,7 @@ def _clamped(start: Value) -> Value:
 
 
 def _coordinate(e: Emitter, op: TmaLoadOp | TmaStoreOp, axis: int) -> Value:
-    """An `i32`, which must not wrap inside the slice. A start that is farther than any tensor map's end stays so."""
+    """The slice's start as an `i32`, clamped so that it cannot wrap inside the slice. A start outside stays outside."""
     start = e[op.offsets[axis]]
     if isinstance(op, TmaStoreOp):  # it faults on a negative coordinate, so that is taken as one past the end
         return e.f.unsigned("min", start, MAX_NARROW_EXTENT).resized("i32")

@@ -57,9 +57,8 @@ def _by_swapping(kind: str, update: Update, dtype: DType, target: Target) -> Non
     f = address.f
 
     def attempt(now: list[Value]) -> tuple[Value, list[Value]]:
-        (new,) = numbers.convert(
-            [numbers.apply(kind, *numbers.convert([now[0], value], dtype, F32, target))], F32, dtype, target
-        )
+        result = numbers.apply(kind, *numbers.convert([now[0], value], dtype, F32, target))
+        (new,) = numbers.convert([result], F32, dtype, target)
         (found,) = run(f, f"atom.{ptx.space_of(address)}.cas.b16", Out("i16"), At(address), now[0], new)
         return found.compare("ne", now[0]), [found]
 
@@ -68,7 +67,7 @@ def _by_swapping(kind: str, update: Update, dtype: DType, target: Target) -> Non
 
 
 def add_keeping_subnormals(address: Value, value: Value, qualifiers: str) -> Value:
-    """`atom.add.f32` would flush them. Gives the old value."""
+    """Adds by compare-and-swap, since `atom.add.f32` would flush subnormals. Gives the old value."""
     f = address.f
 
     def attempt(now: list[Value]) -> tuple[Value, list[Value]]:

@@ -8,7 +8,6 @@ from itertools import chain
 from xdsl.ir import SSAValue
 
 from phobos.codegen import numbers, ptx
-from phobos.codegen.assembly import run
 from phobos.codegen.emitter import Emitter
 from phobos.codegen.llvm import Guard, Value, all_of
 from phobos.codegen.shared import read
@@ -79,7 +78,7 @@ def shortcut_operands(op: ops.ElementwiseOp) -> Sequence[SSAValue]:
 def shortcut(
     e: Emitter, conditions: Sequence[Value], operands: Sequence[Sequence[Value]], general: Sequence[Value]
 ) -> list[Value]:
-    """`where(condition, fma(x, slope, offset * factor), general)`, whose `general` is right everywhere, but dearer.
+    """`where(condition, fma(x, slope, offset * factor), general)`, whose `general` is right everywhere, but slower.
 
     It is computed only if the condition fails somewhere in the warp: LLVM sinks it into that side of a branch. The
     arithmetic of the shortcut stays after the branch, among its users, and takes no registers before. The rare side
@@ -92,7 +91,7 @@ def shortcut(
     ]
 
     def rarely() -> list[Value]:
-        run(e.f, "bar.warp.sync", -1)  # harmless, and it keeps LLVM from making selects of the branch
+        ptx.sync_warp(e.f)  # harmless, and it keeps LLVM from making selects of the branch
         return [*general, *neutrals]
 
     joined = iter(e.f.branch(_holds_in_warp(e, conditions), lambda: [*xs, *chain(*shared)], rarely))

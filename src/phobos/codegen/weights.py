@@ -74,7 +74,10 @@ def weights_of(e: Emitter, unit: Unit, is_rounded: bool = False) -> Iterator[lis
 
 
 def _has_half_factors(stretch: Stretch, is_precise: bool) -> bool:
-    """A product of two `f16` is exact in `f32`, so rounding it once gives the same. A sum with an offset may not be."""
+    """Whether the weights can be computed in `f16`, with the same bits as rounding the `f32` ones.
+
+    A product of two `f16` is exact in `f32`, so it is rounded once either way. A sum with an offset may not be.
+    """
     may_fuse = stretch.offset is None or (stretch.offset.op == "rounded" and not is_precise)
     return stretch.scale.op in ("half", "rounded") and may_fuse
 

@@ -57,7 +57,10 @@ def descriptors(
 
 
 def _own_registers(e: Emitter, words: Callable[[int, int], list[Value]]) -> Callable[[int, int], list[Value]]:
-    """An operand is read while the MMA runs, so its zeros of padding must not be those that other code copies."""
+    """Gives each constant word of a left operand, such as a zero of padding, a register of its own.
+
+    The operand is read while the MMA runs, so it must not share a register that other code copies.
+    """
 
     def own(word: Value) -> Value:
         return word if word.number is None else run(e.f, "mov.b32", Out("i32"), int(word.number))[0]
@@ -96,9 +99,8 @@ def multiply_by_wgmma(e: Emitter, op: gpu.MmaOp, tiling: Tiling) -> list[Value]:
             steps = [(name, part, left(row, k), right(col, k), int(k > 0), *options) for k in depths]
             ending = ("wgmma.commit_group.sync.aligned",), ("wgmma.wait_group.sync.aligned", 0)
             for point, value in zip(block, run_all(e.f, [*instructions, *steps, *ending]), strict=True):
-                (accumulators[point],) = run(
-                    e.f, "add.rn.f32", Out(type), accumulators[point], value
-                )  # LLVM would sink a plain one
+                # In inline PTX, since LLVM would sink a plain addition.
+                (accumulators[point],) = run(e.f, "add.rn.f32", Out(type), accumulators[point], value)
         return [accumulators[point] for point in points]
     for k in range(0, shape_of(op.a)[COL], step):
         adds = int(k > 0 or not starts_at_zero)

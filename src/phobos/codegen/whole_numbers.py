@@ -120,7 +120,7 @@ def shrunk(e: Emitter, values: Sequence[Value]) -> tuple[list[Value], int] | Non
 
 
 def e2m1_codes(e: Emitter, values: Sequence[Value]) -> list[Node]:
-    """If the `f32` values are all 4-bit floats, which any half holds exactly on the way, their bits. Else none."""
+    """The codes of the `f32` values if all are 4-bit floats, and else none. A half on the way holds them exactly."""
     nodes = [e.provenance.of(value, F32) for value in values]
     while all(node.fn == "convert" and (node.dtype == F32 or node.dtype.is_half) for node in nodes):
         nodes = [node.args[0] for node in nodes]
@@ -152,7 +152,7 @@ def _small_e2m1(e: Emitter, codes: Sequence[Node], dtype: DType) -> list[Value] 
 
 
 def _bare_nibbles(e: Emitter, pair: Sequence[_Number]) -> Value | None:
-    """Each at the bottom of a half, among zeros. Four nibbles of a word share their mask, and `prmt` adds the zeros."""
+    """A word with each nibble at the bottom of a half. Four nibbles share their mask, and `prmt` adds the zeros."""
     if any(number.flips or np.ptp(number.low) or number.low[0] % 4 for number in pair):
         return None
     (a_byte, a_bit), (b_byte, b_bit) = (divmod(int(number.low[0]), 8) for number in pair)
@@ -339,9 +339,8 @@ def _placed(e: Emitter, pair: Sequence[_Number], places: Sequence[Table], expone
     distances = [number.low - place for number, place in zip(pair, places, strict=True)]
     (a_byte, a_bit), (b_byte, b_bit) = (np.divmod(distance, 8) for distance in distances)
     are_bytes = a.width == b.width == 8 and are_at_bottom and not a_bit.any() and not b_bit.any()
-    if (
-        are_bytes and a.word is b.word and a.flips == b.flips
-    ):  # then `prmt` can bring the exponents, and nothing is masked
+    # Then `prmt` can bring the exponents, and nothing is masked.
+    if are_bytes and a.word is b.word and a.flips == b.flips:
         selector = _in_each_thread(e, 0x5050 + a_byte + (b_byte << 8))
         flipped = _word(a) ^ f.of(a.flips * 0x01010101) if a.flips else _word(a)
         return None if selector is None else permute(flipped, int(np.min(exponents[0])), selector)
