@@ -226,6 +226,7 @@ def test_the_gpu_stage_compiles_to_the_files_that_its_source_does(command, optio
         ("missing.mlir", 1, "cannot read missing.mlir"),
         ("gpu.mlir --chip sm_86", 2, "gpu.mlir is for sm_80, and not for sm_86"),
         ("gpu.mlir --set TILE=64", 2, "--set is for source files"),
+        ("gpu.mlir --decline pairs", 2, "--decline is for source files"),
     ],
 )
 def test_compile_says_what_is_wrong_with_an_mlir_file(command, line, status, words):
@@ -234,6 +235,39 @@ def test_compile_says_what_is_wrong_with_an_mlir_file(command, line, status, wor
         Path(f"{stage}.mlir").write_text(command(f"emit scale.ph --chip sm_80 --stage {stage}").out)
     finished = command(f"compile {line}")
     assert finished.status == status and words in finished.err
+
+
+@pytest.mark.parametrize("name", ["emit", "explain", "run", "grad"])
+def test_other_commands_say_which_one_takes_an_mlir_file(command, name):
+    Path("k.mlir").write_text("builtin.module {}")
+    finished = command(f"{name} k.mlir")
+    assert finished.status == 1 and "`phobos compile` takes gpu IR" in finished.err
+
+
+@pytest.mark.parametrize(("name", "sign"), [("emit", "tma_load"), ("compile", "bulk.tensor"), ("explain", "by TMA")])
+def test_a_step_can_be_declined(command, name, sign):
+    Path("k.ph").write_text("""@launch(128)
+    kernel k(A: tensor<f16>[64, K], B: tensor<f16>[K, 16], C: tensor<f32>[64, 16]) {
+      var acc: tile<f32>[64, 16] = 0.0
+      for k in range(0, K, 16) { acc += dot(A[:, k :+ 16], B[k :+ 16, :]) }
+      C[:, :] = acc
+    }""")
+    declined = command(f"{name} k.ph --chip sm_90a --decline producer,pairs")
+    assert declined.status == 0 and sign not in declined.out
+    assert sign in command(f"{name} k.ph --chip sm_90a").out
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("compile scale.ph --decline cluster_multicast", "no optional step; did you mean `pairs`?"),
+        ("emit scale.ph --decline pairs", "--decline is for the gpu stage"),
+        ("explain scale.ph N=4 --decline pairs", "try `--launched`"),
+    ],
+)
+def test_a_decline_that_would_do_nothing_is_refused(command, line, words):
+    finished = command(line)
+    assert finished.status == 2 and words in finished.err
 
 
 @pytest.mark.skipif(not shutil.which("mlir-opt-22"), reason="needs mlir-opt-22")

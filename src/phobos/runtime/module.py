@@ -59,6 +59,8 @@ def load(path: str | os.PathLike[str]) -> Module:
 
         defined = names_defined_by(file)
         return Module(file, {name: value for name, value in defined.items() if isinstance(value, Kernel)})
+    if file.endswith(".mlir"):
+        raise CompileError(None, f"{file} is IR, and this takes a `.ph` or `.py` file", "`phobos compile` takes gpu IR")
     return _module_of(read_source(file))
 
 

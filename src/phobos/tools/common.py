@@ -63,6 +63,23 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-Werror", dest="werror", action="store_true", help="treat warnings as errors")
 
 
+def add_decline_option(parser: argparse.ArgumentParser) -> None:
+    steps = "leave out these optional steps, such as `pairs,persistent`; `phobos explain` names those that are taken"
+    parser.add_argument("--decline", type=_steps, action="extend", default=[], metavar="STEP,..", help=steps)
+
+
+def _steps(text: str) -> list[str]:
+    from phobos.options import OPTIONAL_STEPS
+    from phobos.syntax.tree import suggestion
+
+    steps, by_field = split_settings([text]), {field: step for step, field in OPTIONAL_STEPS.items()}
+    for step in steps:
+        if step not in OPTIONAL_STEPS:
+            cure = suggestion(by_field.get(step, step), OPTIONAL_STEPS) or f"the steps are: {', '.join(OPTIONAL_STEPS)}"
+            raise argparse.ArgumentTypeError(f"`{step}` is no optional step; {cure}")
+    return steps
+
+
 def split_settings(texts: Iterable[str]) -> list[str]:
     """The NAME=VALUE words of options that may each hold several, parted by spaces or commas."""
     return [word for text in texts for word in re.sub(r"\s*=\s*", "=", text).replace(",", " ").split()]

@@ -12,7 +12,14 @@ from pathlib import Path
 from phobos import contract, environment
 from phobos.diagnostics import CompileError, Source
 from phobos.runtime.compile.build import compiling, show_phase
-from phobos.tools.common import UsageError, add_source_options, is_special, spare_sources, write_whole
+from phobos.tools.common import (
+    UsageError,
+    add_decline_option,
+    add_source_options,
+    is_special,
+    spare_sources,
+    write_whole,
+)
 
 Show = Callable[[str, str], None] | None
 Compiled = tuple[str, list[contract.Contract]]  # the PTX, and the contract of each kernel
@@ -26,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="OUT.ptx", help=output)
     layouts = "assume nothing about the tensors' strides, alignment or overlap"
     parser.add_argument("--any-layout", action="store_true", help=layouts)
+    add_decline_option(parser)
     add_source_options(parser)
 
 
@@ -58,7 +66,7 @@ def _compile_source(options: argparse.Namespace, show: Show) -> Compiled | None:
     kernels = check_all(load_reporting_all(options.file, options), options.file, options)
     if kernels is None:
         return None
-    jobs = [(kernel, ahead_of_time(kernel.parameters, target, options.any_layout)) for kernel in kernels]
+    jobs = [(k, ahead_of_time(k.parameters, target, options.any_layout, options.decline)) for k in kernels]
     output = compile_kernels(jobs, target, show)
     remarks, used = list(output.remarks), resources(output.ptx, target.name)
     for kernel in [job.kernel for job in output.jobs if job.kernel.name in used]:
@@ -72,7 +80,7 @@ def _compile_gpu_ir(options: argparse.Namespace, show: Show) -> Compiled | None:
     from phobos.compiler import compile_gpu_ir
     from phobos.tools.checking import report_remarks
 
-    for flag in "set", "index_bits", "any_layout", "no_std", "stdlib":
+    for flag in "set", "index_bits", "any_layout", "decline", "no_std", "stdlib":
         if getattr(options, flag):
             raise UsageError(f"--{flag.replace('_', '-')} is for source files; {options.file} has settled that")
     try:

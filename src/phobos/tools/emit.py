@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from phobos import environment
-from phobos.tools.common import add_source_options, spare_sources, write_whole
+from phobos.tools.common import UsageError, add_decline_option, add_source_options, spare_sources, write_whole
 
 MATMUL = """\
 @autotune(TILE_M in [64], TILE_N in [64], TILE_K in [16])
@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="OUT.mlir", help="write it here (default: to standard output)")
     generic = "print the form that `mlir-opt --allow-unregistered-dialect` reads"
     parser.add_argument("--generic", action="store_true", help=generic)
+    add_decline_option(parser)
     add_source_options(parser)
 
 
@@ -50,9 +51,11 @@ def run(options: argparse.Namespace) -> int:
         return 1
     is_named = options.chip or environment.names_chip()
     if (options.stage or ("gpu" if is_named else "tile")) == "tile":
+        if options.decline:
+            raise UsageError("--decline is for the gpu stage; name a chip, or pass `--stage gpu`")
         text = tile_text(kernels, target.name, options.generic)
     else:
-        jobs = [(kernel, ahead_of_time(kernel.parameters, target, options.any_layout)) for kernel in kernels]
+        jobs = [(k, ahead_of_time(k.parameters, target, options.any_layout, options.decline)) for k in kernels]
         gpu_module, _ = lower_kernels(jobs, target)
         verify_module(gpu_module)
         text = module_text(gpu_module, options.generic, places=True)

@@ -5,10 +5,19 @@ from __future__ import annotations
 import argparse
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from phobos.tools.common import UsageError, add_source_options, is_colored, spare_sources, split_settings, write_whole
+from phobos.tools.common import (
+    UsageError,
+    add_decline_option,
+    add_source_options,
+    is_colored,
+    spare_sources,
+    split_settings,
+    write_whole,
+)
 from phobos.tools.run import grid_argument, pick_kernel, prepare
 
 if TYPE_CHECKING:
@@ -34,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     assumed.add_argument("--launched", action="store_true", help=launched)
     layouts = "assume nothing about the tensors' strides, alignment or overlap"
     assumed.add_argument("--any-layout", action="store_true", help=layouts)
+    add_decline_option(parser)
     add_source_options(parser)
 
 
@@ -84,7 +94,7 @@ def _of_source(options: argparse.Namespace, with_sass: bool) -> list[Report] | N
         if options.kernel is None or kernel.name == name:
             assumed = ahead_of_time(kernel.parameters, target, options.any_layout)
             assumed = as_launched(kernel.parameters, target) if options.launched else assumed
-            reports.append(report_on(kernel, assumed, target, with_sass))
+            reports.append(report_on(kernel, replace(assumed, declined=frozenset(options.decline)), target, with_sass))
     return reports
 
 
@@ -98,6 +108,8 @@ def _of_launch(options: argparse.Namespace, with_sass: bool) -> Report:
 
     if options.any_layout or options.index_bits or options.no_std or options.stdlib:
         raise UsageError("--any-layout, --index-bits, --no-std and --stdlib do not go with the values of a launch")
+    if options.decline:
+        raise UsageError("--decline does not go with the values of a launch; try `--launched` in their place")
     device = f"sim:{target_of(options).name}"
     if options.profile:
         toolkit.require("ncu")
