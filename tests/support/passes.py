@@ -88,6 +88,16 @@ def after(passes, text, chip="sm_90a", **settings):
     return Printed(job, job.kernel)
 
 
+def through(last, text, chip="sm_90a", **settings):
+    """As `after(up_to(last), ..)`, but quicker, since only the last pass's IR is verified."""
+
+    def run_all(job):
+        for run_pass in up_to(last):
+            run_pass(job)
+
+    return after(run_all, text, chip, **settings)
+
+
 class Printed:
     def __init__(self, job, kernel):
         self.job = job
