@@ -1,7 +1,8 @@
 """The time and memory of a cold compile for Hopper, beside Triton's for the same kernel and tiles. It needs no GPU.
 
 Each compile is a new process with an empty cache, and goes from source to machine code: both run ptxas, ours to
-look for spills. Run it as `python benchmarks/compile_time.py`.
+look for spills. Python then takes a while to exit, so the last column has the ratio up to the machine code alone.
+Run it as `python benchmarks/compile_time.py`.
 """
 
 import argparse
@@ -53,18 +54,20 @@ COMPILERS = {"phobos": with_phobos, "triton": with_triton}
 
 
 def cold(compiler, kernel):
-    """The seconds and the peak megabytes of one process, imports included."""
+    """The seconds of one process, imports included, its peak megabytes, and the seconds until it had compiled."""
     with tempfile.TemporaryDirectory() as folder:
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         settings = os.environ | {"PHOBOS_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder, "PYTHONPATH": search_path}
         started = time.perf_counter()
         command = [sys.executable, Path(__file__).resolve(), "--one", compiler, kernel]
-        child = subprocess.Popen(command, cwd=folder, env=settings)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
+        with subprocess.Popen(command, cwd=folder, env=settings, stdout=subprocess.PIPE) as child:
+            child.stdout.readline()
+            compiled = time.perf_counter()
+            _, status, usage = os.wait4(child.pid, 0)
+            child.returncode = os.waitstatus_to_exitcode(status)
         if child.returncode:
             sys.exit(f"{compiler} failed to compile the {kernel}")
-        return time.perf_counter() - started, usage.ru_maxrss / 1024
+        return time.perf_counter() - started, usage.ru_maxrss / 1024, compiled - started
 
 
 def main():
@@ -73,7 +76,8 @@ def main():
     parser.add_argument("--one", nargs=2, metavar=("COMPILER", "KERNEL"), help="compile once, in this process")
     options = parser.parse_args()
     if options.one:
-        return COMPILERS[options.one[0]](options.one[1])
+        COMPILERS[options.one[0]](options.one[1])
+        return print("compiled", flush=True)
     from phobos import toolkit  # not above, since its import would count in Triton's time
 
     if not toolkit.find("ptxas"):
@@ -89,12 +93,12 @@ def main():
 
 
 def report(compilers, count):
-    print("| Kernel | Phobos | Triton | Ratio of times |\n|---|---|---|---|")
+    print("| Kernel | Phobos | Triton | Ratio of times | Without the exit |\n|---|---|---|---|---|")
     for kernel in KERNELS:
         rounds = [[cold(compiler, kernel) for compiler in compilers] for _ in range(count)]
         medians = [[*map(statistics.median, zip(*runs, strict=True))] for runs in zip(*rounds, strict=True)]
-        cells = [f"{seconds:.2f} s, {megabytes:.0f} MB" for seconds, megabytes in medians]
-        cells += [f"{medians[0][0] / medians[1][0]:.2f}"] if len(medians) > 1 else ["missing", "-"]
+        cells = [f"{seconds:.2f} s, {megabytes:.0f} MB" for seconds, megabytes, _ in medians]
+        cells += [f"{medians[0][at] / medians[1][at]:.2f}" for at in (0, 2)] if medians[1:] else ["missing", "-", "-"]
         print(f"| {kernel} | {' | '.join(cells)} |", flush=True)
 
 
