@@ -1,4 +1,4 @@
-// C = A @ B when K is deep and C has too few tiles to fill the card
+// C = A @ B when K is deep and C has too few tiles to fill the GPU
 //
 // The first kernel cuts K into PARTS pieces and gives each its own blocks. The
 // second adds the pieces up. The caller chooses PARTS by the size of P.

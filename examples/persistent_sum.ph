@@ -1,6 +1,6 @@
 // The sum of a vector, in two stages and one launch
 //
-// `@persistent` starts exactly as many blocks as the card holds at once, so they
+// `@persistent` starts exactly as many blocks as the GPU holds at once, so they
 // can wait for each other. The order of the sum is fixed, as atomics would not have it.
 
 @persistent

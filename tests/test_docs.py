@@ -38,7 +38,7 @@ def fragments(page):
 
 
 def transcripts(page):
-    """Commands with their output, but for those that measure a card or start one of NVIDIA's tools."""
+    """Commands with their output, but for those that measure a GPU or start one of NVIDIA's tools."""
     return [text for text in blocks(page, "") if re.match(r"\$ phobos (?!peak|.*--time)", text)]
 
 
@@ -196,7 +196,7 @@ def run_python(page):
     return runpy.run_path(str(Path("page.py").resolve()))
 
 
-# tests/runtime/test_tutorial.py runs the tutorial, and peak.md measures a card.
+# tests/runtime/test_tutorial.py runs the tutorial, and peak.md measures a GPU.
 @pytest.mark.parametrize("page", sorted(set(pages_with(blocks, "python")) - {"tutorial.md", "peak.md"}))
 def test_the_python_runs(page, folder):
     if "import torch" in "".join(blocks(page, "python")):
@@ -210,7 +210,7 @@ def test_the_python_runs(page, folder):
 
 
 @pytest.mark.on("cuda")
-def test_the_python_that_measures_a_card_runs(device, folder):
+def test_the_python_that_measures_a_gpu_runs(device, folder):
     assert run_python("peak.md")["found"].rate > 0
 
 

@@ -1,7 +1,7 @@
 // The product of a mixture of experts: Y[r] = X[Tokens[r]] @ W[e]^T for Starts[e] <= r < Starts[e + 1]
 //
 // The host never learns how many rows each expert has. The tiles of all experts are dealt
-// out in turn to as many blocks as the card holds.
+// out in turn to as many blocks as the GPU holds.
 
 @types(T in [f16, bf16])
 @autotune(BM in [128], BN in [128, 256], BK in [64])

@@ -13,7 +13,7 @@ kernel forward(X: tensor<T>[M, N], W: tensor<T>[1, N], Y: tensor<T>[M, N], Scale
 }
 
 // A block takes every PARTS-th row, and sums their share of the weight's gradient in registers.
-// The caller chooses PARTS by the size of Parts: twice the card's SMs is plenty.
+// The caller chooses PARTS by the size of Parts: twice the GPU's SMs is plenty.
 @const(N = 4096)
 @types(T in [f16, bf16])
 @autotune(THREADS in [256, 512])

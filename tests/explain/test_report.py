@@ -65,13 +65,13 @@ def test_a_plain_half_precision_product_is_on_tensor_cores_for_every_chip(chip):
 
 
 @pytest.mark.parametrize("chip", ["sm_75", "sm_80", "sm_90a"])
-def test_loads_and_rings_are_as_the_chip_allows(chip):
+def test_loads_and_pipelines_are_as_the_chip_allows(chip):
     report = explained(PLAIN_PRODUCT, chip)
     loads = facts(report, topic="load", line=6)
     assert [(load["memory"], load["tma"], load["widths_bytes"]) for load in loads] == [
         (name, chip == "sm_90a", [] if chip == "sm_90a" else [16]) for name in "AB"
     ]
-    # The grid is not known, but the loop ends with axis 1. A load into registers runs a turn ahead of that.
+    # The grid is not known, but the loop ends with axis 1. A load into registers runs an iteration ahead of that.
     masks = ["axis 0 (whole tiles)", *["axis 1 (whole tiles)"] * (chip == "sm_75")]
     assert all(load["masks"] == masks for load in loads)
     rings = facts(report, topic="ring")

@@ -13,7 +13,7 @@ from fuzz.threads import per_thread
 from fuzz.tiles import fit, tile
 from fuzz.world import STORED_BOUND, Counter, Variable, World
 
-MOST_TURNS = 12  # of nested loops together
+MOST_ITERATIONS = 12  # of nested loops together
 
 
 def generate(seed):
@@ -39,7 +39,7 @@ def block(world, count, nesting):
         kinds |= {atomic_update: 0.5}
         kinds |= shapes.STATEMENTS | {exchange: 0.3}
         if nesting:
-            can_loop = world.turns * 2 <= MOST_TURNS
+            can_loop = world.iterations * 2 <= MOST_ITERATIONS
             kinds |= {branch: 2, loop: 3 * can_loop, product_loop: (7 if world.friendly else 2) * can_loop}
         kind = world.pick(kinds)
         statements += kind(world, nesting - 1) if kind in (branch, loop, product_loop) else kind(world)
@@ -47,13 +47,13 @@ def block(world, count, nesting):
 
 
 @contextmanager
-def scope(world, counter=None, turns=1):
-    saved = list(world.variables), list(world.counters), world.turns, world.in_loop
+def scope(world, counter=None, iterations=1):
+    saved = list(world.variables), list(world.counters), world.iterations, world.in_loop
     if counter:
         world.counters.append(counter)
-        world.turns, world.in_loop = world.turns * turns, True
+        world.iterations, world.in_loop = world.iterations * iterations, True
     yield
-    world.variables, world.counters, world.turns, world.in_loop = saved
+    world.variables, world.counters, world.iterations, world.in_loop = saved
 
 
 def inner_block(world, nesting):
@@ -126,12 +126,12 @@ def exchange(world):
 
 
 def accumulate(world, target, value):
-    """Adds `value` to the target on every turn, or assigns it where the target has no room for that."""
-    room = target.spare // (2 * world.turns)
+    """Adds `value` to the target on every iteration, or assigns it where the target has no room for that."""
+    room = target.spare // (2 * world.iterations)
     if room < 2:
         return Statement(f"{target.name} = {{}}", (fit(world, value, target.base),))
     value = fit(world, value, room)
-    target.spare -= value.bound * world.turns
+    target.spare -= value.bound * world.iterations
     if world.chance(0.2):
         sign = tile(world, (target.shape[0], 1), target.dtype, 1, bound=1)
         return Statement(f"{target.name} = {target.name} * {{}} + {{}}", (sign, value))
@@ -158,7 +158,7 @@ def partial_assignment(world):
 
 
 def store(world):
-    """Writes where a later statement, or the next turn, may read."""
+    """Writes where a later statement, or the next iteration, may read."""
     slab = world.slab()
     if world.chance(0.15):
         at = [scalars.position(world, size) for size in slab.shape[2:]]
@@ -214,36 +214,42 @@ def branch(world, nesting):
 
 
 def loop_head(world, step):
-    """A loop's first line, with its parts, its counter, its most turns, and the line that advances a `while`."""
-    turns = world.rng.randint(2, min(5, MOST_TURNS // world.turns))
-    counter = Counter(world.name("i"), step, turns * step)
+    """A loop's first line, with its parts, its counter, its most iterations, and the line that advances a `while`."""
+    iterations = world.rng.randint(2, min(5, MOST_ITERATIONS // world.iterations))
+    counter = Counter(world.name("i"), step, iterations * step)
     cut = world.rng.randrange(step)
     end = world.pick({"constant": 2, "argument": 3, "varying": 1.5})
     if end == "argument":
         name = world.name("end")
-        world.scalars[name] = turns * step - cut
+        world.scalars[name] = iterations * step - cut
         limit = Expr(name, (), "limit", (), counter.bound)
     elif end == "varying":
-        limit = Expr(f"(1 + {{}} % {turns}) * {step}", (scalars.integer(world),), "limit", (), counter.bound)
+        limit = Expr(f"(1 + {{}} % {iterations}) * {step}", (scalars.integer(world),), "limit", (), counter.bound)
     else:
-        limit = Expr(str(turns * step - cut), (), "limit", (), counter.bound)
+        limit = Expr(str(iterations * step - cut), (), "limit", (), counter.bound)
 
     i = counter.name
     if world.chance(0.12):
         form = f"var {i} = -{step}\nwhile {i} + {step} < min({{}}, {counter.bound})"
-        return form, (limit,), counter, turns, f"{i} += {step}"
+        return form, (limit,), counter, iterations, f"{i} += {step}"
     if world.chance(0.15):
         last = Expr(f"({{}} - 1) / {step} * {step}", (limit,), "limit", (), counter.bound)
-        return f"for {i} in range(min({{}}, {counter.bound}), -1, -{step})", (last,), counter, turns, ""
-    if end == "constant" and turns < 4 and world.chance(0.4):
-        return f"for<const> {i} in range(0, {limit}, {step})", (), counter, turns, ""
+        return f"for {i} in range(min({{}}, {counter.bound}), -1, -{step})", (last,), counter, iterations, ""
+    if end == "constant" and iterations < 4 and world.chance(0.4):
+        return f"for<const> {i} in range(0, {limit}, {step})", (), counter, iterations, ""
     unroll = f"<unroll {world.rng.choice((2, 3))}>" if world.chance(0.1) else ""
-    return f"for{unroll} {i} in range({world.rng.choice((0, 0, 0, step))}, {{}}, {step})", (limit,), counter, turns, ""
+    return (
+        f"for{unroll} {i} in range({world.rng.choice((0, 0, 0, step))}, {{}}, {step})",
+        (limit,),
+        counter,
+        iterations,
+        "",
+    )
 
 
 def loop(world, nesting):
-    form, parts, counter, turns, advance = loop_head(world, world.rng.choice((1, 1, *world.sizes)))
-    with scope(world, counter, turns):
+    form, parts, counter, iterations, advance = loop_head(world, world.rng.choice((1, 1, *world.sizes)))
+    with scope(world, counter, iterations):
         return [Statement(form, parts, (inner_block(world, nesting),), advance)]
 
 
@@ -261,7 +267,7 @@ def product_loop(world, nesting):
         query, statement = declare(world, shape, dtype, tiles.load(world, shape, dtype), spare=0)
         before.append(statement)
 
-    form, parts, counter, turns, advance = loop_head(world, inner)
+    form, parts, counter, iterations, advance = loop_head(world, inner)
 
     def streamed(axis):
         """Makes operands that move along with the counter."""
@@ -270,7 +276,7 @@ def product_loop(world, nesting):
             if world.chance(0.15):
                 return tile(world, shape, dtype, 1)
             along = shape.index(inner) if shape[0] != shape[1] else axis
-            sizes = [size * (turns if i == along else 2) for i, size in enumerate(shape)]
+            sizes = [size * (iterations if i == along else 2) for i, size in enumerate(shape)]
             tensor = world.tensor("In", dtype, [world.ragged(size) for size in sizes], 3)
             starts = [scalars.index(f"ctx.block.{world.rng.choice('xy')} * {size}", 2 * size) for size in shape]
             starts[along] = scalars.index(counter.name, counter.bound)
@@ -279,7 +285,7 @@ def product_loop(world, nesting):
 
         return make
 
-    with scope(world, counter, turns):
+    with scope(world, counter, iterations):
         body, left = [], streamed(1)
         if query:
             keys = fit(world, streamed(0)((inner, columns)), 30)

@@ -17,7 +17,7 @@ STORED_BOUND = 100  # of every value in a tensor that is both read and written
 class Variable:
     """A tile or a scalar. Its magnitude stays within `bound`, even in a loop and after any shrinking.
 
-    Plain assignments stay within `base`. Each accumulation pays for all of its turns out of `spare`.
+    Plain assignments stay within `base`. Each accumulation pays for all of its iterations out of `spare`.
     """
 
     name: str
@@ -58,7 +58,7 @@ class World:
         self.tensors = {}
         self.inputs, self.slabs = [], []
         self.variables, self.counters = [], []
-        self.turns = 1  # the most times that the current statement can run
+        self.iterations = 1  # the most times that the current statement can run
         self.in_loop = False
         self._numbers = itertools.count()
 

@@ -1,4 +1,4 @@
-"""`phobos-kbench` from end to end, on a fake card whose kernels run on the simulator."""
+"""`phobos-kbench` from end to end, on a fake GPU whose kernels run on the simulator."""
 
 import csv
 import json

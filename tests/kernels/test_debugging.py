@@ -81,7 +81,7 @@ def test_a_failed_assert_gives_its_line(device, n, element, line, text):
 
 @pytest.mark.on("cuda")
 def test_a_failed_assert_on_the_gpu_gives_its_line(device, tmp_path):
-    """In a process of its own, as the failure ends the process's use of the card."""
+    """In a process of its own, as the failure ends the process's use of the GPU."""
     (tmp_path / "failing.ph").write_text(ASSERTING)
     command = [sys.executable, "-m", "phobos", "run", tmp_path / "failing.ph", "n=0", "--device", device]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -73,7 +73,7 @@ def after_product(device, body, product, row, s, dtype="f32"):
 
 @pytest.mark.parametrize("spelling", SCORES)
 def test_attention_under_finite_masks_and_with_large_scores(device, data, spelling):
-    """The first 64 keys are all masked for most rows, and then a row's maximum is the filler itself."""
+    """The first 64 keys are all masked for most rows, and then a row's maximum is the fill itself."""
     q, k, v = data.whole((64, 64), "f16"), data.whole((128, 64), "f16"), data.normal((128, 64), "f16")
     raw, kept = (wide(q) @ wide(k).T).astype(np.float32), np.arange(128) > np.arange(64)[:, None] + 44
     for scale, filler in (0.18034, -1e9), (0.7, -1e30), (0.11, MOST_NEGATIVE), (3e7, -1e30), (1e-20, -1e30):

@@ -32,7 +32,7 @@ def test_the_largest_negative_value_is_found_in_every_column(device, width, thre
     assert_same(at[:, 0], np.arange(width))
 
 
-def test_the_filler_is_zero_even_under_rowmax(device):
+def test_the_fill_is_zero_even_under_rowmax(device):
     source = """
     kernel test(X: tensor<f32>[1, N], Y: tensor<f32>[2, 1]) {
       Y[0, :] = rowmax(X[:, 0 :+ 128])

@@ -181,7 +181,7 @@ def test_operands_at_negative_and_unaligned_offsets(device, data):
 
 
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
-def test_a_state_feeds_the_next_turns_product(device, data, dtype):
+def test_a_state_feeds_the_next_iterations_product(device, data, dtype):
     """Linear attention: the accumulator of one product is the right operand of another."""
     source = f"""
     @launch(128)

@@ -29,7 +29,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("bits", [32, 64])
-def test_tests_on_a_counter_admit_the_turns_that_they_say(device, bits):
+def test_tests_on_a_counter_admit_the_iterations_that_they_say(device, bits):
     cases = list(itertools.product([-2, 0, 7, 39, 40], [-BIG, -1, 0, 7, 8, 9, 10, 39, 40, 80, BIG]))
     work = "total += X[k :+ 1] + 1000"
     lines = [
@@ -75,7 +75,7 @@ def test_a_tile_that_is_sliced_at_constant_places_keeps_its_meaning(device, data
     assert_same(z, t[8:, 32:].T)
 
 
-def test_an_infinite_factor_is_harmless_in_a_loop_with_no_turns(device, data):
+def test_an_infinite_factor_is_harmless_in_a_loop_with_no_iterations(device, data):
     source = """@launch(128)
     kernel test(A: tensor<f16>[64, K], C: tensor<f32>[64, 64], alpha: f32, end: i32) {
       var acc = C[:, :]

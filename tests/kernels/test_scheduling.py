@@ -40,7 +40,7 @@ def test_scores_with_any_scale_and_rows_that_start_masked(device, data, first, f
         assert_close(out, weights @ wide(v) / weights.sum(1, keepdims=True), 3e-3, f"scale {scale}")
 
 
-def test_two_products_into_one_sum_for_any_number_of_turns(device, data):
+def test_two_products_into_one_sum_for_any_number_of_iterations(device, data):
     source = """
     @launch(128)
     kernel test(A: tensor<f16>[64, 96], B: tensor<f16>[96, 32], C: tensor<f32>[64, 32], depth: i32) {
@@ -116,7 +116,7 @@ def test_products_on_different_units_share_a_carried_sum(device, data):
 
 
 @pytest.mark.parametrize("declined", [[], ["rotation"]])
-def test_warpgroups_take_turns_on_an_operand_that_was_computed(device, data, declined):
+def test_warpgroups_alternate_on_an_operand_that_was_computed(device, data, declined):
     source = """
     @launch(256)
     kernel test(X: tensor<f32>[128, 16], U: tensor<f16>[N, 16], V: tensor<f16>[N, 16], Y: tensor<f32>[128, 16]) {

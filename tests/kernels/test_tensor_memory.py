@@ -60,7 +60,7 @@ def test_each_type_and_each_way_to_share_the_rows(settings):
     check(settings)
 
 
-def test_persistent_ctas_take_turns_in_two_accumulators_and_an_empty_loop_leaves_the_first_value():
+def test_persistent_ctas_alternate_in_two_accumulators_and_an_empty_loop_leaves_the_first_value():
     check({"rows": 64, "first": "-0.0"}, m=700)
     assert np.signbit(check({"rows": 64, "first": "-0.0"}, lambda a, b, c: 0 * c, m=700, end=0)).all()
 

@@ -13,7 +13,7 @@ TOLERANCES = {"f16": 4e-3, "bf16": 3e-2}
 
 @pytest.fixture
 def dtypes(device):
-    """Both types on `cpu` and on a card. The simulator is slow, so each of its chips takes one."""
+    """Both types on `cpu` and on a GPU. The simulator is slow, so each of its chips takes one."""
     return ["bf16" if device == "sim:sm_90a" else "f16"] if device.startswith("sim") else ["f16", "bf16"]
 
 

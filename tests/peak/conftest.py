@@ -10,8 +10,8 @@ CLOCK_HZ = 1.5e9
 
 @pytest.fixture
 def card(gpu, monkeypatch):  # noqa: F811
-    """The mock card with short probes. Its SMs count 1.5 cycles a nanosecond, and each launch takes 1 ms."""
-    probes.kernels.cache_clear()  # they remember the last test's card
+    """The mock GPU with short probes. Its SMs count 1.5 cycles a nanosecond, and each launch takes 1 ms."""
+    probes.kernels.cache_clear()  # they remember the last test's GPU
     run = gpu.run
 
     def run_or_stamp(launch):

@@ -1,4 +1,4 @@
-"""The probes and their command, on a mock card whose launches the simulator runs."""
+"""The probes and their command, on a mock GPU whose launches the simulator runs."""
 
 import json
 import re
@@ -55,7 +55,7 @@ def test_the_l40_is_not_given_the_tensor_cores_of_the_l40s():
     assert theory.unknown and (theory.fma, theory.tensor) == ({"f32": pytest.approx(90.5e12, rel=0.01)}, {})
 
 
-def test_an_unknown_card_says_so(card, monkeypatch, capsys):
+def test_an_unknown_gpu_says_so(card, monkeypatch, capsys):
     from runtime import mock_gpu
 
     monkeypatch.setitem(mock_gpu.ATTRIBUTES, 75, 15)

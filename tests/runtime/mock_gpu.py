@@ -110,7 +110,7 @@ def require_mock():
 
 
 def activate(gpu):
-    """With None, the driver finds no card."""
+    """With None, the driver finds no GPU."""
     global _active
     _active = gpu
 
@@ -151,14 +151,14 @@ class Launch:
 
 
 class MockGpu:
-    """Two cards. `seconds(launch)` is what a launch adds to the clock. Without `simulate`, it does nothing else."""
+    """Two GPUs. `seconds(launch)` is what a launch adds to the clock. Without `simulate`, it does nothing else."""
 
     def __init__(self):
         self.seconds, self.simulate, self.free_bytes = lambda launch: 1e-3, True, 1 << 30
         self.calls, self.launches, self.bugs = [], [], []
         self.clock, self.fault, self.version = 0.0, None, 13000
         self.allocations, self.owners, self.objects, self.captures = {}, {}, {}, {}
-        self.sms = {}  # of the streams that have only a part of the card
+        self.sms = {}  # of the streams that have only a part of the GPU
         self.seen, self.seen_by_host, self.destroyed, self.capture_ids = {}, {}, set(), {}
         self.stream_ids, self.overlaps = {}, {}
         self._thread = threading.local()
@@ -191,7 +191,7 @@ class MockGpu:
         return allocation.data[address - allocation.address :][:count]
 
     def lend(self, data):
-        """The address at which the first card sees these bytes of the host."""
+        """The address at which the first GPU sees these bytes of the host."""
         region = next(_regions)
         self.allocations[region], self.owners[region] = Allocation("memory", region_start(region), data, True), 0
         return region_start(region)

@@ -1,4 +1,4 @@
-"""Differentiated calls with a known layout. The mock card simulates its launches in the memory of host tensors."""
+"""Differentiated calls with a known layout. The mock GPU simulates its launches in the memory of host tensors."""
 
 import ctypes
 import gc

@@ -283,7 +283,7 @@ def test_a_jax_array_can_be_donated_as_soon_as_a_launch_returns(gpu):
 
 
 class CachingAllocator:
-    """PyTorch's, holding all the card's free memory. It can give that up only if no tensor uses a part of it."""
+    """PyTorch's, holding all the GPU's free memory. It can give that up only if no tensor uses a part of it."""
 
     OutOfMemoryError = MemoryError
 
@@ -326,7 +326,7 @@ def test_workspace_is_found_in_pytorchs_cache(gpu, monkeypatch, in_use, planned)
         kernel(large, large)
 
 
-def test_a_chip_with_more_shared_memory_is_compiled_for_the_cards_limit(gpu, monkeypatch):
+def test_a_chip_with_more_shared_memory_is_compiled_for_the_gpus_limit(gpu, monkeypatch):
     monkeypatch.setattr(mock_gpu, "ATTRIBUTES", mock_gpu.ATTRIBUTES | {75: 8, 76: 6, 97: 99 * 1024})
     gpu.simulate = False
     source = "kernel k(X: tensor<f32>[N], i: i32) { var t = X[0 :+ SIZE]; X[0] = t[i] }"

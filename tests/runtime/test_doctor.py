@@ -1,4 +1,4 @@
-"""`phobos doctor`, and the rule that a chip which no card of ours has run must be verified to become a default."""
+"""`phobos doctor`, and the rule that a chip which no GPU of ours has run must be verified to become a default."""
 
 import json
 from importlib import metadata

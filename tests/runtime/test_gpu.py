@@ -174,7 +174,7 @@ def test_an_atomic_sum_is_tuned_and_counted_once(torch, autotune):
     assert total == 1 << 20 and len(list(cache.entries("tuned"))) == 1
 
 
-def test_eight_threads_tune_on_an_empty_cache_while_others_wait_for_the_card(torch, autotune):
+def test_eight_threads_tune_on_an_empty_cache_while_others_wait_for_the_gpu(torch, autotune):
     shared = fresh().bump
 
     def work(index):

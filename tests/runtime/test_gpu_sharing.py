@@ -47,7 +47,7 @@ def test_persistent_kernels_on_two_streams_are_each_resident_as_a_whole(meet):
     with driver.gpu():
         other, low, high = (int(driver.call("cuStreamCreateWithPriority", 1, priority)) for priority in (0, 0, -5))
     busy(DeviceArray.zeros(2, "i32"), 1, 0)
-    # Half of `low` would start beside `busy`, and `high` would then take the other half of the card.
+    # Half of `low` would start beside `busy`, and `high` would then take the other half of the GPU.
     busy(words[0], TRIES, 1, stream=other)
     kernel(words[1], 5 * TRIES, 0, stream=low)
     kernel(words[2], 5 * TRIES, 0, stream=high)
@@ -167,7 +167,7 @@ def test_a_generic_stream_of_pytorch_is_accepted(torch):
 
 @pytest.mark.parametrize("in_use", [False, True])
 def test_scratch_is_found_while_pytorch_caches_all_memory(torch, in_use):
-    """This fills the card for a moment. PyTorch cannot free a block of which one tensor still uses a part."""
+    """This fills the GPU for a moment. PyTorch cannot free a block of which one tensor still uses a part."""
     kernel, card = phobos.parse(THROUGH_SCRATCH).copy, driver.gpu()
     x, y = torch.ones(1 << 26, device="cuda"), torch.zeros(1 << 26, device="cuda")
     kernel(x[:256], y[:256]), y.zero_(), torch.cuda.synchronize(), torch.cuda.empty_cache()

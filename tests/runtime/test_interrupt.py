@@ -1,4 +1,4 @@
-"""Ctrl-C, sent to the whole process group as a terminal sends it, in the midst of tuning on the mock card."""
+"""Ctrl-C, sent to the whole process group as a terminal sends it, in the midst of tuning on the mock GPU."""
 
 import os
 import signal

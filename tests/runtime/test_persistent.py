@@ -30,7 +30,7 @@ def test_each_launch_finds_its_barrier_words_cleared(gpu):
     assert blocks > 1 and total == 4 * blocks
 
 
-def test_one_cta_more_than_the_card_holds_is_refused(gpu):
+def test_one_cta_more_than_the_gpu_holds_is_refused(gpu):
     kernel, y = phobos.parse(SOURCE).count, DeviceArray.from_numpy(np.zeros(2, np.int32))
     kernel(y)
     blocks = int(y.numpy()[1])
@@ -56,7 +56,7 @@ def test_ctas_that_wait_for_each_other_are_launched_cooperatively_on_every_path(
     assert not gpu.launches[-1].cooperative
 
 
-def test_a_stream_with_a_part_of_the_card_refuses_a_grid_that_it_cannot_hold(gpu):
+def test_a_stream_with_a_part_of_the_gpu_refuses_a_grid_that_it_cannot_hold(gpu):
     kernel, y, green = phobos.parse(SOURCE).count, DeviceArray.zeros(2, "i32"), driver.Stream(driver.gpu())
     gpu.sms[green.handle] = 2
     for _ in range(2):  # the second time on the fast path

@@ -1,6 +1,6 @@
 """The fast path for PyTorch's tensors, with its private calls and with each one gone or changed.
 
-Tensors on the host pass for those of the mock card, which records launches and runs none.
+Tensors on the host pass for those of the mock GPU, which records launches and runs none.
 """
 
 import inspect
@@ -91,7 +91,7 @@ def test_a_known_layout_is_still_seen_by_a_tracer(stream, watched):
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils.flop_counter import FlopCounterMode
 
-    # Operators outlive a test, and this one will remember the mock card.
+    # Operators outlive a test, and this one will remember the mock GPU.
     kernel, x = phobos.parse(f"kernel bump(X: tensor<f32>[8]) {{ X[:] += {int(watched)}.5 }}").bump, torch.zeros(8)
     with FlopCounterMode(display=False) if watched else nullcontext():
         kernel(x)

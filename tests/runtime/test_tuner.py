@@ -145,7 +145,7 @@ def test_a_kernel_that_prints_is_not_tuned(gpu, capsys):
     assert capsys.readouterr().out.count("tile") == 1
 
 
-def test_threads_tune_once_and_never_stop_another_from_waiting_for_the_card(gpu):
+def test_threads_tune_once_and_never_stop_another_from_waiting_for_the_gpu(gpu):
     gpu.simulate = False
     kernel = fresh().bump
     with ThreadPoolExecutor(8) as threads:

@@ -97,7 +97,7 @@ def ring_product(run, ptx):
 
 
 @on_both
-def test_a_ring_of_cp_async_stages(run):
+def test_a_pipeline_of_cp_async_stages(run):
     ring_product(run, nvcc(WARP))
 
 
@@ -109,7 +109,7 @@ def test_a_ring_of_cp_async_stages(run):
         ("cp.async.commit_group", "does not wait for an asynchronous write"),
     ],
 )
-def test_a_broken_cp_async_ring_is_caught(instruction, message):
+def test_a_broken_cp_async_pipeline_is_caught(instruction, message):
     with pytest.raises(KernelError, match=rf"warp\.cu:\d+: error: .*{message}.*\n.*warp\.cu:\d+: note"):
         ring_product(simulate, without(nvcc(WARP), instruction))
 
@@ -262,7 +262,7 @@ def pair_product(run, ptx):
 
 
 @on_both
-def test_a_pair_of_ctas_with_a_multicast_ring(run):
+def test_a_pair_of_ctas_with_a_multicast_pipeline(run):
     pair_product(run, nvcc(HOPPER))
 
 

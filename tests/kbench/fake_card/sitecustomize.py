@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, a process and all of its children see the fake card."""
+"""With this folder on PYTHONPATH, a process and all of its children see the fake GPU."""
 
 import fake_card
 
