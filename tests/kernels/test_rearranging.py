@@ -128,3 +128,18 @@ def test_python_spells_them_as_functions_and_methods(device, data):
 )
 def test_a_wrong_call_is_refused(body, message):
     assert_refused(body, message)
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+@pytest.mark.on("cpu", "cuda")
+def test_full_keeps_an_integer_that_no_i32_holds(device, bits):
+    fills = {
+        "4000000000": 4_000_000_000,
+        "-2 * 2000000000": -4_000_000_000,
+        "1 << 40": 2**40,
+        "-2147483647 - 1": -(2**31),
+    }
+    lines = "\n".join(f"Y[{row}, :] = full({text}, 2) / 2" for row, text in enumerate(fills))
+    y = np.zeros((4, 2), np.int64)
+    launch(f"@index_bits({bits}) kernel test(Y: tensor<i64>[4, 2]) {{\n{lines}\n}}", device, y, grid=(1,))
+    assert y.tolist() == [[fill // 2] * 2 for fill in fills.values()]

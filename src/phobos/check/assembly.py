@@ -8,7 +8,7 @@ from phobos.check.values import Tile, Value, describe
 from phobos.check.widths import as_from_i64, is_from_i64
 from phobos.dtypes import I32, I64
 from phobos.ir.tile.functions import ASM
-from phobos.limits import MAX_ASM_ARGUMENTS
+from phobos.limits import MAX_ASM_ARGUMENTS, MAX_ASM_TEXT
 
 _NO_BYTES = "PTX has no arithmetic on registers of 8 bits"
 
@@ -30,6 +30,8 @@ def _asm(call: Call) -> Value:
     cx, dtype, text = call.cx, call.dtype(0), call.entities[1]
     if not isinstance(text, str):
         raise cx.error(f"{call} takes its PTX second, as a string, but {call.text(1)} is {describe(text)}")
+    if len(text) > MAX_ASM_TEXT:
+        raise cx.error(f"the text of this `asm` has {len(text):,} characters, and the limit is {MAX_ASM_TEXT:,}")
     if dtype.bits == 8:
         raise cx.error(f"{call} cannot give `{dtype}`: {_NO_BYTES}", "give an `i32`, and convert or `bitcast` that")
     operands = [call[position] for position in range(2, len(call))]

@@ -13,6 +13,7 @@ from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Tile, Tuple, Value, shape_text
 from phobos.dtypes import I32
 from phobos.intmath import cdiv
+from phobos.limits import MAX_ITEMS
 
 
 def _choose(cx: Context, test: Value, a: Value, b: Value) -> Value:
@@ -88,6 +89,8 @@ def _parts(kind: str, call: Call) -> Tuple:
     if kind != "split" or not isinstance(call.entities[1], Tuple):
         each = cdiv(size, given[0]) if kind == "chunk" else given[0]
         lengths = [min(each, size - start) for start in range(0, size, each)]
+    if len(lengths) > MAX_ITEMS:
+        raise cx.error(f"{call} gives {len(lengths):,} parts, and the limit is {MAX_ITEMS:,}", "slice it in a loop")
     if sum(lengths) != size:
         raise cx.error(f"{call.text(1)} adds up to {sum(lengths)}, but axis {axis} of {call.text(0)} has size {size}")
 

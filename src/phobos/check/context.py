@@ -88,6 +88,7 @@ class Context:
         self.calls: list[Inlining] = []
         self.expansions: dict[int, int] = {}  # by a function's id: the nodes in one call of it
         self.expanded = 0  # nodes, in the calls so far
+        self.written_out = 0  # nodes, in the iterations of `for<const>` loops so far
         self.copies = 1  # that unrolling makes of this statement
         self.flow = Flow()
         self.branches = 0  # around this statement

@@ -55,13 +55,21 @@ def _expansion(cx: Context, function: Function, chain: tuple[str, ...] = ()) -> 
             count += 1
             if not isinstance(node, tree.Call) or node.callee.name in definition.parameters:
                 continue
-            if callee := _find(cx, node.callee.name, function.in_library):
+            if callee := _callee(cx, function, node.callee.name):
                 if cx.expansions.get(id(callee.definition)) == _BEING_COUNTED:
                     cycle = chain[chain.index(node.callee.name) :]
                     raise _recursion(node.span, cycle, ((cx.site.span, f"in this call of `{chain[0]}`"),))
                 count += _expansion(cx, callee, chain)
         cx.expansions[id(definition)] = count
     return cx.expansions[id(definition)]
+
+
+def _callee(cx: Context, caller: Function, name: str) -> Function | None:
+    """An inner function sees those that were defined around it."""
+    if caller.scope is not None and name in caller.scope:
+        entity = caller.scope[name].entity
+        return entity if isinstance(entity, Function) else None
+    return _find(cx, name, caller.in_library)
 
 
 def _recursion(span: Span, cycle: Sequence[str], notes: tuple[tuple[Span, str], ...]) -> CompileError:

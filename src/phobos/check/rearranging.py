@@ -9,9 +9,7 @@ from phobos.check import axes, shapes, tiles, views
 from phobos.check.arithmetic import Operand, check_number, settle, wider
 from phobos.check.calls import Builtin, Call, by_name
 from phobos.check.values import Computed, Tile, Value, shape_text
-from phobos.limits import MAX_RANK
-
-MOST_PARTS = 64
+from phobos.limits import MAX_JOINED_TILES, MAX_RANK
 
 
 def permute(call: Call) -> Value:
@@ -75,7 +73,7 @@ def zeros(call: Call) -> Value:
 
 def full(call: Call) -> Value:
     fill = call.scalar(0)
-    return shapes.filled(call, _sizes(call), fill, shapes.type_of_fill(fill.value))
+    return shapes.filled(call, _sizes(call), *shapes.typed_fill(fill))
 
 
 BUILTINS = by_name(
@@ -90,7 +88,7 @@ BUILTINS = by_name(
         "concat(*tiles: Tile | tuple[Tile, ...], axis: int) -> Tile",
         "The tiles, one after another along `axis`.",
         concat,
-        longest_list=MOST_PARTS,
+        longest_list=MAX_JOINED_TILES,
     ),
     # Python has these three in NumPy's spelling instead.
     Builtin("arange(n: int) -> Tile", "The `i32` numbers from 0 to `n - 1`.", shapes.arange),

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from phobos.check.context import Context, NeedsExtent
 from phobos.check.values import Binding
 from phobos.diagnostics import MAX_ERRORS, CompileError, Span
-from phobos.limits import MAX_BRANCHES, MAX_COPIES, MAX_EXPANSION
+from phobos.limits import MAX_BRANCHES, MAX_COPIES, MAX_EXPANSION, MAX_WRITTEN_OUT
 from phobos.syntax import tree
 
 Check = Callable[[Context, tree.Statement], None]
@@ -80,7 +80,7 @@ def _note(cx: Context, error: CompileError) -> None:
     if not any(old.message == new.message or old.notes == new.notes for old in earlier):
         cx.mistakes.append(error)
     is_past_limit = cx.expanded > MAX_EXPANSION or cx.branches > MAX_BRANCHES or cx.copies > MAX_COPIES
-    if is_past_limit or len(cx.mistakes) >= MAX_ERRORS:
+    if is_past_limit or cx.written_out > MAX_WRITTEN_OUT or len(cx.mistakes) >= MAX_ERRORS:
         raise _GivesUp
 
 

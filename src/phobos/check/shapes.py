@@ -26,7 +26,7 @@ from phobos.check.values import (
     has_axes,
     shape_text,
 )
-from phobos.dtypes import BOOL, F32, I32, DType
+from phobos.dtypes import BOOL, F32, I32, I64, DType
 from phobos.syntax import tree
 
 
@@ -189,14 +189,19 @@ def constant_tile(number: int, call: Call) -> Value:
     return filled(call, call.integers([0], "a tile's size"), Operand(call.cx.integer(number), call.node.span), F32)
 
 
-def type_of_fill(fill: Value) -> DType:
-    is_small = isinstance(fill, Constant) and fill.dtype.kind == "int" and abs(fill.number) < 2**31
-    return I32 if is_small else fill.dtype
+def typed_fill(fill: Operand) -> tuple[Operand, DType]:
+    """An integer constant fills an `i32` tile if it fits, and else an `i64` one, whatever the width of the index."""
+    value = fill.value
+    if not (isinstance(value, Constant) and value.dtype.kind == "int"):
+        return fill, value.dtype
+    if value.whole is not None and not -(2**31) <= value.whole < 2**31:
+        return replace(fill, value=Constant(I64, I64, value.whole, from_i64=True)), I64
+    return fill, I32 if -(2**31) <= value.number < 2**31 else value.dtype
 
 
 def full(call: Call) -> Value:
     fill = call.scalar(1)
-    return filled(call, call.integers([0], "a tile's size"), fill, type_of_fill(fill.value))
+    return filled(call, call.integers([0], "a tile's size"), *typed_fill(fill))
 
 
 def filled_like(number: int | None, call: Call) -> Value:

@@ -12,8 +12,7 @@ from phobos.check.context import Context
 from phobos.check.values import Computed, Constant, Entity, Scalar, Tile, Tuple, Value, View, shape_text
 from phobos.dtypes import BF16, BOOL, F8E8M0, I32, I64, U32
 from phobos.ir.tile import sorting
-
-MOST_SORTED = 16  # tiles in one call
+from phobos.limits import MAX_SORTED_TILES
 
 
 def _settled(call: Call, position: int) -> Computed:
@@ -129,7 +128,7 @@ BUILTINS = by_name(
         f"sort(*tiles: Tile, {_OPTIONS}) -> Any",
         "The first tile in stable order along an axis, NaN being the largest. Further tiles move with it, in a tuple.",
         sort,
-        longest_list=MOST_SORTED,
+        longest_list=MAX_SORTED_TILES,
     ),
     Builtin(f"argsort(keys: Tile, *, {_OPTIONS}) -> Tile", "The `i32` positions that `sort` takes keys from.", argsort),
     Builtin(

@@ -8,7 +8,7 @@ from phobos.check import control, expressions, statements
 from phobos.check.arithmetic import constant_integer
 from phobos.check.context import Context, Flow
 from phobos.check.values import Binding
-from phobos.limits import MAX_COPIES, MAX_UNROLL
+from phobos.limits import MAX_COPIES, MAX_UNROLL, MAX_WRITTEN_OUT
 from phobos.syntax import tree
 
 
@@ -25,6 +25,10 @@ def static_loop(cx: Context, loop: tree.For) -> None:
     if cx.copies > MAX_COPIES:
         message = f"this and the loops around it make {cx.copies:,} copies, and the limit is {MAX_COPIES:,}"
         raise cx.error(message, "write out only the innermost loop")
+    cx.written_out += len(numbers) * sum(1 for _ in tree.walk(loop.body))
+    if cx.written_out > MAX_WRITTEN_OUT:
+        message = f"written out, the loops of this kernel have more than the limit of {MAX_WRITTEN_OUT:,} nodes"
+        raise cx.error(message, "use a plain loop")
     # Between iterations, `cx.flow.iteration` says whether the loop goes on. After a `break` that is decided at run
     # time, each later iteration stands under its own test of that flag.
     for number in numbers:

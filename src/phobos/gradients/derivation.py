@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from phobos.check.kernels import Library
@@ -38,10 +40,12 @@ from phobos.gradients.spelling import attribute_text
 from phobos.gradients.statements import Words
 from phobos.gradients.tilings import tile
 from phobos.gradients.tracing import Constants, trace
+from phobos.limits import MAX_CHAIN
 from phobos.syntax import Program, tree
 
 _KEPT_ATTRIBUTES = ("launch", "aligned", "pipeline", "dynshared", "tune_by")  # by the forward kernel
 _SHARED_ATTRIBUTES = ("tensorcore", "precise")  # by all kernels
+_FRAMES_PER_OPERATION = 16  # of Python's stack, for the recursive steps: each operation gives a few in the gradient
 
 
 def derive(
@@ -63,9 +67,31 @@ def derive(
         traced = trace(program, name, constants, index_bits, functions)
         if traced.kernel.persistent:
             raise refusal(Site(definition.span), "the kernel is `@persistent`")
-        return _Deriver(definition, lift(traced), given_axes).derive(wrt, may_assume)
+        with _stack_for_longest_chain():
+            forward = lift(traced)
+            _check_chains(forward, Site(definition.span))
+            return _Deriver(definition, forward, given_axes).derive(wrt, may_assume)
     except RecursionError as error:
         raise refusal(Site(definition.span), "a chain of operations is too long to follow") from error
+
+
+@contextmanager
+def _stack_for_longest_chain() -> Iterator[None]:
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(before + _FRAMES_PER_OPERATION * MAX_CHAIN)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
+
+
+def _check_chains(forward: Forward, kernel: Site) -> None:
+    lengths: dict[Node, int] = {}
+    for node in walk(node for store in forward.stores for node in store.nodes):
+        lengths[node] = 1 + max((lengths[arg] for arg in node.args), default=0)
+        if lengths[node] > MAX_CHAIN:
+            reason = f"a chain of operations is longer than the limit of {MAX_CHAIN}"
+            raise refusal(node.site or kernel, reason, "write repeated steps as a plain loop")
 
 
 class _Deriver:

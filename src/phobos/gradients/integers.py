@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from phobos.dtypes import I64
 from phobos.gradients import build
-from phobos.gradients.nodes import Node, Symbol, walk
+from phobos.gradients.nodes import Node, Symbol, refusal, walk
 from phobos.gradients.plan import OPERATORS, Size
+from phobos.limits import MAX_FACTORS
 
 Monomial = tuple[Node, ...]
 MOST_FACTS = 4  # in one proof
@@ -138,8 +139,15 @@ def _poly_of(node: Node) -> Poly:
         return poly(node.args[0]) * -1
     if node.op in ("add", "sub", "mul", "distance"):
         a, b = map(poly, node.args)
+        if node.op == "mul" and _factors_in_product(a, b) > MAX_FACTORS:
+            reason = f"multiplied out, this integer has more than the limit of {MAX_FACTORS:,} factors"
+            raise refusal(node.site, reason, "compute it in another kernel, and pass it in a tensor")
         return a + b if node.op == "add" else a * b if node.op == "mul" else a - b
     return _atom(node)
+
+
+def _factors_in_product(a: Poly, b: Poly) -> int:
+    return sum(map(len, a.terms)) * len(b.terms) + sum(map(len, b.terms)) * len(a.terms)
 
 
 def is_integer(node: Node) -> bool:

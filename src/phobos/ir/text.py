@@ -15,7 +15,7 @@ from functools import cache
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, scf
 from xdsl.dialects.builtin import FileLineColLoc, ModuleOp, StringAttr
-from xdsl.ir import Attribute, Dialect, Operation
+from xdsl.ir import Attribute, Dialect, Operation, TypeAttribute
 from xdsl.parser import Parser, ParserState
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError
@@ -149,6 +149,13 @@ class _Parser(Parser):
         self.starts[op] = start
         return op
 
+    def parse_optional_type(self) -> TypeAttribute | None:
+        """xDSL would allocate all of a constant whose type is `i1000000000000` or a tensor of that size."""
+        start, found = self.pos, super().parse_optional_type()
+        if isinstance(found, builtin.ShapedType) or (isinstance(found, builtin.IntegerType) and found.bitwidth > 64):
+            self.raise_error("Phobos does not use this type", start)
+        return found
+
     def _get_op_by_name(self, name: str) -> type[Operation]:
         if not self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack):
             self.raise_error(f"there is no op `{name}`", self.lexer.input.content.rfind(name, 0, self.pos))
@@ -167,6 +174,8 @@ def parse_module(source: Source) -> tuple[ModuleOp, dict[Operation, Span]]:
         module = parser.parse_module()
     except ParseError as error:
         raise CompileError(_span_at(source, error.span.start, error.span.len), error.msg) from None
+    except RecursionError:
+        raise CompileError(_span_at(source, parser.pos), "this is nested too deeply") from None
     written, last = dict[Operation, Span](), _span_at(source, 0)
     for op in module.walk():  # a terminator that the text leaves out counts as the op before it
         written[op] = last = _span_at(source, parser.starts[op]) if op in parser.starts else last

@@ -39,15 +39,16 @@ from phobos.analysis.access import Width, memory_layout
 from phobos.analysis.job import Job
 from phobos.diagnostics import DoesNotFit
 from phobos.ir.builder import Builder
-from phobos.ir.editing import flows
-from phobos.ir.gpu.layout_rules import Slice, in_registers, rule_of, steps_of
+from phobos.ir.editing import find, flows
+from phobos.ir.gpu.layout_rules import Slice, in_registers, rule_of, sort_plan_of, steps_of
 from phobos.ir.gpu.ops import ConvertLayoutOp
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import ops
+from phobos.ir.tile.sorting import SortOp
 from phobos.ir.types import dtype_of, is_tile, layout_of, shape_of, value_type
 from phobos.layout.algebra import resize
 from phobos.layout.registers import Layout
-from phobos.limits import MAX_THREAD_ELEMENTS
+from phobos.limits import MAX_SORTED_KEYS, MAX_THREAD_ELEMENTS
 from phobos.lower.anchors import Anchors
 from phobos.lower.layout_graph import LayoutGraph
 from phobos.transforms.cleanup import clean_up
@@ -68,9 +69,18 @@ def _check_size(job: Job, value: SSAValue, layout: Layout) -> None:
         )
 
 
+def _check_sort(op: SortOp) -> None:
+    plan = sort_plan_of(op)
+    if plan.method == "network" and (keys := plan.lines.layout.registers) > MAX_SORTED_KEYS:
+        message = f"this sort gives each thread {keys:,} keys, and the limit is {MAX_SORTED_KEYS}"
+        raise DoesNotFit(span_of(op), message, "sort a smaller tile, keep fewer of it, or launch more threads")
+
+
 def assign_layouts(job: Job) -> None:
     _Assignment(job).apply()
     clean_up(job)
+    for op in find(job.kernel.func, SortOp):
+        _check_sort(op)
 
 
 class _Assignment:

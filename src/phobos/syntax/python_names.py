@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from phobos.diagnostics import CompileError, Span
-from phobos.limits import MAX_NESTING
+from phobos.limits import MAX_ITEMS, MAX_NESTING
 from phobos.syntax import habits, tree
 from phobos.syntax.python_values import (
     MISSING,
@@ -173,12 +173,13 @@ class NameReader:
             number = int(value) if isinstance(value, numbers.Integral) else float(value)
             if number != number:
                 raise CompileError(span, "a NaN cannot be a constant", "pass it as an argument")
+            if isinstance(number, int) and abs(number) >= 2**64:
+                raise CompileError(span, "this integer does not fit in 64 bits")
             if number < 0 or str(number) == "-0.0":
                 return tree.Unary(span, "-", self.literal(span, -number))
-            if isinstance(number, int) and number >= 2**64:
-                raise CompileError(span, "this integer does not fit in 64 bits")
             return self.word(span, "inf") if number == math.inf else tree.Constant(span, number)
         if type(value) is tuple:
+            _check_tuple_size(span, value)
             return tree.Tuple(span, tuple(self.literal(span, item) for item in value))
         name = getattr(value, "__name__", "")
         if name in _SAME_IN_PYTHON and value is getattr(builtins, name):
@@ -199,6 +200,19 @@ class NameReader:
             raise CompileError(span, f"`{text}` is another library's type", cure)
         kind = "None" if value is None else f"of type {type(value).__name__}"
         raise CompileError(span, f"`{text}` is {kind}, and a kernel can use only numbers from Python")
+
+
+def _check_tuple_size(span: Span, value: tuple[Any, ...]) -> None:
+    """Level by level, since a few lines of Python make a tuple with more items than could ever be counted."""
+    level, count = [value], 0
+    for _ in range(MAX_NESTING):
+        count += sum(map(len, level))
+        if count > MAX_ITEMS:
+            message = f"`{span.text}` has more than the limit of {MAX_ITEMS:,} items"
+            raise CompileError(span, message, "pass them as a tensor")
+        level = [item for outer in level for item in outer if type(item) is tuple]
+    if level:
+        raise CompileError(span, f"`{span.text}` has more than {MAX_NESTING} levels of nesting")
 
 
 def is_method_name(name: str) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from phobos.contract import OPERATORS, Formula, evaluate
 from phobos.diagnostics import CompileError
+from phobos.limits import MAX_SIZE_OPERATORS
 from phobos.syntax import tree
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "div"}
@@ -58,7 +59,15 @@ def _apply(operator: str, a: Formula, b: Formula, place: tree.Node) -> Formula:
         return _apply("div", _apply("add", a, _apply("sub", b, 1, place), place), b, place)
     if operator == "div" and not (_is_never_negative(a) and isinstance(b, int) and b > 0):
         operator = "quot"  # a contract's `div` rounds down, and the language's `/` toward zero
+    if _count_operators(a) + _count_operators(b) >= MAX_SIZE_OPERATORS:
+        raise CompileError(place.span, f"this size has more than the limit of {MAX_SIZE_OPERATORS} operators")
     return OPERATORS[operator](a, b) if isinstance(a, int) and isinstance(b, int) else [operator, a, b]
+
+
+def _count_operators(formula: Formula) -> int:
+    if isinstance(formula, int) or formula[0] == "extent":
+        return 0
+    return 1 + _count_operators(formula[1]) + _count_operators(formula[2])
 
 
 def _is_never_negative(formula: Formula) -> bool:

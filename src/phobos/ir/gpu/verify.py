@@ -45,6 +45,7 @@ from phobos.ir.types import (
 from phobos.ir.walking import access_of, blocks_of
 from phobos.layout.mma import DEPTH_BYTES
 from phobos.layout.registers import COL, ROW, Layout
+from phobos.limits import MAX_THREAD_ELEMENTS
 from phobos.target import MAX_THREADS, STATIC_SHARED_BYTES, TARGETS, Target
 
 Locate = Callable[[Operation], Span | None]
@@ -177,6 +178,8 @@ class _Function:
             wanted = role.warps.value.data if role else self.entry.warps
             require(warps == wanted, f"a layout counts {warps} warps, and there are {wanted}")
             require(not layout.cta, "a layout has `cta` modes, and each CTA of a cluster has tiles of its own")
+            held = f"a layout gives each thread {layout.registers:,} elements"
+            require(layout.registers <= MAX_THREAD_ELEMENTS, f"{held}, and the limit is {MAX_THREAD_ELEMENTS:,}")
             require(layout.is_one_to_one(), "the modes of a layout leave gaps on an axis, or overlap")
         elif in_tensor_memory(value):
             room = list(tensor_memory_layout_of(value).shape)
@@ -294,6 +297,7 @@ class _Function:
         require(tiling.atom != "tcgen05", "`tcgen05` adds in tensor memory, by `pgpu.mma_issue`")
         require(tiling.atom != "wgmma" or self.target.wgmma, f"{self.target.name} has no `wgmma`")
         require(tiling.atom != "dmma" or bool(self.target.f64_mma_shape), f"{self.target.name} has no `dmma`")
+        require(0 < tiling.instruction_cols <= 256, "`instruction_cols` is from 1 to 256")
         is_f64 = dtype_of(op.a) == F64
         require(tiling.atom == "fma" or is_f64 == (tiling.atom == "dmma"), "`dmma` is for `f64`, and for nothing else")
         if not is_shared(op.a) and not tiling.depth_run:

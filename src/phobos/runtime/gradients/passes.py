@@ -41,6 +41,7 @@ class Derived:
         return self._kernels.get(name) or self._kernels.setdefault(name, make(self._units[name], name))
 
 
+@build.compiling()
 def derive_now(unit: Unit, name: str, *args: Any) -> Derivation:
     from phobos.gradients.derivation import derive
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from phobos.diagnostics import LaunchError
 from phobos.frozen import frozen
+from phobos.limits import MAX_GRAPH_CALLS
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import Grid
 from phobos.runtime.arguments.tensor import Tensor
@@ -46,6 +47,11 @@ class Recording:
         self.calls: list[Recorded] = []
 
     def add(self, recorded: Recorded) -> None:
+        if len(self.calls) == MAX_GRAPH_CALLS:
+            raise LaunchError(
+                f"this graph has more than the limit of {MAX_GRAPH_CALLS:,} calls\n"
+                "help: record one step, and run it many times"
+            )
         first = next((other for other in self.calls if other.call.tensors), None)
         if first and recorded.call.tensors and first.place != recorded.place:
             raise LaunchError(
