@@ -1,6 +1,7 @@
 """`phobos run` and `phobos cache`."""
 
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -140,6 +141,22 @@ def test_the_tolerance_ignores_types_that_the_arguments_did_not_choose(command, 
     (folder / "copy.ph").write_text(source)
     assert "relative tolerance 0.0002" in command("run copy.ph --device sim:sm_80 --check").out
     assert "relative tolerance 0.05" in command("run copy.ph T=bf16 --device sim:sm_80 --check").out
+
+
+@pytest.mark.parametrize(
+    ("body", "tolerances"),
+    [
+        ("Y[:, :] = X[:, :] * S[:, :]", ["0.0002"]),
+        ("Y[:, :] = dot(X[:, :], X[:, :])", ["0.01"]),
+        ("Y[:, :] = exp(X[:, :]); Z[:, :] = Y[:, :]", ["0.0002", "0.26"]),
+        ("Y[:, :] = T(exp(X[:, :])) * 2.0", ["0.26"]),
+    ],
+    ids=["read", "multiplied", "stored", "rounded"],
+)
+def test_fp8_excuses_only_what_was_rounded_to_it(command, folder, body, tolerances):
+    tensors = "X: tensor<T>[8, 8], S: tensor<f8e8m0>[8, 1], Y: tensor<f32>[8, 8], Z: tensor<T>[8, 8]"
+    (folder / "k.ph").write_text(f"@types(T in [f8e5m2]) kernel k({tensors}) {{ {body} }}")
+    assert re.findall(r"tolerance ([\d.]+)", command("run k.ph --device cpu --check").out) == tolerances
 
 
 @pytest.mark.parametrize(

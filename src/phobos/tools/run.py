@@ -97,7 +97,7 @@ def _run(options: argparse.Namespace) -> int:
         print("note: cpu is the reference; `--device sim:sm_80` checks compiled code without a GPU", file=sys.stderr)
     kernel[options.grid](*expected.values(), pins={**inputs.pins, **plan.pins}, device="cpu")
     held = [value.dtype for value in arguments.values() if isinstance(value, np.ndarray)]
-    tolerance = tolerance_of(kernel.unit, kernel.header, held)
+    tolerance = tolerance_of(plan._variant.job, held)
     verdicts = {name: compare(arguments[name], expected[name], tolerance) for name in outputs}
     for name, (same, detail) in verdicts.items():
         print(f"{name}: {'matches' if same else 'DIFFERS from'} cpu ({detail})")

@@ -10,13 +10,16 @@ import ml_dtypes
 import numpy as np
 
 from phobos.dtypes import DTYPES
-from phobos.runtime.compile.build import Unit
-from phobos.syntax import Header, tree
+from phobos.runtime.compile import build
+from phobos.syntax import header, tree
 
 # A result may be off by this share of its own size plus that of the tensor's typical element. The coarsest
 # type that the kernel names decides, since sums may be reordered and extra precision kept anywhere.
-TOLERANCES = {"f64": 1e-9, "f32": 2e-4, "tf32": 1e-2, "f16": 2e-2, "bf16": 5e-2, "f8e4m3": 0.13, "f8e5m2": 0.26}
-TOLERANCES |= {"f8e8m0": 1.0}
+TOLERANCES = {"f64": 1e-9, "f32": 2e-4, "tf32": 1e-2, "f16": 2e-2, "bf16": 5e-2}
+# Nothing computes in a float of 8 bits, and all devices read the same value from one. So such a type counts only for a
+# tensor that has it, and where the kernel goes on with a value that it has rounded to it.
+BYTE_TOLERANCES = {"f8e4m3": 0.13, "f8e5m2": 0.26, "f8e8m0": 1.0}
+FP8_DOT_TOLERANCE = 1e-2  # some tensor cores keep only about 14 bits of such a sum
 CHUNK = 1 << 17  # elements
 
 
@@ -24,18 +27,42 @@ def is_float(array: np.ndarray) -> bool:
     return array.dtype.kind not in "biu"
 
 
-def tolerance_of(unit: Unit, header: Header, held: Collection[np.dtype]) -> float:
+def tolerance_of(job: build.Job, held: Collection[np.dtype]) -> float:
     """`held` are the types of the tensors."""
-    program = unit.program
+    program = job.unit.program
+    definition = program.kernels[job.name]
     # Not the attributes: of the types that `@types` lists, only the arguments' count.
-    nodes = tree.walk((program.kernels[header.name].body, *program.functions.values()))  # type: ignore[arg-type]
-    named = {node.name for node in nodes if isinstance(node, tree.Name)} | {header.tensorcore}
+    nodes = tree.walk((definition.body, *program.functions.values()))  # type: ignore[arg-type]
+    named = {node.name for node in nodes if isinstance(node, tree.Name)}
+    named |= {header(definition, job.constants).tensorcore or ""}
     named |= {name for name, dtype in DTYPES.items() if dtype.numpy in held}
-    return max((share for name, share in TOLERANCES.items() if name in named), default=TOLERANCES["f32"])
+    tolerance = max((share for name, share in TOLERANCES.items() if name in named), default=TOLERANCES["f32"])
+    return max(tolerance, _tolerance_of_bytes(job)) if named & BYTE_TOLERANCES.keys() else tolerance
+
+
+@build.compiling()
+def _tolerance_of_bytes(job: build.Job) -> float:
+    from phobos.ir.editing import find, users
+    from phobos.ir.tile import ops
+    from phobos.ir.types import dtype_of
+
+    def stores_to_tensor(user: object) -> bool:
+        return isinstance(user, ops.StoreOp) and not isinstance(user.memory.owner, ops.AllocOp)
+
+    kernel, shares = job.unit.check(job.name, job.constants, job.index_bits), [0.0]
+    for op in find(kernel.func, ops.ElementwiseOp):
+        if op.fn.data == "convert" and not all(map(stores_to_tensor, users(op.result))):
+            shares.append(BYTE_TOLERANCES.get(dtype_of(op.result).name, 0.0))
+    for dot in find(kernel.func, ops.DotOp):
+        if any(dtype_of(operand).name in BYTE_TOLERANCES for operand in dot.operands):
+            shares.append(FP8_DOT_TOLERANCE)
+    return max(shares)
 
 
 def compare(found: np.ndarray, expected: np.ndarray, tolerance: float) -> tuple[bool, str]:
     """Whether they agree, and the numbers. Integers must be equal, and NaNs and infinities in the same places."""
+    own = [share for name, share in BYTE_TOLERANCES.items() if DTYPES[name].numpy == found.dtype]
+    tolerance = tolerance and max([tolerance, *own])  # 0 asks for equality
     if is_float(found):
         errors, wrong = _errors(found, expected, tolerance, _typical(expected))
         agreement = f"largest difference {errors.max(initial=0):.3g}, relative tolerance {tolerance:g}"

@@ -246,8 +246,7 @@ class Search:
             with self.exclusive("copying the arguments"):
                 self._sandbox = Sandbox(self.device, self.call, read, copied, request.allocated)
             tensors = self._sandbox.call.tensors
-            header = self.variants.header(self.base.job.constants)
-            tolerance = tolerance_of(self.variants.unit, header, [tensor.dtype.numpy for tensor in tensors.values()])
+            tolerance = tolerance_of(self.base.job, [tensor.dtype.numpy for tensor in tensors.values()])
             compared = {name: tensor for name, tensor in tensors.items() if name in written}
             self._judge = Judge(self.device.gpu, compared, tolerance)
             self._arguments_drift = bool(read & written & request.overwrite) and self.call.ordinal is not None
