@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from phobos import environment
 from phobos.diagnostics import CompileError, LaunchError
-from phobos.options import OPTIONAL_STEPS
+from phobos.options import OPTIONAL_STEPS, LaunchBounds
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import GridSpec, checked_grid, given_grid
 from phobos.runtime.compile import build, specialization
@@ -32,7 +32,7 @@ from phobos.runtime.tune import tuner
 from phobos.runtime.tune.request import Choice, GpuLock, Reference, Request
 from phobos.syntax import Header, tree
 from phobos.syntax.headers import size_names
-from phobos.target import find_target
+from phobos.target import MAX_THREADS, find_target
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -215,6 +215,7 @@ class Kernel(Launchable):
         stream: Any = None,
         retune: bool = False,
         declined: Collection[str] | None = None,
+        launch_bounds: LaunchBounds | None = None,
         overwrite: Collection[str] = _NOT_GIVEN,
         executor: Executor | None = None,
         gpu_lock: GpuLock = nullcontext,
@@ -226,6 +227,7 @@ class Kernel(Launchable):
         Without `tune`, names that are not pinned take their first values. `retune` ignores a kept result.
         `declined` fixes which of the contract's `optional` steps are left out. `executor` compiles for the tuner,
         which enters `gpu_lock(description)` whenever it uses the GPU. `turn` is 0.1.0's name for that.
+        `launch_bounds` are those of an earlier plan, and with them nothing is tuned.
         """
         variants, gpu_lock = self._current, turn or gpu_lock
         if overwrite is not _NOT_GIVEN and "overwrite" in variants.parameters[len(args) :]:
@@ -240,8 +242,8 @@ class Kernel(Launchable):
         place = choose_device(device, call.ordinal)
         steps = None if declined is None else _steps(declined)
         overwritten = frozenset() if overwrite is _NOT_GIVEN else _tensor_names(overwrite, call)
-        choice = Choice(variants.fixed_by(call, constants), steps or frozenset())
-        if isinstance(place, Cuda) and tune and is_tunable and environment.autotune():
+        choice = Choice(variants.fixed_by(call, constants), steps or frozenset(), launch_bounds=_bounds(launch_bounds))
+        if isinstance(place, Cuda) and tune and is_tunable and launch_bounds is None and environment.autotune():
             streams.wait_for_other_streams(place.gpu, call)
             request = replace(
                 self._request(matched, call, choice.constants, place, grid),
@@ -307,6 +309,16 @@ def _tensor_names(names: Collection[str], call: Call) -> frozenset[str]:
             cure = tree.suggestion(name, call.tensors) or f"the tensors are: {', '.join(call.tensors)}"
             raise LaunchError(f"`overwrite` names `{name}`, which is no tensor of the kernel\nhelp: {cure}")
     return frozenset(names)
+
+
+def _bounds(given: object) -> LaunchBounds:
+    match given:
+        case None:
+            return LaunchBounds()
+        case (None | int() as threads, None | int() as ctas):
+            if threads in (None, *range(32, MAX_THREADS + 1, 32)) and ctas in (None, *range(1, 33)):
+                return LaunchBounds(threads, ctas)
+    raise LaunchError(f"`launch_bounds` takes the `launch_bounds` of a plan, not {given!r}")
 
 
 def _steps(declined: Collection[str]) -> frozenset[str]:

@@ -25,7 +25,8 @@ def profile(plan: Plan, file: str, words: Sequence[str], grid: GridSpec) -> Prof
     assert plan.ptx and plan.contract
     cubin = toolkit.assemble(plan.ptx, plan.contract["chip"]).cubin
     settings = {"grid": grid, "pins": plan.pins, "declined": sorted(plan.declined), "device": plan.device}
-    request = {"file": file, "kernel": plan.contract["entry"], "words": words, "ptx": plan.ptx, "settings": settings}
+    settings["launch_bounds"] = plan.launch_bounds
+    request = {"file": file, "kernel": plan._variant.job.name, "words": words, "ptx": plan.ptx, "settings": settings}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "request.json").write_text(json.dumps(request), "utf-8")
         Path(folder, "kernel.cubin").write_bytes(cubin)
