@@ -151,3 +151,22 @@ def test_a_load_after_the_loop_goes_through_the_loops_pipeline():
     ir = after(up_to(stream_epilogue_loads), GEMM.replace("C[:, :] = acc", "C[:, :] += acc"))
     ir.has("%p = pgpu.pipeline", "scf.yield", "%c, %s = pgpu.streamed_load %C[..], %p", "consumer_release %p, %s")
     assert len(ir.job.pipelines) == 1
+
+
+def test_an_mma_that_adds_to_a_running_one_starts_at_once():
+    source = """kernel test(A: tensor<i8>[64, K], B: tensor<i8>[64, K], S: tensor<f32>[K], C: tensor<f32>[64, 64]) {
+      var acc: tile<f32>[64, 64] = 0.0
+      for k in range(0, K, 128) {
+        let half = dot_t(A[:, k :+ 64], B[:, k :+ 64])
+        acc += f32(half + dot_t(A[:, k + 64 :+ 64], B[:, k + 64 :+ 64])) * S[k]
+      }
+      C[:, :] = acc
+    }"""
+    after(up_to(overlap), source).has(
+        "%half = tile.dot ..pgpu.in_flight",
+        "%sum = tile.dot .., %half ..pgpu.in_flight",
+        "pgpu.mma_wait {pending = 1",
+        "pgpu.consumer_release",
+        "pgpu.mma_wait %sum {pending = 0",
+        "pgpu.consumer_release",
+    )

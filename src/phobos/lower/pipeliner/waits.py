@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise, takewhile
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
@@ -16,7 +17,7 @@ from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, Pipelined
 from phobos.ir.kernel import span_of
 from phobos.ir.tile import flags, ops
 from phobos.ir.types import is_shared
-from phobos.ir.walking import access_of
+from phobos.ir.walking import access_of, ops_after
 
 
 def needs_no_barrier(op: Operation) -> bool:
@@ -106,21 +107,33 @@ def postpone_waits(block: Block) -> None:
         loads = [pipelined_load_of(operand) for dot in running for operand in (dot.a, dot.b)]
         return any(load and load.stage is release.stage for load in loads)
 
+    def finish(count: int, before: Operation) -> None:
+        finished, builder = running[:count], Builder.before(before)
+        del running[:count]
+        futures = [dot.result for dot in finished if not _is_continued(dot)]
+        # A release's proxy fence is to stand between the MMA and its wait.
+        if (
+            futures
+            and finished == [before.prev_op]
+            and not running
+            and not any(map(marks.READ_BY_THREADS.of, releases))
+        ):
+            marks.IN_FLIGHT.set(finished[0], False)
+        else:
+            wait_for_mmas(builder, futures, len(running))
+        for release in [release for release in releases if not is_read(release)]:
+            releases.remove(builder.insert(release))
+
     for op in list(block.ops):
         if isinstance(op, ConsumerReleaseOp) and is_read(op):
             releases.append(op)
             op.detach()
             continue
         if running and (count := _count_awaited(op, running, releases)):
-            finished, builder = running[:count], Builder.before(op)
-            del running[:count]
-            # A release's proxy fence is to stand between the MMA and its wait.
-            if finished == [op.prev_op] and not running and not any(map(marks.READ_BY_THREADS.of, releases)):
-                marks.IN_FLIGHT.set(finished[0], False)
-            else:
-                wait_for_mmas(builder, [dot.result for dot in finished], len(running))
-            for release in [release for release in releases if not is_read(release)]:
-                releases.remove(builder.insert(release))
+            # A dot that a later one continues has a wait of its own, so that its stage is free the sooner.
+            ends = [place for place, dot in enumerate(running[:count], 1) if place == count or _is_continued(dot)]
+            for start, end in pairwise([0, *ends]):
+                finish(end - start, op)
         if isinstance(op, ops.DotOp) and _may_pass(op):
             marks.IN_FLIGHT.set(op)
             running.append(op)
@@ -134,9 +147,20 @@ def _count_awaited(op: Operation, running: Sequence[ops.DotOp], releases: Sequen
     if held & awaited or not _may_pass(op):
         return len(running)
     used = {operand.owner for inner in op.walk() for operand in inner.operands}
+    used -= {dot for dot in running if _is_continued(dot)}
     if not isinstance(op, ops.DotOp | PingPongOp) and not all(map(needs_no_barrier, op.walk())):
         used |= {dot for dot in running if not _reads_only_stages(dot)}
     return max((count for count, dot in enumerate(running, 1) if dot in used), default=0)
+
+
+def _is_continued(dot: ops.DotOp) -> bool:
+    """Whether its result is only the accumulator of a later MMA, which may then start while this one runs."""
+    later = users(dot.result)[0] if dot.result.has_one_use() else None
+    if not isinstance(later, ops.DotOp) or later.acc is not dot.result or later.parent is not dot.parent:
+        return False
+    between = takewhile(lambda op: op is not later, ops_after(dot))
+    is_plain = all(is_shared(one.a) and not marks.PROMOTE.of(one) for one in (dot, later))
+    return is_plain and marks.TILING.of(dot) == marks.TILING.of(later) and not any(op.regions for op in between)
 
 
 def _reads_only_stages(dot: ops.DotOp) -> bool:
