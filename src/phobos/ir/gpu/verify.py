@@ -101,7 +101,7 @@ def _verify_op(op: Operation) -> None:
 
 def _verify_header(module: Operation) -> None:
     assert isinstance(module, ModuleOp)
-    require("pgpu.chip" in module.attributes, "it names no `pgpu.chip`, so it is not of the `gpu` stage")
+    require("pgpu.chip" in module.attributes, "it names no `pgpu.chip`; `phobos emit --stage gpu` prints one that does")
     chip, version = module.attributes["pgpu.chip"], module.attributes.get("pgpu.version")
     require(isinstance(chip, StringAttr) and chip.data in TARGETS, f"the chips are {', '.join(TARGETS)}")
     is_known = isinstance(version, IntegerAttr) and version.value.data == FORMAT_VERSION
