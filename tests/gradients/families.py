@@ -12,6 +12,7 @@ class Family(NamedTuple):
     pins: dict | None = None
     adds: bool = False  # its gradients need atomics
     step: float = 1e-6  # of the differences. The library computes some things in `f32`.
+    has: tuple = ()  # parts of the derived source that show a fast form
 
 
 def ids(high, *shape, low=0):
@@ -392,6 +393,60 @@ FAMILIES = {
           O[row :+ 8, :] = acc
         }""",
         ((11, 8), (11, 8), (11, 8), (1,)),
+    ),
+    "sigmoid attention that masks its scores": Family(
+        """@autotune(BR in [8, 4], BC in [4, 2])
+        kernel k(Q: tensor<bf16>[L, 8], K: tensor<bf16>[L, 8], V: tensor<bf16>[L, 8], O: tensor<bf16>[L, 8]) {
+          let row = ctx.block.x * BR
+          var acc: tile<f32>[BR, 8] = 0.0
+          for col in range(0, row + BR, BC) {
+            let s = dot_t(Q[row :+ BR, :], K[col :+ BC, :]) - log(f32(L))
+            acc += dot(bf16(sigmoid(where(col + iota(-1) > row + iota(-2), -1e30, s))), V[col :+ BC, :])
+          }
+          O[row :+ BR, :] = acc
+        }""",
+        ((11, 8), (11, 8), (11, 8)),
+        has=("@autotune(BC in", "for row in range(col, L, BR)"),
+    ),
+    "a convolution with a stride, in a loop over its filters": Family(
+        """kernel k(X: tensor<bf16>[L, C], W: tensor<bf16>[4, C, N], Gate: tensor<f32>[L, 1],
+                    Y: tensor<bf16>[L / 3, N]) {
+          let l = ctx.block.x * 4
+          for n in range(0, N, 2) {
+            var acc: tile<f32>[4, 2] = 0.0
+            for tap in range(1, 4) {
+              for c in range(0, C, 4) { acc += dot(X[3 * l + 2 * tap - 3 :+ 4 : 3, c :+ 4], W[tap, c :+ 4, n :+ 2]) }
+            }
+            Y[l :+ 4, n :+ 2] = sin(acc) * Gate[l :+ 4, :]
+          }
+        }""",
+        ((16, 5), (4, 5, 3), (16, 1)),
+        has=("Acc[l :+ ",),
+    ),
+    "average pooling with a stride, whose taps are flipped": Family(
+        """kernel k(X: tensor<f32>[H, W], Y: tensor<f32>[H / 2, W / 3]) {
+          var total: tile<f32>[1, 4] = 0.0
+          for i in range(-1, 2) {
+            for j in range(5) { total += X[2 * ctx.block.x + i, 12 * ctx.block.y + 2 - j :+ 4 : 3] * f32(i + j) }
+          }
+          Y[ctx.block.x, 4 * ctx.block.y :+ 4] = total
+        }""",
+        ((5, 16),),
+        has=(", 2, 2) {", ", 5, 3) {"),
+    ),
+    "a weighted mean and a maximum, whose tiles differ": Family(
+        """kernel k(X: tensor<f32>[L, D], W: tensor<f32>[L, 1], Mean: tensor<f32>[1, D], Top: tensor<f32>[1, D]) {
+          let d = ctx.block.x * 4
+          var (total, count, top) = (zeros(f32, 1, 4), zeros(f32, 1, 1), full(f32(-inf), 1, 4))
+          for l in range(0, L, 3) {
+            total += colsum(X[l :+ 3, d :+ 4] * W[l :+ 3, :])
+            count += colsum(square(W[l :+ 3, :]))
+            top = max(top, colmax(where(l + iota(-2) < L, X[l :+ 3, d :+ 4], -inf)))
+          }
+          Mean[:, d :+ 4] = total / count
+          Top[:, d :+ 4] = top
+        }""",
+        ((7, 6), (7, 1)),
     ),
     "one tensor as queries and as keys": Family(
         """kernel k(X: tensor<f32>[L, 8], Y: tensor<f32>[L, 8]) {

@@ -16,3 +16,4 @@ def test_the_gradients_match_differences(name):
     # Without atomics, every run gives the same bits.
     derivation = [*kernel._variants.derived.values()][-1].derivation
     assert ("atomic_add" in derivation.source) == family.adds
+    assert [part for part in family.has if part not in derivation.source] == []

@@ -15,7 +15,13 @@ from phobos.dtypes import F32
 from phobos.gradients import build
 from phobos.gradients.columns import with_columns
 from phobos.gradients.grids import Grid, find_grid
-from phobos.gradients.habits import with_bounded_loops, with_plain_guards, without_overwrites, without_skipped_masks
+from phobos.gradients.habits import (
+    with_bounded_loops,
+    with_masks_outside,
+    with_plain_guards,
+    without_overwrites,
+    without_skipped_masks,
+)
 from phobos.gradients.hidden_rows import HiddenRows
 from phobos.gradients.integers import as_size, is_integer, is_position, poly
 from phobos.gradients.lifted import Forward
@@ -104,6 +110,7 @@ class _Deriver:
         forward.rewrite(with_bounded_loops(forward.stores))
         with_columns(forward)
         forward.rewrite(Rewriter(change=without_skipped_masks))
+        forward.rewrite(Rewriter(change=with_masks_outside))
         self.outputs = list(dict.fromkeys(store.tensor for store in forward.stores))
         self.tensors = [tensor for tensor in forward.parameters.values() if isinstance(tensor, Tensor)]
         self.strides: list[Stride] = []

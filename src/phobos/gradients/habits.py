@@ -40,6 +40,20 @@ def without_skipped_masks(old: Node, new: Node) -> Node:
     return new
 
 
+def with_masks_outside(old: Node, new: Node) -> Node:
+    """Writes `sigmoid(where(seen, s, -inf))` as `where(seen, sigmoid(s), 0)`, and likewise for -1e30 and for `relu`.
+
+    The two are equal, since these functions are exactly 0 that far below. The second shows which tiles can be skipped.
+    """
+    if new.op not in masks.VANISHING or (score := new.args[0]).op != "select":
+        return new
+    test, *sides = score.args
+    hidden = [(build.number_of(side) or 0) <= HIDING for side in sides]
+    zero = build.const(0, new.dtype)
+    values = [zero if is_hidden else build.apply(new.op, side) for side, is_hidden in zip(sides, hidden, strict=True)]
+    return build.select(test, *values).named(old.name, old.site) if any(hidden) else new
+
+
 def with_plain_guards(old: Node, new: Node) -> Node:
     """Writes `max(total, 1e-9)`, `total + 1e-9` and `where(total > 0, total, 1)` as `where(total == 0, .., total)`.
 

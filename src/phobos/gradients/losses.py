@@ -95,6 +95,7 @@ class _Writer:
         self.uses = Counter(arg for node in nodes for arg in node.args)
         self.divisors = divisors_among(nodes)
         self.loops = {symbol: node for node in nodes if node.op == "loop" for symbol in bound_by(node)}
+        self.carrying = {symbol for symbol, loop in self.loops.items() if loop_parts(loop)[1]}  # others only store
 
     def sinks(self, loops: tuple[Node, ...]) -> Node:
         """The loss of the stores inside these loops."""
@@ -161,7 +162,7 @@ class _Writer:
         for own, other in node.args, node.args[::-1]:
             is_plain = node.op != "mul" or not contains(other, "load", "get", "var")
             if own in self.sums and self.uses[own] == 1 and own.shape == node.shape and is_plain:
-                return None if node.free & self.loops.keys() else self.sums[own]
+                return None if node.free & self.carrying else self.sums[own]
         return None
 
     def classify(self, old: Node, new: Node, sinks: Node) -> list[Node]:
@@ -232,7 +233,7 @@ class _Writer:
         if any(term.free & symbols for term in (*terms.values(), sinks)):
             return None
 
-        is_dear = not (over.free | old.free) & self.loops.keys() and not _is_cheap(over, terms.values())
+        is_dear = not (over.free | old.free) & self.carrying and not _is_cheap(over, terms.values())
         guarded = [build.select(guard, term, build.const(0, term.dtype)) for term in terms.values()]
         wide = [build.broadcast(term, carry.shape) for carry, term in zip(terms, guarded, strict=True)]
         sums = build.sums(over, [*wide, sinks]).named(None, old.site)
@@ -320,7 +321,9 @@ def _is_cheap(over: Node, terms: Iterable[Node]) -> bool:
 
 
 def _operand_type(term: Node) -> DType | None:
-    """Of the dot that it is."""
+    """Of the dot that it is, or that an inner loop sums."""
     if term.op == "dot":
         return term.args[0].dtype if term.args[0].dtype.is_half else None
+    if term.op == "result" and term.args[0].op == "sums":
+        return _operand_type(term.args[0].args[1 + term.attr])
     return next(filter(None, map(_operand_type, term.args)), None) if term.op in ("add", "mul") else None

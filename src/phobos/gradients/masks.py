@@ -30,6 +30,7 @@ _KEEP_FINITE = {
     "element", "dot", "reduce", "min", "max", "minimum", "maximum", "abs", "tanh", "sin", "cos", "floor", "ceil",
     "round", "stop_gradient",
 }  # fmt: skip
+VANISHING = ("sigmoid", "relu", "softplus")  # 0 at -inf
 _OPPOSITES = {"eq": "ne", "ne": "eq"}
 
 
@@ -124,6 +125,8 @@ def is_finite(node: Node, unless: Node | None = None) -> bool:
         return math.isfinite(node.attr)
     if node.op == "div":
         return not node.args[1].shape and not node.args[1].free and is_finite(node.args[0], unless)
+    if node.op in ("log", "sqrt", "rsqrt", "exp") and not (node.shape or node.free):  # a parameter, such as a scale
+        return is_finite(node.args[0])
     if node.op in ("fold", "scan"):
         return "sum" in (node.attr if node.op == "scan" else [node.attr]) and is_finite(node.args[-1])
     is_tame = node.op in _KEEP_FINITE or node.op == "select" or library.has_slopes(node.op) or library.is_slope(node.op)
@@ -185,7 +188,8 @@ def support(node: Node, is_loose: bool = False) -> Mask:
         case "fold" | "result" if node.attr == "sum" or args[0].op == "sums":
             over, term = args if node.op == "fold" else (args[0].args[0], args[0].args[1 + node.attr])
             return tuple(condition for condition in of(term) if not condition.free & over.args[0].free)
-    return of(args[0]) if node.op in _KEEP_ZERO else ()
+    kept = of(args[0]) if node.op in _KEEP_ZERO else ()
+    return joined(kept, _unhidden(args[0])) if node.op.removesuffix("_slope") in VANISHING else kept
 
 
 def _unhidden(score: Node) -> Mask:

@@ -42,7 +42,7 @@ def summed(part: Contribution, owners: Scope) -> Node:
     limits = [limit for over in part.scope for limit in over.args[4:]]
     others, value = [over for over in part.scope if over not in owners], part.value
     if not any(over.free & counter_of(other).free for over in map(with_limits, others) for other in others):
-        others.sort(key=lambda over: step_of(over) is not ONE)  # the loop that feeds the dots is innermost
+        others.sort(key=lambda over: step_of(over).op != "const")  # the loop that feeds the dots is innermost
     visible = frozenset(counter_of(over).attr for over in part.scope)
     for over in reversed(others):
         own = [limit for limit in limits if counter_of(over).attr in limit.free and limit.free <= visible]
@@ -129,7 +129,14 @@ def walks_of(part: Contribution) -> list[_Walk] | None:
 def _fits(walk: _Walk, owner: _Walk, length: Node) -> bool:
     """Whether an owner of that kind can take this slice. One element at a known position fits into any tile."""
     is_lone = length is ONE and walk.over is None
-    return (walk.kind, walk.key) == (owner.kind, owner.key) or (is_lone and owner.kind != "one")
+    takes_any_size = (walk.kind, owner.kind) == ("tile", "block") and walk.key == 1
+    return (walk.kind, walk.key) == (owner.kind, owner.key) or (is_lone and owner.kind != "one") or takes_any_size
+
+
+def _demands(part: Contribution) -> tuple[int, int]:
+    """The part that asks most of an owner makes it, and the others try to fit in."""
+    blocks = sum(walk.kind == "block" for walk in walks_of(part) or ())
+    return len(long_axes(part.place.shape)) + len(owned_by(part)), blocks
 
 
 class Owners:
@@ -141,7 +148,7 @@ class Owners:
     def groups(self, parts: Sequence[Contribution]) -> list[list[Contribution]]:
         """The parts, turned round. Those of one group have one slice."""
         found: list[tuple[list[_Walk], list[Contribution]]] = []
-        for part in sorted(parts, key=lambda part: -len(long_axes(part.place.shape)) - len(owned_by(part))):
+        for part in sorted(parts, key=_demands, reverse=True):
             walks, lengths = walks_of(part) or [], [build.length_of(cut) for cut in part.place.args]
             group = next((own for first, own in found if all(map(_fits, walks, first, lengths))), None)
             if group is None:
@@ -229,6 +236,7 @@ def _turned(part: Contribution, place: Node, owners: list[Scope]) -> Contributio
         value, starts, tests = rewriter(value), [*map(rewriter, starts)], [*map(rewriter, tests)]
         scope, limits = [own if own in ranges else rewriter(own) for own in scope], [*map(rewriter, limits)]
 
+    tests = [test for test in tests if not _skip_steps(scope, test, place.free)]
     mask = masks.joined(*map(masks.conditions, tests))
     mask = tuple(test for test in mask if not masks.implies(masks.inside(place), test))
     guard = build.all_of(test for test in mask if not test.shape)
@@ -259,4 +267,28 @@ def _narrow(scope: list[Node], start: Node, at: Node) -> bool:
             first, last = (build.cdiv(build.mul(edge, divisor), slope.node) for edge in (at, build.add(at, ONE)))
             scope[position] = build.loop_range(counter, first, build.apply("min", last, high), ONE)
             return True
+    return False
+
+
+def _skip_steps(scope: list[Node], test: Node, owned: frozenset[Symbol]) -> bool:
+    """Gives a loop only the steps that pass a test such as `(at - tap) % 2 == 0`, which a strided slice leaves."""
+    if test.op != "eq" or test.args[0].op != "rem" or test.args[1] is not ZERO:
+        return False
+    form, period = poly(test.args[0].args[0]), poly(test.args[0].args[1]).constant or 0
+    for position, over in enumerate(scope):
+        counter, low, high, step = over.args[:4]
+        slope, rest = form.split(counter) or (poly(0), form)
+        if (
+            period > 1
+            and step is ONE
+            and slope.constant in (1, -1)
+            and counter.attr not in owned
+            and rest.free <= owned
+        ):
+            # How far the first such step is from `low`. Each factor is taken modulo the period, and so is not negative.
+            gap = Poly({atoms: n % period for atoms, n in (rest * slope * -1 - low).terms.items()})
+            if proves(gap):
+                first = build.add(low, build.apply("rem", gap.node, build.const(period)))
+                scope[position] = build.loop_range(counter, first, high, build.const(period))
+                return True
     return False

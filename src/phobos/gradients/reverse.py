@@ -45,11 +45,15 @@ class Job:
 
 
 def summed_over(over: Node, value: Node) -> Node:
-    """What is the same in all iterations comes after the loop: a scalar factor, a mask, and the sum of a vector."""
+    """What is the same in all iterations comes after the loop: a factor, a mask, and the sum of a vector."""
     counter = counter_of(over).free
     rest, scalar = rules.scalar_factor(value)
     if scalar and not scalar.free & counter:
         return rules.scaled(summed_over(over, rest), scalar)
+    if value.op == "mul" and value.args[0].op in ("dot", "fold") and value.args[0].shape == value.shape:
+        term, factor = value.args
+        if not factor.free & counter and masks.is_finite(factor):
+            return build.mul(summed_over(over, term), factor)
 
     def is_masked(node: Node) -> bool:
         return node.op == "select" and build.number_of(node.args[2]) == 0 and not node.args[0].free & counter

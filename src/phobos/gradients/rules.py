@@ -317,7 +317,7 @@ def _dot(node: Node, d: Cotangent, value: Value) -> Parts:
             return not varies_along(test, -3 - axis)
 
         filler = [test for test in masks.support(other) if varies_along(test, axis) and is_only_along(test)]
-        own = Cotangent(d.value, masks.joined(d.mask, filler))
+        own = d if masks.is_finite(d.value) else Cotangent(d.value, masks.joined(d.mask, filler))
         across = [test for test in d.mask if varies_along(test, axis) and is_only_along(test)]
         given = [test for test in d.mask if test not in across and is_only_along(test)]
         other = masks.masked(other, [test for test in across if not masks.is_finite(other, test)], given)

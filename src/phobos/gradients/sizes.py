@@ -80,6 +80,8 @@ def sizes_for(launch: Launch, firsts: dict[str, int], forward_threads: int) -> S
             values = (32, 64) if len(sums) > 1 or widths > 128 else (64, 128)
         else:
             values = (64,)
+        if size in owned and _has_recurrence(launch):
+            values = tuple(dict.fromkeys((first_size(size, firsts), *values)))
         found.values[size] = values
     found.values |= fixed
     if on_tensor_cores and rows and len(owned) == 1 and all(value in (64, 128) for value in found.values[rows]):
@@ -87,6 +89,11 @@ def sizes_for(launch: Launch, firsts: dict[str, int], forward_threads: int) -> S
     elif not free or not owned:
         found.threads = tuple(dict.fromkeys((forward_threads, 128, 256)))
     return found
+
+
+def _has_recurrence(launch: Launch) -> bool:
+    """Its iterations follow each other, so it needs as many CTAs as the forward kernel had."""
+    return any(store.loops and store.loops[-1].op == "loop" for store in launch.stores)
 
 
 def _without_dots(
@@ -97,13 +104,17 @@ def _without_dots(
     if parts := [step_of(over) for over in loops if counter_of(over).attr.name == "part" and step_of(over) in free]:
         return {size: (128,) if size in parts else (32,) for size in free}
     values: dict[Node, tuple[int, ...]] = {size: (first_size(size, firsts),) for size in free}
-    if any(store.loops and store.loops[-1].op == "loop" for store in launch.stores):
-        return values  # a recurrence needs as many CTAs as the forward kernel had
+    if _has_recurrence(launch):
+        return values
+    # Nor does a sum down the whole of a long axis get wider tiles than it had, which would leave it few CTAs.
+    summed = [over for over in loops if step_of(over) in free and over.args[1] is build.ZERO]
+    owned = [step_of(over) for over in launch.grid] if summed else []
     room, long = TILE_ELEMENTS, [size for size in shape if size is not ONE]
     for size in reversed(long):
         if size in free:
             first = max(floor_power_of_two(room), 2)
             first = min(first, 256) if size is not long[0] else first
+            first = min(first, first_size(size, firsts)) if size in owned else first
             values[size] = (first, 2 * first) if free[1:] else (first, max(first // 2, 2), 2 * first)
         room //= values[size][0] if size in free else first_size(size, firsts)
     return values
