@@ -8,9 +8,10 @@ unless its stores cover it. They do if their offsets count through it with no ga
     }                                             axis 0: 8 from 0, then steps of 8, counts[0] times
                                                   axis 1: 32 from 0, then steps of 32, counts[1] times
 
-A block index may also run backwards, or be split into a quotient and a remainder. Only stores that every CTA makes
-are described: none under a branch, none through a view other than a step's, none that adds. The launcher puts in the
-numbers. Offsets are taken modulo the index's width, which is exact for a position inside the tensor.
+A block index may also run backwards, or be split into a quotient and a remainder. Extents may shift a store, as in
+`Y[N + n :+ 32]`, and give the edges of its window. Only stores that every CTA makes are described: none under a branch,
+none through a `pick`, none that adds. The launcher puts in the numbers. Offsets are taken modulo the index's width,
+which is exact for a position inside the tensor.
 """
 
 from __future__ import annotations
@@ -73,7 +74,8 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
     if not isinstance(op, ops.StoreOp | ops.SetOp):
         return None
     (memory, picks), stepped = picks_of(op.memory), progressions(bounds, op) if isinstance(op, ops.StoreOp) else {}
-    if memory is not access.root or picks.keys() != stepped.keys():
+    window = memory.owner if isinstance(memory.owner, ops.WindowOp) else None
+    if (window.memory if window else memory) is not access.root or picks.keys() != stepped.keys():
         return None
     if flags.ATOMIC.of(op) or flags.PER_THREAD.of(op):
         return None
@@ -95,10 +97,13 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
     _number_steps(bounds, [atom for form in forms for atom in form.terms], counters, falling)
     counts = [counter.count for counter in counters.values()]
     numbers = {atom: number for number, atom in enumerate(counters)}
-    axes = []
+    axes, shifts = [], []
     for form, length in zip(forms, lengths, strict=True):
-        first, steps = form.constant, []
+        first, steps, shift = form.constant, [], Affine(0)
         for atom, scale in form.terms.items():
+            if _formula(kernel, bounds, Affine.of(atom)) is not None:
+                shift += Affine.of(atom) * scale
+                continue
             # An atom serves one axis. On two, it would walk a diagonal.
             counter = counters.pop(atom, None)
             if counter is None or scale < 0:
@@ -106,7 +111,12 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
             first += scale * counter.first
             steps.append([scale * counter.step, numbers[atom]])
         axes.append({"first": first, "length": length, "steps": sorted(steps)})
-    return {"counts": counts, "axes": axes}
+        shifts.append(_formula(kernel, bounds, shift))
+    sides = (window.lows, window.highs) if window else ()
+    edges = [[_formula(kernel, bounds, bounds.form(edge)) for edge in side] for side in sides]
+    if any(None in side for side in edges):
+        return None
+    return {"counts": counts, "axes": axes, "shifts": shifts, "edges": edges}
 
 
 def _merged(stores: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -119,7 +129,8 @@ def _merged(stores: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _merged_along(stores: list[dict[str, Any]], axis: int) -> list[dict[str, Any]]:
     def moved_to(store: dict[str, Any], first: int) -> str:
         axes = store["axes"]
-        return repr((store["counts"], axes[:axis], first, axes[axis]["steps"], axes[axis + 1 :]))
+        alike = store["counts"], store["shifts"], store["edges"]
+        return repr((alike, axes[:axis], first, axes[axis]["steps"], axes[axis + 1 :]))
 
     kept: list[dict[str, Any]] = []
     by_end: dict[str, dict[str, Any]] = {}

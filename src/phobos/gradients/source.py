@@ -155,6 +155,8 @@ def _bind_grid(body: Body, ranges: Sequence[Node], falling: Sequence[Node]) -> N
         counter, low, _, step = over.args[:4]
         axis = f".{'xyz'[position]}" if len(ranges) <= 3 else f"[{position}]"
         text = f"(ctx.blocks{axis} - 1 - ctx.block{axis})" if counter in falling else f"ctx.block{axis}"
+        if step is not ONE and low is ZERO and counter not in falling:
+            body.names[build.div(counter, step)] = text
         if step is not ONE:
             text += f" * {body.operand(step)}"
         if low is not ZERO:

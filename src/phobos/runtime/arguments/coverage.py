@@ -29,17 +29,22 @@ def _holds(outer: Box, inner: Box) -> bool:
 
 
 def _box(store: dict[str, Any], call: Call, grid: Grid) -> Box | None:
-    """What the store surely writes, over all its CTAs and iterations. None if it may not run."""
+    """What the store surely writes, over all its CTAs and iterations. None if that is nothing."""
     counts = [call.evaluate(formula, grid) for formula in store["counts"]]
     if 0 in grid or min(counts, default=1) <= 0:
         return None
     box = []
-    for axis in store["axes"]:
-        length = axis["length"]
+    for axis, shift in zip(store["axes"], store["shifts"], strict=True):
+        first, length = axis["first"] + call.evaluate(shift), axis["length"]
         for stride, counter in axis["steps"]:
             if stride <= length:  # or it leaves gaps, and only its first position counts
                 length += stride * (counts[counter] - 1)
-        box.append(range(axis["first"], axis["first"] + length))
+        box.append(range(first, first + length))
+    if store["edges"]:
+        lows, highs = (map(call.evaluate, side) for side in store["edges"])
+        box = [range(max(own.start, low), min(own.stop, high)) for own, low, high in zip(box, lows, highs, strict=True)]
+    if not all(box):
+        return None
     return box
 
 
