@@ -14,14 +14,16 @@ from __future__ import annotations
 
 from itertools import pairwise, product
 
+from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder
-from phobos.ir.editing import after_definition, definer_of, find, replace
+from phobos.ir.editing import after_definition, ancestor_in, definer_of, find, move_before, replace
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of
+from phobos.ir.walking import blocks_of
 from phobos.layout.mma import DEPTH_BYTES
 from phobos.layout.registers import COL, ROW
 from phobos.transforms.cleanup import clean_up
@@ -30,7 +32,7 @@ from phobos.transforms.cleanup import clean_up
 def share_operands(job: Job) -> None:
     dots = [dot for dot in find(job.kernel.func, ops.DotOp) if len(shape_of(dot.result)) == 2]
     tiles = dict.fromkeys(_untransposed(operand)[0] for dot in dots for operand in (dot.a, dot.b))
-    changed = [_load_alone(tile) for tile in tiles]
+    changed = [_share_with_branches(job, tile) or _load_alone(tile) for tile in list(tiles) if tile.uses]
     if any(changed):
         clean_up(job)
     while len(dots) > 1 and _cut_one(job):
@@ -42,6 +44,26 @@ def _untransposed(tile: SSAValue, axis: int = COL) -> tuple[SSAValue, int]:
     while isinstance(tile.owner, ops.TransposeOp):
         tile, axis = tile.owner.source, ROW + COL - axis
     return tile, axis
+
+
+def _share_with_branches(job: Job, tile: SSAValue) -> bool:
+    """If the operand is a slice that nothing writes, has the branches beside it take it, and not load it again."""
+    load = tile.owner
+    if not isinstance(load, ops.LoadOp) or not load.parent or not job.effects.read_only(load.memory):
+        return False
+    branches = [op for op in load.parent.ops if isinstance(op, scf.IfOp)]
+    inside = [op for branch in branches for side in blocks_of(branch) for op in side.ops]
+    twins = [op for op in inside if isinstance(op, ops.LoadOp) and _are_alike(op, load)]
+    for twin in twins:
+        if (branch := ancestor_in(load.parent, twin)).is_before_in_block(load):
+            move_before(load, branch)
+        replace(twin, tile if twin.axes == load.axes else Builder.before(twin).transpose(tile))
+    return bool(twins)
+
+
+def _are_alike(a: ops.LoadOp, b: ops.LoadOp) -> bool:
+    """Whether they read the same matrix, of which one may be the transpose."""
+    return list(a.operands) == list(b.operands) and a.lengths == b.lengths and a.axes in (b.axes, b.axes[::-1])
 
 
 def _load_alone(tile: SSAValue) -> bool:

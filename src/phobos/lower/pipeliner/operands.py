@@ -196,9 +196,12 @@ def _read_back(job: Job, group: Sequence[_Operand]) -> None:
     """Where an operand is also needed in registers, has it read from the stage, and not loaded again."""
     for load, alloc, *_ in group:
         assert load.parent
-        others = [ancestor_in(load.parent, user) for user in users(load.result) if not isinstance(user, LocalAllocOp)]
+        others = [user for user in users(load.result) if not isinstance(user, LocalAllocOp)]
         if others and (in_loop(load) or streams_tiles(job)) and load.result not in picked_ids(job):
-            builder = Builder.before(min(others, key=positions(load.parent).__getitem__))
+            block = others[0].parent  # a branch that alone needs the tile reads it only when it is taken
+            if not (block and isinstance(block.parent_op(), scf.IfOp) and all(map(block.is_ancestor, others))):
+                block = load.parent
+            builder = Builder.before(min((ancestor_in(block, op) for op in others), key=positions(block).__getitem__))
             builder.location = load.location
             copy = builder.make(LocalLoadOp, [alloc.result], [load.result.type]).result
             load.result.replace_uses_with_if(copy, lambda use: not isinstance(use.operation, LocalAllocOp))
