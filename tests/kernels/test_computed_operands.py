@@ -9,6 +9,10 @@ from support.arrays import assert_same, blank
 from support.launching import kernel_of
 from support.passes import after, up_to
 
+from phobos.ir.editing import find
+from phobos.ir.gpu.ops import LocalAllocOp
+from phobos.lower.left_operands import cure_for_trip
+from phobos.lower.pipeliner.operands import pipeline
 from phobos.transforms.swap import swap_operands
 
 pytestmark = [pytest.mark.filterwarnings("ignore::phobos.PerformanceWarning"), pytest.mark.on("sim", "cuda")]
@@ -108,3 +112,45 @@ def test_a_dot_with_a_state_is_swapped_only_with_the_dot_that_makes_it(update, s
       }}
     }}"""
     assert after(up_to(swap_operands), source).text.count("tile.swapped") == swaps
+
+
+def test_a_branch_takes_the_slice_that_a_dot_beside_it_has(device):
+    source = """@launch(128)
+    kernel test(X: tensor<f16>[S, 64], Y: tensor<f16>[S, N], Sums: tensor<f32>[64, 64], R: tensor<f32>[64, N]) {
+      let n = ctx.block.x * 32
+      var acc: tile<f32>[64, 32] = 0.0
+      var sums: tile<f32>[64, 64] = 0.0
+      for s in range(0, S, 64) {
+        let x = X[s :+ 64, :]
+        if n == 0 { sums += colsum(f32(x)) }
+        acc += dot(transpose(x), Y[s :+ 64, n :+ 32])
+        if s > 0 { acc += dot(transpose(x), Y[s - 64 :+ 64, n :+ 32]) }
+      }
+      R[:, n :+ 32] = acc
+      if n == 0 { Sums[:, :] = sums }
+    }"""
+    x, y, sums, r = whole((150, 64)), whole((150, 40)), blank((64, 64)), blank((64, 40))
+    run(source, device, x, y, sums, r)
+    assert_same(r, x.T.astype(float) @ y + x[64:].T.astype(float) @ y[:-64])
+    assert_same(sums, np.tile(x.astype(float).sum(0), (64, 1)))
+    if device == "sim:sm_90a":
+        assert after(up_to(pipeline), source).text.count("load %X") == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "left", "right", "cure"),
+    [
+        (64, "abs({})", "{}", "16 rows for each of the 8 warps"),
+        (128, "abs({})", "abs({})", "only one of a dot's operands can stay in registers"),
+        (128, "{}", "abs({})", "16 columns for each of the 8 warps"),
+    ],
+)
+def test_a_trip_through_shared_memory_has_a_cure_that_applies(rows, left, right, cure):
+    source = f"""kernel test(A: tensor<f16>[{rows}, K], B: tensor<f16>[K, 64], C: tensor<f32>[{rows}, 64]) {{
+      var acc: tile<f32>[{rows}, 64] = 0.0
+      for k in range(0, K, 64) {{ acc += dot({left.format("A[:, k :+ 64]")}, {right.format("B[k :+ 64, :]")}) }}
+      C[:, :] = acc
+    }}"""
+    job = after(up_to(pipeline), source).job
+    (alloc,) = find(job.kernel.func, LocalAllocOp)
+    assert cure in cure_for_trip(job, alloc)

@@ -22,6 +22,7 @@ from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.types import bytes_of, dtype_of, elements_of, is_tile, memory_of
 from phobos.ir.walking import enclosing
+from phobos.lower.left_operands import cure_for_trip
 from phobos.schedule.splits import LOAD_CYCLES, SM_BYTES_PER_CYCLE
 from phobos.target import VECTOR_BYTES
 from phobos.toolkit import Resources
@@ -202,8 +203,7 @@ def _why_shared(
     for fact in facts:
         if fact.place in places and fact.message.partition("`: ")[2].startswith("no asynchronous copy") and fact.help:
             return fact.message, fact.help
-    cure = "take it straight from a tensor, in the dot's type, or make it the left operand"
-    return f"{tile} is written to shared memory for a dot", cure
+    return f"{tile} is written to shared memory for a dot", cure_for_trip(effort.kernel.job, op)
 
 
 def _slow_conversions(effort: Effort) -> Iterator[Cost]:

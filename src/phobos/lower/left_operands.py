@@ -14,13 +14,15 @@ from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from phobos.analysis.job import Job
-from phobos.ir.editing import closure, find, in_loop
+from phobos.ir.editing import closure, find, in_loop, users
+from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import LocalAllocOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.sorting import TakeOp
-from phobos.ir.types import is_tile, shape_of
+from phobos.ir.types import dtype_of, is_shared, is_tile, shape_of
 from phobos.layout.registers import COL, ROW
 from phobos.transforms.loops import hoist
-from phobos.transforms.swap import unpacking_of, untransposed
+from phobos.transforms.swap import dots_behind, unpacking_of, untransposed
 
 
 def streams_tiles(job: Job) -> bool:
@@ -64,3 +66,28 @@ def hoist_invariants(job: Job, dot: ops.DotOp) -> None:
             pending.append((op.source, ROW + COL - depth_axis))
         elif isinstance(op, ops.ElementwiseOp):
             pending += [(arg, depth_axis) for arg in op.args]
+
+
+def cure_for_trip(job: Job, alloc: LocalAllocOp) -> str:
+    """What would spare an operand, which the threads write to shared memory, that trip."""
+    tiles = [alloc.result, *(op.result for op in users(alloc.result) if isinstance(op, ops.TransposeOp))]
+    dot = next((op for tile in tiles for op in users(tile) if isinstance(op, ops.DotOp)), None)
+    elsewhere = "apply its arithmetic to the dot's result, or in a kernel before this one"
+    if not dot or not isinstance(untransposed(alloc.source).owner, ops.ElementwiseOp):
+        return "take it straight from a tensor, in the dot's type"
+    tiling, is_result = marks.TILING.of(dot), bool(dots_behind(untransposed(alloc.source)))
+    if dtype_of(dot.a).bits > 16:
+        return f"use operands of 16 bits, or {elsewhere}"
+    if dot.a in tiles:
+        if tiling.warp_cols > 1:
+            return f"warps share its rows: give the dot 16 rows for each of the {job.warps} warps, or launch fewer"
+        if is_result:
+            return "it is the transpose of a dot's result: swap that dot's operands, so that it gives the transpose"
+        return elsewhere
+    if is_result:
+        return "only a left operand can stay in registers: transpose both this dot and the one that it comes from"
+    if not is_shared(dot.a) or isinstance(untransposed(dot.a).owner, LocalAllocOp):
+        return f"only one of a dot's operands can stay in registers: take this one from a tensor, and {elsewhere}"
+    if in_loop(dot) and shape_of(dot.result)[COL] % (16 * job.warps):
+        return f"give the dot 16 columns for each of the {job.warps} warps, so that it can be computed transposed"
+    return f"make it the left operand, or {elsewhere}"

@@ -18,6 +18,7 @@ from phobos.ir.kernel import span_of
 from phobos.ir.tile import flags, ops
 from phobos.ir.types import is_shared
 from phobos.ir.walking import access_of, ops_after
+from phobos.lower.left_operands import cure_for_trip
 
 
 def needs_no_barrier(op: Operation) -> bool:
@@ -43,7 +44,7 @@ def why_barriers(job: Job, loop: scf.ForOp) -> Obstacle | None:
             f"line {line} writes a tensor in the loop", "store after the loop, or give each iteration a CTA"
         )
     if isinstance(op, LocalAllocOp):
-        cure = "take that operand straight from a tensor, or make it the left one"
+        cure = cure_for_trip(job, op)
         return Obstacle(f"line {line} puts an operand in shared memory, which takes barriers", cure)
     if isinstance(op, ops.ReduceOp | ConvertLayoutOp):
         cure = "give the tile 64 rows for every 128 threads, so that each warp holds whole rows"
