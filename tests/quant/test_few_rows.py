@@ -98,7 +98,10 @@ def test_extreme_scales_from_any_byte(device, name):
 
 
 @pytest.mark.on("sim", "cuda")
-@pytest.mark.parametrize(("builtin", "rows", "cols"), [("q4k_qdot_i8_t", 1, 32), ("q6k_qgemm_t", 16, 64)])
+@pytest.mark.parametrize(
+    ("builtin", "rows", "cols"),
+    [("q4k_qdot_i8_t", 1, 32), ("q4k_qdot_i8_t", 4, 32), ("q6k_qgemm_t", 16, 64), ("q4k_qgemm_t", 128, 64)],
+)
 def test_built_ins_keep_to_64_registers(device, builtin, rows, cols):
     (args, want), source = operands(builtin, rows, 40, 768), product_kernel(builtin, rows, cols, "256, 4")
     y = blank((rows, 40), np.float32)

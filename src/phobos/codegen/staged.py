@@ -70,26 +70,37 @@ class _Staged:
 
     def factors(self, lane: Value, origin: tuple[Number, Number], line: int, k: int) -> list[list[Value]]:
         """From each table, those of the lane's two rows or four columns among sixteen."""
+        place = self._factors_place(lane, origin, line, k)
+        return [ptx.load(table + place, "float", 2 if self.is_left else 4) for table in self.tables]
+
+    def factor_pairs(self, lane: Value, origin: tuple[Number, Number], line: int, k: int) -> list[list[Value]]:
+        """Two of those, at a multiple of eight lines. The load is volatile, or ptxas would hold them for later."""
+        place, name = self._factors_place(lane, origin, line & -16, k) + line % 16, "ld.volatile.shared.v2.f32"
+        return [run(lane.f, name, [Out("float"), Out("float")], At(table + place)) for table in self.tables]
+
+    def _factors_place(self, lane: Value, origin: tuple[Number, Number], line: int, k: int) -> Value:
         count, mine = (2, lane // 4) if self.is_left else (4, lane % 4)
         stretch = lane.f.of(origin[1]) // self.length + k // self.length
-        place = stretch * self.pitch_bytes + (mine * count + origin[0] + line) * 4
-        return [ptx.load(table + place, "float", count) for table in self.tables]
+        return stretch * self.pitch_bytes + (mine * count + origin[0] + line) * 4
 
 
-def _biased_sums(e: Emitter, a: Sequence[Sequence[Value]], b: Sequence[Value]) -> list[Value]:
-    """The sums of a 16x8 block over one stretch, plus `BIAS`. `a` has the upper rows' words, and the lower rows'."""
+def _integer_sums(e: Emitter, a: Sequence[Sequence[Value]], b: Sequence[Value], first: int) -> list[Value]:
+    """The sums of a 16x8 block over one stretch, from `first`. `a` has the upper rows' words, and any lower rows'."""
 
     def mma(rows: int, a: list[Value], b: Sequence[Value], sums: list[Value]) -> list[Value]:
         name = f"mma.sync.aligned.m{rows}n8k{16 * len(b)}.row.col.s32.s8.s8.s32"
         return run(e.f, name, [Out("i32") for _ in sums], a, list(b), sums)
 
-    sums = [e.f.of(BIAS_BITS)] * 4
-    if e.target.mma_depth_bytes == RUN:
-        sums = mma(16, [word for pair in zip(*a, strict=True) for word in pair], b, sums)
-    else:
-        for upper, lower, right in zip(*a, b, strict=True):
-            sums = mma(8, [upper], [right], sums[:2]) + mma(8, [lower], [right], sums[2:])
-    return [total.cast("bitcast", "float") for total in sums]
+    if len(a) == 2 and e.target.mma_depth_bytes == RUN:
+        return mma(16, [word for pair in zip(*a, strict=True) for word in pair], b, [e.f.of(first)] * 4)
+    halves = [[e.f.of(first)] * 2 for _ in a]
+    for step, right in enumerate(b):
+        halves = [mma(8, [words[step]], [right], sums) for words, sums in zip(a, halves, strict=True)]
+    return list(chain(*halves))
+
+
+def _biased_sums(e: Emitter, a: Sequence[Sequence[Value]], b: Sequence[Value]) -> list[Value]:
+    return [total.cast("bitcast", "float") for total in _integer_sums(e, a, b, BIAS_BITS)]
 
 
 def _add_blocks(
@@ -122,6 +133,27 @@ def _multiply_step(e: Emitter, op: ScaledDotOp, left: _Staged, right: _Staged, t
     corner = e.coordinates(layout.warp, e.thread // 32, 3)
     w_origin, a_origin = ((corner[axis], corner[PART] * share) for axis in (COL, ROW))
 
+    def add_block(k: int, row: int, col: int) -> None:
+        """In the fewest registers: with no bias to hold, and with nothing kept for the next block."""
+        w_words, a_words = left.matrices(lane, w_origin, col, k), right.matrices(lane, a_origin, row, k)
+        for start in range(0, RUN, left.length):
+            part = slice(start // 16, (start + left.length) // 16)
+            scales, *offsets = left.factor_pairs(lane, w_origin, col, k + start)
+            for first, a in (row, a_words[0][part]), (row + 8, a_words[1][part]):
+                (a_scales,) = right.factor_pairs(lane, a_origin, first, k)
+                products = _integer_sums(e, [half[part] for half in w_words], a, 0)
+                plain = _integer_sums(e, [[e.f.of(ONES)] * len(a)], a, 0) if offsets else []
+                for (i, j), whole in zip(product((0, 1), repeat=2), products, strict=True):
+                    scaled, point = apply("mul", whole.cast("sitofp", "float"), scales[i]), (first + j, col + 8 * i)
+                    if offsets:
+                        scaled = apply("fma", plain[j].cast("sitofp", "float"), offsets[0][i], scaled)
+                    (sums[point],) = run(e.f, "mov.b32", Out("float"), apply("fma", scaled, a_scales[j], sums[point]))
+                ptx.fence_schedule(e.f)
+
+    if marks.QUANTIZED_STAGE.of(op).by_blocks:
+        for block in product(range(0, share, RUN), rows, cols):
+            add_block(*block)
+        return [sums[point] for point in points]
     for k in range(0, share, RUN):
         w_words = [left.matrices(lane, w_origin, col, k) for col in cols]
         a_words = {row: right.matrices(lane, a_origin, row, k) for row in rows}

@@ -95,7 +95,7 @@ def _plan_scaled_dot(job: Job, op: ScaledDotOp) -> None:
     rows, cols = shape_of(op.result)
     builder, stage = Builder.before(op), None
     if rows <= MOST_STREAMED_ROWS:
-        layout = _streamed_layout(rows, cols, job.warps)
+        layout = _streamed_layout(rows, cols, job.warps, _streamed_cols(job, op))
         job.remark(op, "dot", f"streamed through dp4a, with {layout.extent(PART)} threads along k")
     else:
         blocks = constant_of(op.blocks)
@@ -127,9 +127,20 @@ def _share_the_sm(job: Job, op: ScaledDotOp, layout: Layout) -> None:
         kernel.min_blocks = min(8, SM_THREADS // kernel.threads)
 
 
-def _streamed_layout(rows: int, cols: int, warps: int) -> Layout:
+def _streamed_words(decoder: Decoder) -> tuple[int, int]:
+    """The registers for one unit of a row of activations, and of a row of weights."""
+    return decoder.unit_weights // RUN * (ACTIVATIONS.unit_words + 1), decoder.unit_words + 3
+
+
+def _streamed_cols(job: Job, op: ScaledDotOp) -> int:
+    """For each thread: fewer, if the sums of all rows would leave no room for one unit of each operand."""
+    room = registers(job).at_launch - STREAMING_REGISTERS - sum(_streamed_words(op.decoder))
+    return min(STREAMED_COLS, max(1, max(room, STREAMED_COLS) // shape_of(op.result)[ROW]))
+
+
+def _streamed_layout(rows: int, cols: int, warps: int, thread_cols: int) -> Layout:
     """Warps share out the weights' rows, and lanes do so only when there are too few warps."""
-    groups = cdiv(cols, STREAMED_COLS)
+    groups = cdiv(cols, thread_cols)
     warp_cols = next((count for count in divisors(warps) if count >= groups), warps)
     lane_cols = next((count for count in (1, 2, 4) if count * warp_cols >= groups), 8)
     each, lanes = cdiv(cols, warp_cols * lane_cols), 32 // lane_cols
@@ -142,9 +153,8 @@ def _streamed_layout(rows: int, cols: int, warps: int) -> Layout:
 
 def _choose_streaming(job: Job, op: ScaledDotOp, layout: Layout) -> Streaming:
     """Loads as many rows of weights and of activations at once as the registers hold."""
-    rows, decoder = shape_of(op.result)[ROW], op.decoder
+    rows, (row_words, col_words) = shape_of(op.result)[ROW], _streamed_words(op.decoder)
     room = registers(job).at_launch - layout.registers - STREAMING_REGISTERS
-    row_words, col_words = decoder.unit_weights // RUN * (ACTIVATIONS.unit_words + 1), decoder.unit_words + 3
     if rows * row_words + STREAMED_COLS * col_words <= room:
         return Streaming(STREAMED_COLS, rows)
     held_rows = rows if rows * row_words + col_words <= room else 1
@@ -194,4 +204,4 @@ def _choose_stage(job: Job, op: ScaledDotOp, layout: Layout, runs: int) -> Quant
         stage = longer
     copies = 2 if 2 * stage.bytes <= room and stage.runs < runs else least
     spare = registers(job).at_launch - layout.registers - STAGING_REGISTERS
-    return replace(stage, copies=copies, is_tight=held_words(stage.runs) > spare)
+    return replace(stage, copies=copies, is_tight=held_words(stage.runs) > spare, by_blocks=spare < 0)

@@ -87,6 +87,7 @@ class QuantizedStage:
     runs: int
     copies: int = 1
     is_tight: bool = False  # registers are too few to hold the next step's words, or addresses, through the MMAs
+    by_blocks: bool = False  # or to hold the operands of more than one block of 16x16
 
     def __str__(self) -> str:
         return f"{self.copies} x {self.bytes} bytes for {self.runs * RUN} of k"
