@@ -476,6 +476,31 @@ FAMILIES = {
         }""",
         ((2, 10, 8), (2, 10, 8), (2, 10, 8), (2, 10), (8, 8)),
     ),
+    "linear attention whose values are shared among CTAs": Family(
+        """kernel k(Q: tensor<f32>[L, 3], V: tensor<f32>[L, D], O: tensor<f32>[L, D]) {
+          let d = ctx.block.x * 2
+          var state = zeros(f32, 3, 2)
+          for at in range(0, L, 4) {
+            O[at :+ 4, d :+ 2] = dot(Q[at :+ 4, :], state)
+            state = 0.5 * state + dot(transpose(Q[at :+ 4, :]), V[at :+ 4, d :+ 2])
+          }
+        }""",
+        ((14, 3), (14, 5)),
+        has=("for step in range(m",),
+    ),
+    "a sigmoid that is written out, on picked pairs and under tiles that are its mask": Family(
+        """kernel k(X: tensor<f32>[2 * L, 4], K: tensor<f32>[L, 4], Y: tensor<f32>[L, 4]) {
+          let row = ctx.block.x * 4
+          var ids: tile<i32>[4, 1] = 2 * (row + iota(0))
+          var acc = X[pick(ids + 1), :]
+          for col in range(0, row + 4, 2) {
+            acc += dot(3.0 / (exp(-dot_t(X[pick(ids), :], K[col :+ 2, :])) + 1.0), K[col :+ 2, :])
+          }
+          Y[row :+ 4, :] = acc
+        }""",
+        ((22, 4), (11, 4)),
+        has=("sigmoid_slope(", "range(cdiv("),
+    ),
     "a nonlinear recurrence of two carries, backwards": Family(
         """kernel k(X: tensor<f32>[T, D], W: tensor<f32>[D], Y: tensor<f32>[T, D]) {
           let d = ctx.block.x * 4

@@ -170,6 +170,8 @@ COVERAGE = [
     (f"let w = window(Y[:, : M]); w[{ROWS}, 0 :+ 16] = 1.0; Y[{ROWS}, M + 1 :+ 16] = 2.0", 3, False),
     (f"let w = window(Y[:, N - M :]); w[{ROWS}, 0 :+ 32] = 1.0; Y[{ROWS}, 0 :+ 8] = 2.0", 3, False),
     (f"let w = window(Y[:, ctx.block.x :]); w[{ROWS}, 0 :+ 32] = 1.0", 3, False),
+    (f"let w = window(Y[:, : 2 * M]); w[{ROWS}, 0 :+ 32] = 1.0", 3, True),
+    (f"let w = window(Y[:, : 300000000 * M]); w[{ROWS}, 0 :+ 32] = 1.0", 3, False),
     (f"Y[{ROWS}, 0 :+ 8] = 1.0; Y[{ROWS}, M + 8 :+ 16] = 2.0", 3, False),
     ("for i in range(0, N, 2) { Y[i / 2, 0 :+ 32] = 1.0 }", 1, True),
     ("for i in range(0, N - 2, 2) { Y[i / 2, 0 :+ 32] = 1.0 }", 1, False),

@@ -113,7 +113,7 @@ def _describe(kernel: Kernel, bounds: Bounds, access: Access) -> dict[str, Any] 
         axes.append({"first": first, "length": length, "steps": sorted(steps)})
         shifts.append(_formula(kernel, bounds, shift))
     sides = (window.lows, window.highs) if window else ()
-    edges = [[_formula(kernel, bounds, bounds.form(edge)) for edge in side] for side in sides]
+    edges = [[_formula(kernel, bounds, bounds.modular(edge)) for edge in side] for side in sides]
     if any(None in side for side in edges):
         return None
     return {"counts": counts, "axes": axes, "shifts": shifts, "edges": edges}

@@ -20,7 +20,7 @@ from phobos.gradients.nodes import (
     Store,
     Symbol,
 )
-from phobos.gradients.shapes import ONE, tile_shape, with_size
+from phobos.gradients.shapes import ONE, long_axes, tile_shape, with_size
 from phobos.ir.builder import constant_of
 from phobos.ir.tile import ops, threads
 from phobos.ir.types import dtype_of, memory_of
@@ -133,7 +133,11 @@ class Accesses(Lifted):
 
 def _picked(ids: Node, edges: tuple[Node, Node]) -> Node:
     """Ids that are evenly spaced are a slice with a step."""
-    step, start = poly(ids).split(build.iota(-1, ids.shape[-1])) or (poly(0), poly(0))
+    source = ids
+    while source.op in ("permute", "reshape") and len(long_axes(source.args[0].shape)) == 1:  # a column of ids
+        source = source.args[0]
+    axis = next(iter(long_axes(source.shape)), -1)
+    step, start = poly(source).split(build.iota(axis, ids.shape[-1])) or (poly(0), poly(0))
     if step.constant and not start.node.shape:
         return build.span(start.node, ids.shape[-1], build.const(step.constant), *edges)
     return build.pick(ids, *edges)

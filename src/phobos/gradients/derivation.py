@@ -19,6 +19,7 @@ from phobos.gradients.habits import (
     with_bounded_loops,
     with_masks_outside,
     with_plain_guards,
+    with_sigmoids,
     without_overwrites,
     without_skipped_masks,
 )
@@ -110,6 +111,7 @@ class _Deriver:
         forward.rewrite(with_bounded_loops(forward.stores))
         with_columns(forward)
         forward.rewrite(Rewriter(change=without_skipped_masks))
+        forward.rewrite(Rewriter(change=with_sigmoids))
         forward.rewrite(Rewriter(change=with_masks_outside))
         self.outputs = list(dict.fromkeys(store.tensor for store in forward.stores))
         self.tensors = [tensor for tensor in forward.parameters.values() if isinstance(tensor, Tensor)]

@@ -40,6 +40,17 @@ def without_skipped_masks(old: Node, new: Node) -> Node:
     return new
 
 
+def with_sigmoids(old: Node, new: Node) -> Node:
+    """Writes `a / (1 + exp(-x))` as `a * sigmoid(x)`. Its derivative, step by step, is NaN once `exp` overflows."""
+    if new.op != "div" or new.args[1].op != "add" or new.dtype.is_narrow:
+        return new
+    power, one = sorted(new.args[1].args, key=lambda arg: arg.op == "const")
+    if power.op != "exp" or build.number_of(one) != 1:
+        return new
+    sigmoid = build.apply("sigmoid", build.neg(power.args[0]))
+    return build.mul(new.args[0], sigmoid).named(old.name, old.site)
+
+
 def with_masks_outside(old: Node, new: Node) -> Node:
     """Writes `sigmoid(where(seen, s, -inf))` as `where(seen, sigmoid(s), 0)`, and likewise for -1e30 and for `relu`.
 

@@ -225,6 +225,8 @@ def _turned(part: Contribution, place: Node, owners: list[Scope]) -> Contributio
             given[step_of(over)] = length
             along = build.iota(build.walkers_of(place)[axis], length)
             tests += [at_least_zero(bound) for bound in bounds_of(over, whole + along)]
+            if any(_takes_leaps(other, whole) for other in scope):
+                limits += [bound.node for bound in bounds_of(over, whole + along)]
         else:
             limits += [bound.node for bound in bounds_of(over, whole)]
             if over.args[2].free and (end := farthest(poly(over.args[2]), part.scope)):
@@ -246,6 +248,12 @@ def _turned(part: Contribution, place: Node, owners: list[Scope]) -> Contributio
     value = masks.masked(build.broadcast(reads(value), place.shape), mask)
     scope = [with_limits(over) for over in scope]
     return Contribution(place, value, (*scope[:-1], with_limits(scope[-1], limits)) if scope else ())
+
+
+def _takes_leaps(over: Node, position: Poly) -> bool:
+    """Whether it is a long loop that moves the position by whole chunks, of which an owner then meets only a few."""
+    parts = position.split(counter_of(over))
+    return bool(parts and abs(parts[0].constant or 0) > 1 and not is_short(over) and not is_tiled(over))
 
 
 def _tidied(cut: Node) -> Node:

@@ -22,6 +22,7 @@ from phobos.gradients.shapes import ONE, long_axes
 from phobos.gradients.temporaries import lower_name, temporary
 
 SPREAD = 32  # columns that a CTA of the second launch takes
+FEW_TILES = 4  # splitting a sum of no more gains too few CTAs to pay for the second launch
 
 
 @frozen
@@ -47,7 +48,14 @@ class PartialSums:
         tiles = sum(step_of(over) is not ONE and step_of(over) in part.place.shape for over in owners)
         dots = [node for node in walk([part.value], lambda node: node.op != "fold") if node.op == "dot"]
         is_product = any(dot.args[0].shape[-1] is step_of(over) for dot in dots for over in others)
+        if is_product and owners and all(map(self._has_few_tiles, others)):
+            return False
         return tiles < (1 if is_product else 2) and all(map(fits_a_grid, part.scope))
+
+    def _has_few_tiles(self, over: Node) -> bool:
+        """As a head's columns do, when the forward kernel shares them among CTAs."""
+        length = (poly(over.args[2]) - over.args[1]).constant
+        return length is not None and is_tiled(over) and length <= FEW_TILES * first_size(step_of(over), self.firsts)
 
     def stride(self, part: Contribution, scope_has_loops: bool) -> Stride | None:
         """One for each scope, since its jobs share a kernel."""

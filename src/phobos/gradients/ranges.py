@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from phobos.gradients import build
 from phobos.gradients.build import ZERO
-from phobos.gradients.integers import Poly, evaluate, extreme, poly, proves
+from phobos.gradients.integers import Poly, evaluate, extreme, inequality, poly, proves
 from phobos.gradients.nodes import Node, is_launch_constant, walk
-from phobos.gradients.rewriting import substitute
+from phobos.gradients.rewriting import Rewriter, substitute
 from phobos.gradients.shapes import ONE
 
 MOST_SHORT = 16  # iterations of a loop that is not worth splitting
@@ -150,5 +150,28 @@ def tightened(over: Node) -> Node:
             )
     first = extreme("max", [low, *lows])
     if step is not ONE and first is not low and not (is_tiled(over) and first.op == "var"):
-        first = build.add(low, build.mul(build.div(build.sub(first, low), step), step))
+        rounded = build.cdiv if len(_exact_limits(over)) == len(limits) else build.div
+        first = build.add(low, build.mul(rounded(build.sub(first, low), step), step))
     return build.loop_range(counter, first, extreme("min", highs[::-1]), step)
+
+
+def _exact_limits(over: Node) -> list[Poly]:
+    """Those that say of each step as a whole whether it counts, and from which a bound follows with no rounding."""
+    forms = [] if is_tiled(over) else [poly(limit) for limit in over.args[4:] if not limit.shape]
+    return [form for form in forms if (parts := form.split(counter_of(over))) and parts[0].constant in (1, -1)]
+
+
+def with_tight_ranges(old: Node, new: Node) -> Node:
+    """A sum also loses the tests that its new bounds make true. A `where` around a dot would cost an accumulator."""
+    if new.op == "range":
+        return tightened(new)
+    if new.op != "fold" or len(facts := _exact_limits(old.args[0])) != len(old.args[0].args[4:]) or not facts:
+        return new
+    counter = counter_of(new.args[0])
+
+    def without_tests(old: Node, own: Node) -> Node:
+        goal = inequality(own) if not own.shape and counter.attr in own.free else None
+        return build.TRUE if goal is not None and proves(goal, facts) else own
+
+    term = Rewriter(change=without_tests)(new.args[1])
+    return build.fold(new.attr, new.args[0], term).named(old.name, old.site)

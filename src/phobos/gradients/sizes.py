@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from phobos.gradients import build
+from phobos.gradients.integers import poly
 from phobos.gradients.nodes import Node, walk
 from phobos.gradients.partial_sums import Stride
 from phobos.gradients.ranges import count_of, counter_of, first_size, is_free_size, step_of
@@ -109,12 +110,14 @@ def _without_dots(
     # Nor does a sum down the whole of a long axis get wider tiles than it had, which would leave it few CTAs.
     summed = [over for over in loops if step_of(over) in free and over.args[1] is build.ZERO]
     owned = [step_of(over) for over in launch.grid] if summed else []
+    lengths = {step_of(over): n for over in launch.grid if (n := poly(over.args[2]).constant) and n > 0}
     room, long = TILE_ELEMENTS, [size for size in shape if size is not ONE]
     for size in reversed(long):
         if size in free:
             first = max(floor_power_of_two(room), 2)
             first = min(first, 256) if size is not long[0] else first
             first = min(first, first_size(size, firsts)) if size in owned else first
+            first = min(first, max(2, floor_power_of_two(2 * lengths[size] - 1))) if size in lengths else first
             values[size] = (first, 2 * first) if free[1:] else (first, max(first // 2, 2), 2 * first)
         room //= values[size][0] if size in free else first_size(size, firsts)
     return values

@@ -12,7 +12,7 @@ from phobos.gradients.build import ZERO
 from phobos.gradients.integers import as_size
 from phobos.gradients.nodes import INDEX, Node, Symbol, Tensor, is_launch_constant, walk
 from phobos.gradients.plan import Step
-from phobos.gradients.ranges import count_of, counter_of, tightened
+from phobos.gradients.ranges import count_of, counter_of, with_tight_ranges
 from phobos.gradients.rewriting import Rewriter
 from phobos.gradients.scheduling import Launch, reads_of
 from phobos.gradients.shapes import ONE
@@ -67,7 +67,7 @@ def write_kernel(
     is_forward: bool = False,
 ) -> Kernel:
     """`falling` counters take the CTAs from the last. `constants` are declared even if the body has no use for them."""
-    tight = Rewriter(change=lambda old, new: tightened(new) if new.op == "range" else new)
+    tight = Rewriter(change=with_tight_ranges)
     stores = [store.with_nodes(tight) for store in launch.stores]
     nodes = [node for store in stores for node in store.nodes]
     reads, writes = reads_of(nodes), list(dict.fromkeys(store.tensor for store in stores))

@@ -15,7 +15,7 @@ def writes_everything(stores: Sequence[dict[str, Any]], call: Call, name: str, g
     """True only if it is certain."""
     unwritten = [list(map(range, call.tensors[name].shape))]
     for store in stores:
-        written = _box(store, call, grid)
+        written = _box(store, call, call.tensors[name].shape, grid)
         if written is None:
             continue
         unwritten = [rest for box in unwritten if not _holds(written, box) for rest in _subtract(box, written)]
@@ -28,7 +28,7 @@ def _holds(outer: Box, inner: Box) -> bool:
     return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(outer, inner, strict=True))
 
 
-def _box(store: dict[str, Any], call: Call, grid: Grid) -> Box | None:
+def _box(store: dict[str, Any], call: Call, shape: Sequence[int], grid: Grid) -> Box | None:
     """What the store surely writes, over all its CTAs and iterations. None if that is nothing."""
     counts = [call.evaluate(formula, grid) for formula in store["counts"]]
     if 0 in grid or min(counts, default=1) <= 0:
@@ -41,7 +41,9 @@ def _box(store: dict[str, Any], call: Call, grid: Grid) -> Box | None:
                 length += stride * (counts[counter] - 1)
         box.append(range(first, first + length))
     if store["edges"]:
-        lows, highs = (map(call.evaluate, side) for side in store["edges"])
+        lows, highs = ([*map(call.evaluate, side)] for side in store["edges"])
+        if not all(0 <= edge <= size for side in (lows, highs) for edge, size in zip(side, shape, strict=True)):
+            return None  # it may have wrapped
         box = [range(max(own.start, low), min(own.stop, high)) for own, low, high in zip(box, lows, highs, strict=True)]
     if not all(box):
         return None
