@@ -198,7 +198,7 @@ class Context:
         return value.form
 
     def ssa(self, value: Value | Size) -> SSAValue:
-        """Of a scalar, in the type that it is held in."""
+        """A scalar's SSA value, in the type that it is held in."""
         if isinstance(value, int):
             return self.builder.constant(value, self.index)
         if isinstance(value, Constant):

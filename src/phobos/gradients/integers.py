@@ -161,10 +161,6 @@ def is_position(form: Poly) -> bool:
     return not is_hashed and all(abs(scale) < LARGEST_FACTOR for scale in form.terms.values())
 
 
-def tidy(node: Node) -> Node:
-    return poly(node).node
-
-
 def at_least_zero(form: Poly) -> Node:
     """The one node for `form >= 0`."""
     if form.constant is not None:

@@ -134,7 +134,7 @@ def is_finite(node: Node, unless: Node | None = None) -> bool:
 
 
 def _is_bounded(score: Node, unless: Node) -> bool:
-    """Whether it is at most 0 where the condition fails, as a score is in a row that is all filler."""
+    """Whether it is at most 0 where the condition fails, as a score is in a row of out-of-bounds fill."""
     if score.op == "const":
         return bool(score.attr <= 0)
     if score.op in ("select", "add"):

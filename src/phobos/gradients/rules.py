@@ -34,10 +34,10 @@ class Cotangent:
             # Some product will need it masked, and so one `where` serves them all.
             fitting = [test for test in self.mask if joint_shape([factor.shape, test.shape]) == factor.shape]
             factor = masks.masked(factor, [test for test in fitting if test.shape])
-        filler = [test for test in masks.support(factor) if test.shape] if not masks.is_finite(self.value) else []
+        in_bounds = [test for test in masks.support(factor) if test.shape] if not masks.is_finite(self.value) else []
         rest, scalar = scalar_factor(self.value)
         if factor.shape or not rest.shape:
-            return Cotangent(scaled(mul(rest, factor), scalar), masks.joined(self.mask, filler))
+            return Cotangent(scaled(mul(rest, factor), scalar), masks.joined(self.mask, in_bounds))
         return Cotangent(scaled(rest, _scalar_product(scalar, factor) if scalar else factor), self.mask)
 
     def map(self, change: Callable[[Node], Node]) -> Cotangent:
@@ -316,8 +316,8 @@ def _dot(node: Node, d: Cotangent, value: Value) -> Parts:
         def is_only_along(test: Node, axis: int = axis) -> bool:
             return not varies_along(test, -3 - axis)
 
-        filler = [test for test in masks.support(other) if varies_along(test, axis) and is_only_along(test)]
-        own = d if masks.is_finite(d.value) else Cotangent(d.value, masks.joined(d.mask, filler))
+        in_bounds = [test for test in masks.support(other) if varies_along(test, axis) and is_only_along(test)]
+        own = d if masks.is_finite(d.value) else Cotangent(d.value, masks.joined(d.mask, in_bounds))
         across = [test for test in d.mask if varies_along(test, axis) and is_only_along(test)]
         given = [test for test in d.mask if test not in across and is_only_along(test)]
         other = masks.masked(other, [test for test in across if not masks.is_finite(other, test)], given)

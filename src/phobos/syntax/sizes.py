@@ -77,7 +77,7 @@ def _is_never_negative(formula: Formula) -> bool:
 
 
 def text_of(size: tree.Expr) -> str:
-    """The same in both spellings, however it was spaced."""
+    """The size's text, which is the same in both spellings, however it was spaced."""
     match size:
         case tree.Name():
             return size.name

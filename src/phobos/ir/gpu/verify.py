@@ -59,7 +59,7 @@ _READS_SHARED |= tmem.MmaIssueOp | tmem.PublishOp
 _NEEDS_BUFFER |= tmem.TmemAllocOp | tmem.BufferTileOp
 _MOVES_TMEM = tmem.TmemLoadOp | tmem.TmemStoreOp | tmem.TmemScaleOp
 _NEEDS_TMA = pipelines.InitPipelinesOp | pipelines.TmaLoadOp | gpu.TmaStoreOp | SetRegistersOp | ElectOp
-# What takes all the threads that layouts count, and so cannot stand in another role or in one elected thread.
+# What takes all threads of the first role, and so cannot stand in another role or in one elected thread.
 _COLLECTIVE = gpu.MmaOp | gpu.BarrierOp | gpu.PingPongOp | pipelines.ConsumerReleaseOp | ops.ReduceOp | ops.StoreOp
 _COLLECTIVE |= sorting.SortOp | clusters.AllGatherOp | CombiningOp | gpu.JoinOp
 _COLLECTIVE |= _MOVES_TMEM | tmem.TmemDeallocOp
