@@ -95,7 +95,7 @@ class _Binding:
         tensors = [value for value in arguments.values() if getattr(value, "ndim", 0) or interop.is_torch(value)]
         if not tensors or recording.current() or interop.is_traced(tensors):
             return None
-        is_plain = all(interop.is_torch(x) and interop.library_of(type(x)).is_plain and x.is_cuda for x in tensors)
+        is_plain = all(interop.is_torch(x) and interop.library_of(x.__class__).is_plain and x.is_cuda for x in tensors)
         return _Binding(arguments, tensors[0]) if is_plain else None
 
     def add(self, stage: Stage, arrays: Mapping[str, Any]) -> None:
