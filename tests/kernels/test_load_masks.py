@@ -54,6 +54,8 @@ def test_rows_between_two_edges_are_summed(device, mask):
         assert_same(c, np.stack([a[part].astype(np.float32).T @ b[part].astype(np.float32) for part in parts]))
     # Where no tensor map limits T, a named sum of 32 bits may wrap inside the tensor.
     assert is_copied_ahead(plan) or ("rows" in mask and plan.contract["chip"] != "sm_90a")
+    if plan.contract and plan.contract["chip"] == "sm_90a":
+        assert "cp.async.bulk.tensor.2d" in plan.ptx  # where no edge cuts the slice
 
 
 def test_a_mask_on_picked_rows_and_one_on_the_depth(device):
@@ -86,3 +88,22 @@ def test_a_mask_whose_sum_may_wrap_keeps_its_meaning(device):
     a, b, c = whole(64, 64), whole(65, 64)[1:], blank((64, 64), np.float32)
     run(source, device, a, b, 2**31 - 20, c)
     assert_same(c, (a * (np.arange(64) >= 20)[:, None]).astype(np.float32) @ b.astype(np.float32))
+
+
+@pytest.mark.on("sim", "cuda")
+def test_an_epilogue_is_copied_ahead_beside_a_view_and_after_a_nest(device):
+    if device not in ("sim:sm_90a", "cuda"):
+        pytest.skip("it takes a producer")
+    source = """@launch(128)
+    kernel test(X: tensor<f16>[T, K], W: tensor<f16>[K, 64], R: tensor<f16>[M, 64], taps: i32, C: tensor<f32>[M, 64]) {
+      let m = ctx.block.x * 64
+      var total: tile<f32>[64, 64] = 0.0
+      for tap in range(taps) {
+        for k in range(0, K, 64) { total += dot(X[2 * m + tap :+ 64 : 2, k :+ 64], W[k :+ 64, :]) }
+      }
+      C[m :+ 64, :] = max(total, 0.0) * 2.0 + R[m :+ 64, :]
+    }"""
+    x, w, r, c = whole(ROWS, 128), whole(128, 64), whole(100, 64), blank((100, 64), np.float32)
+    plan = run(source, device, x, w, r, 2, c)
+    assert_same(c, np.maximum((x[::2] + x[1::2]).astype(np.float32) @ w.astype(np.float32), 0) * 2 + r)
+    assert plan.contract["chip"] != "sm_90a" or {"gathering", "tails"} <= set(plan.contract["optional"])

@@ -123,6 +123,8 @@ def _tma_load(e: Emitter, op: TmaLoadOp) -> None:
         return []
 
     with one_thread(e):
+        if op.expects:
+            run(f, "mbarrier.expect_tx.relaxed.cta.shared::cta.b64", full, boxes.bytes)
         if op.multicast and e.multicasts is not None:
             f.branch(e.multicasts, together, alone)
         else:

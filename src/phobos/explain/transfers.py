@@ -44,6 +44,8 @@ def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:
     how = ["by TMA"] if by_tma else [f"{count(widths[0], 'byte')} at a time"] if widths else []
     if isinstance(op, PipelinedLoadOp):
         how[:1] = ["by TMA" if by_tma else f"by cp.async, {''.join(how)}"]
+        if op.at_edges:
+            how[0] = f"by TMA, or where an edge of its window cuts it {how[0]}"
         how.append(f"into shared memory {swizzle_name(shared_layout_of(op.result))}")
     if "atomic" in op.attributes:
         how.insert(0, {"max": "raised", "min": "lowered"}.get(getattr(op, "update", ""), "added") + " atomically")
@@ -151,6 +153,7 @@ def _why_narrow(kernel: Scheduled, op: ops.SliceOp, width_bytes: int) -> tuple[s
             cure = "access the positions between as well, in the same block, or step along another axis"
             return f"axis {unit}, the contiguous one, has a step of {step}", cure
         cure = "pick along another axis" if len(kind.shape) > 1 else "where the ids are consecutive, use a plain slice"
+        cure += ", or `take` from a whole slice" if op.results else ", or scatter into a tile and store that whole"
         return f"axis {unit}, the contiguous one, is picked", cure
     if width.axis is None:
         return f"the slice has length 1 on axis {unit}, the contiguous one", f"slice along axis {unit} too"

@@ -17,15 +17,17 @@ Needs: the pipelines have their stages, and the producer can compute all that it
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
 
+from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.pressure import crowds_dots
 from phobos.analysis.resources import registers
-from phobos.dtypes import I32
+from phobos.dtypes import BOOL, I32, I64
 from phobos.ir.builder import Builder, flag, integer, integers
 from phobos.ir.editing import find, replace, users
 from phobos.ir.gpu import marks
@@ -46,7 +48,9 @@ from phobos.ir.gpu.pipelines import (
     pipeline_of,
 )
 from phobos.ir.gpu.roles import ElectOp, RoleOp, SetRegistersOp, WarpSpecializeOp
-from phobos.ir.types import Shape, dtype_of, shape_of, shared_layout_of, value_type
+from phobos.ir.tile.ops import WindowOp
+from phobos.ir.types import Shape, dtype_of, memory_of, shape_of, shared_layout_of, value_type
+from phobos.ir.walking import root_of
 from phobos.layout.boxes import boxes_of
 from phobos.layout.shared import SharedLayout
 from phobos.lower.pipeliner.ahead import async_copy, stage_tile
@@ -124,7 +128,7 @@ def _releases_from(op: Operation | None) -> Iterator[ConsumerReleaseOp]:
 def _expand_consumer(job: Job) -> None:
     """Turns the loads that go through pipelines into reads of their stages."""
     loads = [op for op in job.kernel.func.walk() if isinstance(op, PipelinedLoadOp | StreamedLoadOp)]
-    by_tma = {pipeline_of(op) for op in loads if isinstance(op, StreamedLoadOp) or not op.gathered}
+    by_tma = {pipeline_of(op) for op in loads if isinstance(op, StreamedLoadOp) or op.at_edges or not op.gathered}
     has_async_mmas = job.target.wgmma or bool(job.accumulators)
     for op in list(job.kernel.func.walk()):
         if isinstance(op, ConsumerWaitOp) and pipeline_of(op).spec.async_copies and has_async_mmas:
@@ -152,6 +156,25 @@ def _expand_consumer(job: Job) -> None:
         builder.make(gpu.WarpBarrierOp)
     for release in read_by_threads:
         marks.READ_BY_THREADS.set(release, False)
+
+
+def _is_interior(job: Job, builder: Builder, memory: SSAValue, offsets: Sequence[SSAValue], lengths: Shape) -> SSAValue:
+    """Whether the windows mask nothing of the slice that the tensor's own edges, which TMA knows, would not."""
+    bounds, tests = Bounds(job.kernel, job.options), [builder.constant(1, BOOL)]
+
+    def is_ahead(far: SSAValue, near: SSAValue, least: int) -> SSAValue:
+        distance = builder.elementwise("distance", builder.convert(far, I64), builder.convert(near, I64), dtype=I32)
+        return builder.elementwise("ge", distance, builder.constant(least, I32))
+
+    while isinstance(window := memory.owner, WindowOp):
+        memory = window.memory
+        sides = zip(offsets, lengths, window.lows, window.highs, memory_of(memory).shape, strict=True)
+        for offset, length, low, high, size in sides:
+            if bounds.range(low).high > 0:
+                tests.append(is_ahead(offset, low, 0))
+            if not bounds.never_negative(bounds.form(high) - Affine.of(size)):
+                tests.append(is_ahead(high, offset, length))
+    return reduce(partial(builder.elementwise, "and"), tests)
 
 
 class _Producer(RoleSlice):
@@ -200,14 +223,28 @@ class _Producer(RoleSlice):
     def _copy(self, builder: Builder, load: PipelinedLoadOp) -> None:
         stage = self.mapping[load.stage]
         tile = stage_tile(builder, load, stage)
-        if load.gathered:
-            copy = async_copy(self.job, builder, load, tile)
-            copy.operands = self.now(copy.operands)
-            builder.make(ProducerCommitOp, [load.pipeline, stage])
-        else:
-            operands = [*self.now([load.memory, *load.offsets]), tile, load.pipeline, stage]
+        memory, *offsets = self.now([load.memory, *load.offsets])
+        rest = [*offsets, tile, load.pipeline, stage]
+        if not load.gathered:
             attributes = {"axes": load.axes_attr, **flag("multicast", bool(load.multicast))}
-            builder.make(TmaLoadOp, operands, **attributes).pages = load.pages
+            builder.make(TmaLoadOp, [memory, *rest], **attributes).pages = load.pages
+            return
+        if load.at_edges:
+            branch = builder.branch(_is_interior(self.job, builder, memory, offsets, load.lengths))
+            with builder.inside(branch.true_region.block):
+                builder.make(TmaLoadOp, [root_of(memory), *rest], axes=load.axes_attr, expects=UnitAttr())
+                builder.finish()
+            with builder.inside(branch.false_region.block):
+                builder.make(gpu.ReloadThreadIdOp)  # so that no address is held through the loop for this rare side
+                self._gather(builder, load, tile)
+                builder.finish()
+        else:
+            self._gather(builder, load, tile)
+        builder.make(ProducerCommitOp, [load.pipeline, stage])
+
+    def _gather(self, builder: Builder, load: PipelinedLoadOp, tile: SSAValue) -> None:
+        copy = async_copy(self.job, builder, load, tile)
+        copy.operands = self.now(copy.operands)
 
     def _copy_pieces(self, builder: Builder, load: StreamedLoadOp) -> None:
         pieces = load.pieces.data
@@ -219,3 +256,5 @@ class _Producer(RoleSlice):
                 corner = [0, 0]
                 corner[pieces.axis] = index * pieces.length
                 copy.corner = integers(corner)
+            for _ in range(pipeline_of(load).spec.async_copies):  # every stage of the pipeline counts these arrivals
+                builder.make(ProducerCommitOp, [load.pipeline, stage])

@@ -193,10 +193,12 @@ class TmaLoadOp(CopyOp):
 
     `corner` is added to the slice's start. Under `multicast`, each CTA of a cluster copies half for both.
     With `pages`, the memory is a `pick`, and each page is a box of its own.
+    Under `expects`, it announces its own bytes, which the stage's `producer_acquire` has left out.
     """
 
     name = "pgpu.tma_load"
     multicast = opt_attr_def(UnitAttr)
+    expects = opt_attr_def(UnitAttr)
     corner = opt_attr_def(DenseArrayBase)
     pages = opt_attr_def(PagesAttr)
     memory = operand_def(MemoryType)
@@ -260,6 +262,7 @@ class PipelinedLoadOp(SliceOp):
     offset_bytes = attr_def(IntegerAttr)
     multicast = opt_attr_def(UnitAttr)
     gathered = opt_attr_def(UnitAttr)  # the producer copies it by `cp.async`, since TMA follows no `pick` or `window`
+    at_edges = opt_attr_def(UnitAttr)  # but only where a window's edge cuts it, and by TMA elsewhere
     pages = opt_attr_def(PagesAttr)  # or it is picked in runs, which TMA copies one by one
     memory = operand_def(MemoryType)
     offsets = var_operand_def()

@@ -144,6 +144,14 @@ class Obstacles:
         whole, paged = (boxes_of(shape_of(load.result), layout, height) for height in (None, pages.rows))
         return pages if whole and paged and whole.bytes == paged.bytes else None
 
+    def can_copy_interior(self, load: ops.LoadOp, alloc: LocalAllocOp) -> bool:
+        """Whether TMA can copy a window's slice wherever no edge of the window cuts it."""
+        memory = load.memory
+        while isinstance(memory.owner, ops.WindowOp):
+            memory = memory.owner.memory
+        has_boxes = boxes_of(shape_of(load.result), shared_layout_of(alloc.result)) is not None
+        return isinstance(memory, BlockArgument) and has_boxes and not self._to_tensor_map(load)
+
     def can_stream(self, load: ops.LoadOp) -> bool:
         """Whether the producer can bring a tile that ends up in registers. If not, it is loaded as any other is."""
         if not isinstance(load.memory, BlockArgument) or len(shape_of(load.result)) > 2:

@@ -50,6 +50,7 @@ class _Operand(NamedTuple):
     alloc: LocalAllocOp
     unpacked_for: ops.DotOp | None = None
     pages: Pages | None = None
+    has_interior: bool = False  # it is a window's, and TMA can copy it where no edge cuts it
 
     @property
     def is_gathered(self) -> bool:
@@ -88,7 +89,7 @@ def pipeline(job: Job) -> None:
     if any(in_loop(one.load) for one in operands) and not any(in_loop(one.load) for one in produced):
         produced = _unless(job, produced, "TMA", lambda *_: _NO_LOOP_TO_FEED)
     if produced:
-        _give_to_producer(job, [one._replace(pages=obstacles.pages(one.load, one.alloc)) for one in produced])
+        _give_to_producer(job, [_with_uses_of_tma(obstacles, one) for one in produced])
     if job.target.cp_async:
         # Beside a producer, `cp.async` would bring the loop its only barrier. A small load can be prefetched.
         left = [one for one in operands if one not in produced and not (produced and one.unpacked_for)]
@@ -104,6 +105,11 @@ def pipeline(job: Job) -> None:
     remove_dead(job)
     if job.target.cp_async:
         _note_converted(job)
+
+
+def _with_uses_of_tma(obstacles: Obstacles, operand: _Operand) -> _Operand:
+    load, alloc, *_ = operand
+    return operand._replace(pages=obstacles.pages(load, alloc), has_interior=obstacles.can_copy_interior(load, alloc))
 
 
 def _note_converted(job: Job) -> None:
@@ -222,8 +228,8 @@ def _load_through_pipeline(job: Job, engine: Engine, group: Sequence[_Operand]) 
         )
         how: str = "TMA" if engine == "tma" else engine
         if engine == "tma" and operand.is_gathered:
-            how = "the producer's cp.async"
-            new.gathered = UnitAttr()
+            how = "TMA, or at an edge by cp.async," if operand.has_interior else "the producer's cp.async"
+            new.gathered, new.at_edges = UnitAttr(), UnitAttr() if operand.has_interior else None
             chosen.update(async_copies=chosen.spec.async_copies + 1)
         elif operand.pages:
             how = f"TMA, in pages of {operand.pages.rows} rows,"

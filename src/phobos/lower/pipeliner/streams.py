@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from itertools import takewhile
 
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation
@@ -17,6 +18,7 @@ from phobos.intmath import round_up
 from phobos.ir.builder import Builder
 from phobos.ir.editing import (
     ancestor_in,
+    closure,
     contracted_factors,
     find,
     in_loop,
@@ -32,6 +34,7 @@ from phobos.ir.gpu.attributes import Pieces, PiecesAttr, Stages
 from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, PipelineOp, StreamedLoadOp, pipeline_of
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, layout_of, shape_of, value_type
+from phobos.ir.walking import enclosing
 from phobos.layout.boxes import MOST_ELEMENTS, boxes_of
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
@@ -103,7 +106,7 @@ def stream_epilogue_loads(job: Job) -> None:
 
     A tile that is larger than a stage is cut into pieces, which take one stage each. That needs its layout.
     """
-    pipelines = [one for one in job.pipelines if one.by_tma and one.spec.in_loop and not one.spec.async_copies]
+    pipelines = [one for one in job.pipelines if one.by_tma and one.spec.in_loop]
     pipelines = [one for one in pipelines if one.spec.readers == "threads"]  # else they would hold up the issuer
     if not job.schedule.stream_epilogue_loads or not pipelines:
         return
@@ -112,8 +115,8 @@ def stream_epilogue_loads(job: Job) -> None:
     fitting = (shared_bytes_for_pipelines(job) - held_bytes) // sum(one.spec.stage_bytes for one in pipelines)
     most_stages = min(MOST_PIECES, job.kernel.pipeline_depth or fitting)
     for wait in find(job.kernel.func, ConsumerWaitOp):
-        pipeline, loop = pipeline_of(wait), wait.parent_op()
-        if pipeline in pipelines and isinstance(loop, scf.ForOp):
+        pipeline, nest = pipeline_of(wait), takewhile(lambda outer: isinstance(outer, scf.ForOp), enclosing(wait))
+        for loop in nest if pipeline in pipelines else ():
             _stream_run(obstacles, _beside(loop, "prev_op")[::-1], pipeline, most_stages)
             _stream_run(obstacles, _beside(loop, "next_op"), pipeline, most_stages)
 
@@ -128,7 +131,17 @@ def _stream_run(obstacles: Obstacles, run: list[Operation], pipeline: PipelineOp
             used += count
             pipeline.needs_stages(used)
             obstacles.job.remark(load, "pipeline", f"copied ahead by TMA, in {count} of the loop's stages")
+            _wait_before_factors(load)
             stream(load, pipeline, pieces, after_arithmetic(load))
+
+
+def _wait_before_factors(load: ops.LoadOp) -> None:
+    """A wait ends a basic block. Between `a * b` and the FMA that takes it in, it would have both factors held."""
+    earlier = list(takewhile(lambda op: is_pure(op) or isinstance(op, ops.LoadOp), _beside(load, "prev_op")))
+    products = [op.results[0] for op in earlier if contracted_factors(op.results[0])]
+    if any(user not in earlier for product in products for user in users(product)):
+        sources = closure(load.operands)
+        Builder.after(load).move(*(op for op in reversed(earlier) if op.results[0] not in sources))
 
 
 def _beside(loop: Operation, direction: str) -> list[Operation]:
