@@ -27,7 +27,7 @@ CASES = {
     "a ragged wave": (STEPS, "f32", 133),
     "arithmetic": (STEPS, "f32", 1320),
     "little prefetch": (RECURRENCE, "f32", 264),
-    "narrow accesses": ("Y[m, 0 :+ 2048] = X[m, 1 :+ 2048]", "f16", 2640),
+    "narrow accesses": ("Y[m, 0 :+ 2048] = X[m, 0 :+ 2048 : 3]", "f16", 2640),
     "repeated loads": (f"Y[m * 8 :+ 8, 0 :+ 512] = {OVERLAPPING}", "f32", 2640),
     None: ("Y[m, 0 :+ 2048] = X[m, 0 :+ 2048] * 2.0", "f32", 2640),
 }
@@ -45,6 +45,17 @@ def test_the_first_cost_is_the_one_that_the_kernel_was_written_to_have(kind):
     else:
         assert kinds[:1] == ([kind] if kind else [])
     assert all(cost["help"] for cost in report["costs"])
+
+
+@pytest.mark.parametrize(
+    ("body", "kinds"),
+    [("Y[m, 0 :+ 128] = X[m, 0 :+ 128]", ["little prefetch"]), ("Y[m, ctx.thread] = X[m, ctx.thread]", [])],
+    ids=["small tiles", "a last wave of hundreds"],
+)
+def test_a_grid_of_many_short_ctas(body, kinds):
+    x, y = np.empty((2, 132 * 200 + 60, 128), np.float32)
+    plan = phobos.parse(ROWS.format("f32", body)).test.prepare(x, y, grid=(len(x),), device="sim:sm_90a")
+    assert [cost["kind"] for cost in json.loads(plan.explain(format="json"))["kernels"][0]["costs"]] == kinds
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def main_costs(effort: Effort, facts: Sequence[Fact], used: Resources | None) ->
         *_slow_dots(effort, declined),
         *_spills(effort, declined, used),
     ]
-    found = [*_with_idle_sms(effort, found), *_waits_for_loads(effort, declined)]
+    found = [*_with_idle_sms(effort, found), *_waits_for_loads(effort, declined), *_waits_outside_loops(effort)]
     kinds: dict[str, list[Cost]] = defaultdict(list)
     for cost in sorted(found, key=lambda cost: -cost.cycles):
         kinds[cost.kind] += [cost] if cost.cycles > 0 else []
@@ -79,7 +79,7 @@ def _with_idle_sms(effort: Effort, costs: list[Cost]) -> list[Cost]:
         return costs
     used = ctas / (effort.ctas_in_sm * sms)
     added = sum(max(cost.cycles, 0) for cost in costs)
-    cycles = effort.least - max(effort.memory, used * effort.busy) + (1 - used) * added
+    cycles = min(effort.least - effort.memory, (1 - used) * effort.least) + (1 - used) * added
     if ctas < sms:
         kind, message, cure = "too few CTAs", f"{count(ctas, 'CTA')} for {sms} SMs", "give each CTA a smaller tile"
     else:
@@ -159,6 +159,21 @@ def _waits_for_loads(effort: Effort, declined: Sequence[Fact]) -> Iterator[Cost]
             message = f"each iteration waits for its loads, of which an SM has only {under_way} bytes under way"
             cure = "load more in each iteration, as one tile for several steps, or have more CTAs"
             yield Cost("little prefetch", kernel.place(slowest), message, cure, cycles)
+
+
+def _waits_outside_loops(effort: Effort) -> Iterator[Cost]:
+    """Each CTA waits once for what no producer brings. Only the other CTAs of its SM hide that."""
+    loads = [op for op in effort.accesses if isinstance(op, ops.LoadOp)]
+    under_way = effort.resident * sum(bytes_of(load.tile) for load in loads)
+    if not loads or any(map(in_loop, effort.accesses)) or effort.ctas_in_sm <= effort.resident:
+        return
+    life_cycles = 2 * LOAD_CYCLES  # it takes about as long again to start and to end
+    cycles = effort.ctas_in_sm * life_cycles / effort.resident - (0 if effort.dots else effort.least)
+    if under_way < ENOUGH_BYTES:
+        largest, ctas = max(loads, key=lambda load: bytes_of(load.tile)), count(effort.resident, "CTA")
+        message = f"each CTA waits for its loads, and an SM, which holds {ctas}, has only {under_way} bytes under way"
+        cure = "give each CTA a larger tile, or fewer threads so that more CTAs fit"
+        yield Cost("little prefetch", effort.kernel.place(largest), message, cure, cycles)
 
 
 def _stages(load: ops.SliceOp) -> int:
