@@ -104,7 +104,7 @@ def logger() -> logging.Logger:
     log, level = logging.getLogger("phobos"), _read("PHOBOS_LOG")
     if level and not log.handlers:
         levels = {"trace": logging.DEBUG, "debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
-        levels |= {"error": logging.ERROR, "off": logging.CRITICAL}
+        levels |= {"warn": logging.WARNING, "error": logging.ERROR, "off": logging.CRITICAL}
         if level.lower() not in levels:
             raise SettingError(f"PHOBOS_LOG is `{level}`, but must be debug, info, warning or error; or trace or off")
         handler = logging.StreamHandler()

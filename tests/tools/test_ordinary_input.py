@@ -25,6 +25,11 @@ def test_a_file_compiles_as_the_clean_one_does(command, folder, name):
     assert ".entry k(" in saved and saved == clean
 
 
+def test_a_python_files_suffix_may_be_in_capitals(command, folder):
+    (folder / "K.PY").write_text(f"import phobos\nk = phobos.parse({CLEAN!r}).k\n", "utf-8")
+    assert ".entry k(" in command("compile K.PY").out
+
+
 @pytest.mark.parametrize("chip", ["SM_80", "sm80", "80"])
 def test_a_chip_has_several_spellings(command, chip):
     assert ".target sm_80" in command(f"compile scale.ph --chip {chip}").out

@@ -54,12 +54,12 @@ def load(path: str | os.PathLike[str]) -> Module:
     """The kernels of a `.ph` file, or of a `.py` file, which is run. Each is checked and compiled at its first use."""
     if not isinstance(path, str | bytes | os.PathLike) or "\0" in (file := os.fsdecode(path)):
         raise CompileError(None, f"`load` takes the path of a file, not {path!r}")
-    if file.endswith(".py"):
+    if file.lower().endswith(".py"):
         from phobos.runtime.scripts import names_defined_by
 
         defined = names_defined_by(file)
         return Module(file, {name: value for name, value in defined.items() if isinstance(value, Kernel)})
-    if file.endswith(".mlir"):
+    if file.lower().endswith(".mlir"):
         raise CompileError(None, f"{file} is IR, and this takes a `.ph` or `.py` file", "`phobos compile` takes gpu IR")
     return _module_of(read_source(file))
 
