@@ -34,10 +34,12 @@ from phobos.lower.finish import gpu_function
 from phobos.lower.gather_indices import lay_out_gather_indices
 from phobos.lower.grid_barriers import split_grid_barriers
 from phobos.lower.later_ctas import expand_prefetches, prefetch_for_later_ctas
+from phobos.lower.later_threads import expand_thread_prefetches, prefetch_for_later_threads
 from phobos.lower.layouts import assign_layouts
 from phobos.lower.legalize import legalize
 from phobos.lower.merged_reductions import merge_reductions
 from phobos.lower.mma import select_mma
+from phobos.lower.narrow_scalars import narrow_scalars
 from phobos.lower.pipeliner.ahead import expand_async_copies, prefetch
 from phobos.lower.pipeliner.batches import batch_loads
 from phobos.lower.pipeliner.behind import overlap
@@ -165,6 +167,7 @@ PLANNING: tuple[Pass, ...] = (
     rematerialize,
     load_early,
     prefetch_for_later_ctas,
+    prefetch_for_later_threads,
     stage_takes,
     plan_scratch,
     plan_threads,
@@ -181,8 +184,10 @@ ALLOCATION: tuple[Pass, ...] = (
 # These write out what has been planned, as ops of the gpu IR.
 EXPANSION: tuple[Pass, ...] = (
     expand_prefetches,
+    expand_thread_prefetches,
     record_proofs,
     expand_async_copies,
+    narrow_scalars,
     expand_tensor_memory,
     legalize,
     specialize_warps,

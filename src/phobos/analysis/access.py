@@ -9,7 +9,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.steps import picks_of, step_of
-from phobos.dtypes import I64
+from phobos.dtypes import I64, DType
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import in_loop
 from phobos.ir.gpu.attributes import Mask, SliceAccess, Width
@@ -121,7 +121,7 @@ def copy_layout(job: Job, op: PipelinedLoadOp, width: Width) -> Layout:
 
 def access_to(job: Job, bounds: Bounds, op: ops.SliceOp) -> SliceAccess:
     axes = range(len(op.offsets))
-    far_axes = tuple(axis for axis in axes if not _are_near(bounds, op, axis))
+    far_axes = tuple(axis for axis in axes if not distances_fit(bounds, op, axis, I64))
     return SliceAccess(tuple(_mask(bounds, op, axis) for axis in axes), width_of(job, bounds, op), far_axes)
 
 
@@ -138,15 +138,17 @@ def _mask(bounds: Bounds, op: ops.SliceOp, axis: int) -> Mask:
     return "start" if before else "end"
 
 
-def _are_near(bounds: Bounds, op: ops.SliceOp, axis: int) -> bool:
-    """Whether the distance from the slice's start to any edge of its memory fits 64 bits."""
+def distances_fit(bounds: Bounds, op: ops.SliceOp, axis: int, dtype: DType) -> bool:
+    """Whether the distance from the slice's start to any edge of its memory fits this type."""
     positions, memory = [op.offsets[axis]], op.memory
     while isinstance(view := memory.owner, ops.WindowOp | ops.PickOp):
         if isinstance(view, ops.WindowOp):
             positions += [view.lows[axis], view.highs[axis]]
         memory = view.memory
     start, *edges = map(bounds.range, positions)
-    return all(edge - start in Interval.of(I64) for edge in (*edges, Interval(0, MAX_EXTENT)))
+    size = memory_of(op.memory).shape[axis]
+    ends = Interval(0, MAX_EXTENT if dtype == I64 else bounds.range(Affine.of(size)).high)
+    return all(edge - start in Interval.of(dtype) for edge in (*edges, ends))
 
 
 def open_edges(bounds: Bounds, op: ops.SliceOp, axis: int) -> tuple[bool, bool]:

@@ -15,7 +15,7 @@ from phobos.codegen.updates import Update, update_all
 from phobos.codegen.words import pack, type_of, unpack
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import PrefetchOp
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.types import dtype_of, layout_of, shape_of
 from phobos.layout.registers import COL, ROW, Layout, Point
 
@@ -124,7 +124,7 @@ def _store_in_pairs(part: Slice, point: Point, vectors: Sequence[list[Value]], i
 @emits(PrefetchOp)
 def _prefetch(e: Emitter, op: PrefetchOp) -> None:
     layout = layout_of(op.result)
-    part, is_first = Slice(e, op, layout), e.is_first_replica(layout)
+    part, is_first = Slice(e, op, layout), flags.PER_THREAD.of(op) or e.is_first_replica(layout)
     run_length = math.gcd(layout.run(COL), 32 // dtype_of(op.result).bytes)
     for point, _ in vectors(layout, len(part.shape), COL, run_length):
         if (guard := all_of([is_first, part.inside(point)])) is not False:

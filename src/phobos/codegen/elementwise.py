@@ -17,11 +17,13 @@ from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.halves import packed_fma
 from phobos.codegen.inline import emit_asm
 from phobos.codegen.llvm import Value
+from phobos.codegen.quotients import divide_by_reciprocals
 from phobos.codegen.shared import SharedTile
 from phobos.codegen.to_integers import to_integers
 from phobos.codegen.words import type_of
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import contracted_factors
+from phobos.ir.gpu import marks
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.functions import ASM
 from phobos.ir.types import Shape, dtype_of, is_shared, is_tile, layout_of, shape_of
@@ -119,6 +121,8 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [
             numbers.divide_approximately(a, b, flags.DIVISOR_AT_LEAST_ONE.of(op)) for a, b in zip(*args, strict=True)
         ]
+    elif marks.SHARED_DIVISOR.of(op):
+        results = divide_by_reciprocals(args[0], args[1], marks.WHOLE_DIVIDEND.of(op))
     elif flags.NEVER_SUBNORMAL.of(op):
         results = [numbers.root_of_normal(fn, value) for value in args[0]]
     elif flags.USUALLY_BY_ONE.of(op):
@@ -135,6 +139,8 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [positions.distance(e, op, a, b) for a, b in zip(*args, strict=True)]
     else:
         results = [numbers.apply(fn, *row) for row in zip(*args, strict=True)]
+    if run := marks.ALIKE_RUN.get(op):
+        results = positions.by_runs(op, results, run)
     if flags.USUALLY_TRUE.of(op):
         votes.vote_on_sizes(e, op, results, args[0], args[1][0])
     typed = list(zip(args, map(dtype_of, op.args), strict=True))

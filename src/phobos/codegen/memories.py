@@ -134,6 +134,9 @@ class Slice:
             highs.append(self.memory.sizes[axis])
 
         def relative(edge: Number, low: Number, high: Number) -> Value:
+            if axis in self.access.near_axes:
+                distance = f.of(edge, "i64").resized("i32").binary("sub", self.offsets[axis].resized("i32"))
+                return f.clamp(distance, low, high)
             edge, start = f.of(edge, "i64").resized("i64"), self.offsets[axis].resized("i64")
             if axis not in self.access.far_axes:
                 distance = f.clamp(edge - start, 0, length)

@@ -10,6 +10,7 @@ from phobos.codegen.llvm import Value
 from phobos.ir.gpu import marks
 from phobos.ir.tile import ops
 from phobos.ir.tile.functions import FARTHEST
+from phobos.ir.types import layout_of, shape_of
 
 
 def distance(e: Emitter, op: ops.ElementwiseOp, a: Value, b: Value) -> Value:
@@ -20,6 +21,13 @@ def distance(e: Emitter, op: ops.ElementwiseOp, a: Value, b: Value) -> Value:
         has_wrapped = is_below ^ (gap < 0)
         gap = e.f.select(has_wrapped, e.f.select(is_below, e.f.of(-FARTHEST, "i64"), FARTHEST), gap)
     return e.f.clamp(gap, -FARTHEST, FARTHEST).resized("i32")
+
+
+def by_runs(op: ops.ElementwiseOp, results: Sequence[Value], run: int) -> list[Value]:
+    """Each register takes the result of the first in its run, so that the others' are never computed."""
+    layout, rank = layout_of(op.result), len(shape_of(op.result))
+    registers = layout.registers_at(rank)
+    return [results[registers[*point[:-1], point[-1] // run * run]] for point in layout.offsets(rank)]
 
 
 def compare(e: Emitter, op: ops.ElementwiseOp, lefts: Sequence[Value], rights: Sequence[Value]) -> list[Value]:

@@ -83,7 +83,7 @@ def expand_prefetches(job: Job) -> None:
     if not marked:
         return
     builder = Builder.after(list(marked)[-1])
-    later = _later_block(job, builder, max(marked.values()))
+    later = later_block(job, builder, max(marked.values()))
     for load in marked:
         del load.attributes[marks.CTAS_AHEAD.name]
         builder.location, shape, dtype = load.location, shape_of(load.result), dtype_of(load.result)
@@ -93,7 +93,7 @@ def expand_prefetches(job: Job) -> None:
         builder.make(PrefetchOp, [load.memory, *offsets], [kind], axes=load.axes_attr)
 
 
-def _later_block(job: Job, builder: Builder, ctas: int) -> dict[str, SSAValue]:
+def later_block(job: Job, builder: Builder, ctas: int) -> dict[str, SSAValue]:
     """The fields of `ctx.block`, about so many CTAs on. Floats divide in a few instructions, and roughly will do."""
     index, apply, later = job.kernel.index, builder.elementwise, {}
     zero, ahead, enough = builder.constant(0, index), builder.constant(ctas, F32), builder.constant(2 * ctas, F32)

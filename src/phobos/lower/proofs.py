@@ -6,19 +6,26 @@ code generation does by itself is `pgpu.no_wrap` where it cannot wrap.
 
 from __future__ import annotations
 
-from xdsl.dialects import scf
-from xdsl.ir import Operation
+import math
+from dataclasses import replace
 
-from phobos.analysis.access import access_to
-from phobos.analysis.bounds import Bounds
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from phobos.analysis.access import access_to, distances_fit
+from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
-from phobos.dtypes import I32, I64
-from phobos.ir.editing import find, in_loop
+from phobos.dtypes import F32, I32, I64
+from phobos.ir.editing import find, in_loop, operands_if, splat_of
 from phobos.ir.gpu import marks
+from phobos.ir.gpu.attributes import SliceAccess
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.intervals import Interval
-from phobos.ir.types import is_tile
+from phobos.ir.types import dtype_of, is_tile, layout_of
 from phobos.ir.walking import enclosing, root_of
+from phobos.layout.registers import COL
+
+LEAST_SHARERS = 4  # of one divisor, for its reciprocal to pay
 
 
 def record_proofs(job: Job) -> None:
@@ -26,7 +33,8 @@ def record_proofs(job: Job) -> None:
     has_dots = bool(find(job.kernel.func, ops.DotOp))
     for op in job.kernel.func.walk():
         if isinstance(op, ops.SliceOp):
-            marks.ACCESS.set(op, access_to(job, bounds, op))
+            access = access_to(job, bounds, op)
+            marks.ACCESS.set(op, access if has_dots else replace(access, near_axes=_near_axes(bounds, op, access)))
         if isinstance(op, marks.READ_ONLY.on):
             # ptxas 13.0 moves an `ld.nc` down to its first use, which would undo the head start of a pair's scalars.
             is_early = isinstance(op, ops.GetOp) and any(map(flags.PAIRED.of, enclosing(op)))
@@ -40,8 +48,51 @@ def record_proofs(job: Job) -> None:
         # Else each element's position keeps a register. Beside a dot's accumulators, ptxas 13 spills with this form.
         if not has_dots and _compares_iota_with_scalar(op) and in_loop(op):
             flags.ON_POSITIONS.set(op)
+        if not has_dots and _shares_divisor(op):  # beside accumulators, there is no room for a batch of quotients
+            marks.SHARED_DIVISOR.set(op)
+            marks.WHOLE_DIVIDEND.set(op, any(not dtype_of(x).is_float for x in operands_if(op.operands[0], "convert")))
+        if not has_dots and isinstance(op, ops.ElementwiseOp):
+            marks.ALIKE_RUN.set(op, _alike_run(bounds, op))
         if flags.ON_POSITIONS.of(op):
             marks.NO_WRAP.set(op, bounds.range(op.operands[1]) - bounds.range(op.operands[0]) in Interval.of(I32))
+
+
+def _near_axes(bounds: Bounds, op: ops.SliceOp, access: SliceAccess) -> tuple[int, ...]:
+    """Those that may be clipped in 32 bits."""
+    is_window = isinstance(op.memory.owner, ops.ViewOp)
+    clipped = [axis for axis, mask in enumerate(access.masks) if is_window or mask in ("start", "end", "both")]
+    return tuple(axis for axis in clipped if distances_fit(bounds, op, axis, I32))
+
+
+def _alike_run(bounds: Bounds, op: ops.ElementwiseOp) -> int | None:
+    """How many neighbours along a row this comparison treats alike.
+
+    In `start + iota < size`, where 8 divides both scalars, it changes only at multiples of 8, even if the sum wraps.
+    """
+    if op.fn.data not in ("lt", "le", "gt", "ge") or not is_tile(op.result) or dtype_of(op.args[0]) not in (I32, I64):
+        return None
+    position, limit = op.args if op.fn.data in ("lt", "ge") else op.args[::-1]
+    form = bounds.modular(position)
+    tiles = [atom for atom in form.terms if isinstance(atom, SSAValue) and is_tile(atom)]
+    if is_tile(limit) or len(tiles) != 1 or form.terms[tiles[0]] != 1:
+        return None
+    if not isinstance(iota := tiles[0].owner, ops.IotaOp) or iota.axis.value.data != COL:
+        return None
+    ends = operands_if(limit, "distance") or [limit]
+    multiples = [*map(bounds.divisor, ends), bounds.divisor(form - Affine.of(tiles[0]))]
+    run = math.gcd(layout_of(op.result).run(COL), *multiples)
+    return run if run > 1 else None
+
+
+def _shares_divisor(op: Operation) -> bool:
+    """Whether it is a correctly rounded division, of which each thread does several by one number."""
+    if not isinstance(op, ops.ElementwiseOp) or op.fn.data != "div" or flags.APPROXIMATE.of(op):
+        return False
+    if not is_tile(op.result) or dtype_of(op.result) != F32:
+        return False
+    divisors = layout_of(op.args[1]).registers if is_tile(op.args[1]) else 1
+    is_power_of_two = math.frexp(splat_of(op.args[1]) or 0)[0] in (0.5, -0.5)  # by which LLVM multiplies
+    return layout_of(op.result).registers >= LEAST_SHARERS * divisors and not is_power_of_two
 
 
 def _compares_iota_with_scalar(op: Operation) -> bool:

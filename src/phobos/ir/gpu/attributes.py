@@ -44,6 +44,7 @@ class SliceAccess:
     masks: tuple[Mask, ...]  # for each axis of the memory
     width: Width = Width()
     far_axes: tuple[int, ...] = ()  # on these the distance from the slice's start to an edge may not fit 64 bits
+    near_axes: tuple[int, ...] = ()  # and on these it fits 32
 
     @classmethod
     def unknown(cls, rank: int, is_masked: bool) -> SliceAccess:

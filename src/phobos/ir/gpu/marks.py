@@ -33,6 +33,9 @@ READ_ONLY = Flag("pgpu.read_only", on=ops.LoadOp | ops.GetOp | ops.GatherOp | th
 NO_WRAP = Flag("pgpu.no_wrap", on=scf.ForOp | ops.ElementwiseOp)  # stepping this counter, or subtracting these
 STAGE_HELD = Flag("pgpu.stage_held", on=gpu.LocalLoadOp)  # to the end of the block, so it may be read again
 UNROLLED_NO_WRAP = Flag("pgpu.unrolled_no_wrap", on=scf.ForOp)  # stepping it by all the unrolled copies at once
+ALIKE_RUN = Mark("pgpu.alike_run", int, on=ops.ElementwiseOp)  # so many neighbours in a row have one result
+SHARED_DIVISOR = Flag("pgpu.shared_divisor", on=ops.ElementwiseOp)  # this exact `div` takes one reciprocal
+WHOLE_DIVIDEND = Flag("pgpu.whole_dividend", on=ops.ElementwiseOp)  # and it divides integers of at most 64 bits
 
 # Hints to the caches.
 EVICT_FIRST = Flag("pgpu.evict_first", on=ops.LoadOp | ops.StoreOp)  # the kernel will not come back to these lines
@@ -50,7 +53,9 @@ READ_BY_THREADS = Flag("pgpu.read_by_threads", on=pipelines.ConsumerReleaseOp)  
 ACCUMULATOR = Mark("pgpu.accumulator", int, on=ops.DotOp)  # which of the pipelines in tensor memory it adds to
 UNCHAINED = Flag("pgpu.unchained", on=ops.DotOp)  # its accumulator is in registers before it and after it
 ISSUED_AHEAD = Flag("pgpu.issued_ahead", on=ops.DotOp | MmaCommitOp)  # with all before it, by one iteration
-CTAS_AHEAD = Mark("pgpu.ctas_ahead", int, on=ops.LoadOp)  # a `pgpu.prefetch` follows, for the CTA so many later
+CTAS_AHEAD = Mark(
+    "pgpu.ctas_ahead", int, on=ops.LoadOp | ops.GetOp
+)  # a `pgpu.prefetch` is made for the CTA so many later
 PLANS = (
     CTAS_AHEAD,
     ACCUMULATOR,

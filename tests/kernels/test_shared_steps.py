@@ -1,0 +1,105 @@
+"""What a thread computes once for several elements, or in fewer bits, with the same results."""
+
+import numpy as np
+import pytest
+from support.arrays import assert_same, blank
+from support.launching import kernel_of
+from support.passes import after, up_to
+
+from phobos.lower.later_threads import prefetch_for_later_threads
+from phobos.lower.narrow_scalars import narrow_scalars
+from phobos.lower.proofs import record_proofs
+
+on_gpus = pytest.mark.on("sim", "cuda")
+
+
+def run(source, device, *args, grid=None):
+    plan = kernel_of(source).prepare(*args, device=device, grid=grid, tune=False)
+    plan(*args)
+    return plan
+
+
+@on_gpus
+def test_quotients_by_one_divisor_are_correctly_rounded(device):
+    """A row has one divisor. Each thread's dividends are all moderate, or have one that is not."""
+    source = """
+    @launch(32)
+    kernel test(A: tensor<f32>[M, 256], B: tensor<f32>[M, 1], Q: tensor<f32>[M, 256]) {
+      Q[ctx.block.x, :] = A[ctx.block.x, :] / B[ctx.block.x, :]
+    }"""
+    random = np.random.default_rng(0)
+    edges = [0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1e-38, 3e38, 2.0**-80, 2.0**80, 1e-33, 1e33]
+    b = np.float32([*edges, 2 - 2**-23, 1 + 2**-23, 255, -3, 1.1 * 2.0**-40, 0.9 * 2.0**40, *random.random(6)])[:, None]
+    a = np.ldexp(random.normal(size=(len(b), 256)), random.integers(-70, 70, (len(b), 256))).astype(np.float32)
+    a[:, : 4 * len(edges) : 4] = edges
+    run(source, device, a, b, q := blank(a.shape))
+    with np.errstate(all="ignore"):
+        want = a / b
+    assert_same(q, want)
+    assert_same(np.signbit(q[want == 0]), np.signbit(want[want == 0]))
+
+
+@on_gpus
+def test_bytes_over_a_constant_need_no_test(device):
+    source = "@launch(32) kernel test(X: tensor<u8>[256], Y: tensor<f32>[256]) { Y[:] = f32(X[:]) / 255.0 }"
+    plan = run(source, device, x := np.arange(256, dtype=np.uint8), y := blank((256,)), grid=1)
+    assert_same(y, x / np.float32(255))
+    assert "div.rn" not in plan.ptx
+
+
+MASKED = """
+@launch(32) @aligned(N = 4) @index_bits({bits})
+kernel test(X: tensor<i32>[M, N], Y: tensor<i32>[M, 128]) {{
+  var total: tile<i32>[1, 128] = 0
+  for n in range(0, N, 128) {{ total += where({condition}, X[ctx.block.x, n :+ 128] + n / 3, -1) }}
+  Y[ctx.block.x, :] = total
+}}"""
+CONDITIONS = {"n + iota(1) < N": 4, "N > n + iota(1) + 2": 2, "n + iota(1) <= N": None, "n + 3 * iota(1) < N": None}
+
+
+@on_gpus
+@pytest.mark.parametrize(("bits", "condition"), list(zip([64, 32, 32, 64], CONDITIONS, strict=True)))
+def test_a_mask_on_positions_is_tested_once_for_a_run_that_no_edge_can_split(device, data, bits, condition):
+    source, x = MASKED.format(bits=bits, condition=condition), data.whole((2, 148), "i32")
+    run(source, device, x, y := blank((2, 128), "i32"))
+    want, padded = 0, np.pad(x, ((0, 0), (0, 108)))
+    for n in 0, 128:
+        is_taken = eval(condition, {"n": n, "N": 148, "iota": lambda _: np.arange(128)})
+        want += np.where(is_taken, padded[:, n : n + 128] + n // 3, -1)
+    assert_same(y, want)
+
+
+@pytest.mark.parametrize(("condition", "length"), CONDITIONS.items())
+def test_the_length_of_those_runs(condition, length):
+    ir = after(up_to(record_proofs), MASKED.format(bits=32, condition=condition))
+    assert f"alike_run = {length}" in ir.text if length else "alike_run" not in ir.text
+
+
+@pytest.mark.parametrize(("end", "counter"), [("N", "i32"), ("N * M", "i64")])
+def test_a_counter_has_32_bits_if_its_end_fits_them(end, counter):
+    source = MASKED.format(bits=64, condition="true").replace("range(0, N,", f"range(0, {end},")
+    after(up_to(narrow_scalars), source).has(f"div .. : {counter}")
+
+
+WARP = """
+@launch(64)
+kernel test(X: tensor<f32>[C, N], D: tensor<i32>[N], Y: tensor<f32>[C, N]) {
+  let i = ctx.block.x * 64 + ctx.thread
+  if i >= N { return }
+  let place = min(i + D[i], N - 1)
+  for c in range(C) { Y[c, i] = X[c, place] }
+}"""
+
+
+@on_gpus
+def test_prefetches_for_later_threads_stay_inside_their_tensors(device, data):
+    x, d = data.normal((2, 100)), data.whole((100,), "i32", 0, 5)
+    plan = run(WARP, device, x, d, y := blank(x.shape), grid=2)
+    assert_same(y, x[:, np.minimum(np.arange(100) + d, 99)])
+    assert plan.ptx.count("prefetch.global.L2") == 5
+
+
+@pytest.mark.parametrize(("place", "reads"), [("i + D[i]", 2), ("D[i]", 1), ("16 * i + D[0]", 0)])
+def test_only_reads_that_follow_the_thread_closely_are_prefetched(place, reads):
+    source = WARP.replace("min(i + D[i], N - 1)", place)
+    assert after(up_to(prefetch_for_later_threads), source, ahead_of_time=False).count("ctas_ahead") == reads
