@@ -73,6 +73,7 @@ from phobos.transforms.division import approximate_divisions
 from phobos.transforms.factors import take_out_factors
 from phobos.transforms.flattening import flatten_nests
 from phobos.transforms.halos import merge_overlapping_loads
+from phobos.transforms.held_rows import hold_rows
 from phobos.transforms.hoist_to_prepass import hoist_to_prepass
 from phobos.transforms.joins import join_rows
 from phobos.transforms.legalize_dots import legalize_dots
@@ -128,6 +129,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     strip_mine,
     hoist_to_prepass,
     split_reduction,
+    hold_rows,
     legalize_dots,
     flatten_nests,
     swap_operands,

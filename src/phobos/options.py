@@ -42,6 +42,12 @@ class Split:
     axis: int = 0
     whole: int = 0
     streams: bool = False  # or else, by stream-K, the kernel's own CTAs share the loops of its last two waves
+    held: int = 0  # or else a cluster of `parts` CTAs runs each tile, and each holds so many iterations of its loops
+
+    @property
+    def form(self) -> tuple[int, ...]:
+        """Equal for the splits that have the same code."""
+        return (self.parts, self.held) if self.held else (self.streams,)
 
     def tiles_of(self, grid: Sequence[int]) -> int:
         return math.prod(max(size - self.whole, 0) if axis == self.axis else size for axis, size in enumerate(grid))
@@ -63,6 +69,7 @@ OPTIONAL_STEPS = {
     "versions": "version_on_alignment",
     "flattening": "flatten_nests",
     "halos": "merge_overlapping_loads",
+    "holding": "hold_rows",
     "spreading": "spread_over_cluster",
     "unrolling": "unroll_scalar_loads",
     "producer": "warp_specialization",

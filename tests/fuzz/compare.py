@@ -15,7 +15,7 @@ from fuzz.wild.model import allowed
 from support.arrays import blank, wide
 from support.launching import launch
 from support.ptxas import assemble
-from support.splits import forced_split
+from support.splits import forced_holding, forced_split
 
 import phobos
 from phobos.diagnostics import DoesNotFit
@@ -160,11 +160,14 @@ def split_fault(kernel, case, device, judge):
     """The loops are too short for the launcher to split them by itself."""
     rng = np.random.default_rng(zlib.crc32(case.source.encode()))
     split = Split(int(rng.choice([2, 3, 4, 17])), 0, int(rng.integers(case.grid[0])))
-    with forced_split(split), warnings.catch_warnings(action="ignore"):
-        args = *arguments(case).values(), *case.scalars
-        contract = kernel.prepare(*args, device=device, tune=False, grid=case.grid).contract
-        if contract and "splitting" in contract["optional"]:
-            return judge.fault(run(kernel, case, device)[0], "wrong when split")
+    holding = forced_holding(int(rng.choice([1, 2, 4])), int(rng.integers(2)))
+    for step, forced in ("splitting", forced_split(split)), ("holding", holding):
+        with forced, warnings.catch_warnings(action="ignore"):
+            args = *arguments(case).values(), *case.scalars
+            contract = kernel.prepare(*args, device=device, tune=False, grid=case.grid).contract
+            is_taken = contract and step in contract["optional"]
+            if is_taken and (fault := judge.fault(run(kernel, case, device)[0], f"wrong with {step}")):
+                return fault
     return None
 
 

@@ -3,7 +3,7 @@
 import random
 
 from fuzz import generator
-from fuzz.wild import arithmetic, chains, integers, persistent, reductions, softmax
+from fuzz.wild import arithmetic, chains, integers, passes, persistent, reductions, softmax
 from fuzz.wild.draft import Draft
 
 # The writer of each family of wild programs, and its share of the seeds in percent. The other seeds are tame.
@@ -19,6 +19,7 @@ WILD = {
     "counters": (integers.counters, 7),
     "widths": (integers.widths, 7),
     "persistent": (persistent.phases, 4),
+    "passes": (passes.passes, 3),
     "reductions": (reductions.reductions, 4),
     "chains": (chains.chains, 3),
 }

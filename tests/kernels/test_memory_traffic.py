@@ -65,7 +65,7 @@ kernel test(X: tensor<f32>[M, N], Y: tensor<f32>[M, N]) {
 @pytest.mark.on("sim", "cuda")
 def test_a_second_pass_and_its_stores_are_evicted_first(device, data):
     x, y = data.whole((2, 3000)), blank((2, 3000))
-    plan = kernel_of(TWO_PASSES).prepare(x, y, device=device, declined=["splitting"])
+    plan = kernel_of(TWO_PASSES).prepare(x, y, device=device, declined=["splitting", "holding"])
     plan(x, y)
     assert_close(y, wide(x) - wide(x).sum(1, keepdims=True), 1e-6)
     assert plan.ptx.index("ld.global.nc") < plan.ptx.index("ld.global.cs.nc") < plan.ptx.index("st.global.cs")

@@ -49,6 +49,7 @@ def taken_schedule(job: Job) -> Schedule:
     running = [op for op in everything if isinstance(op, ops.DotOp) and marks.IN_FLIGHT.of(op)]
     in_loop, in_epilogue = _streamed_loads(everything)
     prepasses = {prepass.step for prepass in job.prepasses}
+    is_held = job.schedule.hold_rows and bool(job.schedule.split and job.schedule.split.held)
     is_taken = {
         "persistent": job.order.persistent,
         "pairs": job.order.clustered,
@@ -62,7 +63,8 @@ def taken_schedule(job: Job) -> Schedule:
         "versions": any(map(flags.VERSIONED.of, everything)),
         "flattening": any(map(flags.FLATTENED.of, everything)),
         "halos": any(map(flags.WITH_HALO.of, everything)),
-        "spreading": job.spread > 1,
+        "holding": is_held,
+        "spreading": job.spread > 1 and not is_held,
         "unrolling": any(map(flags.UNROLLED_FOR_LOADS.of, everything)),
         "producer": bool(job.producer_threads) and has_synchronous_dots(job),
         "gathering": job.has_async_producer,

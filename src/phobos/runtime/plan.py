@@ -15,7 +15,7 @@ from phobos.runtime.arguments.call import Call, check_against
 from phobos.runtime.arguments.grid import Grid, GridSpec
 from phobos.runtime.compile import specialization
 from phobos.runtime.compile.build import Constants, explain, report
-from phobos.runtime.compile.splits import never_split
+from phobos.runtime.compile.splits import kept_to, never_split
 from phobos.runtime.compile.variants import Variant, Variants
 from phobos.runtime.devices.cuda import Cuda
 from phobos.runtime.devices.device import Device
@@ -58,8 +58,7 @@ class Plan(Launchable):
         variant = self._variant = variant.for_grid(sized)
         self._prepared = device.split(variant, call, sized)
         self._sizes = _sizes_of(device, call, sized)
-        if self._prepared is variant:
-            self._variant = never_split(variant)  # or a call with other sizes might compile
+        self._variant = kept_to(variant, self._prepared)
         if not isinstance(device, Cuda):
             device.launcher(self._prepared, call, sized)
             return

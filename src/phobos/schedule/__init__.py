@@ -45,6 +45,7 @@ class Schedule:
 
     # Registers
     spread_over_cluster: bool = True  # the CTAs of a cluster each hold a part of a tile that is too large for one
+    hold_rows: bool = True  # loops that pass over one row are written out, so that it is read once
     permute_depth: bool = True  # a lane takes runs of k, so both operands of a small dot are in registers
     merge_reductions: bool = True  # the threads meet once for several reductions, whose tiles are held meanwhile
     rematerialize: bool = True  # a long row of halves stays packed, and is widened again after each reduction

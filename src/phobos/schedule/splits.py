@@ -21,6 +21,7 @@ from phobos.contract import Formula
 from phobos.frozen import frozen
 from phobos.intmath import cdiv
 from phobos.options import STREAM_K, Split
+from phobos.schedule.holding import Passes
 
 # In the cycles of an SM
 LAUNCH_CYCLES = 4000  # one more launch, with its ramp
@@ -59,6 +60,13 @@ class Workload(TypedDict):
     strips: int  # how many CTAs share the fix-up
     parts_at_once: int  # how many partial sums the fix-up loads before it waits for one
     reads_grid: list[int]  # the axes along which the kernel reads `ctx.blocks`, so that its grid cannot be shortened
+
+
+class Workloads(TypedDict):
+    """What a launch may change about a kernel's loops."""
+
+    reduction: Workload | None
+    passes: Passes | None
 
 
 class Machine(NamedTuple):

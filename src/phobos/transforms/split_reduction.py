@@ -64,6 +64,8 @@ def split_reduction(job: Job) -> None:
     """Tells the launcher what a split would share out, or makes the split that the launcher has asked for."""
     if job.options.ahead_of_time or not job.schedule.split_reduction or job.kernel.folded_axes:
         return
+    if job.schedule.split and job.schedule.split.held:  # `held_rows` does that
+        return
     outcomes = find_reductions(job).values()
     reductions = [found for found in outcomes if isinstance(found, Reduction)]
     resumable = find_resumable(job) if job.target.persistent_grid else None

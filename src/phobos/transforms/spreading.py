@@ -18,9 +18,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from itertools import compress
 
-from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
@@ -32,8 +30,7 @@ from phobos.contract import PORTABLE_CLUSTER_CTAS
 from phobos.dtypes import I32, I64
 from phobos.intmath import cdiv, ceil_power_of_two, round_up
 from phobos.ir.builder import Builder
-from phobos.ir.editing import find, is_pure, move_before, replace
-from phobos.ir.gpu.clusters import AllGatherOp, ClusterRankOp, MailboxOp
+from phobos.ir.editing import find, replace
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import FoldOp
 from phobos.ir.tile.intervals import Interval
@@ -41,13 +38,13 @@ from phobos.ir.types import dtype_of, elements_of, is_tile, memory_of, shape_of,
 from phobos.layout.registers import COL
 from phobos.target import KB
 from phobos.transforms.canonicalize import canonicalize
+from phobos.transforms.cluster_steps import MOST_CELLS, all_gather, enter_cluster, leave_to_first, merge_gathers
 from phobos.transforms.strip_mining import LINE_BYTES
 
 CROWDING_BYTES = 64 * KB  # a CTA that holds a larger load has its SM to itself, which then idles while it reduces
 PART_ELEMENTS = 8192  # so that four CTAs fit an SM
 LEAST_THREAD_ELEMENTS = 16
 MOST_CTAS = 16
-MOST_CELLS = 1024  # that one gather brings
 VECTOR_ELEMENTS = 16  # a long part starts at a multiple, so that vectors stay aligned
 
 
@@ -74,7 +71,7 @@ def spread_over_cluster(job: Job) -> None:
         _Cutter(job, cut, ctas).cut()
         job.remark(place, "cluster", f"a {list(shape)} tile is spread over a cluster of {ctas} CTAs")
         canonicalize(job)
-        _merge_gathers(job)
+        merge_gathers(job)
     elif isinstance(obstacle := found[max(found, key=shape.__getitem__)], Obstacle) and _is_reduced(large):
         message = f"a {list(shape)} tile is not spread over a cluster: {obstacle}"
         job.remark(place, "cluster", message, "declined", obstacle.cure)
@@ -118,10 +115,7 @@ class _Cutter:
     def __init__(self, job: Job, cut: Partition, ctas: int) -> None:
         self.job, self.partition, self.ctas = job, cut, ctas
         self.bounds = Bounds(job.kernel, job.options)
-        builder = Builder(job.kernel.body, job.kernel.body.first_op).at(job.kernel.span)
-        builder.make(MailboxOp)
-        rank = builder.make(ClusterRankOp, (), [value_type(I32)]).result
-        self.rank = builder.elementwise("and", rank, builder.constant(ctas - 1, I32))  # which tells `Bounds` its range
+        self.rank = enter_cluster(job, ctas)
 
     def part_of(self, length: int) -> int:
         part = cdiv(length, self.ctas)
@@ -140,7 +134,7 @@ class _Cutter:
             if isinstance(op, ops.SliceOp) and op.tile in axes:
                 self._move_slice(op, op.axes[axes[op.tile]])
             elif isinstance(op, ops.StoreOp | ops.SetOp) and memory_of(op.memory).space == "global":
-                self._leave_to_first(op)
+                leave_to_first(op, self.rank)
         lengths = {op: shape_of(op.operands[0])[op.axis.value.data] for op in self.partition.exchanges}
         iotas = [op for op in find(func, ops.IotaOp) if axes.get(op.result) == op.axis.value.data]
         counts = {op: shape_of(op.result)[op.axis.value.data] for op in iotas}
@@ -153,7 +147,6 @@ class _Cutter:
             replace(iota, builder.elementwise("add", builder.insert(iota.clone()).result, self.start(builder, count)))
         for op, length in lengths.items():
             self._exchange(op, length)
-        self.job.spread = self.ctas
 
     def _move_slice(self, op: ops.SliceOp, walked: int) -> None:
         builder, offset, length = Builder.before(op), op.offsets[walked], op.lengths[walked]
@@ -165,14 +158,6 @@ class _Cutter:
             op.operands[0] = builder.window(op.memory, lows, highs)
         start = builder.convert(self.start(builder, length), dtype_of(offset))
         op.operands[1 + walked] = builder.elementwise("add", offset, start)
-
-    def _leave_to_first(self, store: Operation) -> None:
-        builder = Builder.before(store)
-        branch = builder.branch(builder.elementwise("eq", self.rank, builder.constant(0, I32)))
-        store.detach()
-        branch.true_region.block.add_op(store)
-        for side in branch.regions:
-            Builder(side.block).insert(scf.YieldOp())
 
     def _exchange(self, op: Exchange, length: int) -> None:
         """Makes the op reduce this CTA's part, and joins the results of all, in the order of their ranks."""
@@ -187,9 +172,7 @@ class _Cutter:
         if isinstance(op, ops.ReduceOp) and op.kind.data == "argmax":
             position = builder.elementwise("add", op.result, self.start(builder, length))
             own = [position, builder.reduce("max", op.source, axis)]
-        gathered = builder.make(AllGatherOp, own, [tile.type for tile in own] * self.ctas).gathered
-        parts = [list[SSAValue](gathered[at : at + len(own)]) for at in range(0, len(gathered), len(own))]
-        whole = reduce(lambda left, right: _joined(builder, op, left, right), parts)
+        whole = reduce(lambda left, right: _joined(builder, op, left, right), all_gather(builder, own, self.ctas))
         for tile, own_uses in zip(whole, uses, strict=False):
             for use in own_uses:
                 use.operation.operands[use.index] = tile
@@ -203,25 +186,3 @@ def _joined(builder: Builder, op: Exchange, left: Sequence[SSAValue], right: Seq
     top = builder.elementwise("max", left[1], right[1])  # the first of equals wins, and a NaN loses to any number
     has_risen = builder.elementwise("and", builder.elementwise("ne", top, left[1]), builder.elementwise("eq", top, top))
     return [builder.elementwise("select", has_risen, right[0], left[0]), top]
-
-
-def _merge_gathers(job: Job) -> None:
-    """Has a gather wait for the next, and go with it, if that needs nothing of it. So two sums take one trip."""
-    for first in find(job.kernel.func, AllGatherOp):
-        waiting, known, op = list[Operation](), set[SSAValue](first.gathered), first.next_op
-        while op and (is_pure(op) or isinstance(op, ops.LoadOp | ops.GetOp)):
-            if not known.isdisjoint(op.operands):
-                waiting.append(op)
-                known.update(op.results)
-            op = op.next_op
-        if not isinstance(op, AllGatherOp) or not known.isdisjoint(op.sources):
-            continue
-        sources = [*first.sources, *op.sources]
-        if len(set(map(shape_of, sources))) > 1 or sum(map(elements_of, sources)) * op.ctas > MOST_CELLS:
-            continue
-        both = Builder.before(op).make(AllGatherOp, sources, [tile.type for tile in sources] * op.ctas).gathered
-        for step in waiting:
-            move_before(step, op)
-        is_firsts = [at % len(sources) < len(first.sources) for at in range(len(both))]
-        replace(first, *compress(both, is_firsts))
-        replace(op, *compress(both, [not is_first for is_first in is_firsts]))

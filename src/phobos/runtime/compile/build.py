@@ -20,7 +20,7 @@ from phobos.frozen import frozen
 from phobos.options import Launch, LaunchBounds, Options
 from phobos.runtime import forks
 from phobos.runtime.compile import cache, collector
-from phobos.schedule.splits import Workload
+from phobos.schedule.splits import Workloads
 from phobos.syntax import Program, tree
 from phobos.target import Target, find_target
 
@@ -240,7 +240,7 @@ class Job:
     def identity(self) -> tuple[Any, ...]:
         """Tells apart the jobs of one kernel."""
         constants = tuple(sorted(self.constants.items()))
-        split = self.options.split and self.options.split.streams  # all splits of one kind have the same code
+        split = self.options.split and self.options.split.form
         return (
             constants,
             self.index_bits,
@@ -277,8 +277,8 @@ class Compiled:
     warnings: list[str]
     job: Job | None = None  # only in what `Kernel.compile` hands out, and never in the cache
     spills: bool = False  # the compiler foresees that its tiles do not fit in the registers
-    workload: Workload | None = None  # if a launch may split its reduction
-    split_forms: dict[bool, Compiled | None] = field(default_factory=dict)  # by `Split.streams`; None does not fit
+    workload: Workloads | None = None  # if a launch may ask for another form
+    split_forms: dict[object, Compiled | None] = field(default_factory=dict)  # by `Split.form`; None does not fit
 
     def explain(self, line: int | None = None, format: str = "text") -> str:
         """What each line became, or all about one `line`, as `phobos explain` gives it: `text`, `json` or `html`."""
@@ -325,7 +325,9 @@ def compile_job(job: Job) -> Compiled:
     environment.logger().debug("compiled %s for %s with %s in %.2f s", job.name, job.chip, job.constants, seconds)
     spills = any(remark.topic == "registers" and remark.level == "warning" for remark in output.remarks)
     warnings = _warnings([*kernel.remarks, *output.remarks])
-    return Compiled(output.ptx, output.contracts[0], warnings, spills=spills, workload=output.jobs[0].workload)
+    choices = output.jobs[0].workload, output.jobs[0].passes
+    workload = Workloads(reduction=choices[0], passes=choices[1]) if any(choices) else None
+    return Compiled(output.ptx, output.contracts[0], warnings, spills=spills, workload=workload)
 
 
 def cached(job: Job) -> Compiled | None:

@@ -1,11 +1,15 @@
 """Gives a launch the variant that splits its reduction, where `schedule/splits.py` finds that worth it.
 
-A variant has one more compiled form for all its splits, among which only the contract differs, and one for stream-K.
+Or it gets the one that holds its rows, where `schedule/holding.py` does.
+
+A variant has one more compiled form for all its splits, among which only the contract differs, one for stream-K,
+and one for each way to hold a row.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,7 +22,8 @@ from phobos.runtime.compile import build
 from phobos.runtime.compile.build import Compiled, Job
 from phobos.runtime.compile.variants import Variant
 from phobos.schedule import splits
-from phobos.schedule.splits import FIRST_TILES, PARTS, Machine
+from phobos.schedule.holding import choose_holding
+from phobos.schedule.splits import FIRST_TILES, PARTS, Machine, Workloads
 
 Compile = Callable[[Job], Compiled]
 
@@ -31,20 +36,40 @@ def split_variant(
     compiled = variant.compiled
     if not compiled or not (workload := compiled.workload):
         return variant
-    tensors = [tensor for name, tensor in call.tensors.items() if name in workload["tensors"]]
-    tensor_bytes = sum(tensor.bounds[1] - tensor.bounds[0] for tensor in tensors)
-    split = splits.choose_split(workload, grid, machine, call.evaluate, tensor_bytes)
+    split = _choose(workload, call, grid, machine)
     if split is None:
         return variant
     job = replace(variant.job, options=replace(variant.job.options, split=split))
-    if split.streams not in compiled.split_forms:
+    if split.form not in compiled.split_forms:
         try:
-            compiled.split_forms[split.streams] = compile(job)
+            compiled.split_forms[split.form] = compile(job)
         except DoesNotFit:
-            compiled.split_forms[split.streams] = None
-    if not (form := compiled.split_forms[split.streams]):
+            compiled.split_forms[split.form] = None
+    if not (form := compiled.split_forms[split.form]):
         return variant
-    return replace(variant, job=job, compiled=form if split.streams else _with_numbers(form, split))
+    return replace(variant, job=job, compiled=form if split.streams or split.held else _with_numbers(form, split))
+
+
+def _choose(workloads: Workloads, call: Call, grid: Grid, machine: Machine) -> Split | None:
+    """Reading a row once comes first. A single pass is better split, which takes any length and fills all SMs."""
+    reduction, passes = workloads["reduction"], workloads["passes"]
+    holding = choose_holding(passes, math.prod(grid), machine.sms, call.evaluate) if passes else None
+    if not reduction or (holding and passes and passes["rereads"]):
+        return holding
+    tensors = [tensor for name, tensor in call.tensors.items() if name in reduction["tensors"]]
+    tensor_bytes = sum(tensor.bounds[1] - tensor.bounds[0] for tensor in tensors)
+    return splits.choose_split(reduction, grid, machine, call.evaluate, tensor_bytes) or holding
+
+
+def kept_to(variant: Variant, prepared: Variant) -> Variant:
+    """The variant with no other kind of form than `prepared` has, so that a call with other sizes need not compile."""
+    compiled, split = variant.compiled, prepared.job.options.split
+    if not compiled or not compiled.workload or not split:
+        return never_split(variant)
+    workloads: Workloads = {**compiled.workload, "passes": None}
+    if split.held and (passes := compiled.workload["passes"]):
+        workloads = {"reduction": None, "passes": {**passes, "only": split}}
+    return replace(variant, compiled=replace(compiled, workload=workloads))
 
 
 def never_split(variant: Variant) -> Variant:

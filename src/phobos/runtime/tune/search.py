@@ -35,6 +35,7 @@ from phobos.runtime.tune.sandbox import Sandbox
 FINALISTS = 3
 FINALIST_SLACK = 1.25  # an optional step may cost this much, so a variant this much slower may yet win
 LATER_SLACK = 1.05  # the same, once each has left out its worst step
+BY_THE_LAUNCHER = frozenset(["splitting", "holding"])  # the steps that change which constants are best
 WIN = 0.996  # a smaller gain is noise
 
 _timing = forks.lock()  # threads that tune at the same time would disturb each other's figures
@@ -78,7 +79,7 @@ class Search:
         if not admitted and (spilling := [trial for trial in self.trials if isinstance(trial.error, _Spills)]):
             self.allows_spills, self.trials = True, [trial for trial in self.trials if trial not in spilling]
             admitted = self.admit([Trial(trial.pins, trial.declined) for trial in spilling])
-        unsplit = [Trial(trial.pins, frozenset(["splitting"])) for trial in admitted if "splitting" in trial.optional]
+        unsplit = [Trial(trial.pins, steps) for trial in admitted if (steps := BY_THE_LAUNCHER & trial.optional)]
         if unsplit and declined is None:  # other constants may be best without a split
             admitted += self.admit(unsplit)
         ranked = self.race(admitted)
