@@ -6,5 +6,6 @@ builder                  makes ops
 walking, editing         the queries and edits that passes share
 marks, records           typed attributes, made from dataclasses
 syntax, text             the text of an op and of a module, printed and parsed
+concrete                 the metaclass of ops and types
 formulas, narrowing      scalar arithmetic as a launcher's formula; dots whose operands were only widened
 """

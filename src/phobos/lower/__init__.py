@@ -15,8 +15,8 @@ To follow a GEMM, read these. Each of the first six leaves a plan, as types and 
 The rest, by subject:
 
     quantized operands     quantized, dequant, thin_products, runs
-    other dots             promoted, tensor_memory/, stream_k
-    tiles in registers     sums, rematerialization, gather_indices, takes, threads, thread_work
+    other dots             left_operands, promoted, tensor_memory/, stream_k
+    tiles in registers     sums, merged_reductions, rematerialization, gather_indices, takes, threads, thread_work
     loads and caches       early_loads, later_ctas, eviction
     waits for other work   dependent_launch, grid_barriers, hoisting
     remarks                costs

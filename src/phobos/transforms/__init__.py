@@ -2,10 +2,10 @@
 
 Read `canonicalize` and `cleanup` first, since most others end by calling them. The rest, by subject:
 
-    loops          loops, trip_counts, unrolling, flattening, versions, redundancies
+    loops          loops, trip_counts, unrolling, flattening, versions, redundancies, carried_slices
     shapes         concats, promotion, steps, permutations, joins, halos, selections
     dots           legalize_dots, batches, narrow_operands, shared_operands, swap, factors, partial_sums,
-                   scaled_dots, scaled_loops
+                   load_masks, scaled_dots, scaled_loops
     rounding       contraction, division, roots, scores, masks
     integers       narrowing, narrow_shuffles
     large tiles    strip_mining, spreading

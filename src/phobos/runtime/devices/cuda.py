@@ -55,7 +55,7 @@ class Cuda:
         return _through_copies(launcher, call, variant.summary.written) if call.ordinal is None else launcher.launch
 
     def direct(self, variant: Variant, call: Call, grid: Grid) -> CudaLauncher:
-        """For tensors that are on the GPU."""
+        """The launcher for tensors that are already on the GPU."""
         compiled = self.split(variant, call, grid).compiled
         assert compiled
         launches = marshal.launches(compiled, call, grid, lambda e: load(self.gpu, compiled.ptx, e).resident)

@@ -20,7 +20,8 @@ def parse_device(name: str) -> tuple[str, int | None, Target | None]:
     """The kind, the GPU's ordinal and the chip."""
     kind, *parts = name.strip().lower().split(":")
     ordinal = int(parts.pop(0)) if kind == "cuda" and parts and parts[0].isdecimal() and len(parts[0]) < 6 else None
-    if kind not in ("cpu", "sim", "cuda") or len(parts) > (kind != "cpu"):
+    most_chips = 0 if kind == "cpu" else 1
+    if kind not in ("cpu", "sim", "cuda") or len(parts) > most_chips:
         raise LaunchError(f"unknown device `{name}`; the devices are cpu, sim:CHIP, cuda, cuda:N and cuda:CHIP")
     try:
         return kind, ordinal, find_target(parts[0]) if parts else None

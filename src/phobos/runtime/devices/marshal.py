@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from phobos.contract import OPERATORS, Argument, Contract, Formula, Scratch, evaluate
 from phobos.dtypes import BOOL, DTYPES, U8, DType
+from phobos.intmath import round_up
 from phobos.runtime.arguments.call import Call
 from phobos.runtime.arguments.grid import Grid, checked_grid
 from phobos.runtime.arguments.scalars import Number, scalar_format
@@ -75,7 +76,7 @@ class Launches(NamedTuple):
 
 
 def one_launch(entry: str, grid: Grid) -> Launches:
-    """Of PTX that is written by hand, for CTAs of one thread and one 64-bit input."""
+    """The launch of PTX that is written by hand, for CTAs of one thread and one 64-bit input."""
     contract: Any = {"entry": entry, "threads": 1, "dynamic_shared_bytes": 0, "cluster": 1}
     return Launches([Step(contract, grid, [0], {0: Input(0)})], ["Q"])
 
@@ -89,7 +90,7 @@ def launches(compiled: Compiled, call: Call, grid: Grid, resident: Callable[[Con
     workspace, zeroed, start = [], [], 0
     for declared in contract["scratch"]:
         size_bytes = values.add_workspace(declared).bounds[1]
-        end = start + size_bytes + -size_bytes % WORKSPACE_ALIGNMENT
+        end = start + round_up(size_bytes, WORKSPACE_ALIGNMENT)
         workspace.append(range(start, end))
         if declared.get("zeroed"):
             zeroed.append(range(start, end))

@@ -62,7 +62,8 @@ def _tolerance_of_bytes(job: build.Job) -> float:
 def compare(found: np.ndarray, expected: np.ndarray, tolerance: float) -> tuple[bool, str]:
     """Whether they agree, and the numbers. Integers must be equal, and NaNs and infinities in the same places."""
     own = [share for name, share in BYTE_TOLERANCES.items() if DTYPES[name].numpy == found.dtype]
-    tolerance = tolerance and max([tolerance, *own])  # 0 asks for equality
+    if tolerance:  # 0 asks for equality
+        tolerance = max([tolerance, *own])
     if is_float(found):
         errors, wrong = _errors(found, expected, tolerance, _typical(expected))
         agreement = f"largest difference {errors.max(initial=0):.3g}, relative tolerance {tolerance:g}"

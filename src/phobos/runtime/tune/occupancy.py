@@ -10,6 +10,7 @@ Which is fastest depends on the kernel, and only ptxas knows the count to start 
 
 from __future__ import annotations
 
+from phobos.intmath import round_up
 from phobos.runtime.compile.build import Compiled
 from phobos.target import REGISTERS_PER_SM, Target
 
@@ -26,8 +27,8 @@ def is_open(compiled: Compiled) -> bool:
 
 
 def counts_to_try(threads: int, registers: int, target: Target) -> list[int]:
-    """Of CTAs on an SM: as many as fit and a few more, and so few that each has half as many registers again."""
-    allotted = max(LEAST_REGISTERS, registers + -registers % REGISTER_STEP)
+    """The numbers of CTAs on an SM to try: as many as fit now, a few more, and one that leaves 1.5x the registers."""
+    allotted = max(LEAST_REGISTERS, round_up(registers, REGISTER_STEP))
     most = min(target.resident_ctas, target.resident_warps * 32 // threads)
 
     def fitting(budget: int) -> int:

@@ -19,7 +19,7 @@ Result = dict[str, Any]  # a situation, with `pins`, `declined`, `seconds`, `pro
 
 
 class Results:
-    """Those that bear on one request. `base` is the first variant that takes its call."""
+    """The kept results that bear on one request. `base` is the first variant that takes its call."""
 
     def __init__(self, request: Request, base: Variant) -> None:
         self._variants = request.variants
