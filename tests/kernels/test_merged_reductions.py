@@ -49,3 +49,21 @@ def test_what_needs_the_first_result_waits_for_the_join():
 @pytest.mark.parametrize("body", ["Y[r, :] = rowsum(x - rowmax(x))", "Y[r, :] = rowsum(x)\nZ[r, :] = rowsum(x * x)"])
 def test_a_reduction_does_not_wait_for_one_that_comes_after_its_use(body):
     merged(body).lacks("pgpu.join")
+
+
+@pytest.mark.parametrize("update", ["total * exp(f) + rowsum(x * x)", "total + rowsum(x * x) * exp(f)"])
+def test_an_infinite_factor_makes_a_running_sum_infinite_though_most_threads_have_only_zeros(device, update):
+    source = f"""
+    @launch(32)
+    kernel test(X: tensor<f32>[1, N], F: tensor<f32>[1, 2], Y: tensor<f32>[1, 1]) {{
+      var total: tile<f32>[1, 1] = 0.0
+      for n in range(0, N, 32) {{
+        let (x, f) = (X[:, n :+ 32], F[:, n / 32 :+ 1])
+        total = {update}
+      }}
+      Y[:, :] = total
+    }}"""
+    x, y = np.zeros((1, 64), np.float32), blank((1, 1))
+    x[0, ::32] = 1
+    kernel_of(source).prepare(x, f := np.float32([[0, 100]]), y, device=device, grid=1, tune=False)(x, f, y)
+    assert y.item() == np.inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
@@ -39,6 +40,16 @@ def is_at_most_one(value: SSAValue) -> bool:
         return _choices(whole) or operands_if(whole, "mul", "neg")
 
     return all(is_known(part) or parts(part) for part in closure([value], parts))
+
+
+def is_finite(value: SSAValue, exponentials: bool = False) -> bool:
+    """Whether it is one of some finite constants. With `exponentials`, those are taken to be finite too."""
+
+    def is_known(part: SSAValue) -> bool:
+        number = splat_of(part)
+        return exponentials and bool(operands_if(part, "exp", "exp2")) if number is None else math.isfinite(number)
+
+    return all(is_known(part) or _choices(part) for part in closure([value], _choices))
 
 
 def _choices(value: SSAValue) -> Sequence[SSAValue]:

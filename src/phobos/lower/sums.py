@@ -4,7 +4,11 @@
 shuffles and barriers happen once instead of in every turn.
 
 A factor then multiplies each share in place of the whole. Shares of 3 and -3 times 2e38 overflow, though their sum
-times 2e38 is 0. So a factor must be at most 1, or else the shares that it meets must all have one sign.
+times 2e38 is 0. And an infinite factor makes NaN of a share of 0, where it would make the whole infinite. So a factor
+must be at most 1, or else finite, and meet only shares of one sign.
+
+There is one exception, which the language states: beside a dot, an exponential counts as finite. Attention's
+`exp((old - new) * scale)` is, but for a negative `scale`, and joining its sum would cost shuffles in every iteration.
 """
 
 from __future__ import annotations
@@ -15,7 +19,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from phobos.analysis.job import Job
-from phobos.analysis.magnitudes import is_at_most_one, is_never_negative
+from phobos.analysis.magnitudes import is_at_most_one, is_finite, is_never_negative
 from phobos.analysis.precision import kind_of
 from phobos.ir.builder import Builder
 from phobos.ir.editing import closure, find, is_zero, operands_if, terminator
@@ -63,16 +67,18 @@ def _running_sums(job: Job) -> Iterator[tuple[OpResult, list[ops.ReduceOp]]]:
             is_closed = all((use.operation, use.index) in uses for value in values for use in value.uses)
             if not sums or total not in values or not is_closed:
                 continue
-            if _may_overflow(uses, sums):
+            if _may_overflow(uses, sums, has_dot=bool(find(loop, ops.DotOp))):
                 message = "the threads join this sum in every iteration: a factor on their shares might overflow"
                 job.remark(sums[0], "reduction", message, "declined", "if it is constant, apply it after the loop")
             else:
                 yield loop.results[index], sums
 
 
-def _may_overflow(uses: set[Use], sums: list[ops.ReduceOp]) -> bool:
-    """Whether a factor could make a share infinite where it leaves the whole finite."""
+def _may_overflow(uses: set[Use], sums: list[ops.ReduceOp], has_dot: bool) -> bool:
+    """Whether a factor could make a share infinite or NaN where it would not make the whole so."""
     products = [(user.operands[at], user.operands[1 - at]) for user, at in uses if kind_of(user) == "mul"]
+    if not all(is_at_most_one(factor) or is_finite(factor, exponentials=has_dot) for _, factor in products):
+        return True
     one_signed = {op.result for op in sums if is_never_negative(op.source)}
     if len(one_signed) == len(sums) and all(is_never_negative(factor) for _, factor in products):
         return False
