@@ -102,9 +102,7 @@ def _shares(last: Use, total: SSAValue) -> set[Use]:
             return [(terminator(block), value.index) for block in blocks_of(value.op)]
         if isinstance(value.op, scf.ForOp):
             return [(value.op, 3 + value.index), (terminator(value.op.body.block), value.index)]
-        if operands_if(value, "add", "mul") and all(arg.type == value.type for arg in value.op.operands):
-            return [(value.op, 0), (value.op, 1)]
-        return []
+        return [(value.op, at) for at, arg in enumerate(operands_if(value, "add", "mul")) if arg.type == value.type]
 
     def in_inner_loops(value: SSAValue) -> list[SSAValue]:
         """Those that carry it on."""
