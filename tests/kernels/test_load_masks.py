@@ -79,6 +79,24 @@ def test_a_mask_on_picked_rows_and_one_on_the_depth(device):
 
 
 @pytest.mark.sampled
+def test_a_mask_that_counts_from_the_start_of_a_sequence(device):
+    source = """@launch(128)
+    kernel test(A: tensor<f16>[64, 64], B: tensor<f16>[T, 64], start: i32, end: i32, C: tensor<f32>[64, 64]) {
+      var total: tile<f32>[64, 64] = 0.0
+      for n in range(0, end - start, 64) {
+        let is_inside = reshape(n + arange(64), 64, 1) < end - start
+        total += dot(A[:, :], where(is_inside, B[start + n :+ 64, :], 0.0))
+      }
+      C[:, :] = total
+    }"""
+    a, b, c = whole(64, 64), whole(ROWS, 64), blank((64, 64), np.float32)
+    b[103:] = np.nan
+    plan = run(source, device, a, b, 3, 103, c)
+    assert_same(c, a.astype(np.float32) @ np.pad(b[3:103], ((0, 28), (0, 0))).reshape(2, 64, 64).sum(0, np.float32))
+    assert not plan.contract or plan.contract["chip"] == "sm_75" or "cp.async" in plan.ptx
+
+
+@pytest.mark.sampled
 def test_a_mask_whose_sum_may_wrap_keeps_its_meaning(device):
     source = """@launch(128)
     kernel test(A: tensor<f16>[64, 64], B: tensor<f16>[64, 64], start: i32, C: tensor<f32>[64, 64]) {

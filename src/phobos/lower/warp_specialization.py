@@ -158,25 +158,6 @@ def _expand_consumer(job: Job) -> None:
         marks.READ_BY_THREADS.set(release, False)
 
 
-def _is_interior(job: Job, builder: Builder, memory: SSAValue, offsets: Sequence[SSAValue], lengths: Shape) -> SSAValue:
-    """Whether the windows mask nothing of the slice that the tensor's own edges, which TMA knows, would not."""
-    bounds, tests = Bounds(job.kernel, job.options), [builder.constant(1, BOOL)]
-
-    def is_ahead(far: SSAValue, near: SSAValue, least: int) -> SSAValue:
-        distance = builder.elementwise("distance", builder.convert(far, I64), builder.convert(near, I64), dtype=I32)
-        return builder.elementwise("ge", distance, builder.constant(least, I32))
-
-    while isinstance(window := memory.owner, WindowOp):
-        memory = window.memory
-        sides = zip(offsets, lengths, window.lows, window.highs, memory_of(memory).shape, strict=True)
-        for offset, length, low, high, size in sides:
-            if bounds.range(low).high > 0:
-                tests.append(is_ahead(offset, low, 0))
-            if not bounds.never_negative(bounds.form(high) - Affine.of(size)):
-                tests.append(is_ahead(high, offset, length))
-    return reduce(partial(builder.elementwise, "and"), tests)
-
-
 class _Producer(RoleSlice):
     def __init__(self, job: Job, pipelines: Sequence[PipelineOp]) -> None:
         self.job, self.pipelines = job, pipelines
@@ -230,7 +211,7 @@ class _Producer(RoleSlice):
             builder.make(TmaLoadOp, [memory, *rest], **attributes).pages = load.pages
             return
         if load.at_edges:
-            branch = builder.branch(_is_interior(self.job, builder, memory, offsets, load.lengths))
+            branch = builder.branch(self._is_interior(builder, load))
             with builder.inside(branch.true_region.block):
                 builder.make(TmaLoadOp, [root_of(memory), *rest], axes=load.axes_attr, expects=UnitAttr())
                 builder.finish()
@@ -241,6 +222,25 @@ class _Producer(RoleSlice):
         else:
             self._gather(builder, load, tile)
         builder.make(ProducerCommitOp, [load.pipeline, stage])
+
+    def _is_interior(self, builder: Builder, load: PipelinedLoadOp) -> SSAValue:
+        """Whether the windows mask nothing of the slice that the tensor's own edges, which TMA knows, would not."""
+        bounds, memory, tests = Bounds(self.job.kernel, self.job.options), load.memory, [builder.constant(1, BOOL)]
+
+        def is_ahead(far: SSAValue, near: SSAValue, least: int) -> SSAValue:
+            ends = [builder.convert(end, I64) for end in self.now([far, near])]
+            distance = builder.elementwise("distance", *ends, dtype=I32)
+            return builder.elementwise("ge", distance, builder.constant(least, I32))
+
+        while isinstance(window := memory.owner, WindowOp):
+            memory = window.memory
+            sides = zip(load.offsets, load.lengths, window.lows, window.highs, memory_of(memory).shape, strict=True)
+            for offset, length, low, high, size in sides:
+                if bounds.range(low).high > 0:
+                    tests.append(is_ahead(offset, low, 0))
+                if not bounds.never_negative(bounds.form(high) - Affine.of(size)):
+                    tests.append(is_ahead(high, offset, length))
+        return reduce(partial(builder.elementwise, "and"), tests)
 
     def _gather(self, builder: Builder, load: PipelinedLoadOp, tile: SSAValue) -> None:
         copy = async_copy(self.job, builder, load, tile)

@@ -137,7 +137,10 @@ class _Tests:
             fits = bits <= dtype_of(offset).bits and bounds.range(self.sizes[axis]) in Interval.of(dtype_of(value))
             if fits and modular == (bounds.modular(offset) + self.steps[axis]).wrapped(bits):
                 return place
-        return _named(bounds.form(value), is_transposed)
+        # A sum may be exact although an operand has wrapped.
+        is_exact_sum = isinstance(op := value.owner, ops.ElementwiseOp) and bounds.cannot_overflow(op)
+        terms = (is_exact_sum and operands_if(value, "add")) or [value]
+        return _named(sum(map(bounds.form, terms), Affine()), is_transposed)
 
     def _without_distance(self, gap: Affine) -> Affine:
         """A form with the same sign. Positions are compared through a `distance`, which stops beyond all `iota`s."""
