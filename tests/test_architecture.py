@@ -16,13 +16,14 @@ def pattern(line):
     return ".*".join(pieces)
 
 
-def test_each_excerpt_is_in_the_output(tmp_path, monkeypatch):
+def test_each_excerpt_is_in_the_output(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("gemm.ph").write_text(next(text for language, text in BLOCKS if not language))
     main(["emit", "gemm.ph", "--stage", "tile", "-o", "tile.out"])
     main(["emit", "gemm.ph", "--chip", "sm_90a", "-o", "gpu.out"])
+    monkeypatch.setenv("PHOBOS_PRINT_PHASES", "1")
     main(["compile", "gemm.ph", "--chip", "sm_90a", "-o", "ptx.out"])
-    output = "".join(path.read_text() for path in tmp_path.glob("*.out"))
+    output = "".join([*capsys.readouterr(), *(path.read_text() for path in tmp_path.glob("*.out"))])
     lines = [line for language, text in BLOCKS if language in ("mlir", "ptx") for line in text.splitlines()]
     assert lines and [line for line in lines if not re.search(pattern(line), output)] == []
 
