@@ -51,6 +51,7 @@ from phobos.lower.proofs import record_proofs
 from phobos.lower.quantized import plan_quantized
 from phobos.lower.rematerialization import rematerialize
 from phobos.lower.scratch import plan_scratch
+from phobos.lower.splices import splice_shifted_loads
 from phobos.lower.stream_k import cut_loop, hand_over
 from phobos.lower.sums import defer_sums, free_sums
 from phobos.lower.takes import stage_takes
@@ -83,6 +84,7 @@ from phobos.transforms.narrow_shuffles import narrow_shuffles
 from phobos.transforms.permutations import resolve_permutations
 from phobos.transforms.promotion import promote_buffers
 from phobos.transforms.redundancies import remove_redundancies
+from phobos.transforms.rolling import roll_loads
 from phobos.transforms.roots import shorten_roots
 from phobos.transforms.scaled_dots import fit_scaled_dots
 from phobos.transforms.scaled_loops import join_scaled_loops
@@ -139,6 +141,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     fold_scales,
     narrow_shuffles,
     canonicalize,
+    roll_loads,
     merge_overlapping_loads,
     shorten_roots,
     unroll_scalar_loads,
@@ -163,6 +166,7 @@ PLANNING: tuple[Pass, ...] = (
     free_sums,
     assign_layouts,
     lay_out_gather_indices,
+    splice_shifted_loads,
     stream_epilogue_loads,
     defer_sums,
     merge_reductions,

@@ -70,6 +70,7 @@ OPTIONAL_STEPS = {
     "flattening": "flatten_nests",
     "halos": "merge_overlapping_loads",
     "holding": "hold_rows",
+    "splicing": "splice_shifted_loads",
     "spreading": "spread_over_cluster",
     "unrolling": "unroll_scalar_loads",
     "producer": "warp_specialization",

@@ -84,6 +84,7 @@ TAKERS = {
     "versions": (loop(PLAIN, start="at + k"), ()),
     "flattening": (NEST, ()),
     "halos": (stencil("X[m :+ 8, :] + X[m + 1 :+ 8, :]"), ()),
+    "splicing": (stencil("X[m :+ 8, :] + X[m :+ 8, 1 :+ extent(X, 1)]"), ()),
     "unrolling": (stencil("total", "var total = X[m :+ 8, :]; for j in range(M) { total += X[j, 0] }"), ()),
     "producer": (loop(PLAIN), ()),
     "gathering": (loop("B[pick(I[n :+ 128]), k :+ 64]"), ()),

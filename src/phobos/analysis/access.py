@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
+from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Affine, Bounds
@@ -61,9 +63,7 @@ def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:
     unit, shape = facts.unit_axis, shape_of(op.tile)
     if unit is None or unit not in op.axes or op.lengths[unit] == 1 or unit in picked_axes(op.memory):
         return Width()
-    has_lines = any(size != 1 for axis, size in enumerate(kind.shape) if axis != unit)
-    line_bytes = min(facts.address_multiple, facts.stride_multiple if has_lines else VECTOR_BYTES)
-    most = math.gcd(max(1, line_bytes // kind.dtype.bytes), op.lengths[unit])
+    most = widest_run(job, op, unit)
     # What divides every edge at which the slice is masked: the tensor's end, and the sides of its windows.
     edge = math.lcm(bounds.divisor(Affine.of(kind.shape[unit])), facts.extent_multiple)
     memory = op.memory
@@ -78,6 +78,14 @@ def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:
         most = start
     edge = most if kind.space == "shared" and memory is op.memory else math.gcd(most, edge)
     return Width(op.axes.index(unit) - len(shape), most, start, edge, _rows_in_vectors(facts, op))
+
+
+def widest_run(job: Job, op: ops.SliceOp, unit: int) -> int:
+    """The elements of one access, if the slice were to start at a multiple of them on its contiguous axis."""
+    facts, kind = class_of(job, op.memory), memory_of(op.memory)
+    has_lines = any(size != 1 for axis, size in enumerate(kind.shape) if axis != unit)
+    line_bytes = min(facts.address_multiple, facts.stride_multiple if has_lines else VECTOR_BYTES)
+    return math.gcd(max(1, line_bytes // kind.dtype.bytes), op.lengths[unit])
 
 
 def _rows_in_vectors(facts: TensorClass, op: ops.SliceOp) -> int:
@@ -191,6 +199,28 @@ def are_apart(bounds: Bounds, a: ops.SliceOp, b: Operation) -> bool:
     gaps = [bounds.difference(theirs, own) for own, theirs in zip(a.offsets, b.offsets, strict=True)]
     sides = zip(gaps, a.lengths, b.lengths, strict=True)
     return any(not gap.terms and not -theirs < gap.constant < own for gap, own, theirs in sides)
+
+
+def mostly_overlap(bounds: Bounds, a: ops.SliceOp, b: ops.SliceOp) -> bool:
+    """Whether they are slices of one memory, at most half their length apart on each axis."""
+    if a.memory is not b.memory:
+        return False
+    gaps = [bounds.difference(own, theirs) for own, theirs in zip(a.offsets, b.offsets, strict=True)]
+    return all(not gap.terms and 2 * abs(gap.constant) <= length for gap, length in zip(gaps, b.lengths, strict=True))
+
+
+def leading_loads(bounds: Bounds, loop: scf.ForOp, loads: Sequence[ops.LoadOp]) -> list[ops.LoadOp]:
+    """Of slices that mostly overlap, only the one that is farthest along the loop's way. It waits for device memory."""
+
+    def lead(load: ops.LoadOp) -> int:
+        forms = map(bounds.modular, load.offsets)
+        return sum(form.constant * form.terms.get(loop.body.block.args[0], 0) for form in forms)
+
+    leaders: list[ops.LoadOp] = []
+    for load in sorted(loads, key=lead, reverse=True):
+        if not any(load.lengths == other.lengths and mostly_overlap(bounds, load, other) for other in leaders):
+            leaders.append(load)
+    return [load for load in loads if load in leaders]
 
 
 def memory_layout(job: Job, width: Width, shape: tuple[int, ...]) -> Layout:

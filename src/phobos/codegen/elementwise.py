@@ -18,12 +18,13 @@ from phobos.codegen.halves import packed_fma
 from phobos.codegen.inline import emit_asm
 from phobos.codegen.llvm import Value
 from phobos.codegen.quotients import divide_by_reciprocals
-from phobos.codegen.shared import SharedTile
+from phobos.codegen.shared import SharedTile, moved
 from phobos.codegen.to_integers import to_integers
 from phobos.codegen.words import type_of
 from phobos.ir.builder import constant_of
 from phobos.ir.editing import contracted_factors
 from phobos.ir.gpu import marks
+from phobos.ir.gpu.ops import SpliceOp
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.functions import ASM
 from phobos.ir.types import Shape, dtype_of, is_shared, is_tile, layout_of, shape_of
@@ -83,6 +84,17 @@ def _extract_slice(e: Emitter, op: ops.ExtractSliceOp) -> list[Value]:
 def _insert_slice(e: Emitter, op: ops.InsertSliceOp) -> list[Value]:
     new = dict(zip(_registers_under(op, op.part), e[op.part], strict=True))
     return [new.get(register, value) for register, value in enumerate(e[op.source])]
+
+
+@emits(SpliceOp)
+def _splice(e: Emitter, op: SpliceOp) -> list[Value]:
+    axis, run, by = (number.value.data for number in (op.axis, op.run, op.by))
+    layout, rank = layout_of(op.result), len(shape_of(op.result))
+    registers, values = layout.registers_at(rank), []
+    for point in layout.offsets(rank):
+        is_second = point[axis] % run + by >= run
+        values.append(e[op.operands[is_second]][registers[moved(point, axis, by - run * is_second)]])
+    return values
 
 
 @lru_cache(maxsize=1024)

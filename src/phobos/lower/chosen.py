@@ -14,7 +14,7 @@ from phobos.analysis.job import Job
 from phobos.analysis.resources import registers
 from phobos.ir.editing import users
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.ops import OpaqueOp, PingPongOp, ScheduleFenceOp
+from phobos.ir.gpu.ops import OpaqueOp, PingPongOp, ScheduleFenceOp, SpliceOp
 from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.quantized import ScaledDotOp
@@ -65,6 +65,7 @@ def taken_schedule(job: Job) -> Schedule:
         "halos": any(map(flags.WITH_HALO.of, everything)),
         "holding": is_held,
         "spreading": job.spread > 1 and not is_held,
+        "splicing": any(isinstance(op, SpliceOp) for op in everything),
         "unrolling": any(map(flags.UNROLLED_FOR_LOADS.of, everything)),
         "producer": bool(job.producer_threads) and has_synchronous_dots(job),
         "gathering": job.has_async_producer,

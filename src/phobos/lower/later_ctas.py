@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
-from phobos.analysis.access import width_of
+from phobos.analysis.access import mostly_overlap, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.pressure import registers_of
@@ -53,7 +53,7 @@ def prefetch_for_later_ctas(job: Job) -> None:
     if held < LEAST_REGISTERS or steps < LEAST_STEPS * held:
         return
     # Slices that mostly overlap are covered by one of them, together with the neighbouring CTAs'.
-    distinct = [load for at, load in enumerate(loads) if not any(_overlap(bounds, load, x) for x in loads[:at])]
+    distinct = [load for at, load in enumerate(loads) if not any(mostly_overlap(bounds, load, x) for x in loads[:at])]
     cta_bytes = sum(bytes_of(load.result) for load in distinct)
     for load in distinct:
         marks.CTAS_AHEAD.set(load, max(1, AHEAD_BYTES // cta_bytes))
@@ -69,13 +69,6 @@ def _is_predictable(job: Job, bounds: Bounds, load: ops.LoadOp) -> bool:
     steps = backward_slice(job.kernel.func, load.offsets)
     is_arithmetic = all(is_pure(op) and not any(map(is_tile, op.operands)) for op in steps)
     return has_sectors and is_arithmetic and bool(block_axes(closure(load.offsets)))
-
-
-def _overlap(bounds: Bounds, a: ops.LoadOp, b: ops.LoadOp) -> bool:
-    if a.memory is not b.memory:
-        return False
-    gaps = [bounds.difference(own, theirs) for own, theirs in zip(a.offsets, b.offsets, strict=True)]
-    return all(not gap.terms and 2 * abs(gap.constant) <= length for gap, length in zip(gaps, b.lengths, strict=True))
 
 
 def expand_prefetches(job: Job) -> None:

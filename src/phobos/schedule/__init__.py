@@ -49,6 +49,7 @@ class Schedule:
     permute_depth: bool = True  # a lane takes runs of k, so both operands of a small dot are in registers
     merge_reductions: bool = True  # the threads meet once for several reductions, whose tiles are held meanwhile
     rematerialize: bool = True  # a long row of halves stays packed, and is widened again after each reduction
+    splice_shifted_loads: bool = True  # a slice that starts inside a vector is taken from two aligned ones
     load_before_reductions: bool = True  # what is needed after a reduction is loaded before it, and held
 
     # Caches

@@ -9,6 +9,8 @@ from __future__ import annotations
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
+from phobos.analysis.access import class_of, widest_run
+from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.intmath import cdiv
 from phobos.ir.builder import Builder, constant_of
@@ -19,6 +21,7 @@ from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.loops import hoist
 
 MOST_ITERATIONS = 4
+MOST_TAPS = 16  # iterations of a filter's loop along the contiguous axis
 MOST_OPS = 64  # in an iteration
 COPIES = 4
 MOST_LIGHT_STEPS = 160  # of each thread, in an iteration that is worth copying
@@ -27,7 +30,7 @@ MOST_LIGHT_STEPS = 160  # of each thread, in an iteration that is worth copying
 def unroll_short_loops(job: Job) -> None:
     if job.kernel.pipeline != "default":  # the author has asked for something of the loops themselves
         return
-    short = {loop: counters for loop in find(job.kernel.func, scf.ForOp) if (counters := _counter_values(loop))}
+    short = {loop: counters for loop in find(job.kernel.func, scf.ForOp) if (counters := _counter_values(job, loop))}
     for loop, counters in short.items():
         message = (
             f"its {len(counters)} iterations are unrolled" if len(counters) > 1 else "its one iteration is no loop"
@@ -50,18 +53,29 @@ def unroll(loop: scf.ForOp, counters: range) -> None:
     replace(loop, *values)
 
 
-def _counter_values(loop: scf.ForOp) -> range | None:
+def _counter_values(job: Job, loop: scf.ForOp) -> range | None:
     """None unless the loop is to be unrolled. A dot of tensors is better off with a pipeline."""
     low, high, step = (constant_of(bound) for bound in loop.operands[:3])
     body = list(loop.body.block.ops)
     if low is None or high is None or not step:
         return None
-    if not 0 < high - low <= MOST_ITERATIONS * step or len(body) > MOST_OPS:
+    if not 0 < high - low <= MOST_TAPS * step or len(body) > MOST_OPS:
         return None
     loads = find(loop, ops.LoadOp)
+    if high - low > MOST_ITERATIONS * step and not any(_is_tap(job, loop, load) for load in loads):
+        return None
     wants_pipeline = find(loop, ops.DotOp) and any(memory_of(load.memory).space == "global" for load in loads)
     is_plain = loads and not wants_pipeline and not any(op.regions for op in body)
     return range(int(low), int(high), int(step)) if is_plain else None
+
+
+def _is_tap(job: Job, loop: scf.ForOp, load: ops.LoadOp) -> bool:
+    """Whether each iteration shifts the slice by a part of a vector. Only constant shifts can share aligned vectors."""
+    unit = class_of(job, load.memory).unit_axis
+    if unit is None or memory_of(load.memory).space != "global" or not job.effects.read_only(load.memory):
+        return False
+    pace = Bounds(job.kernel).modular(load.offsets[unit]).terms.get(loop.body.block.args[0], 0)
+    return 0 < abs(pace * (constant_of(loop.step) or 0)) < widest_run(job, load, unit)
 
 
 def unroll_scalar_loads(job: Job) -> None:

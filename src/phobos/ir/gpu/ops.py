@@ -36,6 +36,7 @@ from phobos.ir.types import (
     dtype_of,
     is_future,
     is_shared,
+    layout_of,
     memory_of,
     shape_of,
     shared_layout_of,
@@ -366,6 +367,25 @@ class HasIterationOp(Op):
     end = operand_def()
     result = result_def(i1)
     traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class SpliceOp(Op):
+    """Each run of `run` elements along `axis` is that of `first` without its first `by`, and then those of `second`."""
+
+    name = "pgpu.splice"
+    axis = attr_def(IntegerAttr)
+    run = attr_def(IntegerAttr)
+    by = attr_def(IntegerAttr)
+    first = operand_def(TileType)
+    second = operand_def(TileType)
+    result = result_def(TileType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        axis, run, by = (number.value.data for number in (self.axis, self.run, self.by))
+        require(self.first.type == self.second.type == self.result.type, "the operands have the result's type")
+        require(0 < by < run and layout_of(self.result).run(axis) % run == 0, "each thread holds whole runs")
 
 
 @irdl_op_definition

@@ -18,7 +18,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
-from phobos.analysis.access import copy_layout
+from phobos.analysis.access import copy_layout, leading_loads
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle
 from phobos.analysis.resources import registers
@@ -102,7 +102,11 @@ def _loads_to_prefetch(job: Job, loop: Loop) -> tuple[list[ops.LoadOp], str]:
     obstacles, has_dot = Obstacles(job), bool(find(loop, ops.DotOp))
     spare_bytes = registers(job).for_prefetching * 4 * job.kernel.threads
     for_ids = backward_slice(loop, [pick.ids for pick in find(loop, ops.PickOp)])  # these run ahead with what they pick
-    for load in [load for load in loads if load.parent_op() is loop and load not in for_ids]:
+    loads = [load for load in loads if load.parent_op() is loop and load not in for_ids]
+    leaders = loads if has_dot else leading_loads(obstacles.bounds, loop, loads)
+    for load in [load for load in loads if load not in leaders]:
+        job.remark(load, "pipeline", "found in L1, since a slice that overlaps it is loaded first")
+    for load in leaders:
         held_bytes = bytes_of(load.result)
         if shape_of(load.result)[-2] == 1 and has_dot:  # beside a dot, every fourth lane holds a row
             held_bytes *= job.kernel.threads // 4

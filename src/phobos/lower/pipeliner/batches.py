@@ -27,7 +27,7 @@ from collections.abc import Sequence
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
-from phobos.analysis.access import width_of
+from phobos.analysis.access import leading_loads, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import LOOP_REGISTERS, shared_bytes_per_cta
@@ -117,10 +117,11 @@ def _deepen(job: Job, loop: scf.ForOp) -> bool:
     is_crowded = 3 * by_registers <= by_threads  # the count is rough, so only a clear shortage counts
     # Of so few CTAs, a good part is reducing or storing at any time, and has nothing in flight.
     ctas, needed_bytes = (by_registers, BYTES_IN_FLIGHT * 3 // 2) if is_crowded else (by_threads, BYTES_IN_FLIGHT)
+    obstacles = Obstacles(job)
+    loads = leading_loads(obstacles.bounds, loop, loads)
     if ctas * sum(bytes_of(load.result) for load in loads) >= needed_bytes:
         return False  # loading one iteration ahead, into registers, is enough
     room_bytes = min(PIPELINE_BYTES, shared_bytes_per_cta(job, ctas) - KB) if is_crowded else PIPELINE_BYTES
-    obstacles = Obstacles(job)
     loads = [load for load in loads if _may_run_ahead(job, obstacles, loop, load)]
     if _batch(job, obstacles.bounds, loop, loads, room_bytes):
         return True
