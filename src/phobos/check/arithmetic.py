@@ -160,7 +160,7 @@ def as_written(cx: Context, value: Value, is_assigned: bool = False) -> Value:
 
 
 def _met(cx: Context, fn: str, values: Sequence[Value]) -> list[Value]:
-    """The operands of one function, each with the bits that the others can tell."""
+    """The operands of one function. Each has all 64 of its bits if the function or another operand would notice."""
     has_float = I32 not in FUNCTIONS[fn].dtypes or any(value.dtype.is_float for value in values)
     if has_float:
         values = [with_all_bits(cx, value) for value in values]
@@ -365,7 +365,7 @@ def calculate(cx: Context, fn: str, *values: Value | int) -> Value:
 
 
 def integer_scalar(cx: Context, operand: Operand, what: str) -> Value:
-    """As an index."""
+    """The operand as an index. It is an error if it is no integer scalar."""
     if isinstance(operand.value, Tile) or operand.value.dtype.kind not in ("int", "uint"):
         help = "convert it with `i32(x)`" if operand.value.dtype.is_float else None
         if isinstance(operand.value, Tile):

@@ -100,7 +100,7 @@ def _group(call: Call) -> tuple[str, int]:
 
 def _fold(cx: Context, group: str, width: int, partial: Partial, combine: Combine) -> Partial:
     for step in range(width.bit_length() - 1):
-        distance = cx.integer(width >> step + 1)
+        distance = cx.integer(width >> (step + 1))
         partial = combine(partial, [_shuffled(cx, value, "xor", distance, LANES) for value in partial])
     if width == LANES:
         partial = [cx.scalar(cx.builder.elementwise("copy", cx.ssa(value)), value.dtype) for value in partial]
@@ -139,20 +139,20 @@ def _orderable(cx: Context, value: Value) -> Value:
 
 def fold(fn: str, call: Call) -> Value:
     """`fn` is `add`, `max` or `min`."""
-    cx, group, value = call.cx, _group(call), _number(call)
+    cx, (group, width), value = call.cx, _group(call), _number(call)
     wide = value if fn == "add" else _orderable(cx, value)
 
     def combine(a: Partial, b: Partial) -> Partial:
         return [apply(cx, fn, [*a, *b], wide.dtype, wide.held)]
 
-    if wide.held in (I32, I64) and group[1] == LANES:
+    if wide.held in (I32, I64) and width == LANES:
         lanes = cx.ssa(wide)
         of_warp = cx.scalar(
             cx.builder.make(threads.WarpFoldOp, [lanes], [lanes.type], fn=StringAttr(fn)).result, wide.dtype
         )
-        result = _across_warps(cx, [of_warp], combine)[0] if group[0] == "thread" else of_warp
+        result = _across_warps(cx, [of_warp], combine)[0] if group == "thread" else of_warp
     else:
-        (result,) = _fold(cx, *group, [wide], combine)
+        (result,) = _fold(cx, group, width, [wide], combine)
     return result if wide is value else as_word(convert(cx, result, value.dtype))
 
 

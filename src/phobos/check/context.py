@@ -37,7 +37,7 @@ class NeedsWideIndex(Exception):
 
 @frozen
 class Flow:
-    """What has not been left yet. All three hold wherever a statement starts."""
+    """Whether control is still in the iteration, the loop and the kernel. All hold where a statement starts."""
 
     iteration: Flag = True
     loop: Flag = True
@@ -66,15 +66,16 @@ def site_of(op: Operation) -> Site:
 
 class Context:
     def __init__(
-        self, program: Program, library: Program | None, header: Header, index_bits: int, buffered: set[Hashable]
+        self, program: Program, library: Program | None, header: Header, index_bits: int, learned: set[Hashable]
     ) -> None:
         self.program = program
         self.library = library
         self.header = header
         self.index = index_dtype(index_bits)
         self.surveying = False  # this attempt only asks whether the index must be wide
-        # The tiles that need memory. An attempt that finds another is repeated.
-        self.buffered = buffered
+        # What attempts have found out too late to act on: the key of a tile that needs a buffer, or a fact such as
+        # ("is assigned", key). An attempt that adds to it is repeated.
+        self.learned = learned
         self.observer: Observer | None = None
 
         self.body = Block()
@@ -89,10 +90,10 @@ class Context:
         self.expansions: dict[int, int] = {}  # by a function's id: the nodes in one call of it
         self.expanded = 0  # nodes, in the calls so far
         self.written_out = 0  # nodes, in the iterations of `for<const>` loops so far
-        self.copies = 1  # that unrolling makes of this statement
+        self.copies = 1  # how many of this statement unrolling makes
         self.flow = Flow()
-        self.branches = 0  # around this statement
-        self.loops = 0  # around this statement, within its function
+        self.branches = 0  # how many enclose this statement
+        self.loops = 0  # how many enclose this statement, within its function
         self.site = Site(header.span)
         self.statements = 0  # checked so far
         self.statement = 0  # the number of this one

@@ -183,7 +183,8 @@ def _iteration(
 
 def counted_loop(cx: Context, loop: tree.For) -> None:
     given = [integer_scalar(cx, expressions.evaluate(cx, bound), "a bound of `range`") for bound in loop.bounds]
-    low, high, step = [*([cx.integer(0)] if len(given) == 1 else []), *given, cx.integer(1)][:3]
+    low, high = given[:2] if len(given) > 1 else (cx.integer(0), given[0])
+    step = given[2] if len(given) > 2 else cx.integer(1)
     if isinstance(step, Constant) and step.number in (0, -(2 ** (cx.index.bits - 1))):
         raise cx.error(f"a loop's step cannot be {step.number}", span=loop.bounds[2].span)
     if (
@@ -231,7 +232,10 @@ def counted_loop(cx: Context, loop: tree.For) -> None:
 
 
 def _counted_while(cx: Context, body: _Body, low: SSAValue, high: SSAValue, step: SSAValue) -> None:
-    """It carries the count of iterations, so that the passes see the counter as `low + iterations * step`."""
+    """A counted loop that a jump may end, as an `scf.while`.
+
+    It carries the count of iterations, so that the passes see the counter as `low + iterations * step`.
+    """
     build, block, iterations = cx.builder, body.block, body.block.args[0]
     uses = list(iterations.uses)
     # Another iteration follows while `counter < last`. Unlike `counter + step < high`, that cannot wrap.

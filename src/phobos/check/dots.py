@@ -16,7 +16,7 @@ from phobos.ir.types import dtype_of, tile_shape
 
 
 def _operand_type(cx: Context, a: Operand, b: Operand) -> tuple[DType, bool]:
-    """And whether it is `f32` to be rounded to tf32."""
+    """The type that both operands are converted to, and whether that is `f32` to be rounded to tf32."""
     left, right = a.value.dtype, b.value.dtype
     dtype, rounding = wider(left, right), cx.header.tensorcore
     if left.is_fp8 != right.is_fp8 and dtype.is_half:  # either half-precision type holds every fp8 number

@@ -19,11 +19,9 @@ from phobos.dtypes import BOOL, F32, I32, I64, U32
 
 def as_number(cx: Context, value: Value) -> Value:
     """A `bool` as 0 or 1."""
-    return (
-        apply(cx, "select", [value, Constant(I32, I32, 1), Constant(I32, I32, 0)], I32)
-        if value.dtype == BOOL
-        else value
-    )
+    if value.dtype != BOOL:
+        return value
+    return apply(cx, "select", [value, Constant(I32, I32, 1), Constant(I32, I32, 0)], I32)
 
 
 def _comparable(call: Call) -> Computed:
@@ -49,7 +47,7 @@ def as_floats(call: Call) -> Computed:
 
 
 def chosen_axes(call: Call, tile: Computed) -> list[int]:
-    """Counted from the first. A method that names none takes all."""
+    """The axes that the call folds, counted from the first. A method that names none folds all."""
     if call.names and not axes.is_given(call):
         return list(range(len(tile.shape)))
     return _warning_if_idle(call, tile, axes.several(call, tile.shape))
@@ -72,7 +70,7 @@ def _warning_if_idle(call: Call, tile: Computed, chosen: list[int]) -> list[int]
 
 
 def reduced(cx: Context, kind: str, tile: Computed, chosen: list[int]) -> Computed:
-    """The axes stay, with size 1."""
+    """The tile folded along the chosen axes, which stay with size 1."""
     sizes, ssa = list(tiles.own_shape(cx, tile)), tile.ssa
     for axis in sorted(chosen, reverse=True):
         if sizes[axis] > 1 or (kind in ("max", "min") and tile.dtype.is_half):  # `maxima` looks for the op
@@ -117,13 +115,12 @@ def vote(mode: str, call: Call) -> Value:
         value = calculate(cx, "ne", _addable(call), 0)
     tile = tiles.compute(cx, as_number(cx, value))
     chosen = chosen_axes(call, tile)
-    return calculate(
-        cx, "ne", with_kept_axes(call, reduced(cx, "max" if mode == "any" else "min", tile, chosen), chosen), 0
-    )
+    folded = reduced(cx, "max" if mode == "any" else "min", tile, chosen)
+    return calculate(cx, "ne", with_kept_axes(call, folded, chosen), 0)
 
 
 def position_of(kind: str, call: Call) -> Value:
-    """Of the first `max` or `min`. Without an axis, it counts in row-major order."""
+    """`argmax` and `argmin`: the position of the first extreme. Without an axis, it counts in row-major order."""
     cx, tile = call.cx, _comparable(call)
     if kind == "min":  # both reverse the order exactly: `-x` would overflow at the least integer
         tile = tiles.compute(cx, apply(cx, "neg" if tile.dtype.is_float else "not", [tile], tile.dtype, tile.held))

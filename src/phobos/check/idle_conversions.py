@@ -27,7 +27,7 @@ def must_be_copied(cx: Context, key: Hashable, value: tree.Expr, entity: Entity)
     converts = name in CONVERSIONS or name in DTYPES or name in cx.header.bound_types
     if converts and all(isinstance(size, int) for size in entity.shape):
         cx.idle_conversions.append((key, root_of(entity.memory), cx.statement))
-    return ("is copied", key) in cx.buffered
+    return ("is copied", key) in cx.learned
 
 
 def find_stale_views(cx: Context) -> None:
@@ -40,7 +40,7 @@ def find_stale_views(cx: Context) -> None:
         writes = [_first_statement(access.op, declared) for access in later if access.writes]
         loads = [site_of(access.op).statement for access in later if isinstance(access.op, ops.LoadOp)]
         if writes and loads and min(writes) < max(loads):
-            cx.buffered.add(("is copied", key))
+            cx.learned.add(("is copied", key))
 
 
 def _first_statement(write: Operation, declared: int) -> int:

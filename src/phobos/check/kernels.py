@@ -55,18 +55,18 @@ def check_kernel(
     observer: Observer | None = None,
 ) -> Kernel:
     """The kernel in the tile IR. Names that `constants` leaves out take their first value."""
-    definition, buffered = program.kernels[name], set[Hashable]()
+    definition, learned = program.kernels[name], set[Hashable]()
     try:
         facts = header(definition, constants)
     except CompileError as error:
         raise error.with_others(_beyond_header(program, definition, error, constants, index_bits, library)) from None
     while True:
-        known = len(buffered)
-        cx = Context(program, library_of(library), facts, index_bits, buffered)
+        known = len(learned)
+        cx = Context(program, library_of(library), facts, index_bits, learned)
         cx.observer = observer
         attempt(cx, definition)
         find_stale_views(cx)
-        if len(buffered) == known:
+        if len(learned) == known:
             break
     cx.at(definition.span)
     cx.builder.insert(func.ReturnOp())
@@ -142,7 +142,7 @@ def _beyond_header(
 
 
 def attempt(cx: Context, definition: tree.KernelDef, unknown: Iterable[str] = ()) -> None:
-    """Builds the body. It is thrown away if it finds that a tile declared earlier needs a buffer."""
+    """Builds the body. The caller throws it away, and tries again, if the attempt has added to `cx.learned`."""
     span = definition.span
     cx.at(span)
     for name, number in (*cx.header.constants.items(), *cx.header.floats.items()):

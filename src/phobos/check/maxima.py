@@ -69,12 +69,12 @@ def is_unrounded(value: Value) -> bool:
 
 
 def are_rounded(cx: Context) -> bool:
-    return _ROUNDS in cx.buffered
+    return _ROUNDS in cx.learned
 
 
 def note_rounding(cx: Context, value: Value) -> None:
     if is_unrounded(value):
-        cx.buffered.add(_ROUNDS)
+        cx.learned.add(_ROUNDS)
 
 
 def may_miss(x: Value, top: Value) -> bool:

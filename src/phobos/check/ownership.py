@@ -1,4 +1,4 @@
-"""Tells when two accesses to a tensor cannot make two different CTAs of a persistent grid meet at an element.
+"""Proves that two accesses to a tensor never bring two different CTAs of a persistent grid to one element.
 
 On some axis, each position is `step * ctx.block.x + [low, high)` plus a multiple of `step * blocks`,
 as when work is dealt out by `range(ctx.block.x, U, ctx.blocks.x)`. If both accesses have that step and their
@@ -155,7 +155,8 @@ class Ownership:
         return None
 
     def sharing(self, a: Operation, b: Operation) -> Sharing:
-        if self.blocks == 1 or self._only_block(a) == self._only_block(b) is not None:
+        only_block = self._only_block(a)
+        if self.blocks == 1 or (only_block is not None and only_block == self._only_block(b)):
             return Sharing.NEVER
         if not isinstance(a, _Addressed) or not isinstance(b, _Addressed):
             return Sharing.POSSIBLE

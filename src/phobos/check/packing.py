@@ -77,7 +77,7 @@ class _Fields:
         return build.convert(places, _word_type(self.word))
 
     def extract(self, build: Builder, words: SSAValue) -> SSAValue:
-        """As `i32`. A float's code is given as an unsigned number."""
+        """The fields of the words, as `i32`. A float's code is given as an unsigned number."""
         wide = _word_type(self.word)
         words, first = build.convert(self.split(build, words, 1), wide), self.first_bits(build)
         if self.field.kind == "int":  # up to the top and down again, which spreads the sign
@@ -89,7 +89,7 @@ class _Fields:
         return build.reshape(build.convert(fields, I32), self.unpacked_shape)
 
     def join(self, build: Builder, fields: SSAValue) -> SSAValue:
-        """Takes the low bits of each. They end up in different places, so their sum is their union."""
+        """Packs the low bits of the fields into words. They land in different places, so a sum joins them."""
         fields = build.convert(self.split(build, fields, self.count), _word_type(self.word))
         placed = build.elementwise("shl", _with(build, "and", fields, 2**self.field.bits - 1), self.first_bits(build))
         return build.reshape(build.convert(build.reduce("sum", placed, self.new_axis), self.word), self.shape)

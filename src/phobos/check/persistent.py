@@ -162,7 +162,7 @@ class _Meetings:
     def conflict(self, old: Access, new: Access) -> bool:
         if old.root is not new.root or not (old.writes or new.writes):
             return False
-        if all("atomic" in access.op.attributes or isinstance(access.op, threads.AtomicOp) for access in (old, new)):
+        if all(flags.ATOMIC.of(access.op) or isinstance(access.op, threads.AtomicOp) for access in (old, new)):
             return False
         return self.ownership.sharing(old.op, new.op) >= self.threshold
 

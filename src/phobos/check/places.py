@@ -38,7 +38,7 @@ def variable(
     cx: Context, name: str, key: Hashable, dtype: DType, shape: tuple[int, ...], ssa: SSAValue | None
 ) -> Variable | View:
     """A new `var`. A tile that the program subscripts lives in a buffer."""
-    if shape and key in cx.buffered:
+    if shape and key in cx.learned:
         return views.allocate(cx, dtype, shape, name, ssa)
     ssa = ssa or (cx.builder.fill(0, dtype, shape) if shape else cx.builder.constant(0, dtype))
     cx.variables.append(Variable(name, dtype, shape, ssa, key))
@@ -57,28 +57,28 @@ def copy_of(cx: Context, name: str, key: Hashable, value: Value, is_typed: bool 
     new = variable(cx, name, key, value.dtype, (), cx.ssa(value))
     assert isinstance(new, Variable)
     new.is_word = not is_typed and holds_words(cx, key, value)
-    new.from_i64 = widths.is_from_i64(value) or ("takes an i64", key) in cx.buffered
+    new.from_i64 = widths.is_from_i64(value) or ("takes an i64", key) in cx.learned
     return new
 
 
 def holds_words(cx: Context, key: Hashable, first: Value) -> bool:
     """Whether a scalar `var` is given words, and nothing that may be negative. Learning more repeats the attempt."""
-    has_word = widths.is_word(first) or ("takes a word", key) in cx.buffered
-    is_signed = not widths.is_unsigned(first) or ("takes a signed number", key) in cx.buffered
+    has_word = widths.is_word(first) or ("takes a word", key) in cx.learned
+    is_signed = not widths.is_unsigned(first) or ("takes a signed number", key) in cx.learned
     return has_word and not is_signed and first.dtype == cx.index == I32
 
 
 def frozen(cx: Context, name: str, key: Hashable, value: Value) -> Value | Variable:
-    """A value that a name stands for from now on."""
+    """What a `let` stands for: the value, computed here and now."""
     points = tiles.points_of(value)
-    stays_unrounded = maxima.is_unrounded(value) and not maxima.are_rounded(cx) and key not in cx.buffered
+    stays_unrounded = maxima.is_unrounded(value) and not maxima.are_rounded(cx) and key not in cx.learned
     value = tiles.compute(cx, value) if stays_unrounded else tiles.settled(cx, value)
     if isinstance(value, Constant):
         cx.number(value)
     if not isinstance(value, Computed):
         return value
     tile = Variable(name, value.dtype, tiles.own_shape(cx, value), value.ssa, key, mutable=False, points=points)
-    if key in cx.buffered:
+    if key in cx.learned:
         tile.buffer = _copy_in_memory(cx, tile.ssa, tile.shape, name)
     return tile
 
@@ -94,7 +94,7 @@ def in_memory(cx: Context, entity: Entity, text: str) -> View:
     if isinstance(entity, Variable) and entity.shape:
         if entity.buffer:
             return entity.buffer
-        cx.buffered.add(entity.key)  # the next attempt declares it in memory; this one goes on with a stand-in
+        cx.learned.add(entity.key)  # the next attempt declares it in memory; this one goes on with a stand-in
         return replace(views.allocate(cx, entity.dtype, entity.shape, entity.name), writable=entity.mutable)
     if isinstance(entity, Tile) and not isinstance(entity, View):
         tile = tiles.compute(cx, entity, entity.dtype)
@@ -134,12 +134,12 @@ def write(cx: Context, target: Entity, source: Operand, text: str) -> None:
         target.ssa = dot.ssa if dot else tiles.filled(cx, source, target.dtype, target.shape, text)
     else:
         if target.known:  # a function assigns it, so this attempt has taken too much for granted
-            cx.buffered.add(("is assigned", target.key))
+            cx.learned.add(("is assigned", target.key))
             target.known = None
         target.ssa = cx.ssa(scalar_for(cx, source, target.dtype, text))
         if widths.is_from_i64(source.value) and target.dtype == I64 and not target.from_i64:
-            cx.buffered.add(("takes an i64", target.key))
+            cx.learned.add(("takes an i64", target.key))
         if widths.is_word(source.value) and cx.index == I32:
-            cx.buffered.add(("takes a word", target.key))
+            cx.learned.add(("takes a word", target.key))
         elif target.is_word and not widths.is_unsigned(source.value):
-            cx.buffered.add(("takes a signed number", target.key))
+            cx.learned.add(("takes a signed number", target.key))

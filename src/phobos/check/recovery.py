@@ -85,7 +85,7 @@ def _note(cx: Context, error: CompileError) -> None:
 
 
 def _check_blocks(cx: Context, statement: tree.Statement, check: Check) -> None:
-    """Of a loop or a branch whose head is wrong. Nobody knows whether they run, so their jumps do not count."""
+    """Checks the blocks of a loop or a branch whose head is wrong. They may not run, so their jumps do not count."""
     if isinstance(statement, tree.Unparsed):
         forget(cx, statement.declared, statement.span)
         forget(cx, [name for name in statement.mentioned if name not in cx.scope], statement.span)

@@ -39,7 +39,7 @@ class Run:
     length: int
 
     def read(self, cx: Context) -> list[SSAValue]:
-        """Once, however many of its words or elements are taken, unless memory may have changed meanwhile."""
+        """The run's elements. They are loaded once for all its `word`s and `elem`s, unless memory may have changed."""
         place = views.identity(cx, self.view)
         if place not in cx.runs or not views.is_current(cx, cx.runs[place][0]):
             offsets = views.offsets_of(cx, self.view)
@@ -234,11 +234,9 @@ class _Sum:
         signed = is_small or (inner.signed and (inner.unsigned or (number is not None and -128 <= number < 0)))
         unsigned = inner.unsigned or (number is not None and 0 <= number < 256)
         each = self.compute("mul", self.compute("and", mask, 0xFF), EACH_BYTE)
-        return (
-            _Bytes([self.compute("and", word, each) for word in inner.words], signed, unsigned)
-            if signed or unsigned
-            else None
-        )
+        if not (signed or unsigned):
+            return None
+        return _Bytes([self.compute("and", word, each) for word in inner.words], signed, unsigned)
 
     def shifted(self, inner: _Bytes, distance: Value) -> _Bytes:
         distance = self.compute("min", distance, 8 if inner.unsigned else 7)

@@ -28,9 +28,8 @@ def _sorted(cx: Context, keys: Computed, axis: int, order: str, kept: int) -> tu
         return keys, Computed(I32, I32, shape, cx.builder.fill(0, I32, shape))
     signed = cx.builder.convert(keys.ssa, BF16) if keys.held == F8E8M0 else keys.ssa  # a float's key has a sign bit
     op = sorting.sort(cx.builder, signed, axis - len(shape), order, kept)
-    return replace(keys, shape=shape, ssa=cx.builder.convert(op.keys, keys.held)), Computed(
-        I32, I32, shape, op.positions
-    )
+    ordered = replace(keys, shape=shape, ssa=cx.builder.convert(op.keys, keys.held))
+    return ordered, Computed(I32, I32, shape, op.positions)
 
 
 def _sorted_whole(call: Call) -> tuple[Computed, Computed, int]:

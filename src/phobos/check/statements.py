@@ -142,7 +142,7 @@ def _declared(cx: Context, statement: tree.Declare) -> Entity:
     if not statement.mutable:
         return places.frozen(cx, name, key, readable(cx, value))
     new = places.copy_of(cx, name, key, value, is_typed=bool(declared))
-    is_unchanged = isinstance(statement, tree.Bind) and ("is assigned", key) not in cx.buffered
+    is_unchanged = isinstance(statement, tree.Bind) and ("is assigned", key) not in cx.learned
     if is_unchanged and isinstance(new, Variable) and not new.shape and not new.dtype.is_float:
         new.known = tiles.settled(cx, value)
     return _typed(new) if declared else new

@@ -41,7 +41,8 @@ def parts_of(root: Value) -> Iterator[Value]:
         elif value not in seen:
             seen.add(value)
             stack.append((value, True))
-            stack += [(arg, False) for arg in reversed(value.args)] if isinstance(value, Mapped) else []
+            if isinstance(value, Mapped):
+                stack += [(arg, False) for arg in reversed(value.args)]
 
 
 def points_of(value: Value) -> frozenset[int]:

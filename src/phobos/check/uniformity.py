@@ -46,7 +46,10 @@ def infer(cx: Context) -> Marks:
 
 
 def _acts_in_each_thread(op: threads.AtomicOp, marks: Marks) -> bool:
-    """`load_acquire` and `store_release` do where threads differ in the position, or in whether they get there."""
+    """Whether each thread runs the atomic for itself, and not one thread for the CTA.
+
+    `load_acquire` and `store_release` do so where threads differ in the position, or in whether they get there.
+    """
     if op.kind.data in ("load", "store"):
         return bool(marks.highest(op.offsets).level or marks.control(op)[0].level)
     return flags.PER_THREAD.of(op)
@@ -85,7 +88,7 @@ def _text(op: Operation) -> str:
 
 
 def _needs_all_threads(cx: Context, op: Operation) -> str | None:
-    """The op as a message calls it, if so."""
+    """What a message calls the op, if all threads of the CTA must run it. Else None."""
     if isinstance(op, threads.BarrierOp | threads.GridBarrierOp):
         return f"the barrier {_text(op)}" if "barrier" in _text(op) else _text(op)
     if isinstance(op, threads.AtomicOp):

@@ -111,7 +111,7 @@ def identity(cx: Context, view: View) -> Hashable:
 
 
 def offsets_of(cx: Context, view: View) -> list[SSAValue]:
-    """Into `masked_memory`, which picks the positions of an axis that has a step."""
+    """The view's offsets into `masked_memory`. An axis with a step is picked there, so its offset is 0."""
     return [cx.ssa(0 if axis in view.steps else offset) for axis, offset in enumerate(view.offsets)]
 
 
@@ -184,7 +184,7 @@ def slice_view(cx: Context, view: View, cuts: Sequence[Cut]) -> View:
 
 
 def _keep_within(cx: Context, cut: Cut, length: Size, size: Size, what: str) -> None:
-    if cut.step != 1 and length != 0:  # then the dense slice from its lowest position to its highest must
+    if cut.step != 1 and length != 0:  # test the dense slice from its lowest position to its highest
         last = calculate(cx, "mul", calculate(cx, "sub", length, 1), abs(cut.step))
         cut = Cut(cut.span, cut.start if cut.step > 0 else calculate(cx, "sub", cut.start, last))
         length = length_of(cx, replace(cut, length=calculate(cx, "add", last, 1)), size)
@@ -265,7 +265,7 @@ def picked_positions(cx: Context, view: View, axis: int) -> SSAValue:
 
 
 def _behind_window(cx: Context, view: View) -> SSAValue:
-    """Edges that the tensor's own masks cover need no window."""
+    """The view's memory, behind a window if it has an edge that the tensor's own masks do not cover."""
     if not view.window:
         return view.memory
     tensor, needed = whole(cx, view.memory, view.name), False

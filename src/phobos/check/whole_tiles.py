@@ -151,7 +151,7 @@ def matrix_window(call: Call) -> Entity:
 
 
 def has_whole_rows(call: Call) -> Value:
-    """Whether it is a matrix of floats that reach below -1e30, other than one step of a loop over a product's columns.
+    """Whether it is a matrix of floats that reach below -1e30, other than one step of a loop over a dot's columns.
 
     In such a loop, no fill that depends on one tile is right for the whole row.
     """

@@ -28,9 +28,9 @@ def is_word(value: Value) -> bool:
 
 
 def as_word(value: Value, is_word: bool = True) -> Value:
-    return (
-        replace(value, is_word=is_word) if isinstance(value, Constant | Scalar) and value.is_word != is_word else value
-    )
+    if isinstance(value, Constant | Scalar) and value.is_word != is_word:
+        return replace(value, is_word=is_word)
+    return value
 
 
 def is_from_i64(value: Value) -> bool:
@@ -79,7 +79,7 @@ def is_unsigned(value: Value) -> bool:
 
 
 def patterns_as_written(values: Sequence[Value]) -> list[Value]:
-    """The operands of one function."""
+    """The operands of one function, with each pattern as a word if it meets a word, an `i64` or a float."""
     if not any(is_word(value) or value.dtype == I64 or value.dtype.is_float for value in values):
         return list(values)
     return [as_word(value) if isinstance(value, Constant) and value.is_pattern else value for value in values]

@@ -42,7 +42,7 @@ _Scope = dict[str, _Meaning]
 
 
 def possibly_written(program: Program, name: str, fixed: Mapping[str, int], library: Library = "default") -> set[str]:
-    """The names of those parameters. `fixed` are the constants that have one value in every variant."""
+    """The names of the tensors that the kernel may write. `fixed` are the constants that no variant changes."""
     kernel = program.kernels[name]
     walk = _Walk(program, library_of(library), {p.name for p in kernel.parameters if p.type.kind == "tensor"})
     scope: _Scope = dict(fixed)

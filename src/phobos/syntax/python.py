@@ -38,7 +38,7 @@ def translate(definition: Definition, attributes: Sequence[Decoration]) -> Trans
     links = Links()
     try:
         found = _translate(definition, attributes, links)
-        # In a kernel with neither the typed style nor PyTorch's habits, every plain name is a `var`, as it always was.
+        # In a kernel with neither the typed style nor PyTorch's habits, every plain name is a `var`.
         binds = links.is_typed or links.unpacks or _has_habits(found.program)
         # Python tells `relu` from `ph.relu`, and the tree does not. So such a function is given another name.
         if binds or not links.other_names.isdisjoint(links.helpers.values()):
@@ -61,9 +61,8 @@ def _translate(definition: Definition, attributes: Sequence[Decoration], links: 
     kernel, functions = reader.kernel(attributes), {}
     while pending := [(helper, name) for helper, name in links.helpers.items() if name not in functions]:
         for helper, name in pending:
-            functions[name] = StatementReader(helper.definition, links).function(
-                helper.definition.node, name, helper.uses
-            )
+            helper_reader = StatementReader(helper.definition, links)
+            functions[name] = helper_reader.function(helper.definition.node, name, helper.uses)
     return Translation(tree.Program(definition.source, {kernel.name: kernel}, functions), links.captured, reader.sizes)
 
 
@@ -135,9 +134,8 @@ class _KernelReader(StatementReader):
                 raise CompileError(name.span, f"`{name.name}` names both a type and a size", "rename one of them")
             if name.name not in {*declared, *DTYPES, *habits.TYPES}:
                 if not name.name.isidentifier():
-                    raise CompileError(
-                        name.span, f"`{name.name}` is no name for a type", "the type comes before the sizes"
-                    )
+                    message = f"`{name.name}` is no name for a type"
+                    raise CompileError(name.span, message, "the type comes before the sizes")
                 choices = tuple(tree.Name(name.span, dtype) for dtype in DTYPES)
                 yield tree.Attribute(name.span, "types", (tree.Argument(name.span, name, choices=choices),))
 

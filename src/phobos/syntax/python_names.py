@@ -54,7 +54,7 @@ class Links:
     """What the functions of one program have in common."""
 
     reserved: frozenset[str] = frozenset()  # names that a `@ph.fn` may not go by
-    shadowed: frozenset[str] = frozenset()  # nor may an inner function
+    shadowed: frozenset[str] = frozenset()  # names that an inner function may not go by
     binds: bool = False  # a name that is assigned once is a `tree.Bind`
     captured: Captured = field(default_factory=Captured)
     helpers: dict[Helper, str] = field(default_factory=dict)

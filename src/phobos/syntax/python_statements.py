@@ -67,9 +67,8 @@ class StatementReader(TypeReader):
         if not (isinstance(last, ast.Return) and last.value):
             if not self.enclosing:  # a `@ph.fn` that gives nothing takes its parameters by reference
                 self.keep_type.update(parameters)
-            return tree.FunctionDef(
-                span, name, parameters, self.block(before if isinstance(last, ast.Return) else node.body)
-            )
+            statements = before if isinstance(last, ast.Return) else node.body
+            return tree.FunctionDef(span, name, parameters, self.block(statements))
         if not before:
             return tree.FunctionDef(span, name, parameters, self.expression(last.value))
         body = self.block([*before, ast.copy_location(ast.Expr(last.value), last)], keep_last=True)
@@ -211,9 +210,9 @@ class StatementReader(TypeReader):
         is_window = isinstance(value, tree.Call) and value.callee.name == "window"
         is_window = is_window and "window" not in self.links.helpers.values()
         if declared is None and (is_window or self.links.binds) and not self.is_assigned_again(target):
-            return (
-                tree.Declare(span, False, name, None, value) if is_window else tree.Bind(span, True, name, None, value)
-            )
+            if is_window:
+                return tree.Declare(span, False, name, None, value)
+            return tree.Bind(span, True, name, None, value)
         return tree.Declare(span, True, name, declared, value)
 
     def may_declare_again(self, name: str) -> bool:

@@ -46,7 +46,7 @@ class TypeName:
 
 @frozen
 class Field:
-    """Of `ctx`."""
+    """A field of `ctx`, such as `block.x`."""
 
     path: str
 
@@ -188,8 +188,9 @@ class Captured:
 
     def stale(self) -> bool:
         for reader, value in self._seen.values():
-            if (now := reader()) is not value and not (
-                type(now) is type(value) and isinstance(now, numbers.Number) and now == value
-            ):
+            now = reader()
+            if now is value:
+                continue
+            if not (type(now) is type(value) and isinstance(now, numbers.Number) and now == value):
                 return True
         return False

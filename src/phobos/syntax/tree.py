@@ -209,7 +209,7 @@ class Unparsed(Statement):
 
 @frozen
 class Argument(Node):
-    """Of an attribute: `value`, `name = value` or `name in [choices]`."""
+    """An attribute's argument: `value`, `name = value` or `name in [choices]`."""
 
     name: Name | None
     value: Expr | None = None
@@ -223,7 +223,7 @@ class Listed(Argument):
 
 @frozen
 class FloatDefault(Argument):
-    """Of `@const`, for Python's `*, eps: float = 1e-5`. Its value is one `Constant`, whatever its sign."""
+    """An argument of `@const`, for Python's `*, eps: float = 1e-5`. Its value is one `Constant`, even if negative."""
 
 
 @frozen
