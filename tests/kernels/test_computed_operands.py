@@ -9,8 +9,11 @@ from support.arrays import assert_same, blank
 from support.launching import kernel_of
 from support.passes import after, up_to
 
+from phobos.analysis.bounds import Bounds
+from phobos.analysis.iterations import never_returns
 from phobos.ir.editing import find
 from phobos.ir.gpu.ops import LocalAllocOp
+from phobos.ir.tile import ops
 from phobos.lower.left_operands import cure_for_trip
 from phobos.lower.pipeliner.operands import pipeline
 from phobos.transforms.swap import swap_operands
@@ -18,8 +21,8 @@ from phobos.transforms.swap import swap_operands
 pytestmark = [pytest.mark.filterwarnings("ignore::phobos.PerformanceWarning"), pytest.mark.on("sim", "cuda")]
 
 
-def run(source, device, *args):
-    plan = kernel_of(source).prepare(*args, device=device, declined=["splitting"], tune=False)
+def run(source, device, *args, grid=None):
+    plan = kernel_of(source).prepare(*args, device=device, declined=["splitting"], tune=False, grid=grid)
     plan(*args)
     return plan
 
@@ -154,3 +157,46 @@ def test_a_trip_through_shared_memory_has_a_cure_that_applies(rows, left, right,
     job = after(up_to(pipeline), source).job
     (alloc,) = find(job.kernel.func, LocalAllocOp)
     assert cure in cure_for_trip(job, alloc)
+
+
+def test_a_state_that_is_a_right_operand_stays_in_registers_and_leaves_transposed(device):
+    source = """kernel test(K: tensor<f16>[L, 32], U: tensor<f16>[L, N], States: tensor<f16>[C, 32, N],
+                            V: tensor<f32>[L, N]) {
+      var state: tile<f32>[32, 128] = 1.0
+      for l in range(0, L, 48) {
+        States[l / 48, :, 0 :+ 128] = state
+        let v = U[l :+ 48, 0 :+ 128] - dot(K[l :+ 48, :], f16(state))
+        V[l :+ 48, 0 :+ 128] = v
+        state = state * 2.0 + dot(transpose(K[l :+ 48, :]), f16(clamp(v, -2.0, 2.0)))
+      }
+    }"""
+    k, u, states, v = whole((130, 32), most=1), whole((130, 104)), blank((3, 32, 104), "f16"), blank((130, 104))
+    plan, state = run(source, device, k, u, states, v, grid=(1,)), np.ones((32, 104))
+    for chunk, rows in enumerate(slice(first, first + 48) for first in (0, 48, 96)):
+        assert_same(states[chunk], state)
+        assert_same(v[rows], new := u[rows] - k[rows] @ state)
+        state = state * 2 + k[rows].T @ new.clip(-2, 2)
+    if "wgmma" in plan.ptx:
+        assert "trans.shared" in plan.ptx and not re.search(r"wait_group 0|bar.sync 1,", plan.ptx)
+
+
+@pytest.mark.parametrize(
+    ("place", "advances"),
+    [
+        ("j, i :+ 64", True),
+        ("j, 4096 - 2 * i :+ 64", True),
+        ("i / 64, 64 * j :+ 64", True),
+        ("i / 65, 64 * j :+ 64", False),
+        ("(i - 70) / 64, 64 * j :+ 64", False),  # rounds to 0 from both sides
+        ("j, i / 2 :+ 64", False),
+        ("0, i :+ 64", False),
+        ("j, i * 8388608 :+ 64", False),  # wraps
+        ("j, i + Shift[i] :+ 64", False),
+    ],
+)
+def test_a_store_advances_only_if_no_two_iterations_meet(place, advances):
+    source = f"""@index_bits(32) kernel test(Shift: tensor<i32>[N], Y: tensor<f32>[B, L, 8]) {{
+      for i in range(0, 1024, 64) {{ for j in range(9) {{ Y[{place}, :] = 1.0 }} }}
+    }}"""
+    job = after([], source).job
+    assert never_returns(Bounds(job.kernel, job.options), *find(job.kernel.func, ops.StoreOp)) == advances

@@ -17,7 +17,7 @@ kernel test(A: tensor<{0}>[64, K], B: tensor<{0}>[K, N], C: tensor<{1}>[64, N]) 
 
 @pytest.mark.on("sim", "cuda")
 @pytest.mark.parametrize(
-    ("dtype", "wide", "start", "ways"), [("f32", "f32", 0, 1), ("f32", "f32", 1, 1), ("i8", "i32", 0, 4)]
+    ("dtype", "wide", "start", "ways"), [("f32", "f32", 0, 1), ("f32", "f32", 1, 1), ("i8", "i32", 0, 2)]
 )
 def test_it_is_right_and_has_few_bank_conflicts(device, dtype, wide, start, ways):
     if device in ("sim:sm_75", "sim:sm_80"):

@@ -6,7 +6,8 @@ a buffer of its own, which needs no barrier, and from there they leave by TMA or
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import product
 
 from phobos.codegen import ptx
 from phobos.codegen.assembly import At, run
@@ -19,6 +20,7 @@ from phobos.ir.gpu import ops as gpu
 from phobos.ir.gpu.attributes import Staging
 from phobos.ir.tile import ops
 from phobos.ir.types import layout_of, shape_of
+from phobos.layout.mma import is_fragments
 from phobos.layout.registers import COL, ROW, Layout, Point
 
 Store = ops.StoreOp | gpu.TmaStoreOp
@@ -28,13 +30,18 @@ def _blocks(e: Emitter, op: Store, staging: Staging) -> Iterator[tuple[Point, Sh
     """The corner of each block of a warp, relative to its first, with the buffer that it goes through."""
     buffer = staging.buffer
     own = e.buffer(op) + e.warp * (staging.copies * buffer.bytes)
-    corners = sorted((row, col) for row, col in layout_of(op.value).offsets(2) if row % 16 == col % buffer.panel == 0)
+    corners = sorted(
+        (row, col) for row, col in layout_of(op.value).offsets(2) if row % buffer.lines == col % buffer.panel == 0
+    )
     for index, corner in enumerate(corners):
         yield corner, SharedTile(own + index % staging.copies * buffer.bytes, buffer)
 
 
 def _fill(e: Emitter, op: Store, corner: Point, tile: SharedTile) -> None:
     values, registers = e[op.value], layout_of(op.value).registers_at(2)
+
+    if is_fragments(layout_of(op.value).transposed()):
+        return _fill_transposed(e, tile, lambda row, col: values[registers[corner[ROW] + row, corner[COL] + col]])
 
     def pair(row: int, col: int) -> list[Value]:
         return [values[registers[corner[ROW] + row, corner[COL] + col + i]] for i in range(2)]
@@ -48,6 +55,18 @@ def _fill(e: Emitter, op: Store, corner: Point, tile: SharedTile) -> None:
     for col in range(0, tile.layout.panel, 8):
         for row in (0, 8):
             ptx.store(tile.at([e.lane // 4, e.lane % 4 * 2], (row, col)), pair(row, col))
+
+
+def _fill_transposed(e: Emitter, tile: SharedTile, value_at: Callable[[int, int], Value]) -> None:
+    """From the transpose of an accumulator, in which a lane holds pairs of neighbours down a column."""
+    if tile.layout.element_bytes == 2 and e.target.stmatrix:
+        for row in range(0, tile.layout.lines, 16):
+            words = pack([value_at(row + down, col) for col in (0, 8) for down in (0, 1, 8, 9)])
+            address = tile.at([e.lane % 16, e.lane // 16 * 8], (row, 0))
+            run(e.f, "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16", At(address), words)
+        return
+    for row, down, col in product(range(0, tile.layout.lines, 8), (0, 1), (0, 8)):
+        ptx.store(tile.at([e.lane % 4 * 2, e.lane // 4], (row + down, col)), [value_at(row + down, col)])
 
 
 @emits(gpu.TmaStoreOp)
@@ -65,7 +84,7 @@ def _tma_store(e: Emitter, op: gpu.TmaStoreOp) -> None:
         ptx.sync_warp(f)
         at = [origin[axis] + corner[axis] for axis in (ROW, COL)]
         is_real = all_of(layout.extent(axis) == shape[axis] or at[axis] < shape[axis] for axis in (ROW, COL))
-        box = box_operand(e, op, tile.layout, 16, at)
+        box = box_operand(e, op, tile.layout, tile.layout.lines, at)
         way = f"async.bulk.tensor.{len(box.coordinates)}d.global.shared::cta"
         name = f"cp.reduce.{way}.add.bulk_group" if op.atomic else f"cp.{way}.bulk_group"
         run(f, name, box, At(tile.address), guard=all_of([is_leader, is_real]))

@@ -41,6 +41,7 @@ from phobos.layout.registers import COL, ROW, Layout
 from phobos.layout.shared import SharedLayout
 from phobos.layout.transposing import in_blocks, load_passes
 from phobos.lower.layout_graph import LayoutGraph
+from phobos.lower.scratch import plan_staging
 from phobos.lower.thread_work import thread_work
 from phobos.target import SECTOR_BYTES, VECTOR_BYTES
 
@@ -48,7 +49,7 @@ from phobos.target import SECTOR_BYTES, VECTOR_BYTES
 class Anchors:
     def __init__(self, job: Job, graph: LayoutGraph) -> None:
         self.job, self.graph = job, graph
-        bounds = Bounds(job.kernel, job.options)
+        self.bounds = bounds = Bounds(job.kernel, job.options)
         self.widths = {op: width_of(job, bounds, op) for op in graph.ops if isinstance(op, ops.LoadOp | ops.StoreOp)}
         # The tiles of scans and of folds in order, each with the axis along which that order runs.
         combining = [op for op in graph.ops if isinstance(op, CombiningOp)]
@@ -134,7 +135,7 @@ class Anchors:
     def _for_transposing(self, anchor: SSAValue, width: Width, best: Layout) -> Layout:
         """Another layout, if a load goes on to shared memory, and the two together then take far fewer passes."""
         shape, along, element_bytes = shape_of(anchor), width.axis, dtype_of(anchor).bytes
-        if along is None or len(shape) > 2 or not isinstance(anchor.owner, ops.LoadOp):
+        if along is None or len(shape) > 2 or not isinstance(load := anchor.owner, ops.LoadOp | StreamedLoadOp):
             return best
         tied = set(self.graph.tied_to(anchor))
         allocs = [op for op in self.graph.ops if isinstance(op, LocalAllocOp) and op.source in tied]
@@ -145,6 +146,8 @@ class Anchors:
 
         def passes(layout: Layout) -> int:
             stored = sum(shared.wavefronts(held) for shared, held in stores(layout))
+            if isinstance(load, StreamedLoadOp):
+                return stored + load.pieces.data.buffer.wavefronts(layout)
             return stored + load_passes(layout, along, width.start, element_bytes)
 
         if not allocs or not any(held.run(shared.axis) == 1 for shared, held in stores(best)):
@@ -207,6 +210,8 @@ class Anchors:
         if width.rows > 1 and own.thread_period(COL) == 1 and own.warp_run(ROW) >= 32:
             return own
         if own.lane == FRAGMENT_LANES and width.axis == COL:
+            return own
+        if isinstance(op, ops.StoreOp) and plan_staging(self.job, self.bounds, op):
             return own
         if own.run(width.axis) * element_bytes > SECTOR_BYTES:  # each vector would fill part of a sector of its own
             return best

@@ -14,7 +14,7 @@ from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from phobos.analysis.job import Job
-from phobos.ir.editing import closure, find, in_loop, users
+from phobos.ir.editing import closure, feeds_of, in_loop, users
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import LocalAllocOp
 from phobos.ir.tile import ops
@@ -22,13 +22,7 @@ from phobos.ir.tile.sorting import TakeOp
 from phobos.ir.types import dtype_of, is_shared, is_tile, shape_of
 from phobos.layout.registers import COL, ROW
 from phobos.transforms.loops import hoist
-from phobos.transforms.swap import dots_behind, unpacking_of, untransposed
-
-
-def streams_tiles(job: Job) -> bool:
-    """Whether the kernel's only loop around dots is the one that a persistent CTA makes over its tiles."""
-    is_persistent = job.target.wgmma and job.target.persistent_grid and job.schedule.stream_loop_loads
-    return is_persistent and not any(map(in_loop, find(job.kernel.func, ops.DotOp)))
+from phobos.transforms.swap import dots_behind, streams_tiles, unpacking_of, untransposed
 
 
 def is_made_in_fragments(job: Job, dot: ops.DotOp, major: int) -> bool:
@@ -40,11 +34,28 @@ def is_made_in_fragments(job: Job, dot: ops.DotOp, major: int) -> bool:
         return False
     if major == COL and isinstance(dot.a.owner, ops.ElementwiseOp):
         return True
+    if in_loop(dot) and _lies_as_result(dot.a):
+        return True
     # A transposed tile that has a layout already, as a dot's result has, must pass through shared memory.
     steps = unpacking_of(dot.a, dot.parent) or []
     outside = [tile for op in steps for tile in op.operands if is_tile(tile) and tile.owner not in steps]
     is_own = dot.a.has_one_use() and untransposed(dot.a).has_one_use()
     return bool(steps) and is_own and all(1 in shape_of(tile) for tile in outside)
+
+
+def _lies_as_result(operand: SSAValue) -> bool:
+    """Whether it is computed from the results of dots, and from each through an even number of transposes."""
+    pending, seen = [(operand, False)], set[tuple[SSAValue, bool]]()
+    while pending:
+        tile, is_flipped = step = pending.pop()
+        if step not in seen:
+            seen.add(step)
+            if isinstance(op := tile.owner, ops.TransposeOp):
+                pending.append((op.source, not is_flipped))
+            else:
+                args = op.args if isinstance(op, ops.ElementwiseOp) else feeds_of(tile)
+                pending += [(arg, is_flipped) for arg in args if shape_of(arg) == shape_of(tile)]
+    return {is_flipped for tile, is_flipped in seen if isinstance(tile.owner, ops.DotOp)} == {False}
 
 
 def hoist_invariants(job: Job, dot: ops.DotOp) -> None:

@@ -63,7 +63,7 @@ def _mma(dot: ops.DotOp) -> None:
 
 def _tma_store(store: ops.StoreOp) -> None:
     builder = Builder.before(store)
-    if in_loop(store) and not store.atomic:
+    if in_loop(store) and not store.atomic and not marks.ADVANCES.of(store):
         builder.make(gpu.TmaStoreWaitOp, until=StringAttr("written"))
         builder.make(gpu.BarrierOp, reason=StringAttr("the last iteration's store may have been to the same place"))
     attributes = {"axes": store.axes_attr, **flag("atomic", store.atomic is not None)}

@@ -14,6 +14,7 @@ from xdsl.ir import BlockArgument, Operation
 
 from phobos.analysis.access import are_apart, class_of, may_straddle_zero, reaches_end, view_name, width_of
 from phobos.analysis.bounds import Bounds
+from phobos.analysis.iterations import never_returns
 from phobos.analysis.job import Job, Obstacle
 from phobos.intmath import round_up
 from phobos.ir.editing import find, in_loop
@@ -30,10 +31,11 @@ from phobos.ir.types import bytes_of, dtype_of, layout_of, memory_of, shape_of, 
 from phobos.ir.walking import accesses_in, enclosing, root_of
 from phobos.layout.butterflies import values_left
 from phobos.layout.mma import is_fragments
-from phobos.layout.registers import COL, Layout
+from phobos.layout.registers import COL, ROW, Layout
 from phobos.layout.shared import SharedLayout, exchange_layout
 from phobos.target import VECTOR_BYTES
 
+STAGING_BYTES = 2048  # in one of a warp's buffers for a store
 ROUND_BYTES = 32 * 1024  # a larger tile changes its layout in several rounds
 # What a conversion costs a warp, in the SM's cycles. A shuffle takes one, as does a pass over the banks.
 SELECT_CYCLES = 1  # twice its true cost, since swaps also hold two copies of the tile in registers
@@ -63,6 +65,7 @@ def plan_scratch(job: Job) -> None:
             _plan_totals(job, op)
         elif isinstance(op, ops.StoreOp) and (staging := plan_staging(job, bounds, op)):
             set_staging(job, op, staging)
+            marks.ADVANCES.set(op, staging.by_tma and not op.atomic and in_loop(op) and never_returns(bounds, op))
             job.remark(op, "store", f"leaves as {staging}")
 
 
@@ -136,7 +139,10 @@ def _plan_totals(job: Job, op: CombiningOp) -> None:
 def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None:
     layout, width, shape = layout_of(store.value), width_of(job, bounds, store), shape_of(store.value)
     element_bytes = dtype_of(store.value).bytes
-    if not job.schedule.staged_stores or len(shape) > 2 or not is_fragments(layout):
+    if not job.schedule.staged_stores or len(shape) != 2:
+        return None
+    is_transposed = is_fragments(layout.transposed())
+    if not is_fragments(layout) and not (is_transposed and element_bytes in (2, 4)):
         return None
     if width.axis != COL or memory_of(store.memory).space != "global":
         return None
@@ -145,18 +151,23 @@ def plan_staging(job: Job, bounds: Bounds, store: ops.StoreOp) -> Staging | None
         return None
     if store.atomic and job.kernel.precise:  # nothing promises that TMA keeps subnormals
         return None
-    per_warp = min((mode.stride for mode in layout.warp if mode.axis == COL), default=layout.extent(COL))
-    row_bytes = math.gcd(per_warp * element_bytes, 128)
+    rows, cols = (
+        min((mode.stride for mode in layout.warp if mode.axis == axis), default=layout.extent(axis))
+        for axis in (ROW, COL)
+    )
+    # Of a transposed accumulator a warp holds short rows, so it takes more of them at a time.
+    row_bytes = math.gcd((16 if is_transposed else cols) * element_bytes, 128)
+    rows = max(16, math.gcd(rows, shape[ROW], STAGING_BYTES // row_bytes)) if is_transposed else 16
     if element_bytes == 8 or row_bytes < 32 or width.aligned * element_bytes < VECTOR_BYTES:
         return None
-    buffer = SharedLayout.swizzled((16, row_bytes // element_bytes), element_bytes, COL)
+    buffer = SharedLayout.swizzled((rows, row_bytes // element_bytes), element_bytes, COL)
     obstacle = _why_not_stored_by_tma(job, bounds, store, buffer) if job.producer_threads else None
     if obstacle:
         job.remark(store, "store", f"no store by TMA: {obstacle}", "declined", obstacle.cure)
     if job.producer_threads and not obstacle:
         return Staging(buffer, 2, by_tma=True)
     # Four lanes of 4-byte elements already fill a sector.
-    return Staging(buffer, 1, by_tma=False) if element_bytes == 2 and not store.atomic else None
+    return Staging(buffer, 1, by_tma=False) if element_bytes == 2 and not (store.atomic or is_transposed) else None
 
 
 def _why_not_stored_by_tma(job: Job, bounds: Bounds, store: ops.StoreOp, buffer: SharedLayout) -> Obstacle | None:

@@ -55,6 +55,12 @@ def unpacking_of(operand: SSAValue, block: Block | None) -> list[Operation] | No
     return steps if all(is_repeatable(op) or isinstance(op, reads | moves) for op in steps) else None
 
 
+def streams_tiles(job: Job) -> bool:
+    """Whether the kernel's only loop around dots is the one that a persistent CTA makes over its tiles."""
+    is_persistent = job.target.wgmma and job.target.persistent_grid and job.schedule.stream_loop_loads
+    return is_persistent and not any(map(in_loop, find(job.kernel.func, ops.DotOp)))
+
+
 def untransposed(tile: SSAValue) -> SSAValue:
     return tile.owner.source if isinstance(tile.owner, ops.TransposeOp) else tile
 
@@ -135,13 +141,14 @@ def dots_behind(tile: SSAValue) -> list[ops.DotOp]:
 
 def _gains(job: Job, dot: ops.DotOp) -> bool:
     rows, cols = shape_of(dot.result)
-    if not (in_loop(dot) or dequant_behind(dot.b, ROW)) or not dtype_of(dot.a).is_half:
+    if not (in_loop(dot) or streams_tiles(job) or dequant_behind(dot.b, ROW)) or not dtype_of(dot.a).is_half:
         return False
     is_plain = isinstance(untransposed(dot.a).owner, ops.LoadOp)
     if not is_plain and (rows > MOST_ROWS["mma"] or rows >= 16 * job.warps):
         return False  # then the left operand can stay in registers, or is as costly to share as the right
     steps = unpacking_of(dot.b, dot.parent) or ()
     is_computed = any(isinstance(op, ops.ElementwiseOp) for op in steps)
+    is_computed |= job.target.wgmma and job.warps % 4 == 0 and bool(dots_behind(dot.b))  # if those are swapped too
     if any(isinstance(op, DequantOp) for op in steps):
         return bool(dequant_behind(dot.b, ROW) and runs_for(job, dot, dot.b, ROW))
     if any(isinstance(op, ops.ReshapeOp) for op in steps) and runs_for(job, dot, dot.b, ROW):

@@ -49,6 +49,7 @@ UNJOINED = Flag("pgpu.unjoined", on=ops.ReduceOp)  # it becomes a `pgpu.thread_r
 MERGED = Flag("pgpu.merged", on=gpu.JoinOp)  # by the optional step `merging`
 PEELED = Flag("pgpu.peeled", on=scf.ForOp)  # its first iteration stands before it, so it starts at the second
 UNPACKED = Flag("pgpu.unpacked", on=ops.DotOp)  # what an operand is unpacked from travels in a pipeline
+ADVANCES = Flag("pgpu.advances", on=ops.StoreOp)  # it leaves by TMA, for a new place in each iteration
 READ_BY_THREADS = Flag("pgpu.read_by_threads", on=pipelines.ConsumerReleaseOp)  # and not by `wgmma` alone
 ACCUMULATOR = Mark("pgpu.accumulator", int, on=ops.DotOp)  # which of the pipelines in tensor memory it adds to
 UNCHAINED = Flag("pgpu.unchained", on=ops.DotOp)  # its accumulator is in registers before it and after it
@@ -69,5 +70,6 @@ PLANS = (
     MERGED,
     PEELED,
     UNPACKED,
+    ADVANCES,
     READ_BY_THREADS,
 )

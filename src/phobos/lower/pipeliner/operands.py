@@ -34,12 +34,12 @@ from phobos.ir.gpu.pipelines import ConsumerReleaseOp, ConsumerWaitOp, Pipelined
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, memory_of, shared_layout_of, value_type
 from phobos.ir.walking import enclosing
-from phobos.lower.left_operands import streams_tiles
 from phobos.lower.mma import atoms_reading
 from phobos.lower.pipeliner.obstacles import NEEDS_PADDING, Obstacles, picked_ids
 from phobos.lower.pipeliner.packed import ctas_for_unpacking, offer_packed_loads
 from phobos.target import MAX_THREADS
 from phobos.transforms.cleanup import remove_dead
+from phobos.transforms.swap import streams_tiles
 
 _NO_LOOP_TO_FEED = Obstacle("a producer would have no loop to feed", "see the loop's loads")
 _INNER_LOOP_HAS_IT = Obstacle("an inner loop has the pipeline", "load it in the inner loop")

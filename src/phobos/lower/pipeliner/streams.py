@@ -38,8 +38,8 @@ from phobos.ir.walking import enclosing
 from phobos.layout.boxes import MOST_ELEMENTS, boxes_of
 from phobos.layout.registers import COL, ROW
 from phobos.layout.shared import SharedLayout
-from phobos.lower.left_operands import streams_tiles
 from phobos.lower.pipeliner.obstacles import Obstacles, picked_ids
+from phobos.transforms.swap import streams_tiles
 
 MOST_PIECES = 4
 

@@ -26,7 +26,7 @@ def needs_no_barrier(op: Operation) -> bool:
         return pipeline_of(op).by_tma
     access = access_of(op)
     if access:
-        return not access.writes and isinstance(access.root, BlockArgument)
+        return (not access.writes or marks.ADVANCES.of(op)) and isinstance(access.root, BlockArgument)
     is_plain = is_pure(op) or bool(op.regions) or isinstance(op, ConsumerReleaseOp | scf.YieldOp | scf.ConditionOp)
     return is_plain and not marks.BUFFER.get(op) and not flags.BARRIER.of(op)
 
