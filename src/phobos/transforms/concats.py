@@ -1,7 +1,8 @@
 """Writes each concatenation as stores of its parts.
 
 If it is only stored, the parts go straight to their places. Otherwise they go to a buffer, which `promote_buffers` then
-turns into registers wherever the threads repeat within the parts.
+turns into registers wherever the threads repeat within the parts. A few single elements, such as the results of
+reductions, need no buffer: each position selects its own.
 
 Ensures: there is no `tile.concat`.
 """
@@ -15,15 +16,17 @@ from xdsl.ir import SSAValue
 
 from phobos.analysis.access import picked_axes
 from phobos.analysis.job import Job
+from phobos.dtypes import I32
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, replace, users
 from phobos.ir.tile import ops
 from phobos.ir.tile.shapes import ConcatOp
-from phobos.ir.types import dtype_of, shape_of
+from phobos.ir.types import dtype_of, elements_of, shape_of
 from phobos.layout.registers import COL
 from phobos.transforms.canonicalize import canonicalize
 
 LINE_BYTES = 64  # parts with shorter rows than this are joined first, so that the store is wide
+FEW_ELEMENTS = 32  # so that each thread has one
 
 
 def expand_concats(job: Job) -> None:
@@ -34,12 +37,23 @@ def expand_concats(job: Job) -> None:
                 _store_parts(Builder.before(store), op, store.memory, store.offsets, store.axes, store)
                 replace(store)
         builder, shape = Builder.before(op), shape_of(op.result)
+        if set(op.lengths) == {1} and elements_of(op.result) <= FEW_ELEMENTS:
+            replace(op, _selected(builder, op))
+            continue
         buffer, zeros = builder.alloc(dtype_of(op.result), shape), [builder.constant(0, job.kernel.index)] * len(shape)
         if users(op.result):
             _store_parts(builder, op, buffer, zeros, range(len(shape)))
         replace(op, builder.load(buffer, zeros, shape))
     if concats:
         canonicalize(job)
+
+
+def _selected(builder: Builder, op: ConcatOp) -> SSAValue:
+    positions, (whole, *others) = builder.iota(op.axis.value.data, len(op.parts)), list[SSAValue](op.parts)
+    for position, part in enumerate(others, 1):
+        is_here = builder.elementwise("eq", positions, builder.constant(position, I32))
+        whole = builder.elementwise("select", is_here, part, whole)
+    return whole
 
 
 def _may_store_apart(op: ConcatOp, store: ops.StoreOp) -> bool:
