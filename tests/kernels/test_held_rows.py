@@ -1,5 +1,7 @@
 """Loops that pass over one row, written out so that a CTA or a cluster holds it."""
 
+import json
+
 import numpy as np
 import pytest
 from support.arrays import assert_close, assert_same, blank, guarded, wide
@@ -126,3 +128,16 @@ def test_iterations_that_could_meet_stay_in_one_cta(old, new, why):
 def test_a_row_takes_the_fewest_ctas_that_hold_it_and_fill_the_gpu(iterations, tiles, rereads, chosen):
     passes = {"iterations": iterations, "registers": 8, "most_registers": 64, "rereads": rereads, "spreads": True}
     assert choose_holding(passes, tiles, 132, int) == chosen
+
+
+def test_explain_says_why_a_row_that_a_function_reads_twice_is_not_held():
+    source = """fn twice(x) = 2.0 * x
+    @launch(128) kernel test(X: tensor<f32>[M, N], Y: tensor<f32>[M, N]) {
+      let m = ctx.block.x
+      var total: tile<f32>[1, 1] = 0.0
+      for n in range(0, N, 1024) { total += rowsum(twice(X[m, n :+ 1024])) }
+      for n in range(0, N, 2048) { Y[m, n :+ 1024] = twice(X[m, n :+ 1024]) + total }
+    }"""
+    plan = kernel_of(source).prepare(*np.empty((2, 2640, 8192), np.float32), device="sim:sm_90a", declined=["batching"])
+    (cost, *_) = json.loads(plan.explain(format="json"))["kernels"][0]["costs"]
+    assert cost["kind"] == "repeated loads" and "do not all count alike" in cost["message"]

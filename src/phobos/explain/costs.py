@@ -16,7 +16,7 @@ from phobos.explain.listings import Place
 from phobos.frozen import frozen
 from phobos.ir.editing import Loop, find, in_loop
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.ops import ConvertLayoutOp, LocalAllocOp
+from phobos.ir.gpu.ops import ConvertLayoutOp, JoinOp, LocalAllocOp
 from phobos.ir.gpu.pipelines import PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
@@ -52,7 +52,7 @@ def main_costs(effort: Effort, facts: Sequence[Fact], used: Resources | None) ->
     declined = [fact for fact in facts if fact.level in ("declined", "warning") and fact.help]
     found = [
         *_narrow_accesses(effort, declined),
-        *_repeated_loads(effort),
+        *_repeated_loads(effort, declined),
         *_trips_through_shared_memory(effort, facts),
         *_slow_conversions(effort),
         *_arithmetic(effort),
@@ -108,7 +108,7 @@ def _narrow_accesses(effort: Effort, declined: Sequence[Fact]) -> Iterator[Cost]
                 yield _from(fact, "narrow accesses", accesses * ACCESS_CYCLES)
 
 
-def _repeated_loads(effort: Effort) -> Iterator[Cost]:
+def _repeated_loads(effort: Effort, declined: Sequence[Fact]) -> Iterator[Cost]:
     """Slices that overlap, as a stencil's do, or that two loops both pass over."""
     kernel = effort.kernel
     loads = [op for op in effort.accesses if isinstance(op, ops.LoadOp | StreamedLoadOp)]
@@ -121,16 +121,25 @@ def _repeated_loads(effort: Effort) -> Iterator[Cost]:
             not gap.terms and abs(gap.constant) < n for gap, n in zip(gaps, a.lengths, strict=True)
         ):
             overlapping.setdefault(b, a)
-        elif in_loop(a) and in_loop(b) and kernel.place(a) != kernel.place(b) and not _share_loop(a, b):
+        elif in_loop(a) and in_loop(b) and _places(effort, a) != _places(effort, b) and not _share_loop(a, b):
             passes.setdefault(b, a)
     for load in overlapping:
         message = f"slices of {memory_name(kernel.job, load.memory)} overlap, and each is loaded whole"
         cure = "they load as one if they differ on an outer axis: make that long, with 8 bytes a thread in the others"
         yield Cost("repeated loads", kernel.place(load), message, cure, _load_cycles(effort, load))
     for load, first in passes.items():
-        message = f"{memory_name(kernel.job, load.memory)} is read again, after line {kernel.line(first)}"
-        cure = "give each CTA so little of it that it can be held as one tile, or at least stays in L2"
-        yield Cost("repeated loads", kernel.place(load), message, cure, 2 * _load_cycles(effort, load))
+        _, first_loop = _places(effort, first)
+        message = f"{memory_name(kernel.job, load.memory)} is read again, after the loop of line {first_loop.line}"
+        cure = "give each CTA so little of it that it can be held in registers, or at least stays in L2"
+        if fact := next((fact for fact in declined if fact.topic == "passes"), None):
+            message, cure = f"{message}, and is not held: {fact.message.partition(': ')[2]}", fact.help or cure
+        yield Cost("repeated loads", _places(effort, load)[1], message, cure, 2 * _load_cycles(effort, load))
+
+
+def _places(effort: Effort, load: ops.SliceOp) -> tuple[Place, Place]:
+    """Its own and its loop's. Loads in a function have one place, wherever it is called."""
+    loop = next(outer for outer in enclosing(load) if isinstance(outer, Loop))
+    return effort.kernel.place(load), effort.kernel.place(loop)
 
 
 def _load_cycles(effort: Effort, load: ops.SliceOp) -> float:
@@ -192,8 +201,8 @@ def _trips_through_shared_memory(effort: Effort, facts: Sequence[Fact]) -> Itera
             barriers, moved_bytes = 1, bytes_of(tile)
             message = f"{tile_name(tile)} is indexed, so it passes through a tile in shared memory"
             cure = "index it only at constant positions, by which it stays in registers, or less often"
-        elif isinstance(op, ops.ReduceOp | CombiningOp) and marks.BUFFER.get(op) and in_loop(op):
-            barriers, message = 4, f"in each iteration, warps meet to reduce {tile_name(op.operands[0])}"
+        elif isinstance(op, ops.ReduceOp | CombiningOp | JoinOp) and marks.BUFFER.get(op) and in_loop(op):
+            barriers, message = 4, f"in each iteration, warps meet to reduce to {tile_name(op.results[0])}"
             cure = "give each warp rows of its own, or combine tiles in the loop and reduce once after it"
         else:
             continue

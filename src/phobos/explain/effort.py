@@ -7,6 +7,7 @@ finds. Without a launch's sizes, the grid is taken to fill the GPU, and each ext
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -17,18 +18,26 @@ from phobos.analysis.reductions import count_iterations
 from phobos.analysis.workload import arithmetic_cycles
 from phobos.contract import evaluate
 from phobos.explain.facts import Scheduled
-from phobos.explain.listings import Place
+from phobos.explain.listings import Code, Place
 from phobos.explain.occupancy import Occupancy
 from phobos.intmath import cdiv
 from phobos.ir.editing import Loop
-from phobos.ir.tile import ops
-from phobos.ir.types import bytes_of, memory_of
+from phobos.ir.tile import flags, ops
+from phobos.ir.tile.quantized import ScaledDotOp
+from phobos.ir.types import bytes_of, is_tile, memory_of
 from phobos.ir.walking import enclosing
 from phobos.options import Launch
 from phobos.schedule.splits import MEMORY_BYTES_PER_CYCLE, SM_BYTES_PER_CYCLE
 
 OPEN_EXTENT = 4096
 OPEN_ITERATIONS = 16  # of a loop that cannot be counted
+ISSUED_PER_CYCLE = 2.5  # of the 4 instructions that an SM can start, after addresses, masks and stalls have had theirs
+# An instruction of PTX takes one of those slots, but for these. Accesses and their guards are counted elsewhere.
+_SLOTS = {"mov.": 0, "ld.global": 0, "st.global": 0, "abs.f32": 0, "neg.f32": 0, "div.": 10, "rem.": 10, "sqrt.rn": 10}
+
+
+def _issue_slots(code: Code) -> int:
+    return next((slots for start, slots in _SLOTS.items() if code.opcode.startswith(start)), 1) if code.opcode else 0
 
 
 class Effort:
@@ -58,7 +67,28 @@ class Effort:
         return self._iterations[loop]
 
     def arithmetic(self, steps: Iterable[Operation]) -> float:
-        return sum(self.runs(op) * arithmetic_cycles(self.kernel.job, op) for op in steps)
+        return sum(self.runs(op) * self._cycles(op) for op in steps)
+
+    def _cycles(self, op: Operation) -> float:
+        """Of one run. Without dots, the instructions that it became are counted, since then they may set the pace."""
+        job, sharers = self.kernel.job, self._sharers
+        if op not in sharers or any(flags.UNROLL.get(outer) for outer in enclosing(op)):
+            return arithmetic_cycles(job, op)
+        codes = self.kernel.emitted(op, "")
+        if any(code.opcode.startswith("fma") for code in codes):  # then `div.rn` is only for extreme numbers
+            codes = [code for code in codes if not code.opcode.startswith("div.rn")]
+        slots = sum(map(_issue_slots, codes))
+        return slots * job.warps / ISSUED_PER_CYCLE / sharers[op]
+
+    @cached_property
+    def _sharers(self) -> dict[Operation, int]:
+        """The arithmetic on tiles, each with the number of such ops that have its place, and so its instructions."""
+        kernel = self.kernel
+        if any(isinstance(op, ops.DotOp | ScaledDotOp) for op in kernel.ops):
+            return {}
+        steps = [op for op in kernel.ops if isinstance(op, ops.ElementwiseOp | ops.ReduceOp) and is_tile(op.result)]
+        counts = Counter(map(kernel.place, steps))
+        return {op: counts[kernel.place(op)] for op in steps}
 
     @cached_property
     def accesses(self) -> list[ops.SliceOp]:
