@@ -25,7 +25,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mad": lambda a, b, c: a * b + c,
     "div": lambda a, b: (a - np.fmod(a, b)) // b,
     "rem": np.fmod,
-    "bfe": lambda a, start, length: a >> start & (1 << length) - 1,
+    "bfe": lambda a, start, length: (a >> start) & ((1 << length) - 1),
     "selp": lambda a, b, test: np.where(test, a, b),
 }
 _SCALES = ("mul", "mad", "div", "rem", "shl", "shr")
@@ -54,14 +54,14 @@ def _split(code: Code) -> tuple[list[str], list[str]]:
 
 
 def _wrapped(numbers: np.ndarray, kind: str) -> np.ndarray:
-    """As a value of a type such as `s32`."""
+    """The numbers as a type such as `s32` holds them."""
     if kind == "pred":
         return numbers & 1
     bits = int(kind[1:])
     if bits >= 64:
         return numbers
-    sign = (kind[0] == "s") << bits - 1
-    return ((numbers + sign) & (1 << bits) - 1) - sign
+    half = 2 ** (bits - 1) if kind[0] == "s" else 0
+    return ((numbers + half) & (2**bits - 1)) - half
 
 
 class _Registers:
@@ -78,7 +78,8 @@ class _Registers:
             if (register := pending.pop()) not in needed:
                 needed.add(register)
                 for code in setters.get(register, ()):
-                    pending += [] if _reads_memory(code) else _REGISTER.findall(code.operands)
+                    if not _reads_memory(code):
+                        pending += _REGISTER.findall(code.operands)
         settable = {name for name in needed if not any(map(_reads_memory, setters.get(name, ())))}
         steps = [(code, outs[0], ins) for code in listing for outs, ins in [_split(code)] if set(outs[:1]) & settable]
         while steps:  # blocks are not in the order in which they run, so this may take several rounds
@@ -123,10 +124,11 @@ class _Registers:
         with np.errstate(all="ignore"):
             result = _FUNCTIONS[name](*numbers)
         if "hi" in parts:
-            result = result >> int(kinds[0][1:]) if name == "mul" and kinds[0][1:] != "64" else None
-        return (
-            None if result is None else _Known(result if "wide" in parts else _wrapped(result, kinds[0]), not guessed)
-        )
+            bits = int(kinds[0][1:])
+            if name != "mul" or bits == 64:
+                return None
+            result = result >> bits
+        return _Known(result if "wide" in parts else _wrapped(result, kinds[0]), not guessed)
 
 
 def _reads_memory(code: Code) -> bool:
@@ -140,7 +142,7 @@ def _address(code: Code, space: str) -> tuple[str, int]:
 
 
 def accesses(listing: Sequence[Code], space: str, threads: int, parameters: Mapping[str, int]) -> Iterator[Access]:
-    """Of `shared` or `global` memory. TMA and `wgmma` are left out, since they have no address for each thread."""
+    """The accesses to `shared` or `global` memory, without TMA and `wgmma`, which have no address for each thread."""
     sizes = [(code, access_bytes(code)) for code in listing if f".{space}" in code.opcode]
     found = [(code, size) for code, size in sizes if size]
     wanted = {name for code, _ in found for name in (_address(code, space)[0], code.guard.lstrip("!"))}

@@ -29,7 +29,7 @@ _RESTATED = re.compile("copied ahead by .* into shared|a pipeline of|a tile chan
 
 
 def gather_facts(kernel: Scheduled, remarks: Iterable[Remark]) -> list[Fact]:
-    """Line by line. Within a line, choices come first, in the order of the ops."""
+    """The facts, sorted by line. Within a line, choices come first, in the order of the ops."""
     found = [fact for op in kernel.ops for fact in _of(kernel, op)]
     found += [*bank_facts(kernel), *sector_facts(kernel), *_from_remarks(kernel, remarks)]
     distinct = {(fact.place[:2], fact.message): fact for fact in found}
@@ -65,9 +65,8 @@ def _of(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
         yield kernel.fact(op, "conversion", f"{tile_name(op.source)} takes its new shape in shared memory")
         yield kernel.fact(op, "barrier", "a barrier, because threads read what others wrote of the reshaped tile")
     elif isinstance(op, ops.ReshapeOp):
-        yield kernel.fact(
-            op, "layout", f"{tile_name(op.source)} takes its new shape in the same registers, which is free"
-        )
+        message = f"{tile_name(op.source)} takes its new shape in the same registers, which is free"
+        yield kernel.fact(op, "layout", message)
     elif isinstance(op, SortOp):
         yield sort_fact(kernel, op)
     elif isinstance(op, TakeOp):

@@ -41,12 +41,13 @@ class Picture:
 
 
 def pictures(job: Job) -> list[Picture]:
-    """One for each layout and shape on a line, the largest tile first."""
+    """A picture for each layout and shape on each line, the largest tile first."""
     found: dict[object, Picture] = {}
     for op in job.kernel.func.walk():
         span, tiles = span_of(op), [op.value] if isinstance(op, ops.StoreOp) else op.results
-        for tile in filter(in_registers, tiles) if span and not op.regions and not isinstance(op, MmaWaitOp) else ():
-            assert span
+        if not span or op.regions or isinstance(op, MmaWaitOp):
+            continue
+        for tile in filter(in_registers, tiles):
             layout, shape, place = layout_of(tile), shape_of(tile), Place.of(span)
             if (key := (place[:2], layout, shape)) not in found:
                 threads, registers = (points(modes, len(shape)).tolist() for modes in (layout.thread, layout.register))

@@ -41,7 +41,7 @@ class Profile:
 
 
 def profile_facts(profile: Profile, files: Sequence[str], start: Place) -> Iterator[Fact]:
-    """Of all entries together, since prepasses come from the kernel's lines too. `start` takes what has no line."""
+    """Each line's share of the time, over all entries, prepasses included. `start` takes what has no line."""
     lines: dict[Place, Counter[str]] = defaultdict(Counter)
     for entry, rows in _instructions(profile.table):
         places = {code.offset_bytes: code.place for code in sass_listing(profile.sass, entry, list(files))}

@@ -39,7 +39,7 @@ def _arguments(contract: Contract) -> dict[str, int]:
         name, unit = tensor["name"], contract["assumptions"]["tensors"][tensor["name"]]["unit_axis"]
         sizes = [size if isinstance(size, int) else OPEN_EXTENT for size in tensor["shape"]]
         inner_first = sorted(range(len(sizes)), key=lambda axis: (axis != unit, -axis))
-        known["address", name] = number << _TENSOR_SHIFT | 1 << _TENSOR_SHIFT - 1
+        known["address", name] = (number << _TENSOR_SHIFT) | (1 << (_TENSOR_SHIFT - 1))
         for depth, axis in enumerate(inner_first):
             known["size", name, axis] = sizes[axis]
             known["stride", name, axis] = min(prod(sizes[inner] for inner in inner_first[:depth]), 2**30)
@@ -53,7 +53,7 @@ def _arguments(contract: Contract) -> dict[str, int]:
 
 
 def sector_facts(kernel: Scheduled) -> Iterator[Fact]:
-    """For each line on which the first warp uses at most half of what it moves of a tensor."""
+    """A fact for each line on which the first warp uses at most half of what it moves of a tensor."""
     tensors = _dense_tensors(kernel.contract)
     used: dict[tuple[int, bool], set[int]] = defaultdict(set)
     sectors: dict[tuple[Place, int, bool], set[int]] = defaultdict(set)

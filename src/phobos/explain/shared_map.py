@@ -46,11 +46,9 @@ def _purpose(job: Job, buffer: LiveBuffer) -> str:
         return "the operands of a quantized dot"
     if isinstance(op, ConvertLayoutOp | ops.ReshapeOp):
         return f"{tile_name(op.source)}, while it changes its layout"
-    return (
-        "partial results of warps"
-        if isinstance(op, ops.ReduceOp | CombiningOp | JoinOp)
-        else "a value on its way to other threads"
-    )
+    if isinstance(op, ops.ReduceOp | CombiningOp | JoinOp):
+        return "partial results of warps"
+    return "a value on its way to other threads"
 
 
 def shared_map(job: Job) -> list[Region]:

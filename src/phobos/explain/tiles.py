@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -27,7 +28,7 @@ _MULTIPLIES = ("tcgen05.mma", "wgmma.mma", "mma.", "fma.", "mad.", "dp4a.")
 
 
 def home_facts(kernel: Scheduled, op: Operation) -> Iterator[Fact]:
-    """Of the tiles that take shared memory, and of the others that outlive their line."""
+    """Where the op's tiles live, if they take shared memory or outlive their line."""
     if isinstance(op, ops.AllocOp):
         kind, size = memory_of(op.result), marks.BUFFER.of(op).bytes
         message = f"{kind.dtype}{list(kind.shape)} lives in {size} bytes of shared memory, since it is indexed"
@@ -72,7 +73,7 @@ def dot_fact(kernel: Scheduled, op: ops.DotOp) -> Fact:
 
 
 def scaled_dot_facts(kernel: Scheduled, op: ScaledDotOp) -> Iterator[Fact]:
-    """It reads its own operands. Its pass says how it is tiled."""
+    """A scaled dot's instruction, and how it reads its operands. Its pass has a remark on its tiling."""
     if emitted := kernel.emitted(op, "wgmma.mma", "mma.") or kernel.emitted(op, *_MULTIPLIES):
         name = next((code.opcode for code in emitted if code.opcode.startswith("dp4a")), emitted[0].opcode)
         message = f"{name} on {'tensor cores' if 'mma' in name else 'the ordinary units'}"
@@ -85,11 +86,8 @@ def scaled_dot_facts(kernel: Scheduled, op: ScaledDotOp) -> Iterator[Fact]:
 
 def reduction_fact(kernel: Scheduled, op: ops.ReduceOp | CombiningOp) -> Fact:
     layout, axis = layout_of(op.operands[0]), op.axis.value.data
-    lanes, warps = 1, 1
-    for mode in layout.lane:
-        lanes *= mode.size if mode.axis == axis else 1
-    for mode in layout.warp:
-        warps *= mode.size if mode.axis == axis else 1
+    lanes = math.prod(mode.size for mode in layout.lane if mode.axis == axis)
+    warps = math.prod(mode.size for mode in layout.warp if mode.axis == axis)
     steps = ["within each thread"]
     if lanes > 1:
         steps.append(f"among {lanes} lanes by shuffles")

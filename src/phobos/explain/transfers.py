@@ -21,7 +21,7 @@ from phobos.explain.listings import access_bytes
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelinedLoadOp, StreamedLoadOp, pipeline_of
 from phobos.ir.kernel import span_of
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.tile.threads import GetRunOp, SetRunOp
 from phobos.ir.types import dtype_of, layout_of, memory_of, shared_layout_of
 from phobos.target import STATIC_SHARED_BYTES, VECTOR_BYTES
@@ -47,7 +47,7 @@ def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:
         if op.at_edges:
             how[0] = f"by TMA, or where an edge of its window cuts it {how[0]}"
         how.append(f"into shared memory {swizzle_name(shared_layout_of(op.result))}")
-    if "atomic" in op.attributes:
+    if flags.ATOMIC.of(op):
         how.insert(0, {"max": "raised", "min": "lowered"}.get(getattr(op, "update", ""), "added") + " atomically")
     if staging:
         how.append("after each warp gathers whole rows in shared memory")
@@ -58,7 +58,7 @@ def slice_facts(kernel: Scheduled, op: ops.SliceOp) -> Iterator[Fact]:
     tile = f"{dtype_of(op.tile)}{list(op.lengths)}"
     message = f"{tile} {'from' if op.results else 'to'} {name}: {', '.join(how)}; {masking}"
     yield kernel.fact(op, topic, message, memory=name.strip("`"), widths_bytes=widths, tma=by_tma, masks=masks)
-    if widths and "atomic" not in op.attributes and (why := _why_narrow(kernel, op, widths[0])):
+    if widths and not flags.ATOMIC.of(op) and (why := _why_narrow(kernel, op, widths[0])):
         details = {"memory": name.strip("`"), "width_bytes": widths[0]}
         yield Fact(kernel.place(op), topic, f"{name}: no 16-byte accesses: {why[0]}", "declined", why[1], details)
 
@@ -123,7 +123,7 @@ def _widths(kernel: Scheduled, op: Operation, memory: SSAValue) -> list[int]:
 
 
 def _own_widths(kernel: Scheduled, op: ops.SliceOp, widths: list[int]) -> list[int]:
-    """Those of one slice, where several share a place, as they do in a function of the library."""
+    """The widths of this slice alone, where several share a place, as they do in a function of the library."""
     width, element_bytes = width_of(kernel.job, kernel.bounds, op), dtype_of(op.tile).bytes
     if width.rows > 1:
         return widths

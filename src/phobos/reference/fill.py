@@ -46,7 +46,7 @@ class Marked(np.ndarray):
 
 @dataclass
 class Watch:
-    """Of one launch."""
+    """What one launch has learned of its fill: the loads that read some, and the results that it spoiled."""
 
     loads: dict[tuple[Operation, str], int] = field(default_factory=dict)
     spoilings: dict[Diagnostic, int] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Watch:
 
 
 def _marks(value: Array) -> Array:
-    """They broadcast to the value. Most are alike along an axis, and then have size 1 on it."""
+    """The value's marks, which broadcast to it. Most are alike along an axis, and then have size 1 on it."""
     marks = value.marks if type(value) is Marked else None
     return np.zeros((1,) * np.ndim(value), np.int32) if marks is None else marks
 
@@ -228,6 +228,10 @@ def _take(op: TakeOp, watch: Watch, result: Array, args: list[Array], marks: lis
     return np.maximum(taken(op, np.broadcast_to(marks[0], args[0].shape), args[1]), marks[1])
 
 
+def _reshape(op: ops.ReshapeOp, watch: Watch, result: Array, args: list[Array], marks: list[Array]) -> Array:
+    return np.broadcast_to(marks[0], args[0].shape).reshape(result.shape)
+
+
 _RULES: dict[type[Operation], Callable[..., Array]] = {
     ops.ElementwiseOp: _elementwise,
     ops.ReduceOp: _reduce,
@@ -236,9 +240,7 @@ _RULES: dict[type[Operation], Callable[..., Array]] = {
     shapes.FlipOp: lambda op, watch, result, args, marks: np.flip(marks[0], op.axis.value.data),
     shapes.ConcatOp: _concat,
     TakeOp: _take,
-    ops.ReshapeOp: lambda op, watch, result, args, marks: np.broadcast_to(marks[0], args[0].shape).reshape(
-        result.shape
-    ),
+    ops.ReshapeOp: _reshape,
 }
 
 

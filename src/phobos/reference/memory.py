@@ -78,9 +78,8 @@ def _window(op: ops.WindowOp) -> Action:
     def run(cta: Cta, memory: Memory, *edges: Array) -> Memory:
         rank = len(memory.shape)
         lows = map(max, map(int, edges[:rank]), memory.lows or [0] * rank)
-        return replace(
-            memory, lows=tuple(lows), highs=tuple(map(min, map(int, edges[rank:]), memory.highs or memory.shape))
-        )
+        highs = map(min, map(int, edges[rank:]), memory.highs or memory.shape)
+        return replace(memory, lows=tuple(lows), highs=tuple(highs))
 
     return run
 
@@ -149,7 +148,7 @@ def _load(op: ops.LoadOp) -> Action:
 
 
 def _extreme(is_max: bool, old: Array, new: Array) -> Array:
-    """It passes over a NaN, and has 0.0 above -0.0. NumPy's `fmax` may give either zero."""
+    """The maximum or the minimum. It passes over a NaN and, unlike NumPy's `fmax`, has 0.0 above -0.0."""
     a, b = (np.asarray(x, np.float64 if np.asarray(x).dtype.kind != "i" else None) for x in (old, new))
     stays = np.isnan(b) | (a > b if is_max else a < b) | ((a == b) & (np.signbit(b) == is_max))
     return np.asarray(np.where(stays, old, new))[()]
@@ -240,9 +239,8 @@ def _get(op: ops.GetOp) -> Action:
 def _set(op: ops.SetOp) -> Action:
     def run(cta: Cta, memory: Memory, *operands: Array) -> None:
         varies = any(operand.ndim for operand in operands)
-        memory.array[checked(cta, op, memory, operands[:-1], varies)] = (
-            cta.each(operands[-1]) if varies else operands[-1]
-        )
+        *offsets, value = operands
+        memory.array[checked(cta, op, memory, offsets, varies)] = cta.each(value) if varies else value
         cta.launch.changes += 1
 
     return run

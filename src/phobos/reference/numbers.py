@@ -55,7 +55,7 @@ def bytes_of(word: Array) -> list[Array]:
 
 
 def word_of(*parts: Array) -> Array:
-    """From its four bytes."""
+    """The word that has these four bytes."""
     return sum((part.astype(np.int32) & 0xFF) << 8 * position for position, part in enumerate(parts))
 
 

@@ -64,7 +64,7 @@ class Call(NamedTuple):
         return self._replace(tensors=tensors, ordinal=ordinal)
 
     def evaluate(self, formula: Formula, grid: Grid | None = None, resident: Callable[[], int] | None = None) -> int:
-        """Of a formula over the tensors' sizes, and over the grid and the resident CTAs if those are given."""
+        """A formula's value, from the tensors' sizes, and from the grid and the resident CTAs if those are given."""
         if isinstance(formula, int):
             return formula
 

@@ -71,6 +71,6 @@ def checked_grid(sizes: Any, what: str = "the grid") -> Grid:
 
 
 def axes_to_fold(grid: Grid) -> int:
-    """All of them if the hardware cannot take the grid as it is, and else 0."""
+    """How many axes go into one: all if the hardware cannot take the grid as it is, and else 0."""
     fits = len(grid) == 3 and all(map(operator.le, grid, GRID_LIMITS))
     return 0 if fits or 0 in grid else len(grid)

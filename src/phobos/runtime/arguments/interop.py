@@ -89,7 +89,7 @@ def describe_traced(name: str, value: Any, dtypes: Sequence[DType], stream: int 
 
 
 def stream_handle(stream: Any) -> int:
-    """Of a PyTorch, CuPy, Numba or cuda-python stream, of one with the CUDA stream protocol, or of a handle."""
+    """The handle of a PyTorch, CuPy, Numba or cuda-python stream, or of one with the CUDA stream protocol."""
     if type(stream) is int and 0 <= stream < 2**64:
         return stream
     for name in ("cuda_stream", "ptr"):

@@ -43,7 +43,7 @@ _events: weakref.WeakValueDictionary[tuple[driver.Gpu, Queue], driver.Event] = w
 
 
 class Uses:
-    """Of one array."""
+    """The queues that have written and read one array."""
 
     def __init__(self, gpu: driver.Gpu) -> None:
         self.gpu = gpu

@@ -91,9 +91,8 @@ def _torch_allocator(shape: tuple[int, ...], dtype: Any, device: Any) -> Allocat
             return empty(size=shape, dtype=dtype, device=device)
         handle = interop.stream_handle(stream)
         is_default = handle in (0, 1)
-        with torch.cuda.stream(
-            torch.cuda.default_stream(device) if is_default else torch.cuda.ExternalStream(handle, device)
-        ):
+        theirs = torch.cuda.default_stream(device) if is_default else torch.cuda.ExternalStream(handle, device)
+        with torch.cuda.stream(theirs):
             return empty(size=shape, dtype=dtype, device=device)
 
     return allocate

@@ -55,9 +55,8 @@ class OwnRule:
         found = self.rule(inputs, outputs, Named(self.outputs, cotangents))
         if not isinstance(found, Mapping):
             values = found if isinstance(found, tuple | list) else [found]
-            names = next(
-                (names for names in (self.inputs, self.tensors, self.floats) if len(names) == len(values)), None
-            )
+            readings = self.inputs, self.tensors, self.floats
+            names = next((names for names in readings if len(names) == len(values)), None)
             if names is None:
                 raise LaunchError(
                     f"the backward rule of `{self.name}` gave {len(values)} gradients\n"
