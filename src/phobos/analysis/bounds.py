@@ -341,7 +341,7 @@ def _power_of_two_in(number: int) -> int:
 
 def _after_wrapping(divisor: int, value: SSAValue) -> int:
     """Wrapping subtracts a multiple of 2^bits, which keeps only the divisors that it has itself."""
-    return math.gcd(divisor, 1 << dtype_of(value).bits - 2) if divisor else 0
+    return math.gcd(divisor, 1 << (dtype_of(value).bits - 2)) if divisor else 0
 
 
 def _is_index(value: SSAValue) -> bool:

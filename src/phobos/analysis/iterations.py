@@ -39,14 +39,14 @@ def _least_move(bounds: Bounds, loop: scf.ForOp, position: SSAValue) -> int:
         return 0
     (atom,), bits = moving, dtype_of(position).bits
     scale, values = abs(terms[atom]), bounds.range(atom)
-    if scale * (values.high - values.low) > 3 << bits - 2:  # it may wrap, and come round to the same place
+    if scale * (values.high - values.low) > 3 << (bits - 2):  # it may wrap, and come round to the same place
         return 0
     if atom is loop.body.block.args[0]:
-        return min(scale * _least_move(bounds, loop, atom), 1 << bits - 2)
+        return min(scale * _least_move(bounds, loop, atom), 1 << (bits - 2))
     dividend, divisor = operands_if(atom, "div") or (None, None)
     if not dividend or not divisor or (by := constant_of(divisor) or 0) <= 0 or not bounds.never_negative(dividend):
         return 0
-    return min(scale * (_least_move(bounds, loop, dividend) // int(by)), 1 << bits - 2)
+    return min(scale * (_least_move(bounds, loop, dividend) // int(by)), 1 << (bits - 2))
 
 
 def _is_fixed(loop: scf.ForOp, value: SSAValue) -> bool:

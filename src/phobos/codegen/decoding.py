@@ -59,7 +59,7 @@ def _operations(f: Function) -> Operations:
         "rshift": lambda a, b: a.binary("lshr", b),
         "times": lambda a, b: a.binary("fmul", b),
         "permute": permute,
-        "less": lambda word, amount: word + f.of((0x80 - amount) * ONES) ^ f.of(0x80 * ONES),
+        "less": lambda word, amount: (word + f.of((0x80 - amount) * ONES)) ^ f.of(0x80 * ONES),
         "popcount": lambda word: apply("popcount", word),
         "lookup": _lookup,
         "half": half,
@@ -106,7 +106,7 @@ class Unit:
         def word(field: Field) -> Value:
             width, found = self.widths[field], next(supply)
             for at in range(width, min(4, field.bytes), width):
-                found |= next(supply) << 8 * at
+                found |= next(supply) << (8 * at)
             return found
 
         self.known[SCALE] = scale

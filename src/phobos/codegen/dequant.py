@@ -79,7 +79,7 @@ class _Reader:
         if field.bytes < 4:
             size = math.gcd(alignment, first, field.bytes)
             low, *rest = (load(base + first + at, size)[0] for at in range(0, field.bytes, size))
-            return [sum((piece << 8 * size * place for place, piece in enumerate(rest, 1)), low)]
+            return [sum((piece << (8 * size * place) for place, piece in enumerate(rest, 1)), low)]
         if alignment >= 4:
             size = math.gcd(alignment, field.bytes)
             places = range(first // size * size, first + field.bytes, size)
@@ -88,7 +88,7 @@ class _Reader:
         # The field may straddle words, by a distance that only the thread knows. If it does not, the word after it
         # may be past the tile, so the last word is loaded twice instead.
         start = base + first % 4
-        word, last = start & -4, start + 3 & -4
+        word, last = start & -4, (start + 3) & -4
         addresses = [*(word + at for at in range(0, field.bytes, 4)), last + field.bytes - 4]
         return _shifted([load(at + first // 4 * 4, 4)[0] for at in addresses], start & 3, field.bytes // 4)
 

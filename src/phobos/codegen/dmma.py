@@ -38,7 +38,7 @@ class _Step(NamedTuple):
 def _steps(e: Emitter, depth: int) -> list[_Step]:
     """What is left over after the sixteens is taken in order."""
     t, whole = e.lane % 4, depth // 16 * 16
-    spread = (t & 1) * 3 | (t & 2) * 6
+    spread = ((t & 1) * 3) | ((t & 2) * 6)
     steps = [_Step(spread ^ flip, start) for start in range(0, whole, 16) for flip in (0, 1, 4, 5)]
     return steps + [_Step(t, start) for start in range(whole, depth, 4)]
 

@@ -28,8 +28,8 @@ def _side_by_side(low: Part, high: Part) -> tuple[Value, int]:
     """A word, and the half of it that has the two. Its other half has their neighbours, which may be wanted too."""
     if low.word is high.word and low.index % 2 == 0 and high.index == low.index + 1:
         return low.word, low.index // 2
-    half, own = low.index % 2, low.index | 4 + high.index << 4
-    selector = own << 8 * half | (own ^ 0x11) << 8 - 8 * half
+    half, own = low.index % 2, low.index | ((4 + high.index) << 4)
+    selector = (own << (8 * half)) | ((own ^ 0x11) << (8 - 8 * half))
     return compute(low.f, "prmt.b32", "i32", low.word, high.word, selector), half
 
 
@@ -41,9 +41,9 @@ def _widen_pair(word: Value, half: int, source: DType, chip: Target) -> Value:
     if source == F8E5M2:
         return upper_bytes
     # With its exponent one bit lower, an e4m3 reads as an f16 that is 256 times too small, subnormals too.
-    size = upper_bytes >> 1 & 0x3F803F80
-    nan = size + 0x00800080 & 0x40004000  # only NaN's all ones carry this far
-    small = upper_bytes & f.of(0x80008000) | size | nan
+    size = (upper_bytes >> 1) & 0x3F803F80
+    nan = (size + 0x00800080) & 0x40004000  # only NaN's all ones carry this far
+    small = (upper_bytes & f.of(0x80008000)) | size | nan
     return compute(f, "mul.rn.f16x2", "i32", small, f.of(0x5C005C00))
 
 
@@ -69,7 +69,8 @@ def from_exponent(value: Value) -> Value:
 def to_exponent(value: Value) -> Value:
     """The power of two that is nearest to an `f32`'s magnitude, as an `f8e8m0`."""
     f, size = value.f, value.cast("bitcast", "i32") & 0x7FFFFFFF
-    code = f.select(size < 3 << 21, f.of(0), f.unsigned("min", size + (1 << 22) >> 23, 254))  # 3 << 21 is 1.5 * 2^-127
+    is_tiny = size < (3 << 21)  # the bits of 1.5 * 2^-127
+    code = f.select(is_tiny, f.of(0), f.unsigned("min", (size + (1 << 22)) >> 23, 254))
     return f.select(size > 0x7F800000, f.of(255), code).cast("trunc", "i8")
 
 
@@ -82,9 +83,9 @@ def _round(value: Value, target: DType) -> Value:
 
     size = f.clamp(bits & 0x7FFFFFFF, 0, bits_of(target.largest))
     least_normal = bits_of(2.0**limits.minexp)
-    normal = size + (size >> dropped & 1) + ((1 << dropped - 1) - 1 - least_normal + (1 << 23)) >> dropped
+    normal = (size + ((size >> dropped) & 1) + ((1 << (dropped - 1)) - 1 - least_normal + (1 << 23))) >> dropped
     # The last bit of this sum is worth one subnormal, so the addition does the rounding.
     anchor = 2.0 ** (limits.minexp + dropped)
     subnormal = size.cast("bitcast", "float").binary("fadd", f.constant("float", anchor)).cast("bitcast", "i32")
-    rounded = f.select(size < least_normal, subnormal, normal) | bits >> 24 & 0x80
+    rounded = f.select(size < least_normal, subnormal, normal) | ((bits >> 24) & 0x80)
     return f.select(bits & 0x7FFFFFFF <= 0x7F800000, rounded, 0x7F).cast("trunc", "i8")

@@ -112,7 +112,7 @@ def _by_short_scales(e: Emitter, factors: Sequence[Sequence[Value]], products: S
     def rarely() -> list[Value]:
         return [run(f, "mov.b32", Out("i32"), word)[0] for word in pack(convert(products, F32, BF16, e.target))]
 
-    faults = reduce(or_, [(word & 0x7F80FFFF) + (exponent + 1 << 23) for word in bits.values()]) & f.of(0x8000FFFF)
+    faults = reduce(or_, [(word & 0x7F80FFFF) + ((exponent + 1) << 23) for word in bits.values()]) & f.of(0x8000FFFF)
     return f.branch(ptx.vote(faults.equals(0), "all"), usually, rarely)
 
 

@@ -204,13 +204,13 @@ class Slice:
     def has_packed_rows(self, rows: int, vector_bytes: int) -> Value:
         """Whether each run of so many rows is contiguous, starts a vector, and is all inside or all outside."""
         *outer, pitch, element_bytes = (self.e.f.of(stride, "i64") for stride in self.memory.strides_bytes)
-        misfit = pitch ^ element_bytes * self.shape[COL]
+        misfit = pitch ^ (element_bytes * self.shape[COL])
         for distance in self.memory.address, *outer:
-            misfit |= distance & vector_bytes - 1
+            misfit |= distance & (vector_bytes - 1)
         return self.splits_no_run(ROW, rows) & misfit.equals(0)
 
     def splits_no_run(self, axis: int, run: int) -> Value:
         """Whether the slice's start and edges are multiples of `run` on this axis of the tile."""
         walked = self.op.axes[axis]
         bits = self.offsets[walked].resized("i32") | self.lows.get(walked, 0) | self.highs.get(walked, 0)
-        return (bits & run - 1).equals(0)
+        return (bits & (run - 1)).equals(0)

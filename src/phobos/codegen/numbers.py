@@ -98,7 +98,7 @@ def _divide(name: str) -> Callable[[Value, Value], Value]:
 
 
 def _shift(name: str) -> Callable[[Value, Value], Value]:
-    return lambda a, b: a.binary(name, b & BITS[a.type] - 1)
+    return lambda a, b: a.binary(name, b & (BITS[a.type] - 1))
 
 
 def _from_e2m1(code: Value) -> Value:
@@ -255,5 +255,5 @@ def _narrow(values: Sequence[Value], target: DType, chip: Target) -> list[Value]
 
 def _round_to_bf16(value: Value) -> Value:
     bits = value.cast("bitcast", "i32")
-    rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
+    rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
     return value.f.select(apply("eq", value, value), rounded, 0x7FFF).cast("trunc", "i16")

@@ -151,15 +151,15 @@ class Node:
         if (table := other.table) is None:
             return None
         if fn in ("mul", "div", "rem"):
-            is_power_of_two = table.min() > 0 and not (table & table - 1).any()
+            is_power_of_two = table.min() > 0 and not (table & (table - 1)).any()
             if not is_power_of_two or (fn != "mul" and (not source.range or source.range.low < 0)):
                 return None
             fn = {"mul": "shl", "div": "shr", "rem": "and"}[fn]
             table = table - 1 if fn == "and" else np.log2(table).astype(np.int64)
         if fn in ("shl", "shr"):
-            distances = table & count - 1
+            distances = table & (count - 1)
             return source.shifted(distances if fn == "shr" else -distances, count)
-        mask, sources = table[:, None] >> np.arange(count) & 1, source.bits.sources
+        mask, sources = (table[:, None] >> np.arange(count)) & 1, source.bits.sources
         masked = {"and": sources * mask, "or": np.where(mask, 1, sources), "xor": sources ^ mask}
         return Bits(source.bits.word, masked[fn]) if fn in masked else None
 

@@ -62,7 +62,7 @@ def shuffle(value: Value, mode: str, lane: Number, clamp: Number = 31) -> Value:
     if BITS[value.type] == 64:
         bits = value.cast("bitcast", "i64")
         low, high = (shuffle(half.resized("i32"), mode, lane, clamp).cast("zext", "i64") for half in (bits, bits >> 32))
-        return (low | high << 32).cast("bitcast", value.type)
+        return (low | (high << 32)).cast("bitcast", value.type)
     if BITS[value.type] < 32:
         return shuffle(value.cast("zext", "i32"), mode, lane, clamp).cast("trunc", value.type)
     return run(f, f"shfl.sync.{mode}.b32", Out(value.type), value, lane, clamp, -1)[0]

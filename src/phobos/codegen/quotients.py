@@ -72,5 +72,5 @@ def _are_moderate(dividends: Sequence[Value]) -> Value:
     largest = reduce(lambda a, b: apply("max", a, b), (apply("abs", a) for a in dividends))
     keys = ((a.cast("bitcast", "i32") << 1) - 1 for a in dividends)
     least_key = reduce(lambda a, b: f.unsigned("min", a, b), keys)
-    is_large_enough = least_key.compare("uge", 127 - DIVIDEND_EXPONENT << 24)
+    is_large_enough = least_key.compare("uge", (127 - DIVIDEND_EXPONENT) << 24)
     return is_large_enough & apply("le", largest, f.constant("float", 2.0**DIVIDEND_EXPONENT))

@@ -136,7 +136,7 @@ def _join_shares(e: Emitter, op: JoinOp) -> tuple[list[Value], ...]:
         if not op.transposing:
             return left[fn][index]
         position, lane_bits = place_of(index, bits)
-        return ptx.shuffle(left[fn][position], "idx", e.lane & ~sum(bits) | lane_bits)
+        return ptx.shuffle(left[fn][position], "idx", (e.lane & ~sum(bits)) | lane_bits)
 
     results = {fn: iter([result(fn, index) for index in range(len(own))]) for fn, own in by_function.items()}
     pairs = zip(op.kinds, op.sources, strict=True)

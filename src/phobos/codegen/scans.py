@@ -168,7 +168,7 @@ class _Line:
             return {point: functools.reduce(self.combine, states) for point, states in siblings.items()}
         totals = dict(totals)
         for step in digit.steps:
-            is_right = (self.e.lane & step * digit.place).compare("ne", 0)
+            is_right = (self.e.lane & (step * digit.place)).compare("ne", 0)
             for point, own in totals.items():
                 other = self.shuffled(own, "bfly", step * digit.place)
                 totals[point] = self.combine(self.select(is_right, other, own), self.select(is_right, own, other))

@@ -115,7 +115,7 @@ def _bisect(
 
     def step(ends: list[Value]) -> tuple[Value, list[Value]]:
         lows, highs = ends[:count], ends[count:]
-        bounds = [low + (high - low >> 1) for low, high in zip(lows, highs, strict=True)]
+        bounds = [low + ((high - low) >> 1) for low, high in zip(lows, highs, strict=True)]
         owns = [_count_below(*_shifted(keys, line, bound, origin)) for line, bound in zip(lines, bounds, strict=True)]
         befores, totals = team.count(owns)
         # At a bound that will do, both ends meet.
@@ -151,5 +151,5 @@ def _first_ends(team: Team, keys: Keys, lines: Sequence[Sequence[Entry]], least:
         ranks = [rank for (rank,) in team.fold_lanes(firsts, lambda a, b: (smaller(*a, *b),), slice(joined_bits))]
         ranges.append((reduce(smaller, ranks), reduce(larger, ranks)))
     found = team.fold(ranges, lambda a, b: (smaller(a[0], b[0]), larger(a[1], b[1])), joined_bits)
-    past_positions = 1 << keys.low_bits - 1
+    past_positions = 1 << (keys.low_bits - 1)
     return [keys.join(low, 0)[0] for low, _ in found] + [keys.join(high, past_positions)[0] for _, high in found]

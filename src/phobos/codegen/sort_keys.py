@@ -80,7 +80,7 @@ class Keys:
 
     @property
     def _top_rank(self) -> int:
-        return (1 << max(8, self.dtype.bits) - 1) - 1
+        return (1 << (max(8, self.dtype.bits) - 1)) - 1
 
     @property
     def low_bits(self) -> int:
@@ -89,12 +89,12 @@ class Keys:
     @property
     def position_unit(self) -> int:
         """The position stands as high as it can, so that a bisection is soon at its bits."""
-        return 1 << self.low_bits - 1 - self.position_bits
+        return 1 << (self.low_bits - 1 - self.position_bits)
 
     @property
     def last(self) -> Key:
         """A key that is greater than any element's."""
-        return self.join(self.f.constant(self._rank_type, self._top_rank), (1 << self.low_bits - 1) - 1)
+        return self.join(self.f.constant(self._rank_type, self._top_rank), (1 << (self.low_bits - 1)) - 1)
 
     def _bits(self, element: Value) -> Value:
         return element.cast("bitcast", f"i{self.dtype.bits}").resized(self._rank_type, self.dtype.kind != "bool")
@@ -103,7 +103,7 @@ class Keys:
         f, top, rank = self.f, self._top_rank, self._bits(element)
         if self.dtype.is_float:
             sign, largest = rank.binary("ashr", BITS[rank.type] - 1), _largest_size(self.dtype)
-            number = (rank & top ^ sign) - sign
+            number = ((rank & top) ^ sign) - sign
             shifted = largest - number if self.order == "numbers_first" else largest + number
             rank = f.unsigned("min", shifted, 2 * largest + 1) - (top + 1)
         elif self.dtype.kind == "uint":
@@ -122,7 +122,7 @@ class Keys:
         low = self.f.of(low)
         if self.key_bytes == 8:
             return (compute(self.f, "mov.b64", "i64", [low, rank]),)
-        return (rank << self.low_bits | low,) if self.key_bytes == 4 else (rank, low)
+        return ((rank << self.low_bits) | low,) if self.key_bytes == 4 else (rank, low)
 
     def split(self, key: Key) -> tuple[Value, Value]:
         """The element and its position."""
@@ -138,7 +138,8 @@ class Keys:
             largest = _largest_size(self.dtype)
             signed = bits + (self._top_rank + 1 - largest)  # never the least integer, so the plain `abs` will do
             size = compute(self.f, f"abs.s{BITS[bits.type]}", bits.type, signed)
-            bits = self.f.select(size <= largest, size, self._top_rank) | low.resized(bits.type) << self.dtype.bits - 1
+            magnitude = self.f.select(size <= largest, size, self._top_rank)
+            bits = magnitude | (low.resized(bits.type) << (self.dtype.bits - 1))
         elif self.dtype.kind == "uint":
             bits ^= -(self._top_rank + 1)
         return bits.resized(f"i{self.dtype.bits}").cast("bitcast", type_of(self.dtype))

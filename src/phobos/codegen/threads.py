@@ -17,7 +17,7 @@ _MODES = {"from": "idx", "xor": "bfly", "up": "up", "down": "down"}
 @emits(threads.ShuffleOp)
 def _shuffle(e: Emitter, op: threads.ShuffleOp) -> Value:
     # The last operand holds the bits of a lane's number that name its run, and the run's far end.
-    edge = (32 - op.width.value.data) << 8 | (0 if op.mode.data == "up" else 31)
+    edge = ((32 - op.width.value.data) << 8) | (0 if op.mode.data == "up" else 31)
     return ptx.shuffle(e[op.value], _MODES[op.mode.data], e[op.lane], edge)
 
 

@@ -92,7 +92,7 @@ class _Divisor:
 
     def divide(self, number: Value) -> tuple[Value, Value]:
         """The quotient and the remainder."""
-        estimate = (number.resized("i64", False) * self.inverse.resized("i64", False) >> 32).resized("i32")
+        estimate = ((number.resized("i64", False) * self.inverse.resized("i64", False)) >> 32).resized("i32")
         rest = number - estimate * self.value
         is_short = rest.compare("uge", self.value)
         return estimate + is_short.cast("zext", "i32"), number.f.select(is_short, rest - self.value, rest)

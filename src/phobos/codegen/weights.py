@@ -41,8 +41,8 @@ def _quants_of(word: Word) -> _Quants:
     bias = 0
     if word.op == "less":
         word, bias = word.args
-    elif possible_bits(word) & 0x80 * ONES:
-        word, bias = word ^ 0x80 * ONES, 0x80
+    elif possible_bits(word) & (0x80 * ONES):
+        word, bias = word ^ (0x80 * ONES), 0x80
     mask = constant_of(word.args[1]) if word.op == "and_" else None
     if mask is None or mask != mask % 256 * ONES:
         return _Quants(word, 0xFF, 0, bias)
@@ -95,7 +95,7 @@ def _as_subnormals(word: Value, quants: _Quants) -> list[Value]:
 
 def _as_floats(word: Value, quants: _Quants) -> list[Value]:
     f, power = word.f, 23 - quants.place
-    large = [permute(_masked(word, quants), 127 + power << 23, 0x7640 + index) for index in range(4)]
+    large = [permute(_masked(word, quants), (127 + power) << 23, 0x7640 + index) for index in range(4)]
     return [x.cast("bitcast", "float").binary("fsub", f.constant("float", 2**power + quants.bias)) for x in large]
 
 
@@ -108,7 +108,7 @@ def _in_halves(e: Emitter, word: Value, quants: _Quants, scale: Value, offset: V
         return compute(e.f, "fma.rn.f16x2", "i32", a, twice(b), twice(c))
 
     power = 10 - quants.place
-    large = [permute(_masked(word, quants), 15 + power << 10, 0x5150 + 0x202 * pair) for pair in range(2)]
+    large = [permute(_masked(word, quants), (15 + power) << 10, 0x5150 + 0x202 * pair) for pair in range(2)]
     numbers = [fma(pair, 1.0, -(2**power) - quants.bias) for pair in large]
     halves = unpack([fma(pair, scale, -0.0 if offset is None else offset) for pair in numbers], "i16")
     weights = convert(halves, F16, F32, e.target)

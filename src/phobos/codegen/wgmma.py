@@ -43,11 +43,11 @@ def descriptors(
     is_transposed = layout.axis == outer_axis
     first_bytes = first // layout.panel * layout.panel_bytes if is_transposed else first * layout.pitch_bytes
     leading = layout.panel_bytes if is_transposed else 16
-    low = (((tile.address + first_bytes) & 0x3FFFF) >> 4) + (leading >> 4 << 16)
+    low = (((tile.address + first_bytes) & 0x3FFFF) >> 4) + ((leading >> 4) << 16)
     # Opaque, or LLVM would hoist the descriptor of every step out of the loop. Then ptxas runs out of uniform
     # registers, gives up on them for the whole role, and spills.
     low = run(e.f, "mov.b32", Out("i32"), low)[0]
-    high = (8 * layout.swizzle_bytes >> 4 | _SWIZZLE_MODES[layout.swizzle_bytes] << 30) << 32 | bits
+    high = ((((8 * layout.swizzle_bytes) >> 4) | (_SWIZZLE_MODES[layout.swizzle_bytes] << 30)) << 32) | bits
 
     def at(offset: int, k: int) -> Value:
         moved = low + (layout.offset_bytes(*((k, offset) if is_transposed else (offset, k))) >> 4)

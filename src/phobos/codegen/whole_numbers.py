@@ -146,8 +146,8 @@ def _small_e2m1(e: Emitter, codes: Sequence[Node], dtype: DType) -> list[Value] 
         bits = _bare_nibbles(e, fields)
         if bits is None and (bits := _placed(e, fields, [0, 0], [0, 0])) is None:
             return None
-        twice = bits * (1 << up | 1 << 12) if up + 4 <= 12 else bits << up | bits << 12
-        words.append(twice & e.f.of((0x8000 | 7 << up) * 0x10001))
+        twice = bits * ((1 << up) | (1 << 12)) if up + 4 <= 12 else (bits << up) | (bits << 12)
+        words.append(twice & e.f.of((0x8000 | (7 << up)) * 0x10001))
     return words
 
 
@@ -156,7 +156,7 @@ def _bare_nibbles(e: Emitter, pair: Sequence[_Number]) -> Value | None:
     if any(number.flips or np.ptp(number.low) or number.low[0] % 4 for number in pair):
         return None
     (a_byte, a_bit), (b_byte, b_bit) = (divmod(int(number.low[0]), 8) for number in pair)
-    a, b = (_word(number) >> bit & 0x0F0F0F0F for number, bit in zip(pair, (a_bit, b_bit), strict=True))
+    a, b = ((_word(number) >> bit) & 0x0F0F0F0F for number, bit in zip(pair, (a_bit, b_bit), strict=True))
     return permute(a, b, 0x8480 + a_byte + (b_byte << 8))  # a digit of 8 gives eight copies of a byte's top bit
 
 
@@ -186,7 +186,7 @@ def _split(node: Node) -> _Number:
     is_signed = node.range.low < 0
     width = max(node.range.high, ~node.range.low, 1).bit_length() + is_signed
     word, low, flips = _field(node, width)
-    bias = is_signed << width - 1  # with its top bit inverted, a signed field reads as so much more
+    bias = is_signed << (width - 1)  # with its top bit inverted, a signed field reads as so much more
     return _Number(word, low, width, flips ^ bias, sign, constant - sign * bias, tuple(terms))
 
 
@@ -206,9 +206,9 @@ def _in_each_thread(e: Emitter, table: np.ndarray) -> Value | None:
     table = table[:1] if e.is_elected else table
     first, places = int(table[0]), np.arange((len(table) - 1).bit_length())
     factors = table[1 << places] - first
-    if (first + (np.arange(len(table))[:, None] >> places & 1) @ factors != table).any():
+    if (first + ((np.arange(len(table))[:, None] >> places) & 1) @ factors != table).any():
         return None
-    terms = [(e.thread >> place & 1) * int(factor) for place, factor in enumerate(factors) if factor]
+    terms = [((e.thread >> place) & 1) * int(factor) for place, factor in enumerate(factors) if factor]
     return sum(terms, e.f.of(first))
 
 
@@ -268,10 +268,10 @@ def _with_excess(e: Emitter, node: Node, most: int) -> tuple[Value, int]:
         if (is_unpacked or node.dtype.bits < 32) and number.width <= MOST_FIELD_BITS and not number.terms:
             low = number.low
             place = int(low[0]) if low.min() == low.max() and low[0] + number.width <= 23 else 0
-            number = number.reading(unit := 1 << 23 - place)
+            number = number.reading(unit := 1 << (23 - place))
             word, excess = _shifted_down(e, _word(number), low - place), -int(number.constant)
             if word is not None and number.sign > 0 and abs(excess) <= most:
-                large = _masked(e, word, number.ones << place, _bits_of(unit, F32) | number.flips << place)
+                large = _masked(e, word, number.ones << place, _bits_of(unit, F32) | (number.flips << place))
                 assert large is not None
                 return large.cast("bitcast", "float"), excess
     return numbers.convert([node.value], node.dtype, F32, e.target)[0], 0
@@ -307,7 +307,7 @@ def _halves_from(
         return None
     if any(_in_each_thread(e, place) is None for place in places):  # else one bit of the thread's number decides each
         return None
-    units = [place * 0 if is_subnormal else 1 << fraction_bits - place for place in places]
+    units = [place * 0 if is_subnormal else 1 << (fraction_bits - place) for place in places]
     ways = [[number.reading(unit), number.inverted().reading(unit)] for number, unit in zip(pair, units, strict=True)]
     pair = [fitting[0] for way in ways if (fitting := [n for n in way if n.addend_range in exact_range(dtype)])]
     bits = _placed(e, pair, places, [_bits_of(unit, dtype) for unit in units]) if len(pair) == 2 else None
@@ -333,7 +333,7 @@ def _placed(e: Emitter, pair: Sequence[_Number], places: Sequence[Table], expone
     """A word whose halves have the fields from bit `places` on, among the bits of `exponents`."""
 
     def halves(low: Table, high: Table) -> Table:
-        return low | high << 16
+        return low | (high << 16)
 
     (a, b), f, are_at_bottom = pair, e.f, not any(map(np.any, places))
     distances = [number.low - place for number, place in zip(pair, places, strict=True)]
@@ -352,7 +352,7 @@ def _placed(e: Emitter, pair: Sequence[_Number], places: Sequence[Table], expone
         word = _shifted_down(e, _word(a) if is_in_place else permute(_word(a), _word(b), selector), a_bit)
     elif a.word is b.word and (b.low - a.low == a.width).all() and 2 * a.width + b.width <= 16 and are_at_bottom:
         word = _shifted_down(e, _word(a), a.low)  # neighbours, which one multiplication parts
-        word = None if word is None else (word & (1 << a.width + b.width) - 1) * (1 + (1 << 16 - a.width))
+        word = None if word is None else (word & ((1 << (a.width + b.width)) - 1)) * (1 + (1 << (16 - a.width)))
     else:
         low, high = (_shifted_down(e, _word(n), distance) for n, distance in zip(pair, distances, strict=True))
         word = None if low is None or high is None else permute(low, high, 0x5410)

@@ -37,6 +37,6 @@ def bytes_to_f16(parts: Sequence[Part], is_signed: bool) -> list[Value] | None:
         f, (word, bias) = low.f, _biased(low.word, is_signed)
         large = permute(word, TWO_TO_10, 0x5050 + low.index + (high.index << 8))
         words.append(
-            compute(f, "fma.rn.f16x2", "i32", large, f.of(ONE * 0x10001), f.of((0x8000 | TWO_TO_10 + bias) * 0x10001))
+            compute(f, "fma.rn.f16x2", "i32", large, f.of(ONE * 0x10001), f.of((0x8000 | (TWO_TO_10 + bias)) * 0x10001))
         )
     return unpack(words, "i16")

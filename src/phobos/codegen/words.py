@@ -30,7 +30,7 @@ class Part(Value):
         if self.type == "i16":
             pair = self.word.cast("bitcast", "<2 x i16>")
             return self.f.pure("i16", f"extractelement {pair.typed}, i32 {self.index}").name
-        return (self.word >> 8 * self.index).cast("trunc", "i8").name
+        return (self.word >> (8 * self.index)).cast("trunc", "i8").name
 
 
 def pack(values: Sequence[Value]) -> list[Value]:
@@ -51,7 +51,7 @@ def _word(parts: Sequence[Value], count: int) -> Value:
         if len(halves) == 2:
             return _word(halves, 2)
     if all(part.number is not None for part in parts):
-        return first.f.constant("i32", sum(int(p.number or 0) % 2**bits << i * bits for i, p in enumerate(parts)))
+        return first.f.constant("i32", sum((int(p.number or 0) % 2**bits) << (i * bits) for i, p in enumerate(parts)))
     if count == 2:
         pair = Value(first.f, "<2 x i16>", "zeroinitializer")
         for index, part in enumerate(parts):
@@ -59,7 +59,7 @@ def _word(parts: Sequence[Value], count: int) -> Value:
         return pair.cast("bitcast", "i32")
     word = first.cast("zext", "i32")
     for index, part in enumerate(parts[1:], 1):
-        word |= part.cast("zext", "i32") << index * bits
+        word |= part.cast("zext", "i32") << (index * bits)
     return word
 
 

@@ -38,7 +38,7 @@ def flag(name: str, present: bool) -> dict[str, Attribute]:
 
 def wrap(value: int, bits: int) -> int:
     """The signed integer with the low `bits` bits of `value`."""
-    half = 1 << bits - 1
+    half = 1 << (bits - 1)
     return (value + half) % (2 * half) - half
 
 

@@ -154,7 +154,7 @@ def _groups(shape: Shape, new_shape: Shape) -> list[tuple[list[int], list[int]]]
         return math.prod(sizes[:axis])
 
     old, new = ({elements_before(sizes, axis) for axis in range(-len(sizes), 0)} for sizes in (shape, new_shape))
-    starts = sorted((old & new) - {math.prod(shape)} | {1})
+    starts = sorted(((old & new) - {math.prod(shape)}) | {1})
 
     def axes_from(sizes: Shape, start: int) -> list[int]:
         end = next((later for later in starts if later > start), math.inf)

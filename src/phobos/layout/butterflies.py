@@ -32,7 +32,7 @@ def values_left(count: int, bits: Sequence[int]) -> int:
 
 def place_of(index: int, bits: Sequence[int]) -> tuple[int, int]:
     """Which of the values that are left is the result of this one, and the bits that are set in a lane that has it."""
-    return index >> len(bits), sum(bit for step, bit in enumerate(bits) if index >> step & 1)
+    return index >> len(bits), sum(bit for step, bit in enumerate(bits) if (index >> step) & 1)
 
 
 def transposing_pays(layout: Layout, axis: int, counts: Sequence[int]) -> bool:

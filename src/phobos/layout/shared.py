@@ -81,7 +81,7 @@ class SharedLayout:
     @property
     def line_period(self) -> int:
         """After how many lines the permutations repeat. It is 1 without a swizzle."""
-        return self.swizzle_bytes // CHUNK_BYTES << self.line_shift or 1
+        return (self.swizzle_bytes // CHUNK_BYTES) << self.line_shift or 1
 
     @property
     def panel_skew(self) -> int:
@@ -114,7 +114,7 @@ class SharedLayout:
         within = within * self.element_bytes
         if self.swizzle_bytes:
             skewed = line + panel * self.panel_skew if self.panel_skew else line
-            within = within ^ (skewed >> self.line_shift) % (self.swizzle_bytes // CHUNK_BYTES) * CHUNK_BYTES
+            within = within ^ ((skewed >> self.line_shift) % (self.swizzle_bytes // CHUNK_BYTES) * CHUNK_BYTES)
         return panel * self.panel_bytes + line * self.pitch_bytes + within
 
     def wavefronts(self, layout: Layout) -> int:

@@ -252,7 +252,7 @@ def bandwidth(size: int | None = None, nkernel: int = 5, nbench: int = 5, device
     """
     _check_settings(None, (), size=size, nkernel=nkernel, nbench=nbench)
     rig = _Rig(device)
-    size = size or max(1, min(1024, rig.gpu.free_bytes // 3 >> 20))
+    size = size or max(1, min(1024, (rig.gpu.free_bytes // 3) >> 20))
     seed = rig.random.integers(-(2**31), 2**31, (SEED, SEED), np.int32)
     shape = 256 * size, 1024
     x, y = rig.repeated(seed, *shape), rig.empty(shape, "i32")

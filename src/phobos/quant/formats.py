@@ -21,17 +21,17 @@ TWICE_E2M1 = [sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 
 
 
 def _bits(word: Word, low: Word | int, count: int) -> Word:
-    return word >> low & 2**count - 1
+    return (word >> low) & (2**count - 1)
 
 
 def _each(word: Word, low: Word | int, count: int, to: int = 0) -> Word:
     """The same bits of each byte, moved to start at bit `to`."""
-    return (word >> low << to if to else word >> low) & (2**count - 1 << to) * ONES
+    return ((word >> low) << to if to else word >> low) & (((2**count - 1) << to) * ONES)
 
 
 def _spread(word: Word, low: int) -> Word:
     """Four bits, each as bit 0 of a byte."""
-    return _bits(word, low, 4) * 0x00204081 & ONES
+    return (_bits(word, low, 4) * 0x00204081) & ONES
 
 
 def _nibbles(words: Sequence[Word]) -> list[Word]:
@@ -46,7 +46,7 @@ def _halves(quants: Sequence[Word], scales: Sequence[Real]) -> list[Stretch]:
 
 def _five_bits(b: Block, at: int) -> list[Word]:
     high = b.number(at, 4)
-    return [low | _spread(high, 4 * i) << 4 for i, low in enumerate(_nibbles(b.words(at + 4, 4)))]
+    return [low | (_spread(high, 4 * i) << 4) for i, low in enumerate(_nibbles(b.words(at + 4, 4)))]
 
 
 def _q4_0(b: Block, u: Word) -> list[Stretch]:
@@ -96,7 +96,7 @@ def _with_minimums(b: Block, u: Word, quants: Sequence[Word]) -> list[Stretch]:
     head, scales, minimums, rest = b.words(0, 4)
 
     def six_bits(word: Word, low: int) -> list[Real]:
-        pair = permute(_each(word, 0, 6), _each(rest, low, 4) | word >> 2 & 0x30 * ONES, u * 0x22 + 0x10)
+        pair = permute(_each(word, 0, 6), _each(rest, low, 4) | ((word >> 2) & (0x30 * ONES)), u * 0x22 + 0x10)
         return [real(_bits(pair, at, 8)) for at in (0, 8)]
 
     scale, minimum = half(head), half(head >> 16) * -1.0
@@ -109,7 +109,7 @@ def _q4_k(b: Block, u: Word) -> list[Stretch]:
 
 
 def _q5_k(b: Block, u: Word) -> list[Stretch]:
-    low, high = _nibbles(b.words(48 + 32 * u, 8)), [word >> 2 * u for word in b.words(16, 8)]
+    low, high = _nibbles(b.words(48 + 32 * u, 8)), [word >> (2 * u) for word in b.words(16, 8)]
     return _with_minimums(b, u, [word | _each(high[i % 8], i // 8, 1, 4) for i, word in enumerate(low)])
 
 
@@ -118,7 +118,8 @@ def _q6_k(b: Block, u: Word) -> list[Stretch]:
     # At the top of a byte, the six bits with the first one flipped are 4 * (q - 32).
     up, further, pair = 4 - 2 * (u & 2), 6 - 2 * (u & 3), b.number(192 + 2 * u, 2)
     quants = [
-        (q << up >> 2 & 0x3C * ONES | h << further & 0xC0 * ONES) ^ 0x80 * ONES for q, h in zip(low, high, strict=True)
+        ((((q << up) >> 2) & (0x3C * ONES)) | ((h << further) & (0xC0 * ONES))) ^ (0x80 * ONES)
+        for q, h in zip(low, high, strict=True)
     ]
     return _halves(quants, [b.scale * 0.25 * real((_bits(pair, at, 8) ^ 0x80) - 0x80) for at in (0, 8)])
 
@@ -131,9 +132,9 @@ def _nonlinear(words: Sequence[Word], table: Sequence[int] = ()) -> list[Word]:
     """Each nibble picks one of sixteen values, by default those of IQ4_NL. Four constant words hold them."""
     values, quants = _as_words(table or grid("IQ4_NL")[0].tolist()), []
     for word in _nibbles(words):
-        picks = permute(word | word >> 4, 0, 0x4420)
+        picks = permute(word | (word >> 4), 0, 0x4420)
         low, high = (permute(values[i], values[i + 1], picks & 0x7777) for i in (0, 2))
-        quants.append(permute(low, high, picks >> 1 & 0x4444 | 0x3210))
+        quants.append(permute(low, high, ((picks >> 1) & 0x4444) | 0x3210))
     return quants
 
 
@@ -142,22 +143,22 @@ def _iq4_nl(b: Block, u: Word) -> list[Stretch]:
 
 
 def _iq4_xs(b: Block, u: Word) -> list[Stretch]:
-    scale = _bits(b.number(2, 4), 4 * u, 4) | _bits(b.number(0, 2), 2 * u, 2) << 4
+    scale = _bits(b.number(2, 4), 4 * u, 4) | (_bits(b.number(0, 2), 2 * u, 2) << 4)
     return [Stretch(_nonlinear(b.words(6 + 16 * u, 4)), b.scale * real(scale - 32))]
 
 
 def _mxfp4(b: Block, u: Word) -> list[Stretch]:
     exponent = b.number(0)  # the scale is 2^(exponent - 128), which may be subnormal, so it is made from two halves
-    scale = two_to((exponent >> 1) - 64) * two_to((exponent + 1 >> 1) - 64)
+    scale = two_to((exponent >> 1) - 64) * two_to(((exponent + 1) >> 1) - 64)
     return [Stretch(_nonlinear(b.words(1, 4), TWICE_E2M1), scale)]
 
 
 def _nvfp4(b: Block, u: Word) -> list[Stretch]:
     words, stretches = b.words(4 + 16 * u, 4), []
     for i, byte in enumerate(_bytes(b.number(2 * u, 2))[:2]):
-        is_number = (byte ^ 0x7F) + 0xFF >> 8  # the code of NaN counts as 0
+        is_number = ((byte ^ 0x7F) + 0xFF) >> 8  # the code of NaN counts as 0
         # An unsigned e4m3, in the place of an `f16`'s exponent and fraction, reads as 256 times too small.
-        scale = half((byte & 0x7F) * is_number << 7) * 128.0
+        scale = half(((byte & 0x7F) * is_number) << 7) * 128.0
         stretches.append(Stretch(_nonlinear(words[2 * i : 2 * i + 2], TWICE_E2M1), scale))
     return stretches
 
@@ -175,11 +176,11 @@ def _signed(name: str, entries: Sequence[Word], signs: Sequence[Word]) -> list[W
     """A grid's magnitudes, none of them 0, with a byte of signs for each eight."""
     magnitudes = [word for entry in entries for word in lookup(name, entry)]
     negative = [_spread(byte, low) for byte in signs for low in (0, 4)]
-    return [(word ^ ones * 0xFF) + ones for word, ones in zip(magnitudes, negative, strict=True)]
+    return [(word ^ (ones * 0xFF)) + ones for word, ones in zip(magnitudes, negative, strict=True)]
 
 
 def _with_parity(codes: Sequence[Word]) -> list[Word]:
-    return [code | popcount(code) << 7 for code in codes]
+    return [code | (popcount(code) << 7) for code in codes]
 
 
 def _iq_xxs(name: str, entries: Sequence[Word], rest: Word, scale: Real) -> list[Stretch]:
@@ -204,14 +205,14 @@ def _iq2_xs(b: Block, u: Word) -> list[Stretch]:
 
 def _iq2_s(b: Block, u: Word) -> list[Stretch]:
     high, pair = b.number(64 + u), b.number(72 + u)
-    entries = [low | _bits(high, 2 * i, 2) << 8 for i, low in enumerate(_bytes(b.number(4 * u, 4)))]
+    entries = [low | (_bits(high, 2 * i, 2) << 8) for i, low in enumerate(_bytes(b.number(4 * u, 4)))]
     quants = _signed("IQ2_S", entries, _bytes(b.number(32 + 4 * u, 4)))
     return _halves(quants, [_odd(b.scale * 0.125, pair, low) for low in (0, 4)])
 
 
 def _iq3_s(b: Block, u: Word) -> list[Stretch]:
     high = b.number(64 + u)
-    entries = [low | _bits(high, i, 1) << 8 for i, low in enumerate(_bytes(*b.words(8 * u, 2)))]
+    entries = [low | (_bits(high, i, 1) << 8) for i, low in enumerate(_bytes(*b.words(8 * u, 2)))]
     quants = _signed("IQ3_S", entries, _bytes(b.number(72 + 4 * u, 4)))
     return [Stretch(quants, _odd(b.scale, b.number(104, 4), 4 * u))]
 
@@ -219,8 +220,8 @@ def _iq3_s(b: Block, u: Word) -> list[Stretch]:
 def _eighths(low: Word, high: Word, lowered: Word) -> list[Word]:
     """8g + 1 for each value g of an entry of the IQ1 grid, or 8g - 1 if the bit `lowered` is set."""
     # Each byte holds 8g + 128 meanwhile, so that nothing carries.
-    biased = [word << 3 & 0xF8 * ONES ^ 0x80 * ONES for word in lookup("IQ1_S", low | high << 8)]
-    return [word + (ONES - lowered * (2 * ONES)) ^ 0x80 * ONES for word in biased]
+    biased = [((word << 3) & (0xF8 * ONES)) ^ (0x80 * ONES) for word in lookup("IQ1_S", low | (high << 8))]
+    return [(word + (ONES - lowered * (2 * ONES))) ^ (0x80 * ONES) for word in biased]
 
 
 def _iq1_s(b: Block, u: Word) -> list[Stretch]:
@@ -236,7 +237,8 @@ def _iq1_m(b: Block, u: Word) -> list[Stretch]:
         for i, low in enumerate(entries)
         for word in _eighths(low, _bits(rest, 4 * i, 3), _bits(rest, 4 * i + 3, 1))
     ]
-    scale = half(first >> 12 & 0xF | first >> 24 & 0xF0 | second >> 4 & 0xF00 | second >> 16 & 0xF000) * 0.125
+    scale_bits = ((first >> 12) & 0xF) | ((first >> 24) & 0xF0) | ((second >> 4) & 0xF00) | ((second >> 16) & 0xF000)
+    scale = half(scale_bits) * 0.125
     scales = permute(first, second, (u >> 1) * 0x22 + 0x10)
     return _halves(quants, [_odd(scale, scales, 6 * (u & 1) + low, 3) for low in (0, 3)])
 
@@ -252,7 +254,7 @@ def _trits(even: Word, odd: Word, count: int) -> list[Word]:
 
 def _ptq1(b: Block, u: Word) -> list[Stretch]:
     quants, last = [trits for word in b.words(12 * u, 3) for trits in _trits(word, word >> 8, 5)], b.number(48 + u)
-    quants += _trits(last * (1 | 9 << 16), last * (3 | 27 << 16), 1)
+    quants += _trits(last * (1 | (9 << 16)), last * (3 | (27 << 16)), 1)
     scale = half(b.number(52 + (u & 2), 2))
     return [Stretch(quants[:8], scale), Stretch(quants[8:], scale)]
 
@@ -270,7 +272,7 @@ def _tq1_0(b: Block, u: Word) -> list[Stretch]:
     for i in range(8):
         starts, powers = zip(*places[i::8], strict=True)
         word, power = b.number(of_unit(starts), 4), of_unit(powers)
-        quants += _trits((word & 0x00FF00FF) * power, (word >> 8 & 0x00FF00FF) * power, 1)
+        quants += _trits((word & 0x00FF00FF) * power, ((word >> 8) & 0x00FF00FF) * power, 1)
     return [Stretch(quants, b.scale)]
 
 

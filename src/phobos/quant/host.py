@@ -93,7 +93,7 @@ def _scales_first(eights: np.ndarray) -> np.ndarray:
 
 def _digits(fractions: np.ndarray, count: int) -> np.ndarray:
     """Digit n of byte c, at n * bytes + c."""
-    return np.hstack([fractions.astype(np.uint16) * 3**n % 256 * 3 >> 8 for n in range(count)])
+    return np.hstack([(fractions.astype(np.uint16) * 3**n % 256 * 3) >> 8 for n in range(count)])
 
 
 def _fraction(digits: np.ndarray) -> np.ndarray:

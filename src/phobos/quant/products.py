@@ -67,9 +67,9 @@ class Product:
 def _ternary_table(kind: str) -> np.ndarray:
     values, places = grid("IQ1_S"), np.arange(8)
     if kind == "qgemm_t":
-        return ((values & 3).astype(int) << 2 * places).sum(1).astype("<u2")
+        return ((values & 3).astype(int) << (2 * places)).sum(1).astype("<u2")
     if kind == "qdot_i8_t":
-        return ((values + 1).astype(int) << 4 * places).sum(1).astype("<u4")
+        return ((values + 1).astype(int) << (4 * places)).sum(1).astype("<u4")
     return np.concatenate([8 * values + 1, 8 * values - 1], 1)
 
 
@@ -78,7 +78,7 @@ def _signs(all_eight: bool, as_factors: bool) -> np.ndarray:
     codes = np.arange(256 if all_eight else 128)
     if not all_eight:
         codes |= (np.bitwise_count(codes) & 1) << 7
-    return np.where(codes[:, None] >> np.arange(8) & 1, -1, int(as_factors)).astype(np.int8)
+    return np.where((codes[:, None] >> np.arange(8)) & 1, -1, int(as_factors)).astype(np.int8)
 
 
 def _products() -> Iterator[Product]:

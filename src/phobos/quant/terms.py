@@ -93,7 +93,7 @@ def rounded(number: Real) -> Real:
 
 def two_to(exponent: Word) -> Real:
     """For a signed exponent from -126 to 127."""
-    return Real("from_bits", (exponent + 127 << 23,))
+    return Real("from_bits", ((exponent + 127) << 23,))
 
 
 def constant_of(word: Word) -> int | None:
@@ -123,8 +123,8 @@ def evaluate(term: Any, operations: Operations, known: dict[Term, Any]) -> Any:
 
 
 def _permute(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
-    pool = low.astype(np.uint64) | high.astype(np.uint64) << 32
-    return np.asarray(sum((pool >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i for i in range(4)), np.uint32)
+    pool = low.astype(np.uint64) | (high.astype(np.uint64) << 32)
+    return np.asarray(sum(((pool >> (((selector >> (4 * i)) & 7) * 8)) & 0xFF) << (8 * i) for i in range(4)), np.uint32)
 
 
 ON_ARRAYS: Operations = {
@@ -132,7 +132,7 @@ ON_ARRAYS: Operations = {
     "real_constant": np.float32,
     "times": operator.mul,
     "permute": _permute,
-    "less": lambda word, amount: word + (0x80 - amount) * 0x01010101 ^ 0x80808080,  # no byte borrows from the next
+    "less": lambda word, amount: (word + (0x80 - amount) * 0x01010101) ^ 0x80808080,  # no byte borrows from the next
     "popcount": lambda word: np.bitwise_count(word).astype(np.uint32),
     "lookup": lambda name, entry: np.moveaxis(grid(name).view("<u4")[entry], -1, 0),
     "half": lambda word: word.astype(np.uint16).view(np.float16).astype(np.float32),

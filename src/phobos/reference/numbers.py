@@ -51,12 +51,12 @@ def _popcount(x: Array) -> Array:
 
 
 def bytes_of(word: Array) -> list[Array]:
-    return [(word >> 8 * position).astype(np.int8) for position in range(4)]
+    return [(word >> (8 * position)).astype(np.int8) for position in range(4)]
 
 
 def word_of(*parts: Array) -> Array:
     """The word that has these four bytes."""
-    return sum((part.astype(np.int32) & 0xFF) << 8 * position for position, part in enumerate(parts))
+    return sum((part.astype(np.int32) & 0xFF) << (8 * position) for position, part in enumerate(parts))
 
 
 def _dp4a(x: Array, y: Array, acc: Array) -> Array:
@@ -64,8 +64,8 @@ def _dp4a(x: Array, y: Array, acc: Array) -> Array:
 
 
 def _byteperm(x: Array, y: Array, selector: Array) -> Array:
-    picks = [selector >> 4 * position & 7 for position in range(4)]
-    return word_of(*(np.where(pick < 4, x, y) >> 8 * (pick & 3) for pick in picks))
+    picks = [(selector >> (4 * position)) & 7 for position in range(4)]
+    return word_of(*(np.where(pick < 4, x, y) >> (8 * (pick & 3)) for pick in picks))
 
 
 def _distance(a: Array, b: Array) -> Array:

@@ -126,7 +126,7 @@ class Clocks:
         return self._beyond(stamps, who, self.agents) & (stamps & ASYNC == 0)
 
     def _beyond(self, stamps: np.ndarray, who: np.ndarray, half: int) -> np.ndarray:
-        times, agents, warps = stamps >> TIME_SHIFT & TIME_MASK, stamps & AGENT_MASK, who // WARP
+        times, agents, warps = (stamps >> TIME_SHIFT) & TIME_MASK, stamps & AGENT_MASK, who // WARP
         if not self.cluster_start and agents.item(agents.argmax()) < self.agents:
             return times > self.near.take(warps * (2 * self.agents) + half + agents)
         clusters = agents // self.agents

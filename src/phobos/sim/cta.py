@@ -109,7 +109,7 @@ class Cta:
 
     def stamp(self) -> int:
         """Ticks the launch's clock, and returns thread 0's stamp."""
-        return self.grid.tick(self.pc) << TIME_SHIFT | self.clocks.first_agent
+        return (self.grid.tick(self.pc) << TIME_SHIFT) | self.clocks.first_agent
 
     def visit(self, rank: int, who: np.ndarray) -> Cta:
         """The CTA of this cluster whose shared memory the threads `who` are about to touch."""

@@ -53,7 +53,7 @@ class CopyGroups:
     def hand_over(self, cta: Cta, threads: Threads, agent: int) -> None:
         """Lets another agent answer for all of these threads' copies."""
         ends = np.where(threads.mask, self.committed + 1, 0)
-        self._complete(ends, np.full(cta.size, cta.stamp() + agent | FOREIGN), sources_only=False)
+        self._complete(ends, np.full(cta.size, (cta.stamp() + agent) | FOREIGN), sources_only=False)
 
     def _complete(self, ends: np.ndarray, stamps: np.ndarray, sources_only: bool) -> None:
         """Gives the copies of each thread's groups before `ends` that thread's stamp."""
@@ -69,7 +69,7 @@ class CopyGroups:
                 still_open.append(copy._replace(batch=copy.batch.part(~done), groups=copy.groups[~done]))
             assert finished.storage.shadow
             finished.storage.shadow.complete(
-                copy.plane, finished, copy.issued, stamps[finished.who] | copy.issued & ASYNC
+                copy.plane, finished, copy.issued, stamps[finished.who] | (copy.issued & ASYNC)
             )
         self.open = still_open
 

@@ -211,7 +211,7 @@ def _report(
     who = np.broadcast_to(batch.who[..., None], bad.shape)
     where = batch.storage.describe(int(batch.rows[first[-2]]), batch.width)
     earlier = {WRITES: "write", ATOMICS: "atomic"}.get(plane, "read")
-    pc, agent = cta.grid.history[stamp >> TIME_SHIFT & TIME_MASK], cta.grid.describe_agent(stamp & AGENT_MASK)
+    pc, agent = cta.grid.history[(stamp >> TIME_SHIFT) & TIME_MASK], cta.grid.describe_agent(stamp & AGENT_MASK)
     if unfenced:
         message = (
             f"missing proxy fence: no fence.proxy.async orders this {action} of {where} after an earlier {earlier}"

@@ -52,7 +52,7 @@ class Storage:
             bad = (offsets < 0) | (offsets > self.size_bytes - width)
             problem = f"out of bounds: {width} bytes at offset {offsets[bad][0]} of {self.name}"
             raise Fault(f"{problem}, which has {self.size_bytes} bytes", _blame(who, bad))
-        if np.count_nonzero(addresses & width - 1):
+        if np.count_nonzero(addresses & (width - 1)):
             bad = addresses % width != 0
             raise Fault(f"misaligned: {width} bytes at offset {offsets[bad][0]} of {self.name}", _blame(who, bad))
         return Batch(self, who, offsets >> (width.bit_length() - 1), width)

@@ -138,7 +138,7 @@ def _advance(bounds: Bounds, loop: scf.ForOp, value: SSAValue) -> int | None:
         args = operands_if(atom, "div", "shr")
         if not args or (by := constant_of(args[1])) is None or not bounds.never_negative(args[0]):
             return None
-        divisor, inner = int(by) if operands_if(atom, "div") else 1 << int(by) % 64, of_sum(args[0])
+        divisor, inner = int(by) if operands_if(atom, "div") else 1 << (int(by) % 64), of_sum(args[0])
         return inner // divisor if inner is not None and divisor > 0 and inner % divisor == 0 else None
 
     def of_sum(total: SSAValue) -> int | None:

@@ -43,7 +43,7 @@ def _reduced_nearby(x: Real) -> tuple[Value, Pair]:
 def _window(offset: Value) -> list[Value]:
     """The 192 bits of 2/π that start `offset - 64` places after the point, highest word first."""
     f, digits = offset.f, math.floor(2 / PI * 2 ** (64 * (_WORDS - 1)))
-    table = ", ".join(f"i64 {f.constant('i64', digits >> 64 * place)}" for place in reversed(range(_WORDS)))
+    table = ", ".join(f"i64 {f.constant('i64', digits >> (64 * place))}" for place in reversed(range(_WORDS)))
     f.declarations[_TABLE] = f"{_TABLE} = private addrspace(4) constant [{_WORDS} x i64] [{table}]"
     words = []
     for index in range(4):
@@ -58,7 +58,7 @@ def _reduced_from_afar(x: Real) -> tuple[Value, Pair]:
     x is m 2^e for a whole m. Of the product m 2^e 2/π only k mod 4 and the fraction matter, so the leading bits of 2/π,
     which give multiples of 4, are skipped. No `f64` is within 2^-62 of a multiple of π/2, so 126 bits of fraction do.
     """
-    f, m, e = x.f, x.bits & 2**52 - 1 | 2**52, (x.bits >> 52) - 1075
+    f, m, e = x.f, (x.bits & (2**52 - 1)) | 2**52, (x.bits >> 52) - 1075
     top, middle, bottom = _window(e - 2 + 64)
 
     def upper_half(word: Value) -> Value:
@@ -67,10 +67,10 @@ def _reduced_from_afar(x: Real) -> tuple[Value, Pair]:
     low = upper_half(bottom) + m * middle
     high = m * top + upper_half(middle) + low.compare("ult", m * middle).cast("zext", "i64")
     # `high` starts with k. Without those two bits and read as signed, the rest is the distance to the nearest k.
-    leading, following = (high << 2).binary("ashr", 22), (high & 2**20 - 1) << 32 | low >> 32
+    leading, following = (high << 2).binary("ashr", 22), ((high & (2**20 - 1)) << 32) | (low >> 32)
     fraction = exact_sum(x.from_integer(leading) * 2.0**-42, x.from_integer(following) * 2.0**-94)
-    fraction = Pair(fraction.high, x.from_integer(low & 2**32 - 1).fma(2.0**-126, fraction.low))
-    return (high + 2**61 >> 62).resized("i32"), fraction.normalized().times(x.pair_of(PI / 2))
+    fraction = Pair(fraction.high, x.from_integer(low & (2**32 - 1)).fma(2.0**-126, fraction.low))
+    return ((high + 2**61) >> 62).resized("i32"), fraction.normalized().times(x.pair_of(PI / 2))
 
 
 def _reduced(size: Real) -> tuple[Value, Pair]:

@@ -21,7 +21,7 @@ class Interval:
     def of(cls, dtype: DType) -> Interval:
         """All values of an integer type."""
         if dtype.kind == "int":
-            return cls(-(1 << dtype.bits - 1), (1 << dtype.bits - 1) - 1)
+            return cls(-(1 << (dtype.bits - 1)), (1 << (dtype.bits - 1)) - 1)
         return cls(0, (1 << dtype.bits) - 1)
 
     @classmethod

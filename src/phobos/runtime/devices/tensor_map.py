@@ -51,7 +51,7 @@ class TensorMap:
                 int(api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
             )
         if gpu.capability[0] in _BLACKWELL and _is_small(slot):
-            ctypes.c_uint8.from_address(self.location + _LARGE_TENSOR_BIT // 8).value &= ~(1 << _LARGE_TENSOR_BIT % 8)
+            ctypes.c_uint8.from_address(self.location + _LARGE_TENSOR_BIT // 8).value &= ~(1 << (_LARGE_TENSOR_BIT % 8))
         self._pointer, self._replace = ctypes.c_void_p(self.location), driver.bare("cuTensorMapReplaceAddress")
 
     def update(self, inputs: Sequence[Any]) -> int:

@@ -29,7 +29,7 @@ def truth_table(op: Decoder) -> Run:
     def evaluate(a: np.ndarray, b: np.ndarray, c: np.ndarray, _: np.ndarray) -> np.ndarray:
         result = np.zeros_like(a)
         for row in range(8):
-            if table >> row & 1:
+            if (table >> row) & 1:
                 result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         return result
 
@@ -52,8 +52,8 @@ def funnel_shift(op: Decoder) -> Run:
     left, clamp = op.take_one("lr") == "l", op.take_one(("clamp", "wrap")) == "clamp"
 
     def evaluate(low: np.ndarray, high: np.ndarray, amount: np.ndarray) -> np.ndarray:
-        pair, amount = high.astype(U64) << 32 | low, np.minimum(amount, 32) if clamp else amount & 31
-        return (pair << amount >> 32 if left else pair >> amount).astype(U32)
+        pair, amount = (high.astype(U64) << 32) | low, np.minimum(amount, 32) if clamp else amount & 31
+        return ((pair << amount) >> 32 if left else pair >> amount).astype(U32)
 
     return op.elementwise(evaluate, "b32", "b32", "b32", "u32")
 
@@ -65,7 +65,7 @@ def extract(op: Decoder) -> Run:
     def evaluate(a: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
         start, length = (start & 0xFF).astype(a.dtype), np.minimum(length & 0xFF, BITS[name]).astype(a.dtype)
         spare = BITS[name] - length
-        return a >> start << spare >> spare
+        return ((a >> start) << spare) >> spare
 
     return op.elementwise(evaluate, name, name, "u32", "u32")
 
@@ -75,8 +75,8 @@ def insert(op: Decoder) -> Run:
     (name,) = op.types
 
     def evaluate(a: np.ndarray, b: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
-        field = (np.ones_like(a) << (length & 0xFF)) - 1 << (start & 0xFF)
-        return b & ~field | a << (start & 0xFF) & field
+        field = ((np.ones_like(a) << (length & 0xFF)) - 1) << (start & 0xFF)
+        return (b & ~field) | ((a << (start & 0xFF)) & field)
 
     return op.elementwise(evaluate, name, name, name, "u32", "u32")
 
@@ -88,7 +88,7 @@ def extend(op: Decoder) -> Run:
 
     def evaluate(a: np.ndarray, length: np.ndarray) -> np.ndarray:
         spare = (32 - (np.minimum(length, 32) if clamp else length & 31)).astype(a.dtype)
-        return a << spare >> spare
+        return (a << spare) >> spare
 
     return op.elementwise(evaluate, name, name, "u32")
 
@@ -96,7 +96,7 @@ def extend(op: Decoder) -> Run:
 @handles("bmsk")
 def make_mask(op: Decoder) -> Run:
     kept = 0xFFFFFFFF if op.take_one(("clamp", "wrap")) == "clamp" else 31
-    return op.elementwise(lambda start, length: (1 << (length & kept)) - 1 << (start & kept), "b32", "u32", "u32")
+    return op.elementwise(lambda start, length: ((1 << (length & kept)) - 1) << (start & kept), "b32", "u32", "u32")
 
 
 @handles("prmt")
@@ -108,7 +108,7 @@ def permute(op: Decoder) -> Run:
         if in_a_row:
             selector = 0x3210 + 0x1111 * (selector & 3)
         choices = selector[:, None] >> nibbles
-        picked = ((b.astype(U64) << 32 | a)[:, None] >> (choices & 7) * 8).astype(U8)
+        picked = (((b.astype(U64) << 32) | a)[:, None] >> ((choices & 7) * 8)).astype(U8)
         return np.where(choices & 8, (picked >> 7) * 255, picked).ravel()
 
     return op.elementwise(evaluate, "b32", "b32", "b32", "b32")
@@ -116,7 +116,7 @@ def permute(op: Decoder) -> Run:
 
 def _bit_length(a: np.ndarray) -> np.ndarray:
     for amount in (1, 2, 4, 8, 16, 32):
-        a = a | a >> amount
+        a = a | (a >> amount)
     return np.bitwise_count(a).astype(U32)
 
 

@@ -62,7 +62,7 @@ def _check_shared_memory_is_idle(cta: Cta) -> None:
     """The next CTA gets this one's shared memory as soon as it exits."""
 
     def fault(what: str, stamp: int) -> Fault:
-        note = cta.program.remark(cta.grid.history[stamp >> TIME_SHIFT & TIME_MASK], "note", "the access")
+        note = cta.program.remark(cta.grid.history[(stamp >> TIME_SHIFT) & TIME_MASK], "note", "the access")
         return Fault(f"the CTA exits without waiting for {what} its shared memory", notes=[note])
 
     for copy in cta.bulk_copies.open:

@@ -63,7 +63,7 @@ def pack_bytes(op: Decoder) -> Run:
 
     def evaluate(a: np.ndarray, b: np.ndarray, word: np.ndarray) -> np.ndarray:
         high, low = (x.clip(limits.min, limits.max).astype(np.uint8).astype(np.uint32) for x in (a, b))
-        return word << 16 | high << 8 | low
+        return (word << 16) | (high << 8) | low
 
     return op.elementwise(evaluate, "b32", "s32", "s32", "b32")
 
@@ -77,7 +77,7 @@ def _between_integers(op: Decoder, result: np.dtype, source: np.dtype) -> list[S
 def _float_to_integer(op: Decoder, result: np.dtype, source: np.dtype) -> list[Step]:
     op.ignore("sat")  # it always saturates
     whole, limits = _TO_WHOLE[op.take_one(_TO_WHOLE)], np.iinfo(result)
-    top_bit = np.array(1 << limits.bits - 1, STORAGE[limits.bits]).view(result)
+    top_bit = np.array(1 << (limits.bits - 1), STORAGE[limits.bits]).view(result)
     for_nan = top_bit if source == F64 or limits.bits == 64 else result.type(0)
 
     def step(x: np.ndarray) -> np.ndarray:
@@ -114,5 +114,5 @@ def _to_float(op: Decoder, result: str, source: str) -> list[Step]:
 def _to_tf32(x: np.ndarray, rounding: str) -> np.ndarray:
     """Keeps 10 of f32's 23 fraction bits."""
     bits = raw(x)
-    carry = {"rna": 0x1000, "rn": 0x0FFF + (bits >> 13 & 1), "rz": 0}[rounding]
-    return np.where(np.isnan(x), 0x7FFFE000, bits + carry & 0xFFFFE000).view(F32)
+    carry = {"rna": 0x1000, "rn": 0x0FFF + ((bits >> 13) & 1), "rz": 0}[rounding]
+    return np.where(np.isnan(x), 0x7FFFE000, (bits + carry) & 0xFFFFE000).view(F32)

@@ -40,9 +40,9 @@ class Operand(NamedTuple):
 def _chunk_addresses(operand: Operand) -> np.ndarray:
     """The operand's 16-byte chunks, line by line."""
     descriptor, extent, mn_major, name = operand
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    start, leading, stride = (((descriptor >> shift) & 0x3FFF) << 4 for shift in (0, 16, 32))
     swizzle_bytes, size = (0, 128, 64, 32)[descriptor >> 62], TYPES[name].itemsize
-    if descriptor >> 49 & 7:
+    if (descriptor >> 49) & 7:
         raise Fault("the simulator does not know descriptors with a base offset")
     width = swizzle_bytes or CHUNK
     lines = np.arange(K_BYTES // size if mn_major else extent)[:, None]

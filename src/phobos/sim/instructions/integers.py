@@ -54,8 +54,8 @@ def unary(op: Decoder) -> Run:
 
 def _high_64(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     (a_high, a_low), (b_high, b_low) = divmod(a.view(U64), 2**32), divmod(b.view(U64), 2**32)
-    middle = a_high * b_low + (a_low * b_low >> 32)
-    high = (a_high * b_high + (middle >> 32) + (a_low * b_high + middle % 2**32 >> 32)).view(a.dtype)
+    middle = a_high * b_low + ((a_low * b_low) >> 32)
+    high = (a_high * b_high + (middle >> 32) + ((a_low * b_high + middle % 2**32) >> 32)).view(a.dtype)
     return high - b * (a < 0) - a * (b < 0)
 
 

@@ -42,7 +42,7 @@ def find(cta: Cta, threads: Threads, address: int) -> Mbarrier:
         raise Fault(f"{barrier.name} has been overwritten")
     if (cta.rank, threads.bits) not in barrier.initialized_for:
         if (early := cta.clocks.unordered(np.array([barrier.initialized]), threads.ids)).any():
-            pc = cta.grid.history[barrier.initialized >> TIME_SHIFT & TIME_MASK]
+            pc = cta.grid.history[(barrier.initialized >> TIME_SHIFT) & TIME_MASK]
             note = cta.program.remark(pc, "note", f"the initialization, in {owner}")
             raise Fault(f"race: nothing orders this use of {barrier.name} after its init", threads.ids[early], [note])
         barrier.initialized_for.add((cta.rank, threads.bits))
@@ -182,7 +182,7 @@ def store_async(op: Decoder) -> Run:
             owner = barrier.owner
             if (addresses >> RANK_SHIFT != owner.rank).any():
                 raise Fault("the mbarrier of an `st.async` must be in the CTA that it writes to")
-            landed = cta.stamp() & ~AGENT_MASK | owner.clocks.first_agent + barrier.agent
+            landed = (cta.stamp() & ~AGENT_MASK) | (owner.clocks.first_agent + barrier.agent)
             owner.shared.store(cta, owner.shared.batch(party.ids, addresses, sent.itemsize), sent, landed)
             owner.landings[barrier.agent] = landed
             barrier.arrive(0, cta.clocks.release(party, cta.grid.now))
@@ -197,6 +197,6 @@ def map_address(op: Decoder) -> Run:
     op.take_space()
 
     def evaluate(address: np.ndarray, rank: np.ndarray) -> np.ndarray:
-        return address & ~address.dtype.type(_RANK_FIELD) | rank << RANK_SHIFT
+        return (address & ~address.dtype.type(_RANK_FIELD)) | (rank << RANK_SHIFT)
 
     return op.elementwise(evaluate, name, name, "u32")

@@ -129,7 +129,7 @@ def _block_scales(words: np.ndarray) -> np.ndarray:
     a, a_byte, a_pair, b, b_byte, b_lane = words.reshape(6, -1, 8, 4)
 
     def pick(registers: np.ndarray, byte: np.ndarray, lanes: np.ndarray) -> np.ndarray:
-        codes = np.take_along_axis(registers >> 8 * (byte & 3) & 0xFF, lanes & 3, axis=2).astype(F64)
+        codes = np.take_along_axis((registers >> (8 * (byte & 3))) & 0xFF, lanes & 3, axis=2).astype(F64)
         return np.where(codes == 255, np.nan, 2.0 ** (codes - 127)).transpose(0, 2, 1).reshape(len(codes), -1)
 
     rows, columns = pick(a, a_byte, 2 * a_pair[..., :1] + np.arange(2)), pick(b, b_byte, b_lane[..., :1])

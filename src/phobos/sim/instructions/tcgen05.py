@@ -127,7 +127,7 @@ def move(op: Decoder) -> Run:
         stamp = cta.stamp()
         parts = [cta.tensor_memory.read(warp, "ld", cells, stamp) for warp, cells in cells_by_warp(cta, threads)]
         words = np.concatenate(parts, axis=2)
-        cta.scatter(slots, threads, words[0] & 0xFFFF | words[1] << 16 if packed else words[0])
+        cta.scatter(slots, threads, (words[0] & 0xFFFF) | (words[1] << 16) if packed else words[0])
 
     def store(cta: Cta, threads: Threads) -> None:
         stamp, words = cta.stamp(), cta.gather(slots, threads)
@@ -168,7 +168,7 @@ def commit(op: Decoder) -> Run:
         for thread, at in zip(threads.ids.tolist(), address(cta, threads).tolist(), strict=True):
             rank, offset = divmod(at % (1 << REGION_BITS), 1 << RANK_SHIFT)
             mask, issuer = 1 << rank if multicast is None else int(cta.registers[multicast][thread]), 1 << thread
-            for owner in [cta.visit(r, np.array([thread])) for r in range(mask.bit_length()) if mask >> r & 1]:
+            for owner in [cta.visit(r, np.array([thread])) for r in range(mask.bit_length()) if (mask >> r) & 1]:
                 barrier = mbarrier.find(cta, cta.threads(issuer), owner.shared_window + offset)
                 barrier.arrive(1, cta.tensor_memory.commit(thread))
 

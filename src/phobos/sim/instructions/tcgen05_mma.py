@@ -33,7 +33,7 @@ _KINDS = {  # the codes of the types of A and B, and of D
     "kind::f8f6f4": ({0: "e4m3", 1: "e5m2"}, {0: "f16", 1: "f32"}),
     "kind::i8": ({0: "u8", 1: "s8"}, {2: "s32"}),
 }
-_MUST_BE_ZERO = 0b111 | 1 << 6 | 1 << 23 | 0b111 << 29  # reserved, or for the sparse and weight-stationary forms
+_MUST_BE_ZERO = 0b111 | (1 << 6) | (1 << 23) | (0b111 << 29)  # reserved, or for the sparse and weight-stationary forms
 
 
 class Description(NamedTuple):
@@ -54,9 +54,9 @@ def _describe(bits: int, kind: str) -> Description:
         return Fault(f"the instruction descriptor {bits:#x} of .{kind} {problem}")
 
     (inputs, outputs), integers = _KINDS[kind], kind == "kind::i8"
-    m, n = (bits >> 24 & 31) * 16, (bits >> 17 & 63) * 8
-    d_type, a_type, b_type = outputs.get(bits >> 4 & 3), inputs.get(bits >> 7 & 7), inputs.get(bits >> 10 & 7)
-    saturating, negate_a, negate_b, a_transposed, b_transposed = (bool(bits >> at & 1) for at in (3, 13, 14, 15, 16))
+    m, n = ((bits >> 24) & 31) * 16, ((bits >> 17) & 63) * 8
+    d_type, a_type, b_type = outputs.get((bits >> 4) & 3), inputs.get((bits >> 7) & 7), inputs.get((bits >> 10) & 7)
+    saturating, negate_a, negate_b, a_transposed, b_transposed = (bool((bits >> at) & 1) for at in (3, 13, 14, 15, 16))
     if bits & _MUST_BE_ZERO or (negate_a or negate_b if integers else saturating):
         raise refuse("sets a bit that must be zero")
     if not (d_type and a_type and b_type) or (kind == "kind::f16" and a_type != b_type):
@@ -81,9 +81,9 @@ def _matrix_cells(cta: Cta, address: int, m: int, columns: int) -> Cells:
 
 
 def _from_shared(cta: Cta, thread: int, operand: Operand, stamp: int) -> np.ndarray:
-    if operand.descriptor >> 46 & 7 != 1 or operand.descriptor >> 53 & 0xFF:
+    if (operand.descriptor >> 46) & 7 != 1 or (operand.descriptor >> 53) & 0xFF:
         raise Fault(f"bits 46 to 48 of the descriptor {operand.descriptor:#x} must be 001, and 53 to 60 zero")
-    if operand.descriptor & (1 << 61 | 1 << 52):
+    if operand.descriptor & ((1 << 61) | (1 << 52)):
         raise Fault("the simulator does not know the swizzle of 32-byte atoms, or absolute leading addresses")
     return read_operand(cta, operand, np.array([thread]), stamp + cta.tensor_memory.agent(thread // WARP, "mma"))
 

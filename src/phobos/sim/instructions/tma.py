@@ -32,7 +32,7 @@ _BULK_READS = "bulk reads"
 
 def swizzle(addresses: np.ndarray, swizzle_bytes: int) -> np.ndarray:
     """Within each `swizzle_bytes`, the number of a 16-byte chunk is XORed with that of its 128-byte line."""
-    return addresses ^ (addresses >> 3 & swizzle_bytes - CHUNK) if swizzle_bytes else addresses
+    return addresses ^ ((addresses >> 3) & (swizzle_bytes - CHUNK)) if swizzle_bytes else addresses
 
 
 class Transfer(NamedTuple):
@@ -154,9 +154,9 @@ def _load(op: Decoder, plan: Plan, target_text: str, rest: list[str]) -> Run:
         if signal_rank != rank:
             raise Fault("a bulk copy's mbarrier must be in the CTA that it writes to")
         mask = 1 << rank if multicast is None else int(cta.registers[multicast][thread])
-        for owner in [cta.neighbour(r) for r in range(mask.bit_length()) if mask >> r & 1]:
+        for owner in [cta.neighbour(r) for r in range(mask.bit_length()) if (mask >> r) & 1]:
             barrier = mbarrier.find(cta, issuer, owner.shared_window + signal_at)
-            landed = stamp & ~AGENT_MASK | ASYNC | owner.clocks.first_agent + barrier.agent
+            landed = (stamp & ~AGENT_MASK) | ASYNC | (owner.clocks.first_agent + barrier.agent)
             if source and source.storage.shadow:
                 source.storage.shadow.read_async(cta, source, landed, _BULK_READS)
             batch = transfer.shared_batch(owner, thread, owner.shared_window + start)

@@ -27,7 +27,7 @@ def _ballot(flags: np.ndarray) -> np.ndarray:
 def _partners(cta: Cta, threads: Threads, members: int) -> np.ndarray:
     """For each thread, the lanes that take part with it."""
     masks = cta.registers[members]
-    outside = threads.mask & (masks.reshape(-1, WARP) >> _LANES & 1 == 0).ravel()
+    outside = threads.mask & ((masks.reshape(-1, WARP) >> _LANES) & 1 == 0).ravel()
     if outside.any():
         raise Fault("the member mask leaves out a lane that runs the instruction", np.flatnonzero(outside))
     return masks & _ballot(threads.mask)
@@ -46,12 +46,17 @@ def shuffle(op: Decoder) -> Run:
 
     def route(cta: Cta, threads: Threads) -> tuple[np.ndarray, ...]:
         ids, step, control = np.arange(cta.size), cta.registers[b] & 31, cta.registers[c]
-        lane, segment = ids % WARP, control >> 8 & 31
-        limit = lane & segment | control & 31 & ~segment
-        source = {"up": lane - step, "down": lane + step, "bfly": lane ^ step, "idx": lane & segment | step & ~segment}
+        lane, segment = ids % WARP, (control >> 8) & 31
+        limit = (lane & segment) | (control & 31 & ~segment)
+        source = {
+            "up": lane - step,
+            "down": lane + step,
+            "bfly": lane ^ step,
+            "idx": (lane & segment) | (step & ~segment),
+        }
         inside = source[mode] >= limit if mode == "up" else source[mode] <= limit
         chosen = np.where(inside, source[mode], lane)
-        absent = threads.mask & (_partners(cta, threads, members) >> chosen & 1 == 0)
+        absent = threads.mask & ((_partners(cta, threads, members) >> chosen) & 1 == 0)
         return ids - lane + chosen, inside, np.flatnonzero(absent)
 
     def run(cta: Cta, threads: Threads) -> None:
@@ -96,7 +101,7 @@ def elect(op: Decoder) -> Run:
 
     def run(cta: Cta, threads: Threads) -> None:
         partners = _partners(cta, threads, members)
-        lowest = np.bitwise_count(~partners & partners - 1).astype(U32)
+        lowest = np.bitwise_count(~partners & (partners - 1)).astype(U32)
         cta.write(lane, threads, lowest)
         cta.write(flag, threads, (lowest.reshape(-1, WARP) == _LANES).ravel())
 
@@ -117,7 +122,7 @@ def reduce(op: Decoder) -> Run:
         for warp in threads.warps:
             lanes = slice(warp * WARP, (warp + 1) * WARP)
             for mask in set(partners[lanes][threads.mask[lanes]].tolist()):
-                chosen = mask >> _LANES & 1 != 0
+                chosen = (mask >> _LANES) & 1 != 0
                 totals[lanes][chosen] = function.reduce(values[lanes][chosen], dtype=values.dtype)
         cta.write(result, threads, totals.view(U32))
 
