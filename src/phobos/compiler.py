@@ -270,7 +270,11 @@ def lower_kernels(
 
 
 def schedule(kernel: Kernel, options: Options, target: Target, watch: Watch | None = None) -> Job:
-    """Runs the passes on a copy, under the first of the proposed schedules that fits in shared memory."""
+    """Runs the passes on a copy, under the first of the proposed schedules that fits in shared memory.
+
+    The transforms run once for all proposals. The last proposal is not tested here, so `allocate` reports what is too
+    large for it.
+    """
     target = target.ahead_of_time if options.ahead_of_time else target
     *preferred, last = propose(kernel, options, target)
     transformed = Job(kernel.copy(), options, target, preferred[0])

@@ -103,10 +103,12 @@ def _splits_sectors(part: Slice, layout: Layout, runs: Sequence[tuple[Point, lis
 
 
 def _store_in_pairs(part: Slice, point: Point, vectors: Sequence[list[Value]], is_first: Guard) -> None:
-    """Two lanes trade their middle vectors, so that each store fills sectors. L2 takes as long over half of one.
+    """Two lanes trade their middle vectors, so that each store fills whole sectors.
 
-    in memory    a0 a1 | a2 b0 | b1 b2        a is the even lane's, and b the odd lane's
-    stored by    a  b  | a  b  | a  b
+    L2 takes as long over half a sector as over a whole one.
+
+        in memory    a0 a1 | a2 b0 | b1 b2        a is the even lane's, and b the odd lane's
+        stored by    a  b  | a  b  | a  b
     """
     f, is_odd = part.e.f, (part.e.thread & 1).equals(1)
     first, middle, last = vectors

@@ -1,4 +1,4 @@
-"""The ops that need nothing from another thread: scalars, elementwise functions, `iota`, transposes and parts."""
+"""The ops that need nothing from another thread: scalars, elementwise functions, `iota`, transposes and slices."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from phobos.ir.types import layout_of, shape_of
 
 
 def distance(e: Emitter, op: ops.ElementwiseOp, a: Value, b: Value) -> Value:
-    """The elementwise function of that name."""
+    """`a - b` without wrapping, as an `i32` that stops at `FARTHEST` on either side."""
     gap = a - b
     if not marks.NO_WRAP.of(op):
         is_below = a < b
@@ -31,10 +31,12 @@ def by_runs(op: ops.ElementwiseOp, results: Sequence[Value], run: int) -> list[V
 
 
 def compare(e: Emitter, op: ops.ElementwiseOp, lefts: Sequence[Value], rights: Sequence[Value]) -> list[Value]:
-    """Each as one constant against one value that many registers share.
+    """Compares each pair of registers as a constant against one gap, which many registers share.
 
-    Needs: no step of either side wraps, so registers whose offsets differ by a little differ by just that.
-    A register's base alone may have wrapped, so the shared value is the gap between two real elements.
+    `a + 3 <= b + 1` becomes `2 <= b - a`. A register's base alone may have wrapped, so the gap is taken between two
+    real elements.
+
+    Needs: no step of either side wraps, so that registers differ by just what their offsets do.
     """
     fn, f = op.fn.data, e.f
     is_near = marks.NO_WRAP.of(op)

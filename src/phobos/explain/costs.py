@@ -48,7 +48,7 @@ class Cost:
 
 
 def main_costs(effort: Effort, facts: Sequence[Fact], used: Resources | None) -> list[Cost]:
-    """The largest first. Those of one kind count together, under the words of the largest."""
+    """The largest costs, in order. Those of one kind count together, under the words of their largest."""
     declined = [fact for fact in facts if fact.level in ("declined", "warning") and fact.help]
     found = [
         *_narrow_accesses(effort, declined),
@@ -62,8 +62,9 @@ def main_costs(effort: Effort, facts: Sequence[Fact], used: Resources | None) ->
     found = [*_with_idle_sms(effort, found), *_waits_for_loads(effort, declined), *_waits_outside_loops(effort)]
     kinds: dict[str, list[Cost]] = defaultdict(list)
     for cost in sorted(found, key=lambda cost: -cost.cycles):
-        kinds[cost.kind] += [cost] if cost.cycles > 0 else []
-    merged = [replace(costs[0], cycles=sum(cost.cycles for cost in costs)) for costs in kinds.values() if costs]
+        if cost.cycles > 0:
+            kinds[cost.kind].append(cost)
+    merged = [replace(costs[0], cycles=sum(cost.cycles for cost in costs)) for costs in kinds.values()]
     least_cycles = LEAST_SHARE * (effort.least + sum(cost.cycles for cost in merged))
     return sorted((cost for cost in merged if cost.cycles >= least_cycles), key=lambda cost: -cost.cycles)[:MOST_COSTS]
 
@@ -117,9 +118,8 @@ def _repeated_loads(effort: Effort, declined: Sequence[Fact]) -> Iterator[Cost]:
         if a.memory is not b.memory or a.lengths != b.lengths:
             continue
         gaps = [kernel.bounds.difference(*pair) for pair in zip(a.offsets, b.offsets, strict=True)]
-        if a.parent is b.parent and all(
-            not gap.terms and abs(gap.constant) < n for gap, n in zip(gaps, a.lengths, strict=True)
-        ):
+        overlap = all(not gap.terms and abs(gap.constant) < n for gap, n in zip(gaps, a.lengths, strict=True))
+        if a.parent is b.parent and overlap:
             overlapping.setdefault(b, a)
         elif in_loop(a) and in_loop(b) and _places(effort, a) != _places(effort, b) and not _share_loop(a, b):
             passes.setdefault(b, a)

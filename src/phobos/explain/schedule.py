@@ -19,7 +19,7 @@ _OVERLAPS = {
 
 
 def schedule_rows(chosen: Chosen) -> Iterator[tuple[str, str]]:
-    """By topic. One that has nothing to say is left out."""
+    """The schedule as rows of a topic and its text. A topic with nothing to say is left out."""
     schedule = chosen.schedule
     for mma in chosen.mmas:
         yield "mma", f"{mma.tiling}, for {mma.shape[0]} x {mma.shape[1]} from {mma.dtype} operands"

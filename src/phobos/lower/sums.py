@@ -1,7 +1,7 @@
 """Leaves a running sum spread over the threads of its row or column until its loop has ended.
 
 `total = total * shrink + rowsum(p)` is linear, so each thread can run it on its own share, and the
-shuffles and barriers happen once instead of in every turn.
+shuffles and barriers happen once instead of in every iteration.
 
 A factor then multiplies each share in place of the whole. Shares of 3 and -3 times 2e38 overflow, though their sum
 times 2e38 is 0. And an infinite factor makes NaN of a share of 0, where it would make the whole infinite. So a factor
@@ -33,13 +33,16 @@ Use = tuple[Operation, int]  # an op, and the position of one of its operands
 
 
 def free_sums(job: Job) -> None:
-    """Lets a running sum have the layout that its loop gives it, whatever it is used for afterwards."""
+    """Puts a conversion after each running sum's loop, so that its later uses do not decide its layout in the loop."""
     for result, _ in list(_running_sums(job)):
         _pass_through(result, ConvertLayoutOp.create(operands=[result], result_types=[result.type]))
 
 
 def defer_sums(job: Job) -> None:
-    """Needs: tiles have layouts."""
+    """Marks the reductions that stay within each thread, and joins their shares after the loop.
+
+    Needs: tiles have layouts.
+    """
     for result, sums in list(_running_sums(job)):
         if len({(layout_of(op.source).thread, op.axis) for op in sums}) == 1:
             for op in sums:
@@ -54,7 +57,7 @@ def _pass_through(result: OpResult, op: Operation) -> None:
 
 
 def _running_sums(job: Job) -> Iterator[tuple[OpResult, list[ops.ReduceOp]]]:
-    """Each one's result, and the reductions that add to it."""
+    """For each running sum, the loop's result and the reductions that add to it."""
     for loop in find(job.kernel.func, scf.ForOp):
         end = terminator(loop.body.block)
         for index, (first, total) in enumerate(zip(loop.iter_args, loop.body.block.args[1:], strict=True)):

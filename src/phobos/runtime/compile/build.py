@@ -56,7 +56,7 @@ class Unit:
 
     @functools.cached_property
     def digest(self) -> str:
-        """The same with the compiler, and with the texts, since PTX and warnings name their lines."""
+        """As `meaning`, but also of the compiler and of the source texts, since PTX and warnings name their lines."""
         programs = [found for found in (self.program, self.library) if isinstance(found, Program)]
         sources = [item.span.source for p in programs for item in (*p.kernels.values(), *p.functions.values())]
         texts = [(source.name, source.text) for source in dict.fromkeys(sources)]
@@ -107,7 +107,10 @@ class Unit:
 
 
 def _outline(program: Program) -> list[str]:
-    """Fields that are at their defaults are left out, so that a new one changes no older program's outline."""
+    """The program as a flat list of words, for hashing.
+
+    Fields that are at their defaults are left out, so that a new one changes no older program's outline.
+    """
     words = []
     stack: list[Any] = [*program.kernels.values(), *program.functions.values()]
     while stack:
@@ -156,7 +159,10 @@ class Summary:
 
 
 def summarize(unit: Unit, name: str, constants: Constants, requested_bits: int | None, wide: bool) -> Summary | str:
-    """Or the name of an extent that must be among the constants. `wide` asks for 64 bits unless the source forbids."""
+    """The kernel's summary, or the name of an extent that must first be among the constants.
+
+    `wide` asks for an index of 64 bits, unless the source fixes its width.
+    """
     key = cache.digest(unit.digest, name, constants, requested_bits, wide)
     if (entry := cache.read("checked", key)) is None:
         entry = _summarize(unit, name, constants, requested_bits, wide)
@@ -203,7 +209,7 @@ def _signals(kernel: Kernel) -> bool:
 
 
 def _has_wide_scalars(kernel: Kernel) -> bool:
-    """An `i64` scalar becomes an index. The launcher cannot see whether an element, or a result, would fit that."""
+    """Whether the kernel reads or computes with `i64` scalars. The launcher cannot see if those would fit 32 bits."""
     from phobos.dtypes import I64
     from phobos.ir.tile import ops
     from phobos.ir.tile.threads import GetRunOp
@@ -313,7 +319,7 @@ def show_phase(phase: str, text: str) -> None:
 
 
 def compile_job(job: Job) -> Compiled:
-    """Ignores the cache."""
+    """Compiles the job, whether or not the cache has it."""
     with compiling():
         from phobos.compiler import compile_kernels
 

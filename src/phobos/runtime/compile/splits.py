@@ -31,7 +31,7 @@ Compile = Callable[[Job], Compiled]
 def split_variant(
     variant: Variant, call: Call, grid: Grid, machine: Machine, compile: Compile = build.build
 ) -> Variant:
-    """Or the variant itself, if this launch is better off without a split. A folded grid is never split."""
+    """The variant that splits this launch's reduction, or the given one if no split pays. A folded grid has none."""
     variant = variant.for_grid(grid)
     compiled = variant.compiled
     if not compiled or not (workload := compiled.workload):
@@ -79,7 +79,7 @@ def never_split(variant: Variant) -> Variant:
 
 @functools.lru_cache(maxsize=1024)
 def _with_numbers(compiled: Compiled, split: Split) -> Compiled:
-    """Its contract is an ordinary one, and right for any sizes."""
+    """The compiled form with this split's numbers put into its contract, which is then right for any sizes."""
     numbers = {PARTS: split.parts, **dict.fromkeys(FIRST_TILES, 0), FIRST_TILES[split.axis]: split.whole}
     contract: Any = compiled.contract
     for name, number in numbers.items():
