@@ -74,7 +74,7 @@ class CopyGroups:
         self.open = still_open
 
 
-class Product(NamedTuple):
+class Mma(NamedTuple):
     pc: int
     time: int
     is_result: bool  # the register is an accumulator, not a fragment of A
@@ -87,7 +87,7 @@ class _Queue:
     committed_since_fence: bool = False
     newest: int = 0
     groups: list[int] = field(default_factory=list)  # the time of each committed group's last MMA
-    registers: dict[int, Product] = field(default_factory=dict)
+    registers: dict[int, Mma] = field(default_factory=dict)
 
 
 class TensorCores:
@@ -105,8 +105,8 @@ class TensorCores:
             if slot in queue.registers and queue.registers[slot].is_result:
                 raise self._too_early(cta, warpgroup, slot)
         queue.newest = time
-        queue.registers.update(dict.fromkeys(operands, Product(cta.pc, time, False)))
-        queue.registers.update(dict.fromkeys(results, Product(cta.pc, time, True)))
+        queue.registers.update(dict.fromkeys(operands, Mma(cta.pc, time, False)))
+        queue.registers.update(dict.fromkeys(results, Mma(cta.pc, time, True)))
         self.watched.update(queue.registers)
 
     def require_fenced(self, group: Threads, slots: list[int], values: np.ndarray) -> None:
@@ -140,7 +140,7 @@ class TensorCores:
         finished, queue.groups = queue.groups[count - 1], queue.groups[count:]
         warps = WARPGROUP // WARP
         cta.clocks.learn(slice(warps * warpgroup, warps * (warpgroup + 1)), cta.size + warpgroup, finished)
-        queue.registers = {slot: product for slot, product in queue.registers.items() if product.time > finished}
+        queue.registers = {slot: mma for slot, mma in queue.registers.items() if mma.time > finished}
         self.watched.clear()
         self.watched.update(*(queue.registers for queue in self.queues.values()))
 
@@ -153,10 +153,10 @@ class TensorCores:
             registers = self.queues[warpgroup].registers
             if instruction.moves:  # ptxas gives both sides one register, so the copy is as unfinished as the original
                 targets, sources = instruction.moves
-                product = next((registers[slot] for slot in sources if slot in registers), None)
+                mma = next((registers[slot] for slot in sources if slot in registers), None)
                 for slot in targets:
-                    if product:
-                        registers[slot] = product
+                    if mma:
+                        registers[slot] = mma
                         self.watched.add(slot)
                     else:
                         registers.pop(slot, None)
@@ -166,10 +166,10 @@ class TensorCores:
                     raise self._too_early(cta, warpgroup, slot)
 
     def _too_early(self, cta: Cta, warpgroup: int, slot: int) -> Fault:
-        product = self.queues[warpgroup].registers[slot]
-        use = "the asynchronous result in {} is used" if product.is_result else "the operand in {} is overwritten"
+        mma = self.queues[warpgroup].registers[slot]
+        use = "the asynchronous result in {} is used" if mma.is_result else "the operand in {} is overwritten"
         return Fault(
             f"{use.format(cta.program.slots.names[slot])} before its wgmma.wait_group",
             cta.threads(unit_bits(warpgroup, WARPGROUP)).ids,
-            [cta.program.remark(product.pc, "note", "the product")],
+            [cta.program.remark(mma.pc, "note", "the MMA")],
         )

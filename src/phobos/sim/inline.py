@@ -154,7 +154,8 @@ def _statements(text: str) -> list[str]:
         if not (item := _ITEM.match(text, position)):
             raise BadText(f"`{text[position:].strip()}` is not a statement", "end each one with a `;`")
         depth += {"{": 1, "}": -1}.get(item["brace"], 0)
-        found += [" ".join(item["statement"].split())] if item["statement"] else []
+        if item["statement"]:
+            found.append(" ".join(item["statement"].split()))
         position = item.end()
     if depth:
         raise BadText("its braces do not pair up", "it needs none: the compiler puts it in a block of its own")

@@ -86,9 +86,8 @@ class Storage:
         if self.shadow:
 
             def changes(cell_bytes: int) -> np.ndarray:
-                return (rows.take(batch.rows).view(f"V{cell_bytes}") != values.view(f"V{cell_bytes}")).reshape(
-                    len(values), -1
-                )
+                old, new = (items.view(f"V{cell_bytes}") for items in (rows.take(batch.rows), values))
+                return (old != new).reshape(len(values), -1)
 
             self.shadow.write(cta, batch, self.stamp(cta) + batch.who if stamps is None else stamps, changes)
         rows[batch.rows] = values

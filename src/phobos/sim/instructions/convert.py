@@ -38,7 +38,10 @@ def convert(op: Decoder) -> Run:
     else:
         steps = (_float_to_integer if is_float(source) else _between_integers)(op, TYPES[result], TYPES[source])
     if op.take("ftz"):
-        steps = [flush] * (source == "f32") + steps + [flush] * (result == "f32")
+        if source == "f32":
+            steps.insert(0, flush)
+        if result == "f32":
+            steps.append(flush)
     slot = op.target(op.operands[0], result, may_be_wider=True)
     sources = [op.source(text, source, may_be_wider=True) for text in reversed(op.operands[1:])]
     storage, own = STORAGE[op.slots.bits[slot]], STORAGE[BITS[result]] if is_float(result) else TYPES[result]

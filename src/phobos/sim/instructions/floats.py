@@ -26,11 +26,15 @@ _UNARY: dict[str, Function] = {
 }
 
 
+def _relu(values: np.ndarray) -> np.ndarray:
+    return np.maximum(values, values.dtype.type(0))
+
+
 def _emit(op: Decoder, function: Function) -> Run:
     """Applies the modifiers that all share."""
     (name,) = op.types
     ftz = op.take("ftz") and name != "f64"
-    clamp = saturate if op.take("sat") else (lambda x: np.maximum(x, x.dtype.type(0))) if op.take("relu") else None
+    clamp = saturate if op.take("sat") else _relu if op.take("relu") else None
 
     def modified(*values: np.ndarray) -> np.ndarray:
         result = flush(function(*map(flush, values))) if ftz else function(*values)

@@ -186,9 +186,8 @@ def _store(op: Decoder, plan: Plan, source_text: str) -> Run:
             target.storage.begin_write(cta, target)
             assert target.storage.shadow
             target.storage.shadow.atomic(cta, target, stamp)
-            atomics.apply(
-                target, update, [values.view(TYPES[transfer.dtype.replace("i", "s")]).reshape(len(values), -1)]
-            )
+            elements = values.view(TYPES[transfer.dtype.replace("i", "s")]).reshape(len(values), -1)
+            atomics.apply(target, update, [elements])
         else:
             target.storage.store(cta, target, values, stamp + thread)
         cta.bulk_copies.issue(target, ATOMICS if update else WRITES, stamp)

@@ -48,12 +48,8 @@ def shuffle(op: Decoder) -> Run:
         ids, step, control = np.arange(cta.size), cta.registers[b] & 31, cta.registers[c]
         lane, segment = ids % WARP, (control >> 8) & 31
         limit = (lane & segment) | (control & 31 & ~segment)
-        source = {
-            "up": lane - step,
-            "down": lane + step,
-            "bfly": lane ^ step,
-            "idx": (lane & segment) | (step & ~segment),
-        }
+        indexed = (lane & segment) | (step & ~segment)
+        source = {"up": lane - step, "down": lane + step, "bfly": lane ^ step, "idx": indexed}
         inside = source[mode] >= limit if mode == "up" else source[mode] <= limit
         chosen = np.where(inside, source[mode], lane)
         absent = threads.mask & ((_partners(cta, threads, members) >> chosen) & 1 == 0)

@@ -31,7 +31,7 @@ def _shared_operand(
 
 
 @handles("wgmma.mma_async.sync.aligned")
-def product(op: Decoder) -> Run:
+def mma(op: Decoder) -> Run:
     op.meets = "warpgroup"
     m, n, k = take_shape(op)
     d_type, a_type, b_type = op.types
@@ -41,7 +41,10 @@ def product(op: Decoder) -> Run:
     d_text, a_text, b_text, keep_text, *rest = op.operands
     in_registers = a_text.startswith("{")
     flags = [literal(text) for text in rest]
-    if len(flags) != 2 * is_float(a_type) + (2 - in_registers) * (TYPES[a_type].itemsize == 2):
+    scales = 2 if is_float(a_type) else 0
+    in_shared = 1 if in_registers else 2
+    transposes = in_shared if TYPES[a_type].itemsize == 2 else 0
+    if len(flags) != scales + transposes:
         raise Unsupported("it has the wrong number of scale and transpose operands")
     sign = flags[0] * flags[1] if flags else 1
     a_transposed, b_transposed = (bool(flag) for flag in (0, 0, *flags[2:])[-2:])
@@ -78,7 +81,7 @@ def product(op: Decoder) -> Run:
 
 
 @handles("wgmma.fence.sync.aligned", "wgmma.commit_group.sync.aligned", "wgmma.wait_group.sync.aligned")
-def order_products(op: Decoder) -> Run:
+def order_mmas(op: Decoder) -> Run:
     op.meets = "warpgroup"
     action = op.name.split(".")[1]
     allowed = literal(op.operands[0]) if action == "wait_group" else 0
