@@ -183,7 +183,7 @@ def _in_order(loop: scf.ForOp) -> list[Recurrence] | None:
 
 def _recurrence(loop: scf.ForOp, index: int) -> Recurrence | None:
     carried, value = loop.body.block.args[1 + index], terminator(loop.body.block).operands[index]
-    combiners, factors, chain = set[str](), list[SSAValue](), [carried]
+    combiners, factors, chain = set[str](), list[SSAValue](), list[SSAValue]([carried])
     while value is not carried:
         op = value.owner
         if not isinstance(op, ops.ElementwiseOp) or len(op.args) != 2 or value.type != carried.type:
@@ -203,8 +203,9 @@ def _recurrence(loop: scf.ForOp, index: int) -> Recurrence | None:
         return None
     if math.prod(shape_of(carried)) <= MOST_CARRIED_ELEMENTS:
         return Recurrence(index, combiner, tuple(factors))
-    reduction, *others = users(loop.results[index]) or [None]
-    if others or factors or not isinstance(reduction, ops.ReduceOp) or not all(part.has_one_use() for part in chain):
+    readers = users(loop.results[index])
+    reduction = readers[0] if len(readers) == 1 else None
+    if factors or not isinstance(reduction, ops.ReduceOp) or not all(part.has_one_use() for part in chain):
         return None
     is_small = math.prod(shape_of(reduction.result)) <= MOST_CARRIED_ELEMENTS
     is_alike = ops.FOLDED_BY.get(reduction.kind.data) == combiner

@@ -168,8 +168,8 @@ def _multiply_step(e: Emitter, op: ScaledDotOp, left: _Staged, right: _Staged, t
                 blocks = [[(row + 8 * half + j, col + i) for i in (0, 8) for j in (0, 1)] for col in cols]
                 before = [[sums[point] for point in block] for block in blocks]
                 after = _add_blocks(e, weights, a_words[row][half][part], a_scales[row][2 * half :], before)
-                for block, values in zip(blocks, after, strict=True):
-                    sums.update(zip(block, values, strict=True))
+                for block_points, values in zip(blocks, after, strict=True):
+                    sums.update(zip(block_points, values, strict=True))
     return [sums[point] for point in points]
 
 

@@ -69,7 +69,7 @@ def _read_scalars_first(job: Job, block: Block | None) -> None:
         return [value.owner for value in op.operands if isinstance(value.owner, Operation) and value.owner in run]
 
     for read in [read for read in reads if dtype_of(read.result).is_float][:MOST_SCALARS]:
-        *steps, _ = needed = post_order([read], sources)
+        *steps, _ = needed = post_order(list[Operation]([read]), sources)
         if all(is_pure(step) and not any(map(is_tile, step.results)) for step in steps):
             run = [op for op in run if op not in needed]
             for step in needed if run else ():

@@ -62,9 +62,9 @@ def hoist_invariants(job: Job, dot: ops.DotOp) -> None:
     """Of a left operand in registers: its tables, and what has one value for each row. Both take few registers."""
     if not isinstance(loop := dot.parent_op(), scf.ForOp):
         return
-    for op in unpacking_of(dot.a, dot.parent) or ():
-        if isinstance(op, TakeOp):
-            hoist(job, loop, op.source)
+    for step in unpacking_of(dot.a, dot.parent) or ():
+        if isinstance(step, TakeOp):
+            hoist(job, loop, step.source)
     pending, seen = [(dot.a, COL)], set[SSAValue]()
     while pending:
         tile, depth_axis = pending.pop()

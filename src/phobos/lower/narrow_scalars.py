@@ -9,6 +9,8 @@ Needs: no later pass asks `Bounds` about these values.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
@@ -46,13 +48,13 @@ def narrow_scalars(job: Job) -> None:
             marks.NO_WRAP.set(loop, cannot_overstep)
 
 
-def _fit(bounds: Bounds, values: tuple[SSAValue, ...]) -> bool:
+def _fit(bounds: Bounds, values: Sequence[SSAValue]) -> bool:
     return all(dtype_of(value) == I64 and not is_tile(value) and bounds.range(value) in NARROW for value in values)
 
 
 def _is_narrow(bounds: Bounds, op: ops.ElementwiseOp) -> bool:
     fn = op.fn.data
-    if fn not in _DEAR or is_tile(op.result) or not _fit(bounds, tuple(op.args)):
+    if fn not in _DEAR or is_tile(op.result) or not _fit(bounds, op.args):
         return False
     if fn == "distance":
         return bounds.range(op.args[0]) - bounds.range(op.args[1]) in NARROW

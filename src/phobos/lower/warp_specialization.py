@@ -151,8 +151,9 @@ def _expand_consumer(job: Job) -> None:
         builder = Builder.before(release)
         if has_async_mmas or any(pipeline_of(op) in by_tma for op in _releases_from(release)):
             # The threads are idle while they wait for an MMA, so before that wait the fence costs nothing.
-            is_idle = isinstance(release.prev_op, gpu.MmaWaitOp)
-            (Builder.before(release.prev_op) if is_idle else builder).make(gpu.ProxyFenceOp)
+            previous = release.prev_op
+            fence_at = Builder.before(previous) if isinstance(previous, gpu.MmaWaitOp) else builder
+            fence_at.make(gpu.ProxyFenceOp)
         builder.make(gpu.WarpBarrierOp)
     for release in read_by_threads:
         marks.READ_BY_THREADS.set(release, False)
