@@ -11,5 +11,6 @@
     grid         the grid that follows from the tensors, and in `outputs` the tensors that it covers
 
 The others each serve one or two passes: `reductions` and `workload` split-K, `partitions` clusters, `chains` tensor
-memory, `steps` slices with a step, and `constants` permutations.
+memory, `steps` slices with a step, `constants` permutations, `row_passes` held rows, and
+`iterations` the order of a loop's accesses.
 """

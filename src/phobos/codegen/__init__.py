@@ -10,7 +10,7 @@ Read these first:
 The ops, by subject:
 
     control flow     control, counters, roles, tile_scheduler, stream_k, launches
-    arithmetic       elementwise, numbers, elementary/, halves, fp8, to_integers, positions, votes, inline
+    arithmetic       elementwise, numbers, elementary/, quotients, halves, fp8, to_integers, positions, votes, inline
     bits to floats   words, widening, whole_numbers, provenance
     global memory    memories, accesses, staging, updates, atomics
     shared memory    shared, matrices, pipelines, tma, cp_async, clusters

@@ -17,7 +17,8 @@ The rest, by subject:
     quantized operands     quantized, dequant, thin_products, runs
     other dots             left_operands, promoted, tensor_memory/, stream_k
     tiles in registers     sums, merged_reductions, rematerialization, gather_indices, takes, threads, thread_work
-    loads and caches       early_loads, later_ctas, eviction
+    loads and caches       early_loads, later_ctas, later_threads, splices, eviction
     waits for other work   dependent_launch, grid_barriers, hoisting
+    integers               narrow_scalars
     remarks                costs
 """

@@ -116,8 +116,8 @@ def _stack_columns(dot: ops.DotOp) -> None:
 
     def side_by_side(tile: SSAValue) -> SSAValue:
         height = shape_of(tile)[ROW]
-        if (filler := next(iter(operands_if(tile, "copy")), None)) and not is_tile(filler):
-            return builder.broadcast(filler, [height, count * cols])
+        if (fill := next(iter(operands_if(tile, "copy")), None)) and not is_tile(fill):
+            return builder.broadcast(fill, [height, count * cols])
         batch = builder.reshape(tile, [count, height, cols])
         return builder.reshape(builder.permute(batch, [ROW, ROW - 1, COL]), [height, count * cols])
 

@@ -49,8 +49,8 @@ def carry_slices(job: Job, alloc: ops.AllocOp) -> list[ops.AllocOp]:
             if op.memory is alloc.result:
                 boxes[constant_starts(op), op.lengths].append(op)
         if not loop.is_ancestor(alloc) and not find(loop, scf.WhileOp) and _may_carry(job, alloc, boxes):
-            filler = _filler_before(loop, alloc)
-            made += [_carry(job, loop, alloc, box, accesses, filler) for box, accesses in boxes.items()]
+            fill = _fill_before(loop, alloc)
+            made += [_carry(job, loop, alloc, box, accesses, fill) for box, accesses in boxes.items()]
     return made
 
 
@@ -71,7 +71,7 @@ def _may_carry(job: Job, alloc: ops.AllocOp, boxes: dict[_Box, list[ops.SliceOp]
     )
 
 
-def _filler_before(loop: scf.ForOp, alloc: ops.AllocOp) -> SSAValue | None:
+def _fill_before(loop: scf.ForOp, alloc: ops.AllocOp) -> SSAValue | None:
     """The scalar that fills the variable when the loop starts. A sum is only deferred if it is seen to start at 0."""
     op = loop.prev_op
     while op and not any(alloc.result in inner.operands for inner in op.walk()):
@@ -82,13 +82,13 @@ def _filler_before(loop: scf.ForOp, alloc: ops.AllocOp) -> SSAValue | None:
 
 
 def _carry(
-    job: Job, loop: scf.ForOp, alloc: ops.AllocOp, box: _Box, accesses: list[ops.SliceOp], filler: SSAValue | None
+    job: Job, loop: scf.ForOp, alloc: ops.AllocOp, box: _Box, accesses: list[ops.SliceOp], fill: SSAValue | None
 ) -> ops.AllocOp:
     before, after, (starts, lengths) = Builder.before(loop), Builder.after(loop), box
     before.location = after.location = accesses[0].location
     own, zeros = before.alloc(dtype_of(alloc.result), lengths), [before.constant(0, job.kernel.index)] * len(lengths)
     offsets = [before.constant(start, job.kernel.index) for start in starts]
-    first = before.broadcast(filler, lengths) if filler else before.load(alloc.result, offsets, lengths)
+    first = before.broadcast(fill, lengths) if fill else before.load(alloc.result, offsets, lengths)
     before.store(own, zeros, first)
     after.store(alloc.result, offsets, after.load(own, zeros, lengths))
     for op in accesses:
