@@ -69,6 +69,7 @@ PAST = {
     "regions": (gpu_ir("pgpu.reload_thread_id", "pgpu.elect {" * 5000 + "}" * 5000), "nested too deeply"),
     "registers": (gpu_ir("(32, -1, 8)]", f"({2**30}, -1, 8)]"), "limit is 2,048"),
     "instruction": (gpu_ir("instruction_cols = 256", f"instruction_cols = {2**30}"), "from 1 to 256"),
+    "narrow integer": (gpu_ir("256 : i64", "256 : i8"), "out of range for type i8"),
     "wide integer": (gpu_ir("0 : i64", "0 : i100000000000"), "does not use this type"),
     "dense constant": (gpu_ir("0.0 : f32", "dense<0.0> : tensor<1000000000xf32>"), "does not use this type"),
     "gradient": (("grad", *kernel(chain(600))[1:]), "limit of 512"),

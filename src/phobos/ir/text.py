@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import FileLineColLoc, ModuleOp, StringAttr
 from xdsl.ir import Attribute, Dialect, Operation, TypeAttribute
 from xdsl.parser import Parser, ParserState
 from xdsl.printer import Printer
-from xdsl.utils.exceptions import ParseError
+from xdsl.utils.exceptions import ParseError, VerifyException
 from xdsl.utils.lexer import Input
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
 
@@ -174,6 +174,9 @@ def parse_module(source: Source) -> tuple[ModuleOp, dict[Operation, Span]]:
         module = parser.parse_module()
     except ParseError as error:
         raise CompileError(_span_at(source, error.span.start, error.span.len), error.msg) from None
+    except VerifyException as error:  # of an attribute, such as `256 : i8`. The parser stands just after it.
+        end = len(source.text[: parser.pos].rstrip())
+        raise CompileError(_span_at(source, end - 1), str(error).strip().splitlines()[-1]) from None
     except RecursionError:
         raise CompileError(_span_at(source, parser.pos), "this is nested too deeply") from None
     written, last = dict[Operation, Span](), _span_at(source, 0)
