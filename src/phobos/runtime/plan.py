@@ -14,7 +14,7 @@ from phobos.runtime import driver
 from phobos.runtime.arguments.call import Call, check_against
 from phobos.runtime.arguments.grid import Grid, GridSpec
 from phobos.runtime.compile import specialization
-from phobos.runtime.compile.build import Constants, explain, report
+from phobos.runtime.compile.build import Constants, Job, explain, report
 from phobos.runtime.compile.splits import kept_to, never_split
 from phobos.runtime.compile.variants import Variant, Variants
 from phobos.runtime.devices.cuda import Cuda
@@ -157,6 +157,11 @@ def _sizes_of(device: Device, call: Call, grid: Grid) -> Launch:
     sms = device.gpu.sm_count if isinstance(device, Cuda) else device.target.sms if device.target else 1
     shapes = {name: tensor.shape for name, tensor in call.tensors.items()}
     return Launch(grid, sms, shapes, sum(tensor.bounds[1] - tensor.bounds[0] for tensor in call.tensors.values()))
+
+
+def job_of(plan: Plan) -> Job:
+    """For the commands."""
+    return plan._variant.job
 
 
 def report_on_plan(plan: Plan, with_sass: bool = False, profile: Profile | None = None) -> Report:

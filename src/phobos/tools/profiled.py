@@ -13,7 +13,7 @@ from phobos import toolkit
 from phobos.explain.profile import Profile
 from phobos.runtime import driver
 from phobos.runtime.arguments.grid import GridSpec
-from phobos.runtime.plan import Plan
+from phobos.runtime.plan import Plan, job_of
 from phobos.tools.inputs import make_inputs
 
 
@@ -26,7 +26,7 @@ def profile(plan: Plan, file: str, words: Sequence[str], grid: GridSpec) -> Prof
     cubin = toolkit.assemble(plan.ptx, plan.contract["chip"]).cubin
     settings = {"grid": grid, "pins": plan.pins, "declined": sorted(plan.declined), "device": plan.device}
     settings["launch_bounds"] = plan.launch_bounds
-    request = {"file": file, "kernel": plan._variant.job.name, "words": words, "ptx": plan.ptx, "settings": settings}
+    request = {"file": file, "kernel": job_of(plan).name, "words": words, "ptx": plan.ptx, "settings": settings}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "request.json").write_text(json.dumps(request), "utf-8")
         Path(folder, "kernel.cubin").write_bytes(cubin)

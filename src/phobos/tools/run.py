@@ -58,6 +58,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     from phobos.runtime.devices.device import default_device, parse_device
+    from phobos.runtime.plan import job_of
     from phobos.tools.inputs import make_inputs
 
     if options.seed < 0:
@@ -97,7 +98,7 @@ def _run(options: argparse.Namespace) -> int:
         print("note: cpu is the reference; `--device sim:sm_80` checks compiled code without a GPU", file=sys.stderr)
     kernel[options.grid](*expected.values(), pins={**inputs.pins, **plan.pins}, device="cpu")
     held = [value.dtype for value in arguments.values() if isinstance(value, np.ndarray)]
-    tolerance = tolerance_of(plan._variant.job, held)
+    tolerance = tolerance_of(job_of(plan), held)
     verdicts = {name: compare(arguments[name], expected[name], tolerance) for name in outputs}
     for name, (same, detail) in verdicts.items():
         print(f"{name}: {'matches' if same else 'DIFFERS from'} cpu ({detail})")
