@@ -6,6 +6,7 @@ from support.arrays import assert_same, blank
 from support.launching import kernel_of
 from support.passes import after, up_to
 
+from phobos.lower.later_ctas import prefetch_for_later_ctas
 from phobos.lower.later_threads import prefetch_for_later_threads
 from phobos.lower.narrow_scalars import narrow_scalars
 from phobos.lower.proofs import record_proofs
@@ -103,3 +104,14 @@ def test_prefetches_for_later_threads_stay_inside_their_tensors(device, data):
 def test_only_reads_that_follow_the_thread_closely_are_prefetched(place, reads):
     source = WARP.replace("min(i + D[i], N - 1)", place)
     assert after(up_to(prefetch_for_later_threads), source, ahead_of_time=False).count("ctas_ahead") == reads
+
+
+@pytest.mark.parametrize(("other", "is_held"), [("m + 1", True), ("g", False)])
+def test_a_loop_that_reads_nothing_new_holds_its_slices_and_warms_a_later_ctas(other, is_held):
+    source = f"""@launch(128) kernel test(X: tensor<f32>[M, N], Y: tensor<f32>[M, N], G: tensor<f32>[M, 1]) {{
+      let m = ctx.block.x
+      let x = X[m, 0 :+ 2048]
+      for g in range(M) {{ atomic_add(G[g, :], rowsum(where(x == f32(g), Y[{other}, 0 :+ 2048], 0.0))) }}
+    }}"""
+    ir = after(up_to(prefetch_for_later_ctas), source, declined=frozenset(["batching"]))
+    assert ("ctas_ahead" in ir.text) == ("loaded once before the loop" in ir.remarks) == is_held

@@ -26,13 +26,14 @@ from phobos.ir.gpu.clusters import AllGatherOp
 from phobos.ir.gpu.ops import JoinOp, OpaqueOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import FoldOp
-from phobos.ir.types import dtype_of, is_shared, is_tile
+from phobos.ir.types import dtype_of, is_shared, is_tile, layout_of
 from phobos.ir.walking import ops_after
 from phobos.target import REGISTERS_PER_SM
 from phobos.transforms.cleanup import remove_dead
 
 WORKING_REGISTERS = 16  # that a thread needs beside the tiles that it holds
-SMALL_REGISTERS = 4  # a tile of no more is held as it is
+SMALL_ELEMENTS = 4  # in a thread. A tile of no more is held as it is.
+HOLDING_THREADS = 1024  # on an SM, where loops have been written out. With fewer, memory idles while they reduce.
 MOST_STEPS = 12  # to compute again after one reduction
 
 
@@ -42,14 +43,16 @@ def rematerialize(job: Job) -> None:
         return
     if any(isinstance(op, Loop | ops.DotOp) for op in kernel.func.walk()):
         return  # those have registers of their own to count
-    ctas = kernel.min_blocks or 2
+    iterations = job.schedule.split.held if job.schedule.split else 0
+    ctas = kernel.min_blocks or (max(1, HOLDING_THREADS // kernel.threads) if iterations else 2)
     room = REGISTERS_PER_SM // (ctas * kernel.threads) - WORKING_REGISTERS
     reductions = [op for op in body.ops if _waits_for_threads(op)]
     reductions = [op for op in reductions if _large_work_follows(op)]
     if not any(_registers(_held_across(op)) > room for op in reductions):
         return
+    most_steps = MOST_STEPS * max(1, iterations)
     plans = [_origins(_held_across(op)) for op in reductions]
-    if any(_registers(leaves) > room or len(steps) > MOST_STEPS for leaves, steps in plans):
+    if any(_registers(leaves) > room or len(steps) > most_steps for leaves, steps in plans):
         return
     for reduction in reductions:
         _compute_again_after(reduction)
@@ -74,7 +77,7 @@ def _large_work_follows(reduction: Operation) -> bool:
 
 
 def _is_large(value: SSAValue) -> bool:
-    return is_tile(value) and not is_shared(value) and registers_of(value) > SMALL_REGISTERS
+    return is_tile(value) and not is_shared(value) and layout_of(value).registers > SMALL_ELEMENTS
 
 
 def _registers(tiles: Sequence[SSAValue]) -> int:

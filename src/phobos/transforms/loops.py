@@ -13,6 +13,7 @@ from xdsl.ir import BlockArgument, SSAValue
 
 from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
+from phobos.analysis.resources import registers
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import (
     Loop,
@@ -35,6 +36,7 @@ from phobos.layout.registers import COL
 from phobos.transforms.cleanup import clean_up
 
 MOST_HOISTED_ELEMENTS = 8  # for each thread, of the slices that are loaded before a loop and held all through it
+MOST_HELD_ELEMENTS = 32  # the same, if it loads nothing else
 
 
 def normalize_loops(job: Job) -> None:
@@ -53,8 +55,13 @@ def normalize_loops(job: Job) -> None:
 
 
 def _hoist_small_loads(job: Job, loop: scf.ForOp) -> None:
-    """Beside a dot only columns are small, since every fourth lane would hold a whole row."""
+    """Beside a dot only columns are small, since every fourth lane would hold a whole row.
+
+    A loop that reads nothing new needs no registers for loading ahead, so it may hold more.
+    """
     has_dot, spare = bool(find(loop, ops.DotOp)), MOST_HOISTED_ELEMENTS * job.kernel.threads
+    if not has_dot and all(is_invariant(job, loop, load.result) for load in find(loop, ops.LoadOp)):
+        spare = max(spare, min(MOST_HELD_ELEMENTS, registers(job).for_prefetching) * job.kernel.threads)
     for op in list(loop.body.block.ops):
         if isinstance(op, ops.LoadOp) and op.parent_op() is loop and (not has_dot or shape_of(op.result)[COL] == 1):
             is_plain = not any(is_tile(value) for value in closure(op.operands))
