@@ -15,6 +15,8 @@ from phobos.ir.gpu.attributes import TileOrder
 from phobos.ir.gpu.entry import Entry
 from phobos.ir.gpu.roles import ForEachTileOp
 
+LEAST_SORTED_TILES = 384  # in a group that runs longest first: about three rounds of a large GPU
+
 
 def logical_grid(entry: Entry) -> list[Formula]:
     return [["grid", axis] for axis in range(len(entry.grid_axes))]
@@ -98,21 +100,75 @@ class _Divisor:
         return estimate + is_short.cast("zext", "i32"), number.f.select(is_short, rest - self.value, rest)
 
 
+class _Groups:
+    """Rows in groups of `full`, of which the last may have fewer. A group is walked column by column."""
+
+    def __init__(self, rows: Value, cols: Value, full: Value) -> None:
+        self.rows, self.tiles, self.full = rows, _Divisor(cols * full), _Divisor(full)
+        self.last = _Divisor(self.full.divide(rows)[1])
+
+    def locate(self, number: Value) -> tuple[Value, Value, Value]:
+        """The group, the row and the column of the `number`th tile."""
+        f, full, last = number.f, self.full, self.last
+        group, number = self.tiles.divide(number)
+        is_full = group * full.value + full.value <= self.rows
+        height = _Divisor(f.select(is_full, full.value, last.value), f.select(is_full, full.inverse, last.inverse))
+        col, row = height.divide(number)
+        return group, group * full.value + row, col
+
+
+Walk = Callable[[Value], Sequence[Value]]  # from the number of a tile to its position on the order's three axes
+
+
 def _positions(order: TileOrder, grid: Sequence[Value]) -> Callable[[Value], list[Value]]:
-    """Gives the position of the tile that runs as the `number`th. The last group may have fewer rows."""
-    rows, cols = grid[order.axes[0]], grid[order.axes[1]]
-    f, planes = rows.f, _Divisor(rows * cols)
-    full = f.clamp(rows, 1, order.group) if order.group else rows
-    groups, fulls = _Divisor(cols * full), _Divisor(full)
-    lasts = _Divisor(fulls.divide(rows)[1])
+    """Gives the position of the tile that runs as the `number`th."""
+    rows, cols, planes = (grid[axis] for axis in order.axes)
+    walk = (_longest_first if order.longest_first else _plane_by_plane)(rows, cols, planes, order.group)
 
     def position(number: Value) -> list[Value]:
-        plane, number = planes.divide(number)
-        group, number = groups.divide(number)
-        is_full = group * full + full <= rows
-        height = _Divisor(f.select(is_full, full, lasts.value), f.select(is_full, fulls.inverse, lasts.inverse))
-        col, row = height.divide(number)
-        found = dict(zip(order.axes, (group * full + row, col, plane), strict=True))
+        found = dict(zip(order.axes, walk(number), strict=True))
         return [grid[axis] - 1 - found[axis] if axis == order.backwards else found[axis] for axis in range(3)]
 
     return position
+
+
+def _plane_by_plane(rows: Value, cols: Value, planes: Value, group_rows: int | None) -> Walk:
+    plane_tiles = _Divisor(rows * cols)
+    groups = _Groups(rows, cols, rows.f.clamp(rows, 1, group_rows) if group_rows else rows)
+
+    def walk(number: Value) -> Sequence[Value]:
+        plane, number = plane_tiles.divide(number)
+        _, row, col = groups.locate(number)
+        return row, col, plane
+
+    return walk
+
+
+def _longest_first(rows: Value, cols: Value, planes: Value, group_rows: int | None) -> Walk:
+    r"""For tiles that get shorter with each column. The rows of all planes form groups of nearly one size.
+
+    Persistent CTAs take their tiles back and forth, which evens out their loads as long as the lengths change steadily.
+    A jump from one group's shortest tile to the next one's longest would not cancel, and the same CTAs can meet it
+    again and again. So every other group runs from its shortest tile, and the last from its longest:
+
+        length    \      /\
+                   \    /  \
+                    \  /    \
+                     \/      \
+        group       0   1   2
+    """
+    f, all_rows, plane_rows = rows.f, rows * planes, _Divisor(rows)
+
+    def cdiv(a: Value, b: Value) -> Value:
+        return (f.clamp(a, 1, 2**31 - 1) - 1) // f.clamp(b, 1, 2**31 - 1) + 1
+
+    most_rows = f.unsigned("max", cdiv(f.of(LEAST_SORTED_TILES), cols), group_rows or all_rows)
+    full = cdiv(all_rows, cdiv(all_rows, most_rows))
+    groups, last_group = _Groups(all_rows, cols, full), cdiv(all_rows, full) - 1
+
+    def walk(number: Value) -> Sequence[Value]:
+        group, row, col = groups.locate(number)
+        plane, row = plane_rows.divide(row)
+        return row, f.select(((group ^ last_group) & 1).equals(0), col, cols - 1 - col), plane
+
+    return walk

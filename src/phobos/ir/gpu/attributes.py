@@ -180,7 +180,7 @@ class TileOrder:
     persistent: bool = False  # each real CTA runs several tiles
     uneven: bool = False  # the tiles differ in length
     backwards: int | None = None  # an axis that is walked from its end
-    longest_first: bool = False  # the order was chosen so that the longest tiles start first
+    longest_first: bool = False  # tiles get shorter along `axes[1]`, and groups reach across `axes[2]`
     stream_k: bool = False  # in the last two rounds of persistent CTAs, two may share a tile: see `pgpu.part`
 
     @property
