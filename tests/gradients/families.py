@@ -250,6 +250,20 @@ FAMILIES = {
         }""",
         ((2, 7, 5), (3, 5, 3)),
     ),
+    "a convolution by dots on two axes, whose weights' long sums can be split": Family(
+        """kernel k(X: tensor<bf16>[H, L, C], W: tensor<bf16>[2, S, C, N], Y: tensor<bf16>[H, L, N]) {
+          let (l, n, h) = (ctx.block.x * 4, ctx.block.y * 4, ctx.block.z)
+          var acc: tile<f32>[4, 4] = 0.0
+          for r in range(2) {
+            for s in range(S) {
+              for c in range(0, C, 4) { acc += dot(X[h + r, l + s :+ 4, c :+ 4], W[r, s, c :+ 4, n :+ 4]) }
+            }
+          }
+          Y[h, l :+ 4, n :+ 4] = acc
+        }""",
+        ((2, 5, 3), (2, 3, 3, 2)),
+        has=("ctx.block.z % 2",),
+    ),
     "a depthwise convolution with a stride": Family(
         """kernel k(X: tensor<bf16>[L, D], Taps: tensor<f32>[3, D], Y: tensor<bf16>[cdiv(L, 2), D]) {
           let l = ctx.block.x * 4

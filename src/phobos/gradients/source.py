@@ -12,7 +12,7 @@ from phobos.gradients.build import ZERO
 from phobos.gradients.integers import as_size
 from phobos.gradients.nodes import INDEX, Node, Symbol, Tensor, is_launch_constant, walk
 from phobos.gradients.plan import Step
-from phobos.gradients.ranges import count_of, counter_of, with_tight_ranges
+from phobos.gradients.ranges import count_of, counter_of, is_short, step_of, with_tight_ranges
 from phobos.gradients.rewriting import Rewriter
 from phobos.gradients.scheduling import Launch, reads_of
 from phobos.gradients.shapes import ONE
@@ -109,13 +109,14 @@ def write_kernel(
     signature = _wrapped(
         f"kernel {name}(", [*map(parameter, reads), *map(parameter, scalars), *map(parameter, writes)], ") {"
     )
-    _bind_grid(body, launch.grid, falling)
+    shares_z = _shares_z(launch, falling)
+    _bind_grid(body, launch.grid, falling, shares_z)
     body.block(stores)
     declared = ", ".join(f"{words.of(node.attr)} = {node.attr.size.attr}" for node in fixed)
     text = "\n".join([*([f"@const({declared})"] if fixed else []), *attributes, signature, *body.lines, "}"])
     given = [size for tensor in reads for size in shapes[tensor]]
     pins = [words.of(extent.attr) for extent in extents if extent not in given and extent in sizes]
-    grid = tuple(counts) or (ONE,)
+    grid = (*counts[:2], build.mul(*counts[2:])) if shares_z else tuple(counts) or (ONE,)
     in_grid = tuple(words.of(scalar.attr) for scalar in _symbols(grid, "scalar"))
     count = len(reads) + len(scalars)
     step = Step(name, tuple(names[:count]), tuple(names[count:]), tuple(pins), tuple(map(as_size, grid)), in_grid)
@@ -150,11 +151,24 @@ def _wrapped(opening: str, items: Sequence[str], closing: str) -> str:
     return "\n".join(lines) if items else opening + closing
 
 
-def _bind_grid(body: Body, ranges: Sequence[Node], falling: Sequence[Node]) -> None:
+def _shares_z(launch: Launch, falling: Sequence[Node]) -> bool:
+    """Whether the last two of four axes become one. Only on a grid of three can the launcher split a long sum."""
+    sums = [node for node in walk(store.value for store in launch.stores) if node.op == "fold"]
+    is_long = any(node.args[1].op == "fold" and not node.args[0].free and not is_short(node.args[0]) for node in sums)
+    are_plain = all(
+        over.args[1] is ZERO and step_of(over) is ONE and counter_of(over) not in falling for over in launch.grid[2:]
+    )
+    has_parts = any(getattr(over.args[2].attr, "is_stride", False) for over in launch.grid)
+    return len(launch.grid) == 4 and is_long and are_plain and not has_parts
+
+
+def _bind_grid(body: Body, ranges: Sequence[Node], falling: Sequence[Node], shares_z: bool) -> None:
     for position, over in enumerate(ranges):
         counter, low, _, step = over.args[:4]
-        axis = f".{'xyz'[position]}" if len(ranges) <= 3 else f"[{position}]"
+        axis = f".{'xyzz'[position]}" if len(ranges) <= 3 or shares_z else f"[{position}]"
         text = f"(ctx.blocks{axis} - 1 - ctx.block{axis})" if counter in falling else f"ctx.block{axis}"
+        if shares_z and position >= 2:
+            text += f" {'%' if position == 2 else '/'} {body.operand(ranges[2].args[2])}"
         if step is not ONE and low is ZERO and counter not in falling:
             body.names[build.div(counter, step)] = text
         if step is not ONE:

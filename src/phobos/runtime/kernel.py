@@ -165,7 +165,8 @@ class Kernel(Launchable):
         variants = self._variants
         for name in variants.declared_names:
             if name in named and name not in variants.parameters:
-                variants.split_pins(pins)  # refuses what is no mapping
+                if pins is not None and type(pins) is not dict:
+                    variants.split_pins(pins)  # refuses what is no mapping
                 if pins and name in pins:
                     raise LaunchError(f"`{self.name}` got `{name}` both as a keyword and in `pins`")
                 pins = {**(pins or {}), name: named.pop(name)}

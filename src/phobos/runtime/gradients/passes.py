@@ -22,7 +22,7 @@ from phobos.runtime.compile.variants import Variants, needs_grid
 from phobos.runtime.gradients.calls import Itself, Launch, Runner, Stage, run_now
 from phobos.runtime.gradients.folded_grids import takes_each_once
 from phobos.runtime.gradients.own_rules import OwnRule
-from phobos.runtime.gradients.stages import Pass
+from phobos.runtime.gradients.stages import Pass, selector
 from phobos.syntax import make_source, parse_program
 
 
@@ -132,20 +132,25 @@ class Passes:
             self.derived = derive_for(axes, False)
         derivation = self.derivation
         self.sizes |= {name: value_of(size, self.sizes) for name, size in derivation.extents.items()}
-        self.wanted = list(derivation.gradients)
-        self._backward: Pass = itself.kernel._pass_of(
-            self._stages(derivation.backward), list(derivation.gradients.values())
-        )
-        cotangents = derivation.cotangents
-        self._cotangents = [(at, cotangents[name]) for at, name in enumerate(itself.outputs) if name in cotangents]
-        # What the backward pass needs from the forward one
-        self.kept = [name for name in self._backward.takes if name not in (*cotangents.values(), *self.scalars)]
+        self._plan_backward()
         self._plan_forward()
+
+    def _plan_backward(self) -> None:
+        derivation, outputs = self.derivation, self.itself.outputs
+        self.wanted, gradients = list(derivation.gradients), list(derivation.gradients.values())
+        self._backward: Pass = self.itself.kernel._pass_of(self._stages(derivation.backward), gradients)
+        known = [*(derivation.cotangents.get(name, "") for name in outputs), *self.scalars]
+        self.kept = [name for name in self._backward.takes if name not in known]  # from the forward pass
+        self._backward_inputs = selector(self._backward.takes, [*self.kept, *known])
+        self._gradients = selector(gradients, self._backward.gives)
 
     def _plan_forward(self) -> None:
         step, itself = self.derivation.forward, self.itself
         stages = self._stages([step]) if step else [itself.stage(self.derivation.pins)]
         self._forward: Pass = itself.kernel._pass_of(stages, [*itself.outputs, *self.kept])
+        self._forward_inputs = selector(self._forward.takes, [*itself.inputs, *self.scalars])
+        names = [*itself.inputs, *self._forward.gives]
+        self._outputs, self._kept = selector(list(itself.outputs), names), selector(self.kept, names)
 
     def on_grid(self, function: Callable[[dict[str, Any]], Any]) -> Passes | None:
         """The passes for another function as the grid, if that gives the same sizes at the first tuned values."""
@@ -190,18 +195,13 @@ class Passes:
 
     def forward(self, inputs: Sequence[Any], runner: Runner = run_now) -> tuple[tuple[Any, ...], list[Any]]:
         """The outputs, and what the backward pass needs: a value for each of `kept`."""
-        itself = self.itself
-        arrays = dict(zip(itself.inputs, inputs, strict=True), **self.scalars)
-        arrays |= self._forward(arrays, runner)
-        return tuple([arrays[name] for name in itself.outputs]), [arrays[name] for name in self.kept]
+        values = *inputs, *self._forward(self._forward_inputs((*inputs, *self.scalars.values())), runner)
+        return tuple(self._outputs(values)), list(self._kept(values))
 
     def backward(self, kept: Sequence[Any], cotangents: Sequence[Any], runner: Runner = run_now) -> dict[str, Any]:
         """Takes a cotangent for each output, which for one of integers may be anything."""
-        arrays = dict(zip(self.kept, kept, strict=True), **self.scalars)
-        for position, name in self._cotangents:
-            arrays[name] = cotangents[position]
-        arrays |= self._backward(arrays, runner)
-        return {name: arrays[gradient] for name, gradient in self.derivation.gradients.items()}
+        written = self._backward(self._backward_inputs((*kept, *cotangents, *self.scalars.values())), runner)
+        return dict(zip(self.wanted, self._gradients(written), strict=True))
 
 
 def passes_of(itself: Itself, wrt: Collection[str] | None) -> Passes | OwnRule:

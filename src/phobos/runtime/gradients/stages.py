@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from phobos.runtime.gradients.calls import Runner, Stage
 
 
+def selector(wanted: Sequence[str], names: Sequence[str]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function from a value for each of `names` to one for each of `wanted`. It is quicker than a dict."""
+    positions = [names.index(name) for name in wanted]
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
 class Pass:
-    """Takes a value for each of `takes`, and gives those of the arrays that its stages write that are `wanted`."""
+    """Takes a value for each of `takes`, and gives one for each of `gives`: the `wanted` arrays that it writes."""
 
     def __init__(self, stages: Sequence[Stage], wanted: Collection[str]) -> None:
         self.stages = stages
@@ -19,14 +28,14 @@ class Pass:
         self.gives = [name for name in written if name in wanted]
         self.temporaries = {name: last_uses[name] for name in written if name not in wanted}  # with their last stages
 
-    def __call__(self, arrays: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
-        return self.run(arrays, runner)
+    def __call__(self, values: Sequence[Any], runner: Runner) -> Sequence[Any]:
+        return self.run(values, runner)
 
     def run(
-        self, given: Mapping[str, Any], runner: Runner, watch: Callable[[Stage, Mapping[str, Any]], None] | None = None
-    ) -> dict[str, Any]:
+        self, values: Sequence[Any], runner: Runner, watch: Callable[[Stage, Mapping[str, Any]], None] | None = None
+    ) -> Sequence[Any]:
         """Each launch is an ordinary call of its kernel. `watch` sees each stage, and its arrays, after it has run."""
-        arrays = {name: given[name] for name in self.takes}
+        arrays = dict(zip(self.takes, values, strict=True))
 
         def named(names: Sequence[str]) -> dict[str, Any]:
             return {name: arrays[name] for name in names}
@@ -38,4 +47,4 @@ class Pass:
             for name, last_use in self.temporaries.items():
                 if last_use == at:
                     del arrays[name]
-        return named(self.gives)
+        return [arrays[name] for name in self.gives]

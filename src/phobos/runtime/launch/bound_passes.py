@@ -16,7 +16,6 @@ What a pass writes is new, and so overlaps nothing and is aligned. Only what it 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from sys import modules
 from typing import Any, NamedTuple
@@ -30,12 +29,14 @@ from phobos.runtime.devices.cuda import Cuda
 from phobos.runtime.devices.device import choose_device
 from phobos.runtime.devices.launcher import CudaLauncher, Launcher
 from phobos.runtime.gradients.calls import Runner, Stage, run_now
-from phobos.runtime.gradients.stages import Pass
+from phobos.runtime.gradients.stages import Pass, selector
 from phobos.runtime.launch import recording
 from phobos.runtime.launch.bound import BoundLaunch
 from phobos.runtime.launch.cache import MOST_ALIKE
 from phobos.runtime.launch.guards import MISS, Form, GuardedLaunch, Slot, guard_around, scalar_slot, scalar_types
 from phobos.runtime.matching import match
+
+_WORKSPACE = "the workspace"  # which no array can be called
 
 
 class _BoundStage(NamedTuple):
@@ -62,20 +63,19 @@ class CachedPass(Pass):
         self._bound: list[GuardedLaunch] = []
         self._has_run = False
 
-    def __call__(self, arrays: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
+    def __call__(self, values: Sequence[Any], runner: Runner) -> Sequence[Any]:
         if runner is not run_now or ("torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()):
-            return self.run(arrays, runner)
-        values = [arrays[name] for name in self.takes]
+            return self.run(values, runner)
         for bound in self._bound:
             results = bound(values, None, None, None)
             if results is not MISS:
-                return dict(zip(self.gives, results if type(results) is tuple else (results,), strict=True))
+                return results if type(results) is tuple else (results,)
         # Where sizes keep changing, most passes run only once, and would not repay the binding.
         binding = _Binding.of(dict(zip(self.takes, values, strict=True))) if self._has_run else None
-        results, self._has_run = self.run(arrays, runner, binding.add if binding else None), True
+        written, self._has_run = self.run(values, runner, binding.add if binding else None), True
         if binding and (found := binding.guarded(self.gives, self.temporaries)):
             self._bound = [found, *self._bound][:MOST_ALIKE]
-        return results
+        return written
 
 
 class _Binding:
@@ -127,8 +127,8 @@ class _Binding:
             return None
         given = [name for name, value in self._arguments.items() if value is not None]
         call = self._call._replace(order=(*given, *gives))
-        positions = {name: at for at, name in enumerate([*call.order, *temporaries])}
-        steps = [self._step(at, stage, positions, temporaries) for at, stage in enumerate(stages)]
+        names = [*call.order, *temporaries, _WORKSPACE]
+        steps = [self._step(at, stage, names, temporaries) for at, stage in enumerate(stages)]
         launch = _launcher(steps, stages[0].launcher.gpu.fill, len(temporaries) + 1)
         allocators = {name: self._allocator(self._outputs[name]) for name in gives}
         return guard_around(launch, self._form(call), self._arguments, allocators, None, call, self._scalar_types)
@@ -136,20 +136,18 @@ class _Binding:
     def _allocator(self, output: Output) -> Allocator:
         return allocator("", output, self._first, self._ordinal)
 
-    def _step(self, at: int, stage: _BoundStage, positions: Mapping[str, int], temporaries: Mapping[str, int]) -> _Step:
-        new = [name for name in temporaries if self._firsts[name] == at]
-        allocations = [(positions[name], self._allocator(self._outputs[name])) for name in new]
-        fills = [(positions[name], size_bytes) for name, size_bytes in stage.cleared.items()]
-        releases = [positions[name] for name, last_use in temporaries.items() if last_use == at]
-        taken, launcher = [positions[name] for name in stage.order], stage.launcher
-        launch = launcher.launch
-        if launcher.launches.workspace:  # PyTorch's allocator is several times as quick as the driver's pool
-            workspace = len(positions)
-            allocations.append((workspace, self._allocator(Output((launcher.launches.workspace_bytes,), U8))))
-            releases.append(workspace)
-            taken, launch = [*taken, workspace], launcher.run_in_workspace
-        select = operator.itemgetter(*taken) if len(taken) > 1 else operator.itemgetter(slice(taken[0], taken[0] + 1))
-        return _Step(allocations, fills, select, launch, releases)
+    def _step(self, at: int, stage: _BoundStage, names: Sequence[str], temporaries: Mapping[str, int]) -> _Step:
+        new = {name: self._outputs[name] for name in temporaries if self._firsts[name] == at}
+        done = [name for name, last_use in temporaries.items() if last_use == at]
+        taken, launch = list(stage.order), stage.launcher.launch
+        if stage.launcher.launches.workspace:  # PyTorch's allocator takes one call, and the driver's pool several
+            new[_WORKSPACE] = Output((stage.launcher.launches.workspace_bytes,), U8)
+            done.append(_WORKSPACE)
+            taken.append(_WORKSPACE)
+            launch = stage.launcher.run_in_workspace
+        allocations = [(names.index(name), self._allocator(output)) for name, output in new.items()]
+        fills = [(names.index(name), size_bytes) for name, size_bytes in stage.cleared.items()]
+        return _Step(allocations, fills, selector(taken, names), launch, [*map(names.index, done)])
 
     def _form(self, call: Call) -> Form:
         slots, firsts = [], dict[int, int]()
