@@ -10,7 +10,6 @@ a sum that has the bits of the element's position cannot have wrapped. Any other
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial, reduce
 
 from xdsl.ir import BlockArgument, SSAValue
@@ -19,6 +18,7 @@ from phobos.analysis.bounds import Affine, Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.steps import picks_of
 from phobos.dtypes import I32, I64
+from phobos.frozen import frozen
 from phobos.ir.builder import Builder
 from phobos.ir.editing import closure, is_zero, operands_if, replace
 from phobos.ir.tile import ops
@@ -29,7 +29,7 @@ from phobos.ir.walking import root_of
 _COMPARISONS = {"lt": (1, 1), "le": (1, 0), "gt": (-1, 1), "ge": (-1, 0)}  # the order of the sides, and the least gap
 
 
-@dataclass(frozen=True)
+@frozen
 class _Edge:
     """The positions on one axis of the memory that are below `place`, or else those from `place` on."""
 

@@ -13,8 +13,6 @@ cluster can multicast them.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
@@ -22,6 +20,7 @@ from phobos.analysis.access import width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.analysis.resources import shared_bytes_for_pipelines
+from phobos.frozen import frozen
 from phobos.intmath import round_up
 from phobos.ir.builder import Builder
 from phobos.ir.editing import find, in_loop, replace, users
@@ -43,7 +42,7 @@ STREAMED_REGISTERS = 48  # for the parts of both operands that are on their way 
 MOST_DEQUANT_ROWS = 32  # with more, the tensor cores are the limit
 
 
-@dataclass(frozen=True)
+@frozen
 class Offer:
     original: ops.LoadOp  # it has no users meanwhile
     alloc: LocalAllocOp
