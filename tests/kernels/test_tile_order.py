@@ -8,7 +8,7 @@ from support.launching import launch
 from phobos.codegen import tile_scheduler as generated
 from phobos.lower import tile_scheduler as planned
 
-pytestmark = pytest.mark.on("sim:sm_80", "sim:sm_90a", "cuda")
+pytestmark = pytest.mark.on("sim", "cuda")
 
 # The last axis of the grid has the longest tiles at its end. Two axes share nothing.
 TRIANGLE = """@launch(128)
@@ -24,6 +24,8 @@ kernel test(A: tensor<f16>[P, R, L, 16], B: tensor<f16>[P, R, L, 16], C: tensor<
 
 @pytest.mark.parametrize(("planes", "rows", "cols"), [(2, 1, 3), (1, 7, 2), (5, 2, 3)])
 def test_groups_of_uneven_tiles_reach_across_planes(device, monkeypatch, planes, rows, cols):
+    if device == "sim:sm_75":
+        pytest.skip("its CTAs run in the order of the grid")
     monkeypatch.setattr(generated, "LEAST_SORTED_TILES", 6)
     monkeypatch.setattr(planned, "GROUP_ITERATION_BYTES", 1)
     a, b = (np.random.default_rng(seed).integers(-2, 3, (planes, rows, cols * 64, 16)).astype("f2") for seed in (0, 1))
