@@ -69,13 +69,13 @@ def _operations(f: Function) -> Operations:
     }
 
 
-def load_bytes(address: Value, size_bytes: int, guard: Guard) -> list[Value]:
+def load_bytes(address: Value, size_bytes: int, guard: Guard, evict_first: bool = False) -> list[Value]:
     """Loads the bytes in one access, or gives zeros if the guard fails. Fewer than four fill the low end of a word.
 
     It never uses `ld.nc`, which ptxas 13.0 moves past barriers and down to its first use.
     """
     if size_bytes >= 4 or guard is False:
-        return ptx.load(address, "i32", max(1, size_bytes // 4), guard)
+        return ptx.load(address, "i32", max(1, size_bytes // 4), guard, evict_first=evict_first)
     # Straight into a word, as widening it here would make the thread wait for the load.
     name = f"ld.{ptx.space_of(address)}.u{8 * size_bytes}"
     return run(address.f, name, Out("i32", None if guard is True else address.f.of(0)), At(address), guard=guard)

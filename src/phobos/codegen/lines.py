@@ -95,7 +95,9 @@ class Quantized:
     def _unit(self, number: Value) -> Unit:
         return Unit(self.decoder, number % self.decoder.units, marks.LINE_ACCESS.of(self.quants.op).vector_bytes)
 
-    def fetch(self, places: Sequence[Place], padded: bool, with_quants: bool = True) -> list[list[Value]]:
+    def fetch(
+        self, places: Sequence[Place], padded: bool, with_quants: bool = True, evict_first: bool = False
+    ) -> list[list[Value]]:
         """Starts the loads for each place. `padded` says that some line may be past the last."""
         quants, scales, size = self.quants, self.scales, self.decoder.block_bytes
         blocks = [(line, number // self.decoder.units) for line, number in places]
@@ -107,7 +109,7 @@ class Quantized:
 
             def load(at: Number, size_bytes: int) -> list[Value]:
                 guard = all_of([exists, number < self.units, quants.inside(line, block * size + at)])
-                return load_bytes(starts[index] + quants.distance(0, at), size_bytes, guard)
+                return load_bytes(starts[index] + quants.distance(0, at), size_bytes, guard, evict_first)
 
             pieces = self._unit(number).fetch(load) if with_quants else []
             if scales:

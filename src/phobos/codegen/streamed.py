@@ -56,7 +56,9 @@ def _multiply_streamed(e: Emitter, op: ScaledDotOp) -> list[Value]:
             thread = reloaded_thread(e) if at_once.is_tight else e.thread
             origin = e.coordinates(layout.thread, thread, 3)
             unit = index * parts + origin[PART]
-            loaded = w.fetch([(f.of(origin[COL]) + col, unit) for col in mine], layout.extent(COL) > cols)
+            # In a chain of launches, weights pass through once. They leave the caches to what the launches hand on.
+            places = [(f.of(origin[COL]) + col, unit) for col in mine]
+            loaded = w.fetch(places, layout.extent(COL) > cols, evict_first=bool(op.waits))
             if op.waits and not left:
                 run(f, "griddepcontrol.wait")
             for batch in _batches(rows, at_once.rows):
