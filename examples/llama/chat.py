@@ -49,7 +49,7 @@ def load_tokenizer(source):
             return transformers.AutoTokenizer.from_pretrained(source)
         with tempfile.TemporaryDirectory() as empty:  # the file's own folder may hold another model's tokenizer
             return transformers.PreTrainedTokenizerFast.from_pretrained(empty, gguf_file=str(Path(source).resolve()))
-    except (KeyError, OSError, ValueError) as error:
+    except (KeyError, OSError, TypeError, ValueError) as error:
         raise Error(f"{source} has no tokenizer that `transformers` can read: {str(error).splitlines()[0]}") from None
 
 

@@ -10,13 +10,16 @@ kernel norm(X: tensor<f32>[M, E], gain: tensor<f32>[E], Y: tensor<T>[M, E], eps:
   Y[ctx.block.x, :] = x
 }
 
-// For the integer products: rounds each 32 of a row to `i8`, after the norm if there is a gain.
+// For the integer products: rounds each RUN of a row to `i8`. If there is a gain the norm comes first, and BK is E.
+@const(RUN = 32, BK = 256, THREADS = 256)
 @types(T in [f32, f16, bf16])
-kernel quantize(X: tensor<T>[M, E], gain: tensor<f32>[E]?, Y: tensor<i8>[M, E / 32, 32], Scales: tensor<f32>[M, E / 32, 1],
+@launch(THREADS)
+kernel quantize(X: tensor<T>[M, E], gain: tensor<f32>[E]?, Y: tensor<i8>[M, E / RUN, RUN], Scales: tensor<f32>[M, E / RUN, 1],
                 eps: f32) {
-  var x = f32(X[ctx.block.x, :])
-  if present(gain) { rms_norm(x, gain[:], eps) }
-  quantize_i8(Y[ctx.block.x, :, :], Scales[ctx.block.x, :, :], reshape(x, E / 32, 32))
+  let (first, m) = (ctx.block.x * (BK / RUN), ctx.block.y)
+  var x = f32(X[m, first * RUN :+ BK])
+  if present(gain) { rms_norm(x, gain[0 :+ BK], eps) }
+  quantize_i8(Y[m, first :+ BK / RUN, :], Scales[m, first :+ BK / RUN, :], reshape(x, BK / RUN, RUN))
 }
 
 // Gives each head in `x` its norm and its position.

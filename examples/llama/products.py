@@ -120,15 +120,44 @@ def repacked_products(kind):
     def widen(
         W: Annotated[ph.Tensor, ph.i8, "GROUPS SLOTS BYTES"],
         WS: Annotated[ph.Tensor, ph.f16, "GROUPS SLOTS 1"],
-        Y: Annotated[ph.Tensor, "OUT", "GROUPS SLOTS//8 8 256"],
+        Y: Annotated[ph.Tensor, ph.i8, "GROUPS SLOTS//8 8 256"],
+        YS: Annotated[ph.Tensor, ph.f32, "GROUPS SLOTS//8 8 1"],
         *,
         BLOCKS: int = 4,
         THREADS: int = 128,
     ) -> None:
-        """For many rows, which then take the plain `matmul`. A CTA decodes some blocks of each of eight rows."""
+        """Each block becomes 256 bytes and a scale, for `scaled_matmul`. A CTA takes some blocks of eight rows."""
         b, g = ph.ctx.block.x * BLOCKS, ph.ctx.block.y
         blocks, scales = W[g, 8 * b : 8 * (b + BLOCKS), :], WS[g, 8 * b : 8 * (b + BLOCKS), :]
         whole = ph.concat(blocks, ph.bitcast(scales, ph.i8), axis=2) if ends_in_scale else blocks
-        Y[g, b : b + BLOCKS, :, :] = ph.dequant(kind, whole).reshape(BLOCKS, 8, 256)
+        quants, steps = ph.zeros((8 * BLOCKS, 256), ph.i8), ph.zeros((8 * BLOCKS, 1), ph.f32)
+        ph.quantize_i8(quants, steps, ph.dequant(kind, whole))
+        Y[g, b : b + BLOCKS, :, :] = quants.reshape(BLOCKS, 8, 256)
+        YS[g, b : b + BLOCKS, :, :] = steps.reshape(BLOCKS, 8, 1)
 
     return SimpleNamespace(integer_matmul=integer_matmul, widen=widen)
+
+
+@ph.kernel
+@ph.launch(256)
+def scaled_matmul(
+    X: Annotated[ph.Tensor, ph.i8, "M K"],
+    XS: Annotated[ph.Tensor, ph.f32, "M K//256"],
+    W: Annotated[ph.Tensor, ph.i8, "N K"],
+    WS: Annotated[ph.Tensor, ph.f32, "K//256 N"],
+    Y: Annotated[ph.Tensor, "OUT", "M COLUMNS"],
+    *,
+    EPILOGUE: int = STORE,
+    BM: int = 128,
+    BN: int = 128,
+    BK: int = 128,
+) -> None:
+    """For many rows. Tensor cores multiply `i8` twice as fast as halves, which more than pays for `widen`."""
+    m, n, width = ph.ctx.block.x * BM, ph.ctx.block.y * BN, BN // 2 if EPILOGUE == SWIGLU else BN
+    acc = ph.zeros((BM, BN), ph.f32)
+    for b in range(XS.shape[1]):
+        sums = ph.zeros((BM, BN), ph.i32)
+        for k in ph.static_range(0, 256, BK):
+            sums += X[m : m + BM, 256 * b + k : +BK] @ W[n : n + BN, 256 * b + k : +BK].T
+        acc += sums.float() * XS[m : m + BM, b] * WS[b, n : n + BN]
+    finish(Y[m : m + BM, ph.ctx.block.y * width : +width], acc, EPILOGUE)

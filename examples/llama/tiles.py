@@ -56,7 +56,19 @@ class Tiles:
             return {"BM": 16, "BN": 32, "THREADS": 128}
         if depth > 8192:
             return {"BM": rows, "BN": 16, "THREADS": 256}
-        return {"BM": rows, "BN": 8, "THREADS": 64 if count > 8192 else 128}
+        return {"BM": rows, "BN": 8, "THREADS": 64 if count > 8192 else 128 if count > 1024 else 256}
+
+    def scaled(self):
+        """A thread holds both a block's integer sums and the total, so the tile is half that of `matmul`."""
+        if self.is_numpy:
+            return {"BM": 128, "BN": 1024, "BK": 256}
+        return {"BM": 128, "BN": 128 if self.is_hopper else 64, "BK": 128}
+
+    def quantize(self, rows, depth, has_norm):
+        """Only a norm needs a whole row in one CTA."""
+        if has_norm or self.is_numpy:
+            return {"BK": depth}
+        return {"BK": 256} if rows <= FEW_ROWS else {"BK": 2048, "THREADS": 128}
 
     def widen(self):
         return {"BLOCKS": 32} if self.is_numpy else {"BLOCKS": 4, "THREADS": 128}

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 from support.arrays import assert_close
-from support.llama import CONTEXT, VOCABULARY, Tiny
+from support.llama import CONTEXT, VOCABULARY, Tiny, in_8_bits
 
 torch = pytest.importorskip("torch")
 
 from llama import engine as engines  # noqa: E402
 from llama.checkpoint import load  # noqa: E402
 from llama.engine import Engine, Sampler  # noqa: E402
+from llama.linear import Linear  # noqa: E402
 from llama.model import Error  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::phobos.PerformanceWarning")
@@ -44,8 +45,21 @@ def test_a_batch_of_qwen3_from_a_file_of_mixed_types(device, tmp_path, repack):
     engine = Engine(load(tiny.write(tmp_path), device, repack), 3, dtype=torch.float32 if repack else None)
     engine.start(prompts := prompts_of(70, 1, 6))
     engine.step(GREEDY)()
-    for prompt, rounded, logits in zip(prompts, (1, 1, 6), engine.logits.cpu().numpy(), strict=True):
-        assert_close(logits, tiny.logits(prompt, rounded * repack), 2e-2)
+    for prompt, logits in zip(prompts, engine.logits.cpu().numpy(), strict=True):
+        assert_close(logits, tiny.logits(prompt, repack), 2e-2)
+
+
+@pytest.mark.on("sim", "cuda")
+def test_many_rows_meet_widened_weights(device, tmp_path):
+    tiny = Tiny(kind="F16", ffn_down="Q6_K")
+    engine = Engine(load(tiny.write(tmp_path), device), dtype=torch.float32)
+    x, y = np.random.default_rng(0).standard_normal((70, 256), np.float32), engine.zeros(70, 64)
+    linear, down, weights = Linear(engine), engine.model.layers[0].down, tiny.weights("blk.0.ffn_down")
+    quants, steps = (array.cpu().numpy() for array in linear.widened(down, 256))
+    np.testing.assert_allclose(steps[0], np.abs(weights).max(1) / 127, rtol=1e-6)
+    assert np.abs(quants - weights / steps.T).max() < 0.5001  # these weights often lie halfway
+    linear(y.new_tensor(x), [down], y)
+    assert_close(y.cpu().numpy(), in_8_bits(x, 256) @ (quants * steps.T).T, 1e-5)
 
 
 @pytest.mark.on("cpu", "cuda")

@@ -8,7 +8,7 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
-from support.llama import VOCABULARY, Tiny, stored, write_gguf
+from support.llama import FEW_ROWS, VOCABULARY, Tiny, distance, side_by_side, stored, write_gguf
 
 torch = pytest.importorskip("torch")
 
@@ -19,6 +19,11 @@ from llama.model import Error  # noqa: E402
 pytestmark = [pytest.mark.download, pytest.mark.filterwarnings("ignore::phobos.PerformanceWarning")]
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="needs llama.cpp's programs on PATH")
 NAME, TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Alan Turing thought that computers would"
+LONG_TEXT = (
+    "The harbour town woke slowly in winter. Fishermen mended their nets by lamplight, the baker carried the first "
+    "loaves up the hill, and the ferry waited at the pier for the fog to lift. By nine o'clock the children had "
+    "gathered outside the school, stamping their feet against the cold, and their teacher came out to ring the"
+)
 
 
 @pytest.fixture
@@ -28,7 +33,7 @@ def chat():
 
 
 def our_logits(source, prompt, dtype=None, repack=True):
-    engine = Engine(load(source, repack=repack), context=64, dtype=dtype)
+    engine = Engine(load(source, repack=repack), context=128, dtype=dtype)
     engine.start([prompt])
     engine.step(Sampler(temperature=0))()
     return engine.logits[0].numpy()
@@ -44,14 +49,10 @@ def logits_of_transformers(source, prompt):
 
 def run_llama_cpp(path, text):
     """Its tokens for the text, and the logits after the last."""
-    command = ["llama-debug", "-m", path, "-p", text, "-c", "64", "-t", "1", "--no-warmup", "--save-logits"]
+    command = ["llama-debug", "-m", path, "-p", text, "-c", "128", "-t", "1", "--no-warmup", "--save-logits"]
     subprocess.run([*command, "--logits-output-dir", path.parent], check=True, capture_output=True)
     tokens = np.fromfile(path.with_name(f"llamacpp-{path.stem}-tokens.bin"), np.int32)
     return tokens.tolist(), np.fromfile(path.with_name(f"llamacpp-{path.stem}.bin"), np.float32)
-
-
-def distance(got, want):
-    return float(np.sqrt(np.mean((got - want) ** 2)) / want.std())
 
 
 def test_the_real_model_gives_what_transformers_gives(chat):
@@ -111,6 +112,7 @@ def test_the_command_answers_a_batch_through_the_chat_template(chat, tmp_path, c
     tiny = with_tokenizer(Tiny(output="F16"))
     tiny.fields["tokenizer.chat_template"] = "{% for m in messages %}{{ m.role[0] + m.content }}<end>{% endfor %}A"
     path = tiny.write(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("another model's")
     tokenizer, answers = chat.load_tokenizer(path), []
     for text in ["sHi<end>uab<end>A", "sHi<end>uHello<end>A"]:
         tokens = tokenizer.encode(text)
@@ -153,7 +155,7 @@ def converted(tmp_path_factory):
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), {}
     for name, data in safetensors.torch.load_file(locate(NAME, "model.safetensors")).items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            data = data.view(-1, 2, size // 2, data.shape[1]).transpose(1, 2).reshape(data.shape)
+            data = side_by_side(data, size)
         own = stored("F32", data.float().numpy()) if data.ndim == 1 else ("BF16", data.view(torch.uint8).numpy())
         tensors[names.get_name(name.removesuffix(".weight"))] = own
     return write_gguf(tmp_path_factory.mktemp("gguf") / "BF16.gguf", "llama", fields, tensors)
@@ -172,3 +174,12 @@ def test_a_file_that_llama_cpp_quantized_gives_its_logits(chat, converted, kind)
     ours = our_logits(path, prompt)
     assert distance(ours, theirs) < 2 * distance(theirs, unquantized) and ours.argmax() == theirs.argmax()
     assert distance(ours, exact) < distance(theirs, exact)
+
+
+@needs_llama_cpp
+def test_a_prompt_that_is_long_enough_to_widen_its_weights(converted):
+    path = converted.with_stem("long")
+    subprocess.run(["llama-quantize", converted, path, "Q4_K_M", "1"], check=True, capture_output=True)
+    (prompt, theirs), (_, unquantized) = (run_llama_cpp(file, LONG_TEXT) for file in (path, converted))
+    ours = our_logits(path, prompt)
+    assert len(prompt) > FEW_ROWS + 1 and distance(ours, theirs) < distance(theirs, unquantized) / 2

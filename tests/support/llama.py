@@ -10,6 +10,7 @@ from support.quantized import SCALES_AT, random_blocks
 sys.path.append(str(EXAMPLES))  # for `import llama`
 
 KV_HEADS, HEAD_SIZE, VOCABULARY, CONTEXT, EPS, BASE = 2, 32, 75, 160, 1e-5, 500.0
+FEW_ROWS = 64
 
 
 def write_gguf(path, architecture, fields, tensors):
@@ -29,6 +30,21 @@ def write_gguf(path, architecture, fields, tensors):
 
 def stored(kind, weights):
     return kind, gguf.quants.quantize(np.float32(weights), gguf.GGMLQuantizationType[kind])
+
+
+def distance(got, want):
+    return float(np.sqrt(np.mean((got - want) ** 2)) / want.std())
+
+
+def side_by_side(rows, head_size):
+    """As a Llama file has the two rows that RoPE turns together."""
+    return rows.reshape(-1, 2, head_size // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def in_8_bits(x, run):
+    runs = x.reshape(-1, run)
+    scales = np.abs(runs).max(1, keepdims=True) / 127
+    return (np.round(runs / scales) * scales).reshape(x.shape)
 
 
 class Tiny:
@@ -78,19 +94,23 @@ class Tiny:
         z = (x[first] + 1j * x[second]) * np.exp(1j * np.outer(np.arange(x.shape[1]), frequencies))
         return np.concatenate([z.real, z.imag], -1)
 
-    def logits(self, tokens, rounded=0):
-        """After the last of the tokens. The last `rounded` of them meet K-quants in 8 bits, scaled in runs of 32."""
+    def logits(self, tokens, is_repacked=False):
+        """After the last of the tokens. Repacked K-quants meet activations of 8 bits, which are scaled in runs of 32.
+
+        Before its last token, a long prompt has runs of 256, and so have the weights.
+        """
 
         def norm(x, name):
             return x / np.sqrt((x * x).mean(-1, keepdims=True) + EPS) * self.weights(name)
 
         def linear(x, name):
-            if rounded and self.tensors[name][0].endswith("_K"):
-                x = x.copy()
-                runs = x[-rounded:].reshape(-1, 32)
-                scales = np.abs(runs).max(1, keepdims=True) / 127
-                runs[:] = np.round(runs / scales) * scales
-            return x @ self.weights(name).T
+            weights = self.weights(name)
+            if not (is_repacked and self.tensors[name][0].endswith("_K")):
+                return x @ weights.T
+            y = in_8_bits(x, 32) @ weights.T
+            if len(x) - 1 > FEW_ROWS:
+                y[:-1] = in_8_bits(x[:-1], 256) @ in_8_bits(weights, 256).T
+            return y
 
         x, length = self.weights("token_embd")[tokens], len(tokens)
         for blk in (f"blk.{number}" for number in range(self.layers)):
