@@ -11,7 +11,8 @@ RUNTIME = Path(phobos.runtime.__file__).parent
 PARTS = ["pullbacks", "module", "scripts", "kernel", "plan", "graphs", "launch", "gradients", "matching", "tune"]
 PARTS += ["timer", "devices", "compile", "arguments", "driver", "allocators", "forks"]
 FILES = {".".join(path.relative_to(RUNTIME).with_suffix("").parts): path for path in RUNTIME.rglob("*.py")}
-MODULES = {name: path for name, path in FILES.items() if path.stem != "__init__"}
+FILES["driver"] = FILES.pop("driver.__init__")  # the one folder that is imported as a whole
+MODULES = {name: path for name, path in FILES.items() if not name.endswith("__init__")}
 
 
 def imported_by(path):
