@@ -94,6 +94,7 @@ from phobos.transforms.shared_operands import share_operands
 from phobos.transforms.split_reduction import split_reduction
 from phobos.transforms.spreading import spread_over_cluster
 from phobos.transforms.steps import widen_steps
+from phobos.transforms.strided_loops import unroll_strided_loops
 from phobos.transforms.strip_mining import strip_mine
 from phobos.transforms.swap import swap_operands
 from phobos.transforms.thread_count import set_thread_count
@@ -145,6 +146,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     merge_overlapping_loads,
     shorten_roots,
     unroll_scalar_loads,
+    unroll_strided_loops,
 )
 # The lowering has three parts. After each of the first two, a schedule that does not fit gives way to the next.
 PIPELINING: tuple[Pass, ...] = (

@@ -10,6 +10,7 @@ from phobos.lower.later_ctas import prefetch_for_later_ctas
 from phobos.lower.later_threads import prefetch_for_later_threads
 from phobos.lower.narrow_scalars import narrow_scalars
 from phobos.lower.proofs import record_proofs
+from phobos.transforms.strided_loops import unroll_strided_loops
 
 on_gpus = pytest.mark.on("sim", "cuda")
 
@@ -115,3 +116,37 @@ def test_a_loop_that_reads_nothing_new_holds_its_slices_and_warms_a_later_ctas(o
     }}"""
     ir = after(up_to(prefetch_for_later_ctas), source, declined=frozenset(["batching"]))
     assert ("ctas_ahead" in ir.text) == ("loaded once before the loop" in ir.remarks) == is_held
+
+
+STRIDED = """
+@launch(32)
+kernel test(X: tensor<i32>[N], Y: tensor<i32>[N], Z: tensor<i32>[32], first: i32, end: i32, step: i32) {{
+  var total = 0
+  for i in range(first + ctx.thread, end, step) {{
+    let at = i - first
+    total = 3 * total + X[{place}]
+    Y[at] = Y[{place}] + total
+  }}
+  Z[ctx.thread] = total
+}}"""
+
+
+@on_gpus
+def test_a_strided_loop_runs_each_iteration_once_and_in_order(device, data):
+    kernel, x = kernel_of(STRIDED.format(place="at")), data.whole((300,), "i32")
+    for first, count, step in (0, 300, 32), (2**31 - 251, 250, 32), (-9, 200, 32), (0, 100, 2**30), (5, 0, 32):
+        y, z, totals = x.copy(), blank((32,), "i32"), np.zeros(32, np.int32)
+        want = y.copy()
+        for at in (at for at in range(count) if at % step < 32):
+            totals[at % step] = 3 * totals[at % step] + x[at]
+            want[at] += totals[at % step]
+        kernel.prepare(*(args := (x, y, z, first, first + count, step)), device=device, grid=1, tune=False)(*args)
+        assert_same(y, want)
+        assert_same(z, totals)
+
+
+@pytest.mark.parametrize(("place", "reads"), [("at", 8), ("at - 32", 5), ("total", 2)])
+def test_a_read_goes_first_only_if_no_earlier_iteration_can_change_it(place, reads):
+    ir = after(up_to(unroll_strided_loops), STRIDED.format(place=place))
+    before_first_write = ir.text.partition("tile.set")[0]
+    assert before_first_write.count("tile.get") == reads

@@ -28,7 +28,7 @@ from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import PrefetchOp
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.functions import ASM
-from phobos.ir.types import dtype_of, is_tile, value_type
+from phobos.ir.types import dtype_of, is_tile, memory_of, value_type
 from phobos.layout.blocked import blocked
 from phobos.lower.later_ctas import AHEAD_BYTES, later_block
 from phobos.target import SECTOR_BYTES
@@ -47,7 +47,7 @@ def prefetch_for_later_threads(job: Job) -> None:
     bounds, distinct = Bounds(kernel, job.options, may_wrap=False), dict[object, ops.GetOp]()
     for get in find(kernel.func, ops.GetOp):
         if _is_predictable(job, get) and _threads_in_sector(job, bounds, get) > 1:
-            distinct.setdefault(_neighbourhood(bounds, get), get)
+            distinct.setdefault(_neighbourhood(job, bounds, get), get)
     gets = list(distinct.values())
     thread_bytes = sum(SECTOR_BYTES // _threads_in_sector(job, bounds, get) * _copies(get) for get in gets)
     for get in gets if thread_bytes <= MOST_THREAD_BYTES else ():
@@ -78,20 +78,30 @@ def _is_predictable(job: Job, get: ops.GetOp) -> bool:
         is_arithmetic = isinstance(op, ops.ElementwiseOp) and not op.fn.data.startswith(ASM)
         return is_arithmetic or isinstance(op, ops.GetOp | ops.ContextOp | ops.ExtentOp | arith.ConstantOp)
 
-    unit, steps = class_of(job, get.memory).unit_axis, _leading_to(get.offsets)
-    if not isinstance(get.memory, BlockArgument) or unit is None or not all(map(is_known, steps)):
-        return False
-    return bool(block_axes(steps)) and not _fields([get.offsets[unit]]).isdisjoint(("thread", "lane"))
+    steps = _leading_to(get.offsets)
+    return isinstance(get.memory, BlockArgument) and all(map(is_known, steps)) and bool(block_axes(steps))
+
+
+def _axis_of_threads(job: Job, get: ops.GetOp) -> tuple[int, int] | None:
+    """The axis on which neighbouring threads differ, and its likely stride: the last, or that before a short one."""
+    unit = class_of(job, get.memory).unit_axis
+    if unit is None:
+        return None
+    size = memory_of(get.memory).shape[unit]
+    choices = [(unit, 1), (unit - 1, size)] if unit and isinstance(size, int) else [(unit, 1)]
+    return next((pair for pair in choices if _fields([get.offsets[pair[0]]]) & {"thread", "lane"}), None)
 
 
 def _threads_in_sector(job: Job, bounds: Bounds, get: ops.GetOp) -> int:
-    """Neighbouring threads are taken to read neighbouring elements, unless the position says otherwise."""
-    terms = bounds.modular(get.offsets[class_of(job, get.memory).unit_axis or 0]).terms
-    stride = abs(terms.get("ctx.thread", terms.get("ctx.lane", 1)))
-    return floor_power_of_two(SECTOR_BYTES // (stride * dtype_of(get.result).bytes))
+    """Neighbouring threads are taken to read neighbouring positions, unless the position says otherwise."""
+    if not (found := _axis_of_threads(job, get)):
+        return 1
+    terms = bounds.modular(get.offsets[found[0]]).terms
+    stride = found[1] * abs(terms.get("ctx.thread", terms.get("ctx.lane", 1)))
+    return floor_power_of_two(SECTOR_BYTES // max(1, stride * dtype_of(get.result).bytes))
 
 
-def _neighbourhood(bounds: Bounds, get: ops.GetOp) -> object:
+def _neighbourhood(job: Job, bounds: Bounds, get: ops.GetOp) -> object:
     """Equal for reads that one prefetch covers, together with those of the neighbouring CTAs, as a stencil's are."""
 
     def roughly(offset: SSAValue) -> object:
@@ -100,7 +110,8 @@ def _neighbourhood(bounds: Bounds, get: ops.GetOp) -> object:
         atoms = frozenset(bounds.modular(offset).terms)
         return atoms if all(isinstance(atom, str) for atom in atoms) else None
 
-    return get.memory, *map(roughly, get.offsets)
+    axis, stride = _axis_of_threads(job, get) or (0, 1)
+    return get.memory, *(roughly(offset) for at, offset in enumerate(get.offsets) if stride == 1 or at != axis + 1)
 
 
 def _copies(get: ops.GetOp) -> int:
