@@ -77,3 +77,17 @@ def test_a_write_in_a_branch_is_pending_after_it():
 
 def test_the_authors_own_barrier_is_enough():
     placed(write("%X"), "tile.barrier {barrier}", read("%X", "i32(1)")).has("tile.barrier").lacks(BARRIER)
+
+
+def test_a_barrier_while_an_mma_runs_does_not_free_its_operand():
+    source = """kernel test(X: tensor<f16>[64, K], W: tensor<f16>[K, 32], Y: tensor<f32>[64, 32]) {
+      var acc: tile<f32>[64, 32] = 0.0
+      for k in range(0, K, 32) {
+        let p = exp(dot(X[:, k :+ 32], W[k :+ 32, :]))
+        let (first, total) = (f16(p), rowsum(p))
+        acc = acc * total + dot(first, W[k + 32 :+ 32, :]) + dot(f16(p * 0.5), W[k + 64 :+ 32, :])
+        acc += rowmax(p)
+      }
+      Y[:, :] = acc
+    }"""
+    after(up_to(place_barriers), source).has("mma_wait {pending = 1", "pending = 0", BARRIER, "tile.reduce max")

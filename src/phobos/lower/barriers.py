@@ -109,6 +109,8 @@ def _touches(op: Operation) -> list[_Touch]:
                 touches.append(_Touch(op, _bytes_of(source), writes=False))
             elif isinstance(source, PipelinedLoadOp) and not pipeline_of(source).by_tma:
                 touches.append(_Touch(op, _bytes_of(pipeline_of(source)), writes=False))
+    if isinstance(op, gpu.MmaWaitOp):  # MMAs read until they finish, so a barrier before that does not cover them
+        touches += [touch for dot in _finished_by(op) for touch in _touches(dot)]
     if isinstance(op, scf.ForOp):  # the prologue of its `cp.async` pipelines runs before it
         for inner in op.body.block.ops:
             if isinstance(inner, PipelinedLoadOp) and not pipeline_of(inner).by_tma:
@@ -117,6 +119,20 @@ def _touches(op: Operation) -> list[_Touch]:
                     _Touch(inner, root_of(inner.memory), writes=False),
                 ]
     return touches
+
+
+def _finished_by(wait: gpu.MmaWaitOp) -> list[Operation]:
+    """The dots of its block that are in flight until this wait."""
+    running, finished = list[Operation](), list[Operation]()
+    for op in wait.parent.ops if wait.parent else ():
+        if isinstance(op, ops.DotOp):
+            running = [*running, op] if marks.IN_FLIGHT.of(op) else []
+        elif isinstance(op, gpu.MmaWaitOp):
+            count = max(0, len(running) - op.pending.value.data)
+            finished, running = running[:count], running[count:]
+        if op is wait:
+            break
+    return finished
 
 
 def _recency(touch: _Touch) -> tuple[int, bool]:
