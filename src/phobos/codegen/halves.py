@@ -21,13 +21,14 @@ from phobos.codegen.provenance import exact_range
 from phobos.codegen.widening import permute
 from phobos.codegen.words import pack, unpack
 from phobos.dtypes import BF16, F8E8M0, F16, F32
-from phobos.ir.editing import operands_if
+from phobos.ir.editing import operands_if, users
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.ops import OpaqueOp
+from phobos.ir.gpu.ops import MmaOp, OpaqueOp
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, is_tile, layout_of, shape_of
 
 BF16_ONES = 0x3F803F80
+MOST_HELD_PAIRS = 32
 LEAST_SHARING = 8  # pairs to a scale, for it to be worth testing and enlarging that
 
 
@@ -116,6 +117,12 @@ def _by_short_scales(e: Emitter, factors: Sequence[Sequence[Value]], products: S
     return f.branch(ptx.vote(faults.equals(0), "all"), usually, rarely)
 
 
+def _is_streamed(tile: SSAValue) -> bool:
+    """Whether MMAs take it a few registers at a time, and it is too large to be held whole across a branch."""
+    is_large = layout_of(tile).registers > 2 * MOST_HELD_PAIRS
+    return is_large and any(isinstance(op, MmaOp) and op.tiling.data.depth_run for op in users(tile))
+
+
 def packed_fma(
     e: Emitter, op: ops.ElementwiseOp, spread: Callable[[Emitter, SSAValue, SSAValue], Sequence[Value]]
 ) -> list[Value] | None:
@@ -144,7 +151,8 @@ def packed_fma(
     for way in _as_fma(total):
         if all(operands := [halves(wide) for wide in way]):
             a, b, c = map(pack, operands)
-            if dtype == BF16 and not isinstance(way[0], float) and not isinstance(way[1], float):
+            may_branch = dtype == BF16 and not _is_streamed(op.result)
+            if may_branch and not isinstance(way[0], float) and not isinstance(way[1], float):
                 a, b = _cheaper_factors(e, [spread(e, way[0], total), spread(e, way[1], total)], [a, b])
             rows = zip(a, b, c, strict=True)
             return unpack([compute(e.f, f"fma.rn.{dtype}x2", "i32", *row) for row in rows], "i16", count)

@@ -11,6 +11,7 @@ from phobos.codegen.selection import Entry, select_by_bisection, select_by_passe
 from phobos.codegen.shared import SharedTile
 from phobos.codegen.sort_keys import Keys
 from phobos.codegen.teams import Team
+from phobos.codegen.whole_numbers import with_low_bits_of
 from phobos.codegen.words import type_of
 from phobos.ir.gpu.layout_rules import sort_plan_of
 from phobos.ir.tile.sorting import SortOp, TakeOp
@@ -83,6 +84,10 @@ def _from_registers(e: Emitter, op: TakeOp, line: Point, position: Value) -> Val
     for mode, place in places(layout.lane):
         if mode.axis == axis:
             lane += (position // mode.stride % mode.size - e.lane // place % mode.size) * place
+    first, *others = layout.lane
+    if (first.axis, first.stride) == (axis, 1) and len(held) == 1 and all(mode.axis is None for mode in others):
+        # The other lanes repeat the line, and a shuffle ignores all but five bits.
+        lane = with_low_bits_of(e, position, first.size.bit_length() - 1)
     for mode in layout.register:
         if mode.axis == axis:
             offset += position // mode.stride % mode.size * mode.stride

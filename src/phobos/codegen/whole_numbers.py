@@ -30,7 +30,7 @@ from phobos.codegen.llvm import Value
 from phobos.codegen.provenance import Node, exact_range
 from phobos.codegen.widening import permute
 from phobos.codegen.words import Part, pack, unpack
-from phobos.dtypes import BF16, F32, DType
+from phobos.dtypes import BF16, F32, I32, DType
 from phobos.frozen import frozen
 from phobos.ir.tile.intervals import Interval
 
@@ -188,6 +188,12 @@ def _split(node: Node) -> _Number:
     word, low, flips = _field(node, width)
     bias = is_signed << (width - 1)  # with its top bit inverted, a signed field reads as so much more
     return _Number(word, low, width, flips ^ bias, sign, constant - sign * bias, tuple(terms))
+
+
+def with_low_bits_of(e: Emitter, value: Value, width: int) -> Value:
+    """An `i32` whose lowest `width` bits are the value's. A field of a word then needs only a shift, and no mask."""
+    word, low, flips = _field(e.provenance.of(value, I32), width)
+    return value if flips or np.ptp(low) else word.resized("i32", signed=False) >> int(low[0])
 
 
 def _field(node: Node, width: int) -> tuple[Value, np.ndarray, int]:

@@ -18,7 +18,7 @@ from phobos.analysis.job import Job
 from phobos.analysis.resources import PROMOTED_REGISTERS
 from phobos.dtypes import I32
 from phobos.ir.builder import Builder
-from phobos.ir.editing import find, rebranch, recarry, replace, terminator, users
+from phobos.ir.editing import closure, find, rebranch, recarry, replace, terminator, users
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.sorting import take
 from phobos.ir.types import dtype_of, elements_of, memory_of, shape_of, tile_shape
@@ -89,8 +89,16 @@ def _only_feeds_dots(alloc: ops.AllocOp) -> bool:
 
 
 def _may_take(job: Job, op: ops.GatherOp) -> bool:
-    """A larger gather stays one, since that can be strip-mined."""
-    return dtype_of(op.positions) == I32 and elements_of(op.result) <= SURELY_HELD * job.kernel.threads
+    """A larger gather stays one, since that can be strip-mined, unless a dot takes it and a warp holds its table."""
+
+    def onward(tile: SSAValue) -> list[SSAValue]:
+        moves = ops.ElementwiseOp | ops.ReshapeOp | ops.TransposeOp
+        return [user.result for user in users(tile) if isinstance(user, moves)]
+
+    is_small = elements_of(op.result) <= SURELY_HELD * job.kernel.threads
+    feeds_dot = any(isinstance(user, ops.DotOp) for tile in closure([op.result], onward) for user in users(tile))
+    is_in_a_warp = math.prod(map(int, memory_of(op.memory).shape)) <= 32
+    return dtype_of(op.positions) == I32 and (is_small or (feeds_dot and is_in_a_warp))
 
 
 class _Promotion:
