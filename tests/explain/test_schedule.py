@@ -80,6 +80,8 @@ TAKERS = {
     "crossing": ((PERSISTENT, {}), ()),
     "decoding": (loop("f16(dequant(Q8_0, B[n :+ 128, k / 32 * 34 :+ 68]))", b="i8"), ()),
     "precomputing": (loop(f"{PLAIN} * {PLAIN}"), ()),
+    "preparing": (loop(PLAIN, more=f"acc += dot_t(abs(A[m :+ 128, k :+ 64]), {PLAIN})"), ()),
+    "sharing": ((PAGED.replace("reshape(K[pick(Table[0 :+ 4]), :, :], 64, 64)", "Q[0 :+ 64, :]"), {}), ()),
     "swapping": (loop(f"{PLAIN} * {PLAIN}"), ("precomputing",)),
     "versions": (loop(PLAIN, start="at + k"), ()),
     "flattening": (NEST, ()),

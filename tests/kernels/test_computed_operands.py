@@ -200,3 +200,33 @@ def test_a_store_advances_only_if_no_two_iterations_meet(place, advances):
     }}"""
     job = after([], source).job
     assert never_returns(Bounds(job.kernel, job.options), *find(job.kernel.func, ops.StoreOp)) == advances
+
+
+COVARIANCE = """@launch(128)
+kernel test(X: tensor<f16>[S, F], Mean: tensor<f32>[1, F], R: tensor<f32>[F, F]) {
+  let (i, j) = (ctx.block.x * 128, ctx.block.y * 64)
+  var acc: tile<f32>[128, 64] = 0.0
+  for s in range(0, S, 32) {
+    let left = where(s + iota(0) < S, X[s :+ 32, i :+ 128] - Mean[:, i :+ 128], 0.0)
+    acc += dot(transpose(f16(left)), f16(X[s :+ 32, j :+ 64] - Mean[:, j :+ 64]))
+  }
+  R[i :+ 128, j :+ 64] = acc
+}"""
+
+
+def test_prepasses_compute_both_operands_once(device):
+    x, mean, r = whole((40, 136)), whole((1, 136), np.float32), blank((136, 136))
+    plan = run(COVARIANCE, device, x, mean, r)
+    assert_same(r, (x - mean).T @ (x - mean))
+    assert "wgmma" not in plan.ptx or len(plan.contract["prepare"]) == 2
+
+
+@pytest.mark.on("cuda")
+def test_a_plan_takes_a_larger_left_operand_than_it_was_prepared_for(device):
+    torch = pytest.importorskip("torch")
+    small, large = ([whole((n, n)), whole((1, n), np.float32), np.zeros((n, n), np.float32)] for n in (136, 264))
+    plan = run(COVARIANCE, device, *(torch.from_numpy(one).cuda() for one in small))
+    if "preparing" not in plan.contract["optional"]:
+        pytest.skip("only `wgmma` has its left operand prepared")
+    plan(*(on_gpu := [torch.from_numpy(one).cuda() for one in large]))
+    assert_same(on_gpu[2].cpu().numpy(), (large[0] - large[1]).T @ (large[0] - large[1]))

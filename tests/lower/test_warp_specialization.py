@@ -7,7 +7,7 @@ from phobos.lower.warp_specialization import specialize_warps
 
 
 def specialized(source, chip="sm_90a"):
-    return after(up_to(specialize_warps), source, chip, declined=frozenset({"lookahead"}))
+    return after(up_to(specialize_warps), source, chip, declined=frozenset({"lookahead", "sharing"}))
 
 
 def test_the_consumers_read_the_stages_that_the_producer_fills():

@@ -303,3 +303,18 @@ def test_the_winner_tries_other_launch_bounds_and_keeps_none_that_spills(gpu, mo
     plan, again = (phobos.parse(source).bump.prepare(DeviceArray(512)) for _ in range(2))
     assert [trial.launch_bounds for trial in plan.trials[2:]] == [(128, None), *((None, n) for n in (3, 4, 5, 2))]
     assert (plan.launch_bounds, budget(plan.ptx), again.ptx, again.trials) == ((None, 4), 4, plan.ptx, [])
+
+
+def test_warpgroups_that_share_the_rows_of_a_dot_are_also_tried_as_one(gpu, monkeypatch):
+    def by_threads(_, trials):
+        for trial in trials:
+            trial.seconds = trial.launch_bounds.threads or 256
+        return sorted(trials, key=lambda trial: trial.seconds)
+
+    monkeypatch.setattr(search.Search, "race", by_threads)
+    gpu.simulate = False
+    source = """kernel square(X: tensor<f16>[M, 64], Y: tensor<f16>[M, 64]) {
+      Y[ctx.block.x * 64 :+ 64, :] = dot(X[ctx.block.x * 64 :+ 64, :], X[0 :+ 64, :])
+    }"""
+    plan = phobos.parse(source).square.prepare(*(DeviceArray((128, 64), "f16") for _ in range(2)))
+    assert (plan.launch_bounds.threads, plan.contract["threads"]) == (128, 160)

@@ -60,6 +60,7 @@ class Job:
     order: TileOrder = field(default_factory=TileOrder)
     spread: int = 1  # the CTAs of a cluster that share the tiles of each of the author's
     shared_bytes: int = 0
+    shares_the_sm: bool = False  # with more of its CTAs, by the optional step `sharing`
     workspaces: list[Scratch] = field(default_factory=list)  # the kernel's last parameters
     prepasses: list[Prepass] = field(default_factory=list)
     workload: Workload | None = None  # of the loops that a launcher may have split

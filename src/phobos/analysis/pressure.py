@@ -75,10 +75,14 @@ def crowds_dots(job: Job, place: Operation, tile: SSAValue) -> bool:
     return job.target.wgmma and held > registers(job, producer_threads=128).consumer - LEAST_ADDRESS_REGISTERS
 
 
-def note_pressure(job: Job) -> None:
+def fullest(job: Job) -> tuple[int, Operation | None]:
+    """The most registers that tiles take of a thread's, and where."""
     elsewhere = tiles_in_tensor_memory(job.kernel.func) if job.accumulators else set()
-    crowds = _crowds(job.kernel.body, frozenset(), elsewhere)
-    held, op = max(crowds, key=lambda pair: pair[0], default=(0, None))
+    return max(_crowds(job.kernel.body, frozenset(), elsewhere), key=lambda pair: pair[0], default=(0, None))
+
+
+def note_pressure(job: Job) -> None:
+    held, op = fullest(job)
     limit = registers(job).consumer
     if held > limit:
         message = f"`{job.kernel.name}` spills registers: its tiles take {held} of a thread's {limit} here"

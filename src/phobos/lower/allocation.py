@@ -26,7 +26,9 @@ from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, shape_of, shared_layout_of
 from phobos.lower.pipeliner.packed import ctas_for_unpacking
 from phobos.lower.pipeliner.synchronous import ctas_for_synchronous_dots
+from phobos.lower.residency import ctas_to_hide_waits
 from phobos.lower.scratch import set_staging
+from phobos.transforms.swap import streams_tiles
 
 MOST_STAGES = {"tma": 6, "cp.async": 4}
 GOOD_STAGES = 4
@@ -69,6 +71,8 @@ def allocate(job: Job) -> None:
         if place_buffers(job, buffers) > limit:
             _set_staging_copies(job, 1)
     _add_stage(job, buffers, one_offs, limit)
+    for _ in range(GOOD_STAGES - 2 if streams_tiles(job) else 0):  # then these are all that keeps memory busy
+        _add_stage(job, buffers, one_offs, limit)
     job.shared_bytes = place_buffers(job, buffers)
     for store in find(job.kernel.func, ops.StoreOp):
         if (staging := marks.STAGING.get(store)) and staging.by_tma:
@@ -87,6 +91,14 @@ def _share_the_sm(job: Job, buffers: list[LiveBuffer]) -> None:
             if place_buffers(job, buffers) <= shared_bytes_per_cta(job, ctas):
                 job.kernel.min_blocks = ctas
                 return
+    for ctas in range(ctas_to_hide_waits(job), 1, -1):
+        for copies in (2, 1):
+            _set_staging_copies(job, copies)
+            if place_buffers(job, buffers) <= shared_bytes_per_cta(job, ctas):
+                job.kernel.min_blocks, job.producer_threads, job.shares_the_sm = ctas, 32, True
+                return
+        _set_staging_copies(job, 2)
+        _shrink(job, buffers)
 
 
 def _set_staging_copies(job: Job, copies: int) -> None:

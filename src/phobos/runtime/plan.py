@@ -65,7 +65,7 @@ class Plan(Launchable):
         if self._prepared is not variant:
             device.direct(self._prepared, call, sized)  # loads it now
         launches = device.direct(never_split(variant), call, sized).launches
-        if launches.workspace and call.ordinal is not None:
+        if launches.workspace and call.ordinal is not None and not _borrows_workspace(variant):
             self._workspace = driver.Buffer(device.gpu, launches.workspace_bytes)
 
     @property
@@ -169,11 +169,18 @@ def report_on_plan(plan: Plan, with_sass: bool = False, profile: Profile | None 
     return report(plan._prepared.job, with_sass, plan._sizes, profile)
 
 
+def _borrows_workspace(variant: Variant) -> bool:
+    """Whether each launch takes its own. A left operand grows with the batch, which a plan is expected to take."""
+    return bool(variant.compiled and "preparing" in variant.compiled.contract["optional"])
+
+
 def _launcher(device: Cuda, workspace: driver.Buffer | None, variant: Variant, call: Call, grid: Grid) -> Launcher:
     """One that uses the plan's own workspace. But a split takes its own for each launch, so it adds no restriction."""
     if (split := device.split(variant, call, grid)) is not variant:
         return device.direct(split, call, grid).launch
     launcher = device.direct(variant, call, grid)
+    if _borrows_workspace(variant):
+        return launcher.launch
     needed, held = launcher.launches.workspace_bytes, workspace.size_bytes if workspace else 0
     if needed > held:
         raise LaunchError(

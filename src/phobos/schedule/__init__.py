@@ -33,6 +33,7 @@ class Schedule:
     prepack_operands: bool = True
     predecode_operands: bool = True
     precompute_operands: bool = True
+    precompute_left_operands: bool = True
     overlap_prepasses: bool = True  # each launch of a call starts before the one before it has ended
 
     # Rewrites of a loop
@@ -68,6 +69,7 @@ class Schedule:
     stream_through_barriers: bool = True  # and a persistent kernel's weights, while its CTAs wait for each other
 
     # Overlap
+    share_the_sm: bool = True  # several CTAs with small `wgmma` tiles fill each other's waits
     mmas_in_flight: bool = True
     intra_warpgroup_overlap: bool = True
     ping_pong: bool = True

@@ -7,7 +7,7 @@ The operand is then a plain slice, which TMA can bring and the tensor cores can 
 
     a conversion or a transposition     TMA does neither, and tensor cores transpose only 16-bit operands
     `dequant`                           of whole blocks
-    any arithmetic                      such as `f16(W[n, k]) * S[n, k / 128]`, for a right operand
+    any arithmetic                      such as `f16(W[n, k]) * S[n, k / 128]`
 
 An 8-bit right operand that meets another dot's result, as fp8 attention's values do, is also `interleaved` along k.
 
@@ -201,9 +201,22 @@ def _decode(job: Job, dot: ops.DotOp, position: int) -> Hoist | None:
     return Hoist(workspace, load_decoded, dequant, f"decodes this tensor to {dtype}")
 
 
+def _compute_left(job: Job, dot: ops.DotOp, position: int) -> Hoist | None:
+    """A bare conversion is `_pack`'s to choose."""
+    if position != 0 or not job.target.wgmma:
+        return None
+    steps = [op for op in backward_slice(job.kernel.func, [dot.a]) if isinstance(op, ops.ElementwiseOp)]
+    has_arithmetic = any(op.fn.data != "convert" and is_tile(op.result) for op in steps)
+    return _compute(job, dot, position) if has_arithmetic else None
+
+
+def _compute_right(job: Job, dot: ops.DotOp, position: int) -> Hoist | None:
+    return _compute(job, dot, position) if position == 1 else None
+
+
 def _compute(job: Job, dot: ops.DotOp, position: int) -> Hoist | None:
-    loop, operand = dot.parent_op(), dot.b
-    if position == 0 or job.options.ahead_of_time or not dtype_of(operand).is_half:
+    loop, operand = dot.parent_op(), dot.operands[position]
+    if job.options.ahead_of_time or not dtype_of(operand).is_half:
         return None
     if not isinstance(loop, scf.ForOp) or loop.parent is not job.kernel.body:
         return None
@@ -213,7 +226,7 @@ def _compute(job: Job, dot: ops.DotOp, position: int) -> Hoist | None:
     if not field or not (iterations := _iterations(job, loop)):
         return None
     is_by_rows = contiguous_axis(job, Bounds(job.kernel, job.options), operand) == COL
-    mosaic = Mosaic(operand, loop, iterations, field, (0, 1) if is_by_rows else (1, 0))
+    mosaic = Mosaic(operand, loop, iterations, field, (0, 1) if is_by_rows else (1, 0), depth_axis=1 - position)
 
     def load_computed(tensor: SSAValue) -> SSAValue:
         builder = Builder.before(dot)
@@ -221,12 +234,12 @@ def _compute(job: Job, dot: ops.DotOp, position: int) -> Hoist | None:
         start = mosaic.start(builder, iteration, builder.context(field, job.kernel.index))
         return builder.load(tensor, start, [shape_of(operand)[axis] for axis in mosaic.axes], mosaic.axes)
 
-    name = f"operand.{find(job.kernel.func, ops.DotOp).index(dot)}"
-    return Hoist(computed(job, name, mosaic), load_computed, dot, "computes the right operand")
+    name = f"{('left', 'operand')[position]}.{find(job.kernel.func, ops.DotOp).index(dot)}"
+    return Hoist(computed(job, name, mosaic), load_computed, dot, f"computes the {('left', 'right')[position]} operand")
 
 
 # By optional step. The most special come first, since their workspaces are the smallest.
-RULES = {"rounding": _pack, "decoding": _decode, "precomputing": _compute}
+RULES = {"rounding": _pack, "decoding": _decode, "precomputing": _compute_right, "preparing": _compute_left}
 
 
 def _only_block_field(job: Job, loop: scf.ForOp, operand: SSAValue) -> str | None:

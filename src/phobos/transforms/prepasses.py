@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import TypeVar
 
 from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -28,6 +29,8 @@ from phobos.options import Options, TensorClass
 from phobos.quant.decoder import Decoder
 from phobos.target import CACHE_LINE_BYTES
 from phobos.transforms.legalize_dots import round_to_tf32
+
+T = TypeVar("T")
 
 GROUP = 16  # of the positions that `interleaved` reorders
 DECODED_ROWS, DECODED_UNITS = 8, 32  # by one CTA
@@ -206,28 +209,36 @@ def decoded(job: Job, tensor: BlockArgument, decoder: Decoder, dtype: DType) -> 
 
 @frozen
 class Mosaic:
-    """The tiles that a loop computes as a dot's right operand, side by side: one for each iteration and block."""
+    """The tiles that a loop computes as a dot's operand, side by side: one for each iteration and block."""
 
     operand: SSAValue
     loop: scf.ForOp
     iterations: Formula
     block_field: str  # the one part of `ctx.block` that the operand depends on
     axes: tuple[int, int]  # the operand's or both swapped, so that the rows are those that its loads bring
+    depth_axis: int  # of the operand: 1 for a left one, and 0 for a right one
+
+    @property
+    def depth_and_width(self) -> tuple[int, int]:
+        return shape_of(self.operand)[self.depth_axis], shape_of(self.operand)[1 - self.depth_axis]
+
+    def arranged(self, along_depth: T, along_width: T) -> list[T]:
+        """In the order of the workspace's axes."""
+        return [along_depth if axis == self.depth_axis else along_width for axis in self.axes]
 
     def start(self, builder: Builder, iteration: SSAValue, block: SSAValue) -> list[SSAValue]:
-        depth, width = shape_of(self.operand)
-        starts = times(builder, iteration, depth), times(builder, block, width)
-        return [starts[axis] for axis in self.axes]
+        depth, width = self.depth_and_width
+        return self.arranged(times(builder, iteration, depth), times(builder, block, width))
 
 
 def computed(job: Job, name: str, mosaic: Mosaic) -> Workspace:
     """Each CTA of its prepass computes one tile, by a clone of the operand's backward slice."""
     kernel, index, operand = job.kernel, job.kernel.index, mosaic.operand
-    depth, width = shape_of(operand)
+    depth, width = mosaic.depth_and_width
     blocks: Formula = ["grid", GRID_AXES.index(mosaic.block_field[-1])]
     extents = f"{name}.depth", f"{name}.width"
     in_order: list[Formula] = [["mul", mosaic.iterations, depth], ["mul", blocks, width]]
-    sizes = [in_order[axis] for axis in mosaic.axes]
+    sizes = mosaic.arranged(*in_order)
 
     def fill(builder: Builder, sources: Sequence[SSAValue], tensor: SSAValue) -> None:
         iterations = builder.elementwise("div", builder.extent(extents[0], index), builder.constant(depth, index))
@@ -241,7 +252,7 @@ def computed(job: Job, name: str, mosaic: Mosaic) -> Workspace:
         builder.store(tensor, mosaic.start(builder, iteration, block), mapping[operand], mosaic.axes)
 
     return Workspace(
-        Parameter(name, dtype_of(operand), tuple(extents[axis] for axis in mosaic.axes)),
+        Parameter(name, dtype_of(operand), tuple(mosaic.arranged(*extents))),
         sizes,
         [sizes[1], 1],
         DENSE_ROWS,

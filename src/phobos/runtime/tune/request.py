@@ -83,7 +83,8 @@ class Trial:
     def keeps_its_threads(self) -> bool:
         """The compiler ignores a count that the kernel could see."""
         assert self.variant and self.variant.compiled
-        return self.launch_bounds.threads in (None, self.variant.compiled.contract["threads"])
+        threads = self.launch_bounds.threads
+        return not threads or self.variant.compiled.contract["threads"] in (threads, threads + 32)  # with a producer
 
     @property
     def optional(self) -> set[str]:

@@ -115,11 +115,18 @@ class Search:
     def bound_launch(self, best: Trial) -> Trial:
         """Chooses what `@launch` leaves open: the threads, and then the CTAs on an SM."""
         assert best.variant and best.variant.compiled
-        if not is_open(best.variant.compiled) or self.attribute(best, "NUM_REGS") <= FEW_REGISTERS:
-            return best
-        threads = best.variant.compiled.contract["threads"]
-        if not any(attribute.name == "launch" for attribute in self.variants.definition.attributes):
+        compiled, steps = best.variant.compiled, best.optional | best.declined
+        has_choices = is_open(compiled) and self.attribute(best, "NUM_REGS") > FEW_REGISTERS
+        # Two warpgroups that neither keep MMAs in flight nor ping-pong may do better as two CTAs.
+        is_in_step = "wgmma.mma_async" in compiled.ptx and not steps & {"lookahead", "turns"}
+        threads = (
+            self.variants.header(best.variant.job.constants).threads if is_in_step else compiled.contract["threads"]
+        )
+        is_unbounded = not any(attribute.name == "launch" for attribute in self.variants.definition.attributes)
+        if is_unbounded and (has_choices or is_in_step):
             best = self.challenge(best, [LaunchBounds(threads // 2)])
+        if not has_choices:
+            return best
         threads = best.launch_bounds.threads or threads
         counts = counts_to_try(threads, self.attribute(best, "NUM_REGS"), self.device.target)
         return self.challenge(best, [best.launch_bounds._replace(min_blocks=count) for count in counts])
