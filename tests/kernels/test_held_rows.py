@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from support.arrays import assert_close, assert_same, blank, guarded, wide
+from support.chips import on_one_chip
 from support.launching import kernel_of
 from support.passes import after, up_to
 from support.splits import forced_holding
@@ -19,8 +20,6 @@ def held(device):
     """Runs a kernel in the form that is asked for, on one CTA of the author's for each row."""
 
     def run(source, ctas, *args):
-        if ctas > 1 and device not in ("sim:sm_90a", "cuda"):
-            pytest.skip("the chip has no clusters")
         with forced_holding(ctas, spare=1):
             plan = kernel_of(source).prepare(*args, device=device, grid=len(args[0]), tune=False)
             plan(*args)
@@ -46,9 +45,9 @@ kernel test(X: tensor<f32>[M, N], Tops: tensor<f32>[M, 1]) {
 }"""
 
 
-@pytest.mark.on("sim", "cuda")
+@on_one_chip
 @pytest.mark.parametrize("ctas", [1, 4])
-def test_an_online_softmax_in_place_is_right_where_a_part_of_the_row_is_masked(held, data, ctas):
+def test_an_online_softmax_in_place_is_right_where_a_part_of_the_row_is_masked(device, held, data, ctas):
     """Five iterations leave the last CTA none. The second has only -inf, which would be NaN if it started afresh."""
     x, tops = guarded(data.normal((3, 300), "f32")), blank((3, 1), "f32")
     x[0, 128:256], x[1, :200], x[2, 290] = -np.inf, -1e30, 200
@@ -59,8 +58,8 @@ def test_an_online_softmax_in_place_is_right_where_a_part_of_the_row_is_masked(h
     assert_close(x, weights / weights.sum(1, keepdims=True), 1e-5)
 
 
-@pytest.mark.on("sim", "cuda")
-def test_each_cta_goes_on_from_what_the_earlier_ones_carried(held, data):
+@on_one_chip
+def test_each_cta_goes_on_from_what_the_earlier_ones_carried(device, held, data):
     """The loops end before the rows do, so their last iteration's store must not happen."""
     source = """
     @launch(32)
@@ -80,7 +79,7 @@ def test_each_cta_goes_on_from_what_the_earlier_ones_carried(held, data):
     assert_same(y, np.pad(x[:, :192] + lefts.repeat(64, 1), ((0, 0), (0, 64))))
 
 
-@pytest.mark.on("sim", "cuda")
+@on_one_chip
 def test_a_plan_that_holds_its_rows_also_takes_longer_ones(device, data):
     plan = None
     for cols in 100, 200:
@@ -108,6 +107,7 @@ def test_a_held_row_is_loaded_once():
         ("rowmax(x))", "rowmax(x) + total)", "something other than a small running sum"),
     ],
 )
+@pytest.mark.sampled
 def test_iterations_that_could_meet_stay_in_one_cta(old, new, why):
     ir = after(up_to(hold_rows), SOFTMAX.replace(old, new))
     assert why in ir.remarks and not (ir.job.passes and ir.job.passes["spreads"])

@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 from support.arrays import assert_same, blank
+from support.chips import on_one_chip
 from support.launching import kernel_of
 from support.passes import after, up_to
 
 from phobos.lower.merged_reductions import merge_reductions
 
 
-@pytest.mark.on("sim", "cuda")
+@on_one_chip
 @pytest.mark.parametrize(
     ("dtype", "rows", "cols", "axis"), [("f32", 1, 500, 1), ("i32", 12, 100, 1), ("f64", 3, 256, 1), ("f32", 70, 24, 0)]
 )
+@pytest.mark.sampled
 def test_each_merged_reduction_gets_its_own_result(device, data, dtype, rows, cols, axis):
     reduce, kept = ("row", f"{rows}, 1") if axis else ("col", f"1, {cols}")
     source = f"""
@@ -52,6 +54,7 @@ def test_a_reduction_does_not_wait_for_one_that_comes_after_its_use(body):
 
 
 @pytest.mark.parametrize("update", ["total * exp(f) + rowsum(x * x)", "total + rowsum(x * x) * exp(f)"])
+@pytest.mark.sampled
 def test_an_infinite_factor_makes_a_running_sum_infinite_though_most_threads_have_only_zeros(device, update):
     source = f"""
     @launch(32)

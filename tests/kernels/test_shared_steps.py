@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.arrays import assert_same, blank
+from support.chips import on_one_chip
 from support.launching import kernel_of
 from support.passes import after, up_to
 
@@ -12,8 +13,6 @@ from phobos.lower.narrow_scalars import narrow_scalars
 from phobos.lower.proofs import record_proofs
 from phobos.transforms.strided_loops import unroll_strided_loops
 
-on_gpus = pytest.mark.on("sim", "cuda")
-
 
 def run(source, device, *args, grid=None):
     plan = kernel_of(source).prepare(*args, device=device, grid=grid, tune=False)
@@ -21,7 +20,7 @@ def run(source, device, *args, grid=None):
     return plan
 
 
-@on_gpus
+@on_one_chip
 def test_quotients_by_one_divisor_are_correctly_rounded(device):
     """A row has one divisor. Each thread's dividends are all moderate, or have one that is not."""
     source = """
@@ -41,7 +40,7 @@ def test_quotients_by_one_divisor_are_correctly_rounded(device):
     assert_same(np.signbit(q[want == 0]), np.signbit(want[want == 0]))
 
 
-@on_gpus
+@on_one_chip
 def test_bytes_over_a_constant_need_no_test(device):
     source = "@launch(32) kernel test(X: tensor<u8>[256], Y: tensor<f32>[256]) { Y[:] = f32(X[:]) / 255.0 }"
     plan = run(source, device, x := np.arange(256, dtype=np.uint8), y := blank((256,)), grid=1)
@@ -59,8 +58,9 @@ kernel test(X: tensor<i32>[M, N], Y: tensor<i32>[M, 128]) {{
 CONDITIONS = {"n + iota(1) < N": 4, "N > n + iota(1) + 2": 2, "n + iota(1) <= N": None, "n + 3 * iota(1) < N": None}
 
 
-@on_gpus
+@on_one_chip
 @pytest.mark.parametrize(("bits", "condition"), list(zip([64, 32, 32, 64], CONDITIONS, strict=True)))
+@pytest.mark.sampled
 def test_a_mask_on_positions_is_tested_once_for_a_run_that_no_edge_can_split(device, data, bits, condition):
     source, x = MASKED.format(bits=bits, condition=condition), data.whole((2, 148), "i32")
     run(source, device, x, y := blank((2, 128), "i32"))
@@ -93,7 +93,7 @@ kernel test(X: tensor<f32>[C, N], D: tensor<i32>[N], Y: tensor<f32>[C, N]) {
 }"""
 
 
-@on_gpus
+@on_one_chip
 def test_prefetches_for_later_threads_stay_inside_their_tensors(device, data):
     x, d = data.normal((2, 100)), data.whole((100,), "i32", 0, 5)
     plan = run(WARP, device, x, d, y := blank(x.shape), grid=2)
@@ -131,7 +131,7 @@ kernel test(X: tensor<i32>[N], Y: tensor<i32>[N], Z: tensor<i32>[32], first: i32
 }}"""
 
 
-@on_gpus
+@on_one_chip
 def test_a_strided_loop_runs_each_iteration_once_and_in_order(device, data):
     kernel, x = kernel_of(STRIDED.format(place="at")), data.whole((300,), "i32")
     for first, count, step in (0, 300, 32), (2**31 - 251, 250, 32), (-9, 200, 32), (0, 100, 2**30), (5, 0, 32):
