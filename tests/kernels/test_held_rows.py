@@ -127,7 +127,8 @@ def test_iterations_that_could_meet_stay_in_one_cta(old, new, why):
 )
 def test_a_row_takes_the_fewest_ctas_that_hold_it_and_fill_the_gpu(iterations, tiles, rereads, chosen):
     passes = {"iterations": iterations, "registers": 8, "most_registers": 64, "rereads": rereads, "spreads": True}
-    assert choose_holding(passes, tiles, 132, int) == chosen
+    assert choose_holding(passes | {"follows_grid": True}, tiles, 132, int) == chosen
+    assert len({choose_holding(passes | {"follows_grid": False}, rows, 132, int) for rows in (1, tiles, 9999)}) == 1
 
 
 def test_explain_says_why_a_row_that_a_function_reads_twice_is_not_held():

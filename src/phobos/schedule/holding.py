@@ -28,6 +28,7 @@ class Passes(TypedDict):
     most_registers: int
     rereads: bool  # some slice is read in more than one of the loops
     spreads: bool  # the CTAs of a cluster can share the iterations
+    follows_grid: bool  # a small grid may take larger clusters. As that is a split, declining `splitting` forbids it.
     only: NotRequired[Split]  # in a plan, which compiles no other form
 
 
@@ -37,6 +38,7 @@ def choose_holding(passes: Passes, tiles: int, sms: int, evaluate: Callable[[For
         return None
     if only := passes.get("only"):
         return only if iterations <= only.parts * only.held else None
+    tiles = tiles if passes["follows_grid"] else sms
     fitting = []
     for ctas in CLUSTER_SIZES if passes["spreads"] else CLUSTER_SIZES[:1]:
         held = next((count for count in HELD_ITERATIONS if count >= cdiv(iterations, ctas)), None)

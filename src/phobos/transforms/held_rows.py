@@ -45,7 +45,7 @@ from phobos.intmath import cdiv
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import backward_slice, clone_ops, find, in_loop, replace, terminator
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, shape_of
+from phobos.ir.types import bytes_of, dtype_of, shape_of
 from phobos.options import Split
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.cluster_steps import all_gather, enter_cluster, leave_to_first, merge_gathers
@@ -85,14 +85,22 @@ def hold_rows(job: Job) -> None:
     if reread and job.target.clusters and isinstance(recurrences, Obstacle):
         message = f"a row that is too long for one CTA is read again: {recurrences}"
         job.remark(reread[0][-1], "passes", message, "declined", recurrences.cure)
-    tiles = [loads[0].result for loads in reread or places]
+    # What is read again is held widened. What a reduction reads once is loaded early too, as it lies in memory.
+    held_bytes = sum(_widened_bytes(loads[0].result) for loads in reread or places)
+    once = [loads[0] for loads in places if reread and loads not in reread]
+    held_bytes += sum(bytes_of(load.result) for load in once if any(_feeds_carried(loop, load) for loop in loops))
     job.passes = {
         "iterations": iterations,
-        "registers": sum(cdiv(_widened_bytes(tile), 4 * kernel.threads) for tile in tiles),
+        "registers": cdiv(held_bytes, 4 * kernel.threads),
         "most_registers": registers(job).for_one_tile * 2 // 3,
         "rereads": bool(reread),
+        "follows_grid": job.schedule.split_reduction,
         "spreads": job.target.clusters and not isinstance(recurrences, Obstacle),
     }
+
+
+def _feeds_carried(loop: scf.ForOp, load: ops.LoadOp) -> bool:
+    return load in backward_slice(loop, terminator(loop.body.block).operands)
 
 
 def _widened_bytes(tile: SSAValue) -> int:

@@ -45,7 +45,7 @@ def split_variant(
             compiled.split_forms[split.form] = compile(job)
         except DoesNotFit:
             compiled.split_forms[split.form] = None
-    if not (form := compiled.split_forms[split.form]):
+    if not (form := compiled.split_forms[split.form]) or (split.held and form.spills):
         return variant
     return replace(variant, job=job, compiled=form if split.streams or split.held else _with_numbers(form, split))
 
