@@ -81,6 +81,7 @@ from phobos.transforms.legalize_dots import legalize_dots
 from phobos.transforms.loops import normalize_loops
 from phobos.transforms.narrow_operands import narrow_operands
 from phobos.transforms.narrow_shuffles import narrow_shuffles
+from phobos.transforms.offsets import slice_by_offsets
 from phobos.transforms.permutations import resolve_permutations
 from phobos.transforms.promotion import promote_buffers
 from phobos.transforms.redundancies import remove_redundancies
@@ -115,6 +116,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     unroll_short_loops,
     expand_concats,
     shorten_sorts,
+    slice_by_offsets,
     widen_steps,
     promote_buffers,
     resolve_permutations,

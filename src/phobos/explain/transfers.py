@@ -152,7 +152,8 @@ def _why_narrow(kernel: Scheduled, op: ops.SliceOp, width_bytes: int) -> tuple[s
         if (step := step_of(picks_of(op.memory)[1][unit])) != 1:
             cure = "access the positions between as well, in the same block, or step along another axis"
             return f"axis {unit}, the contiguous one, has a step of {step}", cure
-        cure = "pick along another axis" if len(kind.shape) > 1 else "where the ids are consecutive, use a plain slice"
+        cure = "where the ids are consecutive, use a plain slice"
+        cure += ", or pick along another axis" if len(kind.shape) > 1 else ""
         cure += ", or `take` from a whole slice" if op.results else ", or scatter into a tile and store that whole"
         return f"axis {unit}, the contiguous one, is picked", cure
     if width.axis is None:

@@ -114,7 +114,7 @@ def _stepped(job: Job, bounds: Bounds, op: Operation) -> _Stepped | None:
         return None
     for axis, positions in progressions(bounds, op).items():
         found = _Stepped(op, axis, positions)
-        if positions.step == 1 or positions.count == 1 or not all(map(_is_arithmetic, _tiles_behind(positions.ids))):
+        if positions.step == 1 or positions.count == 1 or not all(map(is_arithmetic, tiles_behind(positions.ids))):
             continue
         if memory_of(op.memory).space == "shared":
             if _stays_in_buffer(found):
@@ -247,25 +247,25 @@ def _dense_slice(builder: Builder, access: _Stepped) -> tuple[SSAValue, list[SSA
     for axis, pick in picks.items():
         if axis != access.axis:
             memory = builder.pick(memory, axis, pick.ids, pick.leader.value.data)
-    offsets[access.axis] = builder.convert(_first_of(builder, access.positions.ids), dtype_of(offsets[access.axis]))
+    offsets[access.axis] = builder.convert(first_of(builder, access.positions.ids), dtype_of(offsets[access.axis]))
     return memory, builder.shifted(offsets, {access.axis: (access.start - access.positions.first).constant})
 
 
-def _tiles_behind(ids: SSAValue) -> list[SSAValue]:
+def tiles_behind(ids: SSAValue) -> list[SSAValue]:
     def sources(value: SSAValue) -> list[SSAValue]:
         return [arg for arg in value.owner.args if is_tile(arg)] if isinstance(value.owner, ops.ElementwiseOp) else []
 
     return post_order([ids], sources) if is_tile(ids) else []
 
 
-def _is_arithmetic(tile: SSAValue) -> bool:
+def is_arithmetic(tile: SSAValue) -> bool:
     return isinstance(tile.owner, ops.ElementwiseOp | ops.IotaOp)
 
 
-def _first_of(builder: Builder, ids: SSAValue) -> SSAValue:
+def first_of(builder: Builder, ids: SSAValue) -> SSAValue:
     """Element 0, as a scalar."""
     firsts: dict[SSAValue, SSAValue] = {}
-    for tile in _tiles_behind(ids):
+    for tile in tiles_behind(ids):
         if isinstance(op := tile.owner, ops.ElementwiseOp):
             args = [firsts.get(arg, arg) for arg in op.args]
             firsts[tile] = builder.elementwise(op.fn.data, *args, dtype=dtype_of(tile))
