@@ -68,6 +68,7 @@ from phobos.transforms.assumptions import trim_assumptions
 from phobos.transforms.batches import split_batches
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.cleanup import remove_dead
+from phobos.transforms.coarsening import coarsen
 from phobos.transforms.concats import expand_concats
 from phobos.transforms.contraction import contract_multiplies
 from phobos.transforms.division import approximate_divisions
@@ -149,6 +150,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     shorten_roots,
     unroll_scalar_loads,
     unroll_strided_loops,
+    coarsen,
 )
 # The lowering has three parts. After each of the first two, a schedule that does not fit gives way to the next.
 PIPELINING: tuple[Pass, ...] = (

@@ -43,10 +43,13 @@ class Split:
     whole: int = 0
     streams: bool = False  # or else, by stream-K, the kernel's own CTAs share the loops of its last two waves
     held: int = 0  # or else a cluster of `parts` CTAs runs each tile, and each holds so many iterations of its loops
+    coarsened: int = 0  # or else each CTA does the work of so many neighbours along `axis`
 
     @property
     def form(self) -> tuple[int, ...]:
         """Equal for the splits that have the same code."""
+        if self.coarsened:
+            return self.parts, self.axis, self.coarsened
         return (self.parts, self.held) if self.held else (self.streams,)
 
     def tiles_of(self, grid: Sequence[int]) -> int:
@@ -60,6 +63,7 @@ OPTIONAL_STEPS = {
     "persistent": "persistent",
     "pairs": "cluster_multicast",
     "sorting": "longest_first",
+    "coarsening": "coarsen_ctas",
     "splitting": "split_reduction",
     "chaining": "overlap_prepasses",
     "rounding": "prepack_operands",

@@ -54,8 +54,10 @@ def test_the_first_cost_is_the_one_that_the_kernel_was_written_to_have(kind):
 )
 def test_a_grid_of_many_short_ctas(body, kinds):
     x, y = np.empty((2, 132 * 200 + 60, 128), np.float32)
-    plan = phobos.parse(ROWS.format("f32", body)).test.prepare(x, y, grid=(len(x),), device="sim:sm_90a")
-    assert [cost["kind"] for cost in json.loads(plan.explain(format="json"))["kernels"][0]["costs"]] == kinds
+    for declined, wanted in (["coarsening"], kinds), ([], []):
+        kernel = phobos.parse(ROWS.format("f32", body)).test
+        plan = kernel.prepare(x, y, grid=(len(x),), device="sim:sm_90a", declined=declined)
+        assert [cost["kind"] for cost in json.loads(plan.explain(format="json"))["kernels"][0]["costs"]] == wanted
 
 
 @pytest.fixture

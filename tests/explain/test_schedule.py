@@ -105,6 +105,7 @@ TAKERS = {
         stencil("total", "var total = X[m :+ 8, :]" + "; for j in range(M) { total += X[m + j, :] }" * 2),
         (),
     ),
+    "coarsening": (("kernel test(X: tensor<f32>[M, 64]) { X[ctx.block.x, :] *= 2.0 }", {}), ()),
     "warming": (stencil("gelu(X[m :+ 8, :])"), ()),
     "permuting": (((ROOT / "examples/quantized/int4.ph").read_text(), {}), ()),
     "streams": (loop(PLAIN, more="acc = acc * S[m :+ 1, k :+ 128]"), ()),
@@ -121,7 +122,7 @@ def steps_taken(kernel, declined, split=None, chip="sm_90a"):
 @pytest.mark.parametrize("step", OPTIONAL_STEPS)
 def test_each_step_is_read_off_the_kernel_and_can_be_declined(step):
     kernel, others = TAKERS[step]
-    split = {"splitting": Split(2), "holding": Split(1, held=2)}.get(step)
+    split = {"splitting": Split(2), "holding": Split(1, held=2), "coarsening": Split(1, coarsened=2)}.get(step)
     chip = "sm_120a" if step == "producer" else "sm_90a"  # beside `wgmma` it is no choice
     assert step in steps_taken(kernel, others, split, chip)
     assert step not in steps_taken(kernel, [*others, step], split, chip)

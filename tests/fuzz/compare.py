@@ -15,7 +15,7 @@ from fuzz.wild.model import allowed
 from support.arrays import blank, wide
 from support.launching import launch
 from support.ptxas import assemble
-from support.splits import forced_holding, forced_split
+from support.splits import forced_coarsening, forced_holding, forced_split
 
 import phobos
 from phobos.diagnostics import DoesNotFit
@@ -157,11 +157,12 @@ def first_fault(case, device, ptxas_chip):
 
 
 def split_fault(kernel, case, device, judge):
-    """The loops are too short for the launcher to split them by itself."""
+    """The loops are too short, and the grids too small, for the launcher to choose these forms by itself."""
     rng = np.random.default_rng(zlib.crc32(case.source.encode()))
     split = Split(int(rng.choice([2, 3, 4, 17])), 0, int(rng.integers(case.grid[0])))
     holding = forced_holding(int(rng.choice([1, 2, 4])), int(rng.integers(2)))
-    for step, forced in ("splitting", forced_split(split)), ("holding", holding):
+    coarsening = forced_coarsening(bool(rng.integers(2)))
+    for step, forced in ("splitting", forced_split(split)), ("holding", holding), ("coarsening", coarsening):
         with forced, warnings.catch_warnings(action="ignore"):
             args = *arguments(case).values(), *case.scalars
             contract = kernel.prepare(*args, device=device, tune=False, grid=case.grid).contract

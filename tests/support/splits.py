@@ -1,5 +1,6 @@
 """The launcher splits only long loops. Tests and fuzzers, whose loops are short, choose for it."""
 
+import math
 from contextlib import contextmanager
 from unittest import mock
 
@@ -20,6 +21,17 @@ def forced_split(split):
 
     with mock.patch.object(splits, "choose_split", choose), mock.patch.object(forms, "choose_holding", lambda *_: None):
         yield
+
+
+def forced_coarsening(last_axis=False):
+    """Meanwhile each launch that can be coarsened is, however small its grid."""
+
+    def choose(offer, grid, sms):
+        axis = offer["axes"][-last_axis]
+        factor = math.gcd(offer["most"], grid[axis])
+        return Split(1, axis, coarsened=factor) if factor > 1 else None
+
+    return mock.patch.object(forms, "choose_coarsening", choose)
 
 
 def forced_holding(ctas, spare=0):

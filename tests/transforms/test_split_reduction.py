@@ -3,6 +3,7 @@
 import pytest
 from support.passes import Printed, after, up_to
 
+from phobos.contract import evaluate
 from phobos.options import Split
 from phobos.transforms.split_reduction import split_reduction
 
@@ -44,7 +45,7 @@ LEFT_ALONE = {
     "a store in the loop": kernel("acc += x; X[m :+ 16, k :+ 64] = x * 2.0"),
     "a count before it": kernel(first="atomic_add(I, 0, 1)"),
     "a wait after it": kernel(last="while load_acquire(I, 0) < m { }; Y[m :+ 16, :] = acc"),
-    "a scalar bound": kernel(bounds="0, n, 64"),
+    "a step that is no constant": kernel(bounds="0, K, n"),
     "a start below zero": kernel(bounds="-64, K, 64"),
 }
 
@@ -52,6 +53,41 @@ LEFT_ALONE = {
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_a_loop_that_does_more_than_reduce_is_left_alone(name):
     assert split(LEFT_ALONE[name]).workload is None
+
+
+@pytest.mark.parametrize(("end", "iterations"), [("n", 10), ("I[0]", 10), ("K / 2 + m", 5)])
+def test_a_loop_that_cannot_be_counted_is_guessed_from_its_tensors_or_its_first_cta(end, iterations):
+    workload = split(kernel(bounds=f"0, {end}, 64")).workload
+    assert workload["needs_few_tiles"] and evaluate(workload["iterations"], lambda *_: 640) == iterations
+
+
+def with_a_maximum(body):
+    first = "var top: tile<f32>[16, 1] = -inf"
+    return kernel(f"let higher = max(top, rowmax(x)); {body}; top = higher", first, "Y[m :+ 16, :] = acc + top")
+
+
+@pytest.mark.parametrize(
+    ("body", "follows"),
+    [
+        ("acc = acc * exp(top - higher) + exp(x - higher) * x", True),
+        ("acc = where(x > 0.0, exp2((x - higher) * 3.0), 0.0) + exp2((top - higher) * 3.0) * acc", True),
+        ("let safe = where(higher == -inf, 0.0, higher); acc = acc * exp(top - safe) + exp(x - safe)", True),
+        ("acc = where(higher > top, x, acc)", True),
+        ("acc += exp(x - higher)", False),
+        ("acc = acc * exp(top - higher) + x", False),
+        ("acc = acc * exp(top - higher) + exp2(x - higher)", False),
+        ("acc = acc * exp(top - higher) + exp(x - higher) * higher", False),
+        ("acc = acc * exp(top - higher) + exp(x - higher) * exp(x - higher)", False),
+        ("acc = acc * exp(top - higher) + exp(x + 100.0 - higher)", False),
+        ("acc = acc * exp(top - higher) + colsum(exp(x - higher))", False),
+        ("acc = acc * exp(top - higher) + where(x > 0.0, exp(x - higher), 1.0)", False),
+        ("acc = where(rowmax(x) >= top, x, acc)", False),
+        ("acc = where(higher > top, x - top, acc)", False),
+        ("acc = where(higher > top, x, acc + 1.0)", False),
+    ],
+)
+def test_a_tile_follows_a_maximum_only_if_parts_can_be_merged(body, follows):
+    assert bool(split(with_a_maximum(body)).workload) == follows
 
 
 def test_of_two_passes_only_the_first_is_split():

@@ -10,7 +10,7 @@
     pressure     the registers that its tiles do take. `buffers` does the same for shared memory.
     grid         the grid that follows from the tensors, and in `outputs` the tensors that it covers
 
-The others each serve one or two passes: `reductions` and `workload` split-K, `partitions` clusters, `chains` tensor
-memory, `steps` slices with a step, `constants` permutations, `row_passes` held rows, and
-`iterations` the order of a loop's accesses.
+The others each serve one or two passes: `reductions`, `followers` and `workload` split-K, `demand` vectors of offsets,
+`partitions` clusters, `chains` tensor memory, `steps` slices with a step, `constants` permutations, `row_passes` held
+rows, and `iterations` the order of a loop's accesses.
 """

@@ -21,6 +21,7 @@ from phobos.ir.walking import enclosing
 from phobos.layout.tensor_memory import LEAST_COLUMNS
 from phobos.options import Options
 from phobos.schedule import Schedule
+from phobos.schedule.coarsening import Coarsening
 from phobos.schedule.holding import Passes
 from phobos.schedule.splits import Workload
 from phobos.target import STATIC_SHARED_BYTES, Target
@@ -65,6 +66,7 @@ class Job:
     prepasses: list[Prepass] = field(default_factory=list)
     workload: Workload | None = None  # of the loops that a launcher may have split
     passes: Passes | None = None  # the loops over a row that a launcher may have written out
+    coarsening: Coarsening | None = None  # if a launcher may have one CTA do the work of several
     split_obstacle: Obstacle | None = None  # if it has loops, and none of them can be
 
     _remarked: set[Remark] = field(default_factory=set)

@@ -6,34 +6,64 @@
             acc += dot(a(k), b(k))
         top = max(top, f(k))           A running `max` or `min` is a reduction too.
 
+So are a sum that such a maximum rescales, and a position that is chosen with it: see `followers.py`.
 The order of a sum is open in the language. A conversion between two steps, as in `f16(f32(acc) + x)`, makes it no sum.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from fractions import Fraction
+from functools import reduce
+
 from xdsl.dialects import scf
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Bounds
+from phobos.analysis.followers import Followers, find_followers
 from phobos.analysis.job import Job, Obstacle
 from phobos.analysis.regions import may_run_before
+from phobos.analysis.steps import picks_of
 from phobos.contract import Formula
 from phobos.frozen import frozen
 from phobos.ir.builder import constant_of
-from phobos.ir.editing import Loop, closure, feeds_of, find, flows, in_loop, is_pure, operands_if, terminator
+from phobos.ir.editing import (
+    Loop,
+    closure,
+    feeds_of,
+    find,
+    flows,
+    in_loop,
+    is_pure,
+    operands_if,
+    terminator,
+)
 from phobos.ir.formulas import to_formula
 from phobos.ir.tile import flags, ops
-from phobos.ir.types import dtype_of, is_tile
-from phobos.ir.walking import access_of, enclosing
+from phobos.ir.types import dtype_of, is_tile, memory_of
+from phobos.ir.walking import access_of, enclosing, root_of
 
 LONGEST_STEP = 2**29  # so that the length of a part cannot wrap
+MOST_ROOMS = 8  # the reads that bound a loop whose length is not known
 
 
 @frozen
 class Reduction:
     loop: scf.ForOp
-    combiners: tuple[str, ...]  # for each tile that it carries: `add`, `max` or `min`
+    combiners: tuple[str, ...]  # for each tile that it carries: `add`, `max` or `min`. A follower has `add`.
     iterations: Formula
+    followers: Followers | None = None
+    is_counted: bool = True  # or else `iterations` are the first CTA's, or as many as its tensors have room for
+
+    @property
+    def is_plain(self) -> bool:
+        return self.is_counted and not self.followers
+
+
+def worth_splitting(outcomes: Iterable[Reduction | Obstacle]) -> list[Reduction]:
+    """The plain reductions, whose split pays on more grids. Without any, the others."""
+    reductions = [found for found in outcomes if isinstance(found, Reduction)]
+    return [found for found in reductions if found.is_plain] or reductions
 
 
 def find_reductions(job: Job) -> dict[scf.ForOp, Reduction | Obstacle]:
@@ -50,19 +80,23 @@ def _reduction(job: Job, loop: scf.ForOp) -> Reduction | Obstacle:
         reason = "the kernel has a `while`, or writes or synchronizes before this loop has ended"
         return Obstacle(reason, "use `for` loops alone, and write only after this one")
     combiners = [combiner_of(loop, index) for index in range(len(loop.results))]
+    if followers := find_followers(loop, [index for index, combiner in enumerate(combiners) if not combiner]):
+        combiners = [combiner or "add" for combiner in combiners]
+        combiners[followers.leader] = followers.combiner
     if not combiners or None in combiners or any(map(flags.VARYING.of, (loop, *enclosing(loop)))):
-        reason = "it carries something that is not a plain sum, maximum or minimum of tiles"
+        reason = "it carries something that is not a plain sum, maximum, minimum, online softmax or argmax of tiles"
         return Obstacle(
             reason, "give each range of the loop its own CTAs, and combine their results in a second kernel"
         )
     if _needs_earlier_loop(loop):
         return Obstacle("it needs the result of an earlier loop", "compute that in a kernel of its own")
     bounds = Bounds(job.kernel, job.options)
-    iterations = count_iterations(job, loop)
+    counted = count_iterations(job, loop)
+    iterations = counted or count_iterations(job, loop, of_first_cta=True) or _room_for_iterations(job, loop)
     if iterations is None or not bounds.never_negative(loop.lb):
         reason = "the launcher cannot count its iterations"
         return Obstacle(reason, "run it from 0 to a size of a tensor, in constant steps")
-    return Reduction(loop, tuple(filter(None, combiners)), iterations)
+    return Reduction(loop, tuple(filter(None, combiners)), iterations, followers, counted is not None)
 
 
 def find_resumable(job: Job) -> Reduction | None:
@@ -83,7 +117,7 @@ def find_resumable(job: Job) -> Reduction | None:
     return Reduction(loop, (), iterations)
 
 
-def count_iterations(job: Job, loop: scf.ForOp) -> Formula | None:
+def count_iterations(job: Job, loop: scf.ForOp, of_first_cta: bool = False) -> Formula | None:
     """An estimate, if the bounds follow from the sizes of tensors. Unlike the kernel's arithmetic, it does not wrap."""
     sizes = {
         size: ["size", p.name, axis] for p in job.kernel.parameters[::-1] for axis, size in enumerate(p.shape or ())
@@ -91,6 +125,8 @@ def count_iterations(job: Job, loop: scf.ForOp) -> Formula | None:
     workspaces = {workspace["name"] for workspace in job.workspaces}
 
     def extent(value: SSAValue) -> Formula | None:
+        if of_first_cta and isinstance(value.owner, ops.ContextOp):
+            return int(value.owner.field.data.startswith("blocks"))
         size = sizes.get(value.owner.extent.data) if isinstance(value.owner, ops.ExtentOp) else None
         return size if size and size[1] not in workspaces else None
 
@@ -102,6 +138,32 @@ def count_iterations(job: Job, loop: scf.ForOp) -> Formula | None:
     if start is None or end is None or not isinstance(step, int) or not 0 < step <= LONGEST_STEP:
         return None
     return ["max", ["cdiv", ["sub", end, start], step], 0]
+
+
+def _room_for_iterations(job: Job, loop: scf.ForOp) -> Formula | None:
+    """How many steps the loop can take before one of its reads leaves a tensor, such as a row of a page table."""
+    bounds, counter, step = Bounds(job.kernel, may_wrap=False), loop.body.block.args[0], constant_of(loop.step)
+    if not isinstance(step, int) or not 0 < step <= LONGEST_STEP:
+        return None
+
+    def pace(position: SSAValue) -> Fraction:
+        terms = bounds.form(position).terms
+        total = Fraction(terms.get(counter, 0))
+        for atom, scale in terms.items():
+            if not isinstance(atom, str) and (args := operands_if(atom, "div")) and (by := constant_of(args[1])):
+                total += Fraction(scale * bounds.form(args[0]).terms.get(counter, 0), int(by))
+        return total * step
+
+    rooms: list[Formula] = []
+    for op in loop.walk():
+        if isinstance(op, ops.LoadOp | ops.GetOp) and isinstance(root := root_of(op.memory), BlockArgument):
+            name, picks = job.kernel.parameters[root.index].name, picks_of(op.memory)[1]
+            if memory_of(op.memory) != memory_of(root) or any(name == other["name"] for other in job.workspaces):
+                continue
+            for axis, offset in enumerate(op.offsets):
+                if (moved := pace(picks[axis].ids if axis in picks else offset)) > 0:
+                    rooms.append(["cdiv", ["mul", ["size", name, axis], moved.denominator], moved.numerator])
+    return reduce(lambda a, b: ["min", a, b], rooms[:MOST_ROOMS]) if rooms else None
 
 
 def only_reads(op: Operation) -> bool:

@@ -36,8 +36,8 @@ class Cost(NamedTuple):
 NOTHING = Cost(0, 0, 0)
 
 
-def cost_of(job: Job, op: Operation) -> Cost:
-    """Both sides of a branch count. A loop whose length is not known counts once."""
+def cost_of(job: Job, op: Operation, iterations: Formula | None = None) -> Cost:
+    """Both sides of a branch count. A loop whose `iterations` are neither given nor known counts once."""
     if not op.regions:
         return Cost(_loaded_bytes(op), arithmetic_cycles(job, op), 0)
     inside = [inner for block in blocks_of(op) for inner in block.ops]
@@ -48,7 +48,7 @@ def cost_of(job: Job, op: Operation) -> Cost:
         return total
     if any(map(_loaded_bytes, inside)):
         total = total.plus(Cost(0, 0, LOAD_CYCLES // (STAGES if find(op, ops.DotOp) else 1)))
-    iterations = count_iterations(job, op) or 1
+    iterations = iterations or count_iterations(job, op) or 1
     return Cost(*(["mul", iterations, part] for part in total))
 
 

@@ -45,7 +45,8 @@ class Effort:
         self.kernel, self.launch, self._iterations = kernel, launch, dict[Operation, int]()
         most = fit.ctas if fit else kernel.job.kernel.min_blocks or 1
         self.sms = launch.sms if launch else kernel.job.target.sms
-        self.ctas = math.prod(launch.grid) * kernel.job.spread if launch else self.sms * most
+        coarsened = max(1, split.coarsened) if (split := kernel.job.schedule.split) else 1
+        self.ctas = math.prod(launch.grid) * kernel.job.spread // coarsened if launch else self.sms * most
         self.ctas_in_sm = cdiv(self.ctas, self.sms)  # one after another, in the busiest SM
         self.resident = max(1, min(most, self.ctas_in_sm))  # and at once
 

@@ -54,6 +54,7 @@ def taken_schedule(job: Job) -> Schedule:
         "persistent": job.order.persistent,
         "pairs": job.order.clustered,
         "sorting": job.order.longest_first,
+        "coarsening": bool(job.schedule.split and job.schedule.split.coarsened),
         "splitting": "splitting" in prepasses or job.order.stream_k,
         "chaining": overlaps_prepasses(job),
         "rounding": "rounding" in prepasses,

@@ -24,6 +24,7 @@ class Schedule:
     persistent: bool = True
     cluster_multicast: bool = True
     longest_first: bool = True
+    coarsen_ctas: bool = True  # one CTA does the work of several small ones
 
     # Split-K
     split_reduction: bool = True

@@ -21,6 +21,7 @@ from phobos.contract import Formula
 from phobos.frozen import frozen
 from phobos.intmath import cdiv
 from phobos.options import STREAM_K, Split
+from phobos.schedule.coarsening import Coarsening
 from phobos.schedule.holding import Passes
 
 # In the cycles of an SM
@@ -50,6 +51,7 @@ class Workload(TypedDict):
     """What the launcher knows of the loops that it may split. All is for one tile."""
 
     reduces: bool  # whether they only reduce, so that split-K can run their parts side by side
+    needs_few_tiles: bool  # whether its merge or its guessed length is worth it only if half the SMs would be idle
     hands_over: bool  # whether stream-K can have one CTA start the loop and another finish it
     iterations: Formula
     busy_cycles: Formula  # in which its SM can do nothing else
@@ -63,10 +65,11 @@ class Workload(TypedDict):
 
 
 class Workloads(TypedDict):
-    """What a launch may change about a kernel's loops."""
+    """What a launch may change about a kernel's loops, or about its CTAs."""
 
     reduction: Workload | None
     passes: Passes | None
+    coarsening: Coarsening | None
 
 
 class Machine(NamedTuple):
@@ -145,7 +148,9 @@ def choose_split(
     if plain < LAUNCH_CYCLES + LEAST_SAVED_CYCLES:
         return None
     found: dict[Split, float] = {}
-    if workload["reduces"] and tiles < MOST_WAVES * machine.sms:
+    if workload["reduces"] and tiles < (
+        machine.sms // 2 + 1 if workload["needs_few_tiles"] else MOST_WAVES * machine.sms
+    ):
         times = {split: estimate.split(split) for split in _candidates(estimate)}
         found = {split: cycles for split, cycles in times.items() if cycles < plain / LEAST_GAIN}
     if workload["hands_over"] and tiles > estimate.resident and estimate.streamed() < plain / LEAST_STREAM_K_GAIN:

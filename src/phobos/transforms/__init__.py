@@ -3,12 +3,12 @@
 Read `canonicalize` and `cleanup` first, since most others end by calling them. The rest, by subject:
 
     loops          loops, trip_counts, unrolling, flattening, versions, redundancies, carried_slices, rolling
-    shapes         concats, promotion, steps, permutations, joins, halos, selections
+    shapes         concats, promotion, offsets, steps, permutations, joins, halos, selections
     dots           legalize_dots, batches, narrow_operands, shared_operands, swap, factors, partial_sums,
                    load_masks, scaled_dots, scaled_loops
     rounding       contraction, division, roots, scores, masks
     integers       narrowing, narrow_shuffles
     large tiles    strip_mining, spreading, cluster_steps, held_rows
-    prepasses      hoist_to_prepass, prepasses, split_reduction, row_strips
-    the launch     thread_count, workspaces, assumptions
+    prepasses      hoist_to_prepass, prepasses, split_reduction, merges, row_strips
+    the launch     thread_count, coarsening, workspaces, assumptions
 """

@@ -33,7 +33,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from phobos.analysis.job import Job, Obstacle, Prepass
-from phobos.analysis.reductions import Reduction, find_reductions, find_resumable, only_reads
+from phobos.analysis.reductions import Reduction, find_reductions, find_resumable, only_reads, worth_splitting
 from phobos.analysis.workload import NOTHING, cost_of
 from phobos.contract import Formula
 from phobos.dtypes import F32, DType
@@ -50,6 +50,7 @@ from phobos.schedule.splits import FIRST_TILES, MOST_PARTS, MOST_TILES, PARTS, W
 from phobos.target import VECTOR_BYTES
 from phobos.transforms.cleanup import remove_dead
 from phobos.transforms.hoist_to_prepass import RULES
+from phobos.transforms.merges import keep_differences_finite, merge
 from phobos.transforms.prepasses import add_tensor, times
 from phobos.transforms.row_strips import count_strips, cut_into_strips
 
@@ -64,10 +65,10 @@ def split_reduction(job: Job) -> None:
     """Tells the launcher what a split would share out, or makes the split that the launcher has asked for."""
     if job.options.ahead_of_time or not job.schedule.split_reduction or job.kernel.folded_axes:
         return
-    if job.schedule.split and job.schedule.split.held:  # `held_rows` does that
+    if job.schedule.split and (job.schedule.split.held or job.schedule.split.coarsened):  # later passes do those
         return
     outcomes = find_reductions(job).values()
-    reductions = [found for found in outcomes if isinstance(found, Reduction)]
+    reductions = worth_splitting(outcomes)
     resumable = find_resumable(job) if job.target.persistent_grid else None
     if not reductions:
         job.split_obstacle = next((found for found in outcomes if isinstance(found, Obstacle)), None)
@@ -88,8 +89,8 @@ def split_reduction(job: Job) -> None:
 def _workload(job: Job, reductions: Sequence[Reduction], hands_over: bool) -> Workload:
     kernel, loops = job.kernel, [reduction.loop for reduction in reductions]
     cost, iterations = NOTHING, reductions[0].iterations
-    for loop in loops:
-        cost = cost.plus(cost_of(job, loop))
+    for reduction in reductions:
+        cost = cost.plus(cost_of(job, reduction.loop, reduction.iterations))
     for reduction in reductions[1:]:
         iterations = ["max", iterations, reduction.iterations]
     sums = [value for loop in loops for value in loop.results]
@@ -101,6 +102,7 @@ def _workload(job: Job, reductions: Sequence[Reduction], hands_over: bool) -> Wo
     fields = {op.field.data for op in find(kernel.func, ops.ContextOp)}
     return {
         "reduces": reduces,
+        "needs_few_tiles": not reductions[0].is_plain,
         "hands_over": hands_over,
         "iterations": iterations,
         "busy_cycles": cost.busy_cycles,
@@ -150,7 +152,7 @@ class _Copy:
         kernel.func.sym_name, options = StringAttr(kernel.name), job.options
         self.options = Options(options.tensors, options.overlaps, declined=options.declined | {STEP, *RULES})
         self.job = Job(kernel, self.options, job.target, job.schedule, workspaces=list(job.workspaces))
-        self.reductions = [found for found in find_reductions(self.job).values() if isinstance(found, Reduction)]
+        self.reductions = worth_splitting(find_reductions(self.job).values())
         self.workspaces = list[SSAValue](kernel.body.args[-sums:])
         self.grid: list[Formula] = [*_TAIL[:2], ["mul", _TAIL[2], ways or ["scalar", PARTS]]]
 
@@ -194,8 +196,12 @@ def _parts(job: Job, sums: int) -> Prepass:
         loop.operands[0], loop.operands[1] = _range_of_part(before, loop, copy.part, copy.parts)
         for position, (result, combiner) in enumerate(zip(loop.results, reduction.combiners, strict=True)):
             neutral = _neutral(combiner, dtype_of(result), loop.iter_args[position])
+            if reduction.followers and position == reduction.followers.leader and math.isnan(neutral):
+                neutral = -math.inf if combiner == "max" else math.inf
             loop.operands[3 + position] = before.fill(neutral, dtype_of(result), shape_of(result))
             after.store(next(workspaces), copy.place(after, copy.part, result), result)
+        if reduction.followers:
+            keep_differences_finite(reduction.followers)
     remove_dead(copy.job)
     return copy.prepass()
 
@@ -248,13 +254,13 @@ def _combine(copy: _Copy, reduction: Reduction, tensors: Sequence[SSAValue], at_
     with builder.inside(loop.body.block):
         start, *totals = list[SSAValue](loop.body.block.args)
         parts = [builder.elementwise("add", start, builder.constant(offset, index)) for offset in range(at_once)]
-        for position, (tensor, combiner) in enumerate(zip(tensors, reduction.combiners, strict=True)):
-            total = totals[position]
-            lengths = 1, 1, *shape_of(total)
-            loaded = [builder.load(tensor, copy.place(builder, part, total), lengths) for part in parts]
-            for part, partial in zip(parts, loaded, strict=True):
-                following = builder.elementwise(combiner, total, builder.convert(partial, dtype_of(total)))
-                total = builder.elementwise("select", builder.elementwise("lt", part, copy.parts), following, total)
-            totals[position] = total
+        loaded = [
+            [builder.load(tensor, copy.place(builder, part, total), (1, 1, *shape_of(total))) for part in parts]
+            for tensor, total in zip(tensors, totals, strict=True)
+        ]
+        for part, *partials in zip(parts, *loaded, strict=True):
+            partials = [builder.convert(own, dtype_of(total)) for own, total in zip(partials, totals, strict=True)]
+            exists, merged = builder.elementwise("lt", part, copy.parts), merge(builder, reduction, totals, partials)
+            totals = [builder.elementwise("select", exists, *pair) for pair in zip(merged, totals, strict=True)]
         builder.finish(*totals)
     return [builder.convert(total, dtype_of(tensor)) for total, tensor in zip(loop.results, tensors, strict=True)]

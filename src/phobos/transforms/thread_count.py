@@ -17,11 +17,11 @@ _BETWEEN_THREADS = threads.ShuffleOp | threads.WarpFoldOp | threads.VoteOp | thr
 
 def set_thread_count(job: Job) -> None:
     count = job.options.launch_bounds.threads
-    if count and not any(map(_knows_its_thread, job.kernel.func.walk())):
+    if count and not any(map(knows_its_thread, job.kernel.func.walk())):
         job.kernel.threads = count
 
 
-def _knows_its_thread(op: Operation) -> bool:
+def knows_its_thread(op: Operation) -> bool:
     if isinstance(op, ops.ContextOp):
         return not op.field.data.startswith("block")
     is_asm = isinstance(op, ops.ElementwiseOp) and op.fn.data.startswith(ASM)

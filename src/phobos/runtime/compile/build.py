@@ -331,8 +331,8 @@ def compile_job(job: Job) -> Compiled:
     environment.logger().debug("compiled %s for %s with %s in %.2f s", job.name, job.chip, job.constants, seconds)
     spills = any(remark.topic == "registers" and remark.level == "warning" for remark in output.remarks)
     warnings = _warnings([*kernel.remarks, *output.remarks])
-    choices = output.jobs[0].workload, output.jobs[0].passes
-    workload = Workloads(reduction=choices[0], passes=choices[1]) if any(choices) else None
+    choices = output.jobs[0].workload, output.jobs[0].passes, output.jobs[0].coarsening
+    workload = Workloads(reduction=choices[0], passes=choices[1], coarsening=choices[2]) if any(choices) else None
     return Compiled(output.ptx, output.contracts[0], warnings, spills=spills, workload=workload)
 
 

@@ -1,9 +1,10 @@
 """Gives a launch the variant that splits its reduction, where `schedule/splits.py` finds that worth it.
 
-Or it gets the one that holds its rows, where `schedule/holding.py` does.
+Or it gets the one that holds its rows, where `schedule/holding.py` does, or the one whose CTAs each do the work of
+several, where `schedule/coarsening.py` does.
 
 A variant has one more compiled form for all its splits, among which only the contract differs, one for stream-K,
-and one for each way to hold a row.
+and one for each way to hold a row or to coarsen.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from phobos.runtime.compile import build
 from phobos.runtime.compile.build import Compiled, Job
 from phobos.runtime.compile.variants import Variant
 from phobos.schedule import splits
+from phobos.schedule.coarsening import choose_coarsening
 from phobos.schedule.holding import choose_holding
 from phobos.schedule.splits import FIRST_TILES, PARTS, Machine, Workloads
 
@@ -51,10 +53,12 @@ def split_variant(
 
 
 def _choose(workloads: Workloads, call: Call, grid: Grid, machine: Machine) -> Split | None:
-    """Reading a row once comes first. A single pass is better split, which takes any length and fills all SMs."""
+    """Reading a row once comes first. A single pass of plain sums is better split, as that fills all SMs."""
     reduction, passes = workloads["reduction"], workloads["passes"]
+    if (offer := workloads["coarsening"]) and (coarsened := choose_coarsening(offer, grid, machine.sms)):
+        return coarsened
     holding = choose_holding(passes, math.prod(grid), machine.sms, call.evaluate) if passes else None
-    if not reduction or (holding and passes and passes["rereads"]):
+    if not reduction or (holding and passes and (passes["rereads"] or reduction["needs_few_tiles"])):
         return holding
     tensors = [tensor for name, tensor in call.tensors.items() if name in reduction["tensors"]]
     tensor_bytes = sum(tensor.bounds[1] - tensor.bounds[0] for tensor in tensors)
@@ -66,9 +70,11 @@ def kept_to(variant: Variant, prepared: Variant) -> Variant:
     compiled, split = variant.compiled, prepared.job.options.split
     if not compiled or not compiled.workload or not split:
         return never_split(variant)
-    workloads: Workloads = {**compiled.workload, "passes": None}
+    workloads: Workloads = {**compiled.workload, "passes": None, "coarsening": None}
     if split.held and (passes := compiled.workload["passes"]):
-        workloads = {"reduction": None, "passes": {**passes, "only": split}}
+        workloads = {"reduction": None, "passes": {**passes, "only": split}, "coarsening": None}
+    if split.coarsened and (offer := compiled.workload["coarsening"]):
+        workloads = {"reduction": None, "passes": None, "coarsening": {**offer, "only": split}}
     return replace(variant, compiled=replace(compiled, workload=workloads))
 
 
@@ -80,11 +86,14 @@ def never_split(variant: Variant) -> Variant:
 @functools.lru_cache(maxsize=1024)
 def _with_numbers(compiled: Compiled, split: Split) -> Compiled:
     """The compiled form with this split's numbers put into its contract, which is then right for any sizes."""
+    along = ["grid", split.axis]
+    if split.coarsened:
+        launch_grid = _substituted(compiled.contract["launch_grid"], along, ["div", along, split.coarsened])
+        return replace(compiled, contract={**compiled.contract, "launch_grid": launch_grid})
     numbers = {PARTS: split.parts, **dict.fromkeys(FIRST_TILES, 0), FIRST_TILES[split.axis]: split.whole}
     contract: Any = compiled.contract
     for name, number in numbers.items():
         contract = _substituted(contract, ["scalar", name], number)
-    along = ["grid", split.axis]
     for field in "arguments", "launch_grid":
         contract[field] = _substituted(contract[field], along, ["min", along, split.whole])
     for prepass in contract["prepare"]:
