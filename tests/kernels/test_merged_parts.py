@@ -46,6 +46,29 @@ def test_attention_is_merged_from_parts_that_are_empty_masked_or_far_apart(devic
     assert_close(out, wanted, 2e-3)
 
 
+@on_one_chip
+def test_a_loaded_start_and_a_scale_of_either_sign_are_split_too(device):
+    """Under the negative scale, a part that began at -200 would overflow at the 0 beside it."""
+    source = """@index_bits(64) @launch(32)
+    kernel test(X: tensor<f32>[N], Ends: tensor<i32>[2], Y: tensor<f32>[1], scale: f32) {
+      var top: tile<f32>[1, 1] = -inf
+      var total: tile<f32>[1, 1] = 0.0
+      for n in range(Ends[0], Ends[1], 32) {
+        let x = X[n :+ 32]
+        let higher = max(top, rowmax(x) * (scale * 2.0))
+        total = total * exp2(top - higher) + rowsum(exp2(x * (scale * 2.0) - higher))
+        top = higher
+      }
+      Y[:] = top + log2(total)
+    }"""
+    x, y, ends = guarded(np.zeros(100, np.float32)), blank(1), np.array([-40, 120], np.int32)
+    x[70] = 100
+    for scale, wanted in (1.0, 200), (-1.0, np.log2(159)):
+        with forced_split(Split(5)):
+            assert "splitting" in launch(source, device, x, ends, y, scale, grid=1, declined=())
+        assert_close(y, np.array([wanted]), 1e-5)
+
+
 @pytest.mark.parametrize(("first", "better", "sign"), [("-inf", "x > best", 1), ("inf", "x < best", -1)])
 @on_one_chip
 def test_the_first_best_position_wins_among_parts_too(device, data, first, better, sign):

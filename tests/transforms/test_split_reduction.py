@@ -46,7 +46,7 @@ LEFT_ALONE = {
     "a count before it": kernel(first="atomic_add(I, 0, 1)"),
     "a wait after it": kernel(last="while load_acquire(I, 0) < m { }; Y[m :+ 16, :] = acc"),
     "a step that is no constant": kernel(bounds="0, K, n"),
-    "a start below zero": kernel(bounds="-64, K, 64"),
+    "a length that may wrap": kernel(bounds="n, K, 64"),
 }
 
 
@@ -72,6 +72,8 @@ def with_a_maximum(body):
         ("acc = acc * exp(top - higher) + exp(x - higher) * x", True),
         ("acc = where(x > 0.0, exp2((x - higher) * 3.0), 0.0) + exp2((top - higher) * 3.0) * acc", True),
         ("let safe = where(higher == -inf, 0.0, higher); acc = acc * exp(top - safe) + exp(x - safe)", True),
+        ("acc = acc * exp((top - higher) * f32(n)) + exp((x - higher) * f32(n))", True),
+        ("acc = acc * exp((top - higher) * f32(k)) + exp((x - higher) * f32(k))", False),
         ("acc = where(higher > top, x, acc)", True),
         ("acc += exp(x - higher)", False),
         ("acc = acc * exp(top - higher) + x", False),

@@ -21,7 +21,18 @@ from xdsl.ir import Operation, SSAValue
 
 from phobos.dtypes import F32
 from phobos.frozen import frozen
-from phobos.ir.editing import closure, is_zero, operands_if, splat_of, terminator, users
+from phobos.ir.builder import constant_of
+from phobos.ir.editing import (
+    closure,
+    defined_in,
+    definer_of,
+    is_pure,
+    is_zero,
+    operands_if,
+    splat_of,
+    terminator,
+    users,
+)
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, elements_of, is_tile, padded_shape, shape_of
 from phobos.layout.registers import COL, ROW
@@ -34,10 +45,11 @@ class Followers:
     leader: int
     combiner: str  # of the leader: `max` or `min`
     places: tuple[int, ...]
-    # Sums have terms `exponential((x - leader) * factor)`. Without one, the followers are chosen with the leader.
+    # Sums have terms `exponential((x - leader) * factors)`. Without one, the followers are chosen with the leader.
     exponential: str | None = None
-    factor: float = 1.0
+    factors: tuple[SSAValue, ...] = ()
     differences: tuple[ops.ElementwiseOp, ...] = ()  # each `x - leader`
+    signs: tuple[SSAValue, ...] = ()  # scalars that must be positive at run time, for the leader to bound each `x`
 
 
 def find_followers(loop: scf.ForOp, places: Sequence[int]) -> Followers | None:
@@ -89,15 +101,16 @@ class _Rescaling:
     """Gives a role to each value that depends on the leader or on a follower, and fails at an op that has none."""
 
     def __init__(self, loop: scf.ForOp, leader: int, places: tuple[int, ...]) -> None:
-        self.leader, self.places, self.block = leader, places, loop.body.block
+        self.loop, self.leader, self.places, self.block = loop, leader, places, loop.body.block
         carried, self.end = self.block.args[1:], terminator(self.block)
         self.top, self.higher = carried[leader], self.end.operands[leader]
         self.roles: dict[SSAValue, _Role] = {carried[place]: "old" for place in places}
         self.roles[self.top] = "top"
         self.place_of: dict[SSAValue, int] = {carried[place]: place for place in places}
         self.maxima = closure([self.higher], lambda value: operands_if(value, "max"))
-        self.factors: dict[SSAValue, float] = {}  # of a gap or a drop
-        self.exponentials: set[tuple[str, float]] = set()
+        self.factors: dict[SSAValue, tuple[SSAValue, ...]] = {}  # of a gap or a drop
+        self.exponentials: set[tuple[str, tuple[SSAValue, ...]]] = set()
+        self.signs: list[SSAValue] = []
         self.differences: list[ops.ElementwiseOp] = []
 
     def find(self) -> Followers | None:
@@ -114,7 +127,9 @@ class _Rescaling:
                 return None
         if len(self.exponentials) != 1:
             return None
-        return Followers(self.leader, "max", self.places, *self.exponentials.pop(), tuple(self.differences))
+        return Followers(
+            self.leader, "max", self.places, *self.exponentials.pop(), tuple(self.differences), tuple(self.signs)
+        )
 
     def _role_of(self, op: Operation) -> _Role | None:
         roles = [self.roles.get(operand) for operand in op.operands]
@@ -149,11 +164,11 @@ class _Rescaling:
         """A `gap` is `x - higher`, and the `drop` is `top - higher`."""
         fn, args = op.fn.data, op.args
         if fn == "sub" and roles[1] == "higher" and (args[0] is self.top or (not roles[0] and self._bounds(args[0]))):
-            self.factors[op.result] = 1.0
+            self.factors[op.result] = ()
             self.differences.append(op)
             return "drop" if roles[0] else "gap"
-        if (scaled := _scaled(op.result)) and scaled[0] in self.factors:
-            self.factors[op.result] = self.factors[scaled[0]] * scaled[1]
+        if (scaled := self._scaled(op.result)) and scaled[0] in self.factors:
+            self.factors[op.result] = (*self.factors[scaled[0]], scaled[1])
             return self.roles[scaled[0]]
         if fn in ("exp", "exp2") and args[0] in self.factors:
             self.exponentials.add((fn, self.factors[args[0]]))
@@ -163,12 +178,27 @@ class _Rescaling:
     def _bounds(self, x: SSAValue) -> bool:
         """Whether the maximum takes in `x`. Else an exponential could overflow in a part that lacks the largest."""
         for value in map(_unguarded, self.maxima):
-            pairs = [(x, value)]
-            if (ours := _scaled(x)) and (theirs := _scaled(value)) and ours[1] == theirs[1]:
-                pairs.append((ours[0], theirs[0]))
-            if any(element in closure([bound], _maximized) for element, bound in pairs):
+            if x in closure([value], _maximized):
+                return True
+            ours, theirs = self._scaled(x), self._scaled(value)
+            if ours and theirs and ours[1] is theirs[1] and ours[0] in closure([theirs[0]], _maximized):
+                self.signs += [ours[1]] if constant_of(ours[1]) is None else []
                 return True
         return False
+
+    def _scaled(self, value: SSAValue) -> tuple[SSAValue, SSAValue] | None:
+        """The tile and the scalar that it is the product of, if that is positive or the same in all iterations.
+
+        A scalar of unknown sign needs a maximum that starts at -inf, as a part's does.
+        """
+        args = operands_if(value, "mul")
+        if sum(map(is_tile, args)) != 1:
+            return None
+        factor, tile = sorted(args, key=is_tile)
+        if (number := constant_of(factor)) is not None:
+            return (tile, factor) if 0 < number < math.inf else None
+        is_fixed = all(is_pure(definer_of(part)) for part in closure([factor]) if defined_in(self.loop, part))
+        return (tile, factor) if is_fixed and splat_of(self.loop.iter_args[self.leader]) == -math.inf else None
 
     def _linear(self, op: ops.ElementwiseOp, roles: list[_Role | None]) -> _Role | None:
         fn, args = op.fn.data, op.args
@@ -183,15 +213,6 @@ class _Rescaling:
         else:
             is_linear = (fn == "mul" and set(roles) == {"weight", None}) or (fn, roles) == ("div", ["weight", None])
         return "weight" if is_linear else None
-
-
-def _scaled(value: SSAValue) -> tuple[SSAValue, float] | None:
-    """What it is a positive, constant multiple of, and the factor."""
-    args = operands_if(value, "mul")
-    for tile, factor in zip(args, map(splat_of, args[::-1]), strict=True):
-        if factor is not None and 0 < factor < math.inf:
-            return tile, factor
-    return None
 
 
 def _unguarded(value: SSAValue) -> SSAValue:

@@ -40,6 +40,7 @@ from phobos.ir.editing import (
 )
 from phobos.ir.formulas import to_formula
 from phobos.ir.tile import flags, ops
+from phobos.ir.tile.intervals import Interval
 from phobos.ir.types import dtype_of, is_tile, memory_of
 from phobos.ir.walking import access_of, enclosing, root_of
 
@@ -91,9 +92,12 @@ def _reduction(job: Job, loop: scf.ForOp) -> Reduction | Obstacle:
     if _needs_earlier_loop(loop):
         return Obstacle("it needs the result of an earlier loop", "compute that in a kernel of its own")
     bounds = Bounds(job.kernel, job.options)
+    length = bounds.range(loop.ub) - bounds.range(loop.lb) + bounds.range(loop.step)
+    may_be_whole = followers and followers.signs  # one part may then take all of it, rounded up to a step
+    fits = length in Interval.of(dtype_of(loop.lb)) or (bounds.never_negative(loop.lb) and not may_be_whole)
     counted = count_iterations(job, loop)
     iterations = counted or count_iterations(job, loop, of_first_cta=True) or _room_for_iterations(job, loop)
-    if iterations is None or not bounds.never_negative(loop.lb):
+    if iterations is None or not fits:
         reason = "the launcher cannot count its iterations"
         return Obstacle(reason, "run it from 0 to a size of a tensor, in constant steps")
     return Reduction(loop, tuple(filter(None, combiners)), iterations, followers, counted is not None)

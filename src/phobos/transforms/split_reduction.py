@@ -32,6 +32,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
+from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job, Obstacle, Prepass
 from phobos.analysis.reductions import Reduction, find_reductions, find_resumable, only_reads, worth_splitting
 from phobos.analysis.workload import NOTHING, cost_of
@@ -50,7 +51,7 @@ from phobos.schedule.splits import FIRST_TILES, MOST_PARTS, MOST_TILES, PARTS, W
 from phobos.target import VECTOR_BYTES
 from phobos.transforms.cleanup import remove_dead
 from phobos.transforms.hoist_to_prepass import RULES
-from phobos.transforms.merges import keep_differences_finite, merge
+from phobos.transforms.merges import keep_differences_finite, merge, usable_parts
 from phobos.transforms.prepasses import add_tensor, times
 from phobos.transforms.row_strips import count_strips, cut_into_strips
 
@@ -191,9 +192,11 @@ def _parts(job: Job, sums: int) -> Prepass:
     for op in [op for op in body.walk() if not only_reads(op) and op is not body.last_op]:
         op.detach()
         op.erase(safe_erase=False)
+    bounds = Bounds(copy.job.kernel, copy.options)
     for reduction in copy.reductions:
         loop, before, after = reduction.loop, Builder.before(reduction.loop), Builder.after(reduction.loop)
-        loop.operands[0], loop.operands[1] = _range_of_part(before, loop, copy.part, copy.parts)
+        parts = usable_parts(before, reduction, copy.parts)
+        loop.operands[0], loop.operands[1] = _range_of_part(before, loop, copy.part, parts, bounds)
         for position, (result, combiner) in enumerate(zip(loop.results, reduction.combiners, strict=True)):
             neutral = _neutral(combiner, dtype_of(result), loop.iter_args[position])
             if reduction.followers and position == reduction.followers.leader and math.isnan(neutral):
@@ -217,15 +220,18 @@ def _neutral(combiner: str, dtype: DType, first: SSAValue) -> int | float:
     return ops.neutral_of("sum" if combiner == "add" else combiner, dtype)
 
 
-def _range_of_part(builder: Builder, loop: scf.ForOp, part: SSAValue, parts: SSAValue) -> tuple[SSAValue, SSAValue]:
-    """Each part has `share` iterations in a row, until none are left. Nothing wraps, as the loop starts from 0 up."""
+def _range_of_part(
+    builder: Builder, loop: scf.ForOp, part: SSAValue, parts: SSAValue, bounds: Bounds
+) -> tuple[SSAValue, SSAValue]:
+    """Each part has `share` iterations in a row, until none are left. Nothing wraps, as the loop's length cannot."""
     do, dtype, step = builder.elementwise, dtype_of(loop.lb), int(constant_of(loop.step) or 0)
     zero, one = builder.constant(0, dtype), builder.constant(1, dtype)
     part, parts, end = builder.convert(part, dtype), builder.convert(parts, dtype), do("max", loop.ub, loop.lb)
     last = do("div", do("max", do("sub", do("sub", end, loop.lb), one), zero), loop.step)
     share = do("add", do("div", last, parts), one)
     first = do("mul", part, share)
-    low = do("max", do("add", loop.lb, times(builder, do("min", first, last), step)), zero)
+    low = do("add", loop.lb, times(builder, do("min", first, last), step))
+    low = do("max", low, zero) if bounds.never_negative(loop.lb) else low  # which tells the analyses so
     length = do("select", do("le", first, last), do("min", times(builder, share, step), do("sub", end, low)), zero)
     return low, do("min", do("add", low, length), loop.ub)
 
