@@ -44,6 +44,7 @@ class Argument(TypedDict):
     axes: NotRequired[list[int]]  # the tensor's axes in the map's order, innermost first
     box: NotRequired[list[int]]  # in the same order
     swizzle_bytes: NotRequired[int]  # 0, 32, 64 or 128
+    steps: NotRequired[list[int]]  # between the positions of a box, if not all are 1; since version 2
 
 
 class Scratch(TypedDict):
@@ -105,7 +106,8 @@ def least_version(contract: Contract) -> int:
     shapes = [parameter["shape"] for parameter in contract["parameters"] if "shape" in parameter]
     sizes = [size for shape in shapes for size in shape]  # a workspace's extents have dots in their names
     has_formulas = any(isinstance(size, str) and not size.replace(".", "").isidentifier() for size in sizes)
-    return 2 if has_formulas or [] in shapes or "absent" in contract else 1
+    has_steps = any("steps" in argument for argument in contract["arguments"])
+    return 2 if has_formulas or has_steps or [] in shapes or "absent" in contract else 1
 
 
 def _toward_zero(a: int, b: int) -> int:

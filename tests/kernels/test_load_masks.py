@@ -15,8 +15,8 @@ def whole(*shape):
     return np.random.default_rng(sum(shape)).integers(-3, 4, shape).astype(np.float16)
 
 
-def run(source, device, *args):
-    plan = kernel_of(source).prepare(*args, device=device, declined=(), tune=False)
+def run(source, device, *args, declined=()):
+    plan = kernel_of(source).prepare(*args, device=device, declined=declined, tune=False)
     plan(*args)
     return plan
 
@@ -29,7 +29,7 @@ def is_copied_ahead(plan):
     "mask",
     [
         "t + iota(0) >= lo && t + iota(0) < hi && iota(1) < N",
-        "reshape(rows, 64, 1) <= hi - 1 && lo - 1 < reshape(rows, 64, 1)",
+        pytest.param("reshape(rows, 64, 1) <= hi - 1 && lo - 1 < reshape(rows, 64, 1)", marks=pytest.mark.thorough),
     ],
     ids=["iota", "named rows"],
 )
@@ -58,6 +58,7 @@ def test_rows_between_two_edges_are_summed(device, mask):
         assert "cp.async.bulk.tensor.2d" in plan.ptx  # where no edge cuts the slice
 
 
+@pytest.mark.sampled
 def test_a_mask_on_picked_rows_and_one_on_the_depth(device):
     source = """@launch(128)
     kernel test(A: tensor<f16>[T, K], B: tensor<f16>[K, 64], Ids: tensor<i32>[64], count: i32, used: i32,
@@ -96,7 +97,7 @@ def test_a_mask_that_counts_from_the_start_of_a_sequence(device):
     assert not plan.contract or plan.contract["chip"] == "sm_75" or "cp.async" in plan.ptx
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 def test_a_mask_whose_sum_may_wrap_keeps_its_meaning(device):
     source = """@launch(128)
     kernel test(A: tensor<f16>[64, 64], B: tensor<f16>[64, 64], start: i32, C: tensor<f32>[64, 64]) {
@@ -109,7 +110,8 @@ def test_a_mask_whose_sum_may_wrap_keeps_its_meaning(device):
 
 
 @pytest.mark.on("sim", "cuda")
-def test_an_epilogue_is_copied_ahead_beside_a_view_and_after_a_nest(device):
+@pytest.mark.parametrize("step", [pytest.param("gathering", marks=pytest.mark.thorough), "paging"])
+def test_an_epilogue_is_copied_ahead_beside_a_view_and_after_a_nest(device, step):
     if device not in ("sim:sm_90a", "cuda"):
         pytest.skip("it takes a producer")
     source = """@launch(128)
@@ -117,11 +119,12 @@ def test_an_epilogue_is_copied_ahead_beside_a_view_and_after_a_nest(device):
       let m = ctx.block.x * 64
       var total: tile<f32>[64, 64] = 0.0
       for tap in range(taps) {
-        for k in range(0, K, 64) { total += dot(X[2 * m + tap :+ 64 : 2, k :+ 64], W[k :+ 64, :]) }
+        for k in range(0, K, 64) { total += dot(X[2 * m + tap - 1 :+ 64 : 2, k :+ 64], W[k :+ 64, :]) }
       }
       C[m :+ 64, :] = max(total, 0.0) * 2.0 + R[m :+ 64, :]
     }"""
     x, w, r, c = whole(ROWS, 128), whole(128, 64), whole(100, 64), blank((100, 64), np.float32)
-    plan = run(source, device, x, w, r, 2, c)
-    assert_same(c, np.maximum((x[::2] + x[1::2]).astype(np.float32) @ w.astype(np.float32), 0) * 2 + r)
-    assert plan.contract["chip"] != "sm_90a" or {"gathering", "tails"} <= set(plan.contract["optional"])
+    plan = run(source, device, x, w, r, 2, c, declined={"paging"} - {step})
+    taps = x[::2] + np.pad(x[1:-1:2], ((1, 0), (0, 0)))
+    assert_same(c, np.maximum(taps.astype(np.float32) @ w.astype(np.float32), 0) * 2 + r)
+    assert plan.contract["chip"] != "sm_90a" or {step, "tails"} <= set(plan.contract["optional"])

@@ -403,6 +403,7 @@ class MockGpu:
             integers(strides, rank - 1),
             integers(box, rank, c_uint),
             swizzle and 16 << swizzle,
+            integers(steps, rank, c_uint),
         )
         sim.TensorMap(address, MAP_TYPES[kind], *layout)
         put(out, address)

@@ -184,5 +184,5 @@ def test_blackwell_is_spared_a_fault_of_its_driver_with_small_tensor_maps(card, 
 
     gpu = card(major, 0)
     monkeypatch.setattr(gpu, "cuTensorMapEncodeTiled", lambda out, *_: mock_gpu.put(out + 8, 2**64 - 1))
-    made = TensorMap(marshal.Map(0, F16, (64, rows), (128,), (64, 8), 128), driver.gpu())
+    made = TensorMap(marshal.Map(0, F16, (64, rows), (128,), (64, 8), 128, (1, 1)), driver.gpu())
     assert mock_gpu.integers(made.location + 8, 1) == [2**64 - 1 - (is_cleared << 21)]

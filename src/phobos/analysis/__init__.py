@@ -12,5 +12,5 @@
 
 The others each serve one or two passes: `reductions`, `followers` and `workload` split-K, `demand` vectors of offsets,
 `partitions` clusters, `chains` tensor memory, `steps` slices with a step, `constants` permutations, `row_passes` held
-rows, and `iterations` the order of a loop's accesses.
+rows, `id_runs` picks, and `iterations` the order of a loop's accesses.
 """

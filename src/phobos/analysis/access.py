@@ -9,11 +9,12 @@ from xdsl.dialects import scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from phobos.analysis.bounds import Affine, Bounds
+from phobos.analysis.id_runs import Ids, kind_of_ids, picks_behind
 from phobos.analysis.job import Job
 from phobos.analysis.steps import picks_of, step_of
 from phobos.dtypes import I64, DType
 from phobos.ir.builder import constant_of
-from phobos.ir.editing import in_loop
+from phobos.ir.editing import find, in_loop
 from phobos.ir.gpu.attributes import Mask, SliceAccess, Width
 from phobos.ir.gpu.pipelines import PipelinedLoadOp
 from phobos.ir.tile import flags, ops, threads
@@ -61,7 +62,7 @@ def is_picked_by_author(memory: SSAValue) -> bool:
 def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:
     facts, kind = class_of(job, op.memory), memory_of(op.memory)
     unit, shape = facts.unit_axis, shape_of(op.tile)
-    if unit is None or unit not in op.axes or op.lengths[unit] == 1 or unit in picked_axes(op.memory):
+    if unit is None or unit not in op.axes or op.lengths[unit] == 1:
         return Width()
     most = widest_run(job, op, unit)
     # What divides every edge at which the slice is masked: the tensor's end, and the sides of its windows.
@@ -71,6 +72,9 @@ def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:
         if isinstance(view, ops.WindowOp):
             edge = math.gcd(edge, bounds.divisor(view.lows[unit]), bounds.divisor(view.highs[unit]))
         memory = view.memory
+    if unit in picked_axes(op.memory):
+        run = _picked_run(job, bounds, op, unit, math.gcd(most, edge))
+        return Width(op.axes.index(unit) - len(shape), run, run, run) if run > 1 else Width()
     offset = bounds.modular(op.offsets[unit])
     start = math.gcd(most, bounds.divisor(offset))
     # If only a constant keeps the start from being aligned, no test at run time could find it any better.
@@ -78,6 +82,17 @@ def width_of(job: Job, bounds: Bounds, op: ops.SliceOp) -> Width:
         most = start
     edge = most if kind.space == "shared" and memory is op.memory else math.gcd(most, edge)
     return Width(op.axes.index(unit) - len(shape), most, start, edge, _rows_in_vectors(facts, op))
+
+
+def _picked_run(job: Job, bounds: Bounds, op: ops.SliceOp, unit: int, most: int) -> int:
+    """How many ids at a time are provably neighbours, and aligned. No copy engine takes such a slice to a dot."""
+    pick, *others = [pick for pick in picks_behind(op.memory) if unit in (pick.axis.value.data, pick.leader.value.data)]
+    dots = find(job.kernel.func, ops.DotOp)
+    if dots or others or pick.axis != pick.leader or memory_of(op.memory).space != "global":
+        return 1
+    while most > 1 and kind_of_ids(bounds, pick.ids, most) is not Ids.ALIGNED:
+        most //= 2
+    return most
 
 
 def widest_run(job: Job, op: ops.SliceOp, unit: int) -> int:

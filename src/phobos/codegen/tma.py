@@ -37,6 +37,8 @@ def box_operand(
     box = [layout.panel, *(lines if axis in spanned else 1 for axis in axes[1:])]
     name = e.entry.names[tensor.index]
     described = Argument(type="tensormap", tensor=name, axes=axes, box=box, swizzle_bytes=layout.swizzle_bytes)
+    if pages and pages.step > 1:
+        described["steps"] = [pages.step if axis == pages.axis else 1 for axis in axes]
     if described not in e.tensor_maps:
         e.tensor_maps.append(described)
     steps = dict(zip(op.axes, corner, strict=True))
@@ -55,8 +57,8 @@ def _page_start(e: Emitter, memory: SSAValue, pages: Pages, line: Number) -> dic
         position = e[pick.ids][layout.registers_at(2)[0, line - line % pages.rows]]
         position, more = _less_constant(e.provenance.of(position, dtype_of(pick.ids)))
         if axis == pages.axis:
-            position -= e.f.of(e.origin(layout, 2)[COL]).resized(position.type)
-            more += line % pages.rows
+            position -= e.f.of(e.origin(layout, 2)[COL] * pages.step).resized(position.type)
+            more += line % pages.rows * pages.step
         found[axis] = _clamped(position) + more
     return found
 

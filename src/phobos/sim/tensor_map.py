@@ -25,9 +25,11 @@ class TensorMap:
     strides_bytes: Sequence[int]
     box: Sequence[int]
     swizzle_bytes: int = 0
+    steps: Sequence[int] = ()  # its element strides, by default 1
 
     def __post_init__(self) -> None:
-        for name in ("sizes", "strides_bytes", "box"):
+        object.__setattr__(self, "steps", self.steps or [1] * len(self.box))
+        for name in ("sizes", "strides_bytes", "box", "steps"):
             object.__setattr__(self, name, tuple(int(n) for n in getattr(self, name)))
         for problem in self._problems():
             raise KernelError(f"the driver would refuse {self}: {problem}")
@@ -56,6 +58,8 @@ class TensorMap:
             yield "each stride must be a multiple of 16 bytes, from 0 to below 2^40"
         if not all(1 <= size <= 256 for size in self.box):
             yield "each box size must be 1 to 256"
+        if len(self.steps) != rank or self.steps[0] != 1 or not all(1 <= step <= 8 for step in self.steps):
+            yield "each axis takes a step of 1 to 8, and the innermost only 1"
         if self.row_bytes % 16:
             yield "a row of the box must be a multiple of 16 bytes"
         if self.swizzle_bytes not in (0, 32, 64, 128):

@@ -115,6 +115,7 @@ class Pages:
 
     rows: int
     axis: int  # of the tensor
+    step: int = 1  # by which they count
 
     def layout(self, lines: int, warps: int) -> Layout:
         """The ids' layout, along ROW. Every thread holds an id of each page, so any one thread can copy all pages."""

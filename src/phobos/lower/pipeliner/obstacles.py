@@ -24,7 +24,7 @@ from phobos.ir.types import dtype_of, is_tile, memory_of, shape_of, shared_layou
 from phobos.ir.walking import enclosing
 from phobos.layout.boxes import boxes_of
 from phobos.layout.registers import COL
-from phobos.lower.pipeliner.pages import pages_of
+from phobos.lower.pipeliner.pages import MOST_STEP, pages_of
 from phobos.lower.pipeliner.synchronous import registers_against_producer
 from phobos.target import MAX_THREADS, VECTOR_BYTES
 
@@ -138,7 +138,8 @@ class Obstacles:
     def pages(self, load: ops.LoadOp, alloc: LocalAllocOp) -> Pages | None:
         """The pages of a picked slice, if TMA can copy it page by page."""
         layout = shared_layout_of(alloc.result)
-        pages = pages_of(self.bounds, load, layout.axis) if self.job.schedule.tma_pages else None
+        most_step = 1 if self.job.options.ahead_of_time else MOST_STEP  # a host's own tensor maps take no steps
+        pages = pages_of(self.bounds, load, layout.axis, most_step) if self.job.schedule.tma_pages else None
         if not pages or self._to_tensor_map(load):
             return None
         whole, paged = (boxes_of(shape_of(load.result), layout, height) for height in (None, pages.rows))

@@ -6,90 +6,37 @@
 
 So does `K[pick(Table[pick((col + iota(1)) / 16)] * 16 + iota(1) % 16), :]`, where one axis has both parts. The ids must
 prove it by how they are computed. TMA masks a box as `pick` masks its ids, on both sides of every axis.
+
+A box can also skip rows evenly, so a slice with a step is one page, as in a strided convolution.
 """
 
 from __future__ import annotations
 
-from enum import Enum
-from functools import cache
-
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument
 
 from phobos.analysis.bounds import Bounds
-from phobos.ir.editing import splat_of
+from phobos.analysis.id_runs import Ids, kind_of_ids, picks_behind, step_of_ids
 from phobos.ir.gpu.attributes import Pages
 from phobos.ir.tile import ops
-from phobos.ir.types import dtype_of, elements_of, shape_of
+from phobos.ir.types import shape_of
+from phobos.layout.boxes import MOST_ELEMENTS
 from phobos.layout.registers import COL, ROW
 
 PAGE_ROWS = (128, 64, 32, 16, 8)  # a swizzle repeats after eight lines
+MOST_STEP = 8  # that a tensor map can take
 
 
-class _Ids(Enum):
-    """What integers do within each page."""
-
-    SAME = "stay the same"
-    ALIGNED = "count up from a multiple of the page's rows, and so do not wrap"
-    RISING = "count up from anywhere"
-    UNKNOWN = "anything"
-
-
-def pages_of(bounds: Bounds, load: ops.LoadOp, contiguous_axis: int) -> Pages | None:
+def pages_of(bounds: Bounds, load: ops.LoadOp, contiguous_axis: int, most_step: int) -> Pages | None:
     """The longest pages, if the slice's lines are picked from a whole tensor."""
-    lines_axis, picks = ROW + COL - contiguous_axis, _picks(load.memory)
+    lines_axis, picks = ROW + COL - contiguous_axis, picks_behind(load.memory)
     is_of_tensor = picks and isinstance(picks[-1].memory, BlockArgument)
     if not is_of_tensor or any(pick.leader.value.data != load.axes[lines_axis] for pick in picks):
         return None
     for rows in [rows for rows in PAGE_ROWS if shape_of(load.result)[lines_axis] % rows == 0]:
-        kinds = {pick.axis.value.data: _kind_of(bounds, pick.ids, rows) for pick in picks}
-        moving = [axis for axis, kind in kinds.items() if kind is not _Ids.SAME]
-        if len(kinds) == len(picks) and len(moving) == 1 and kinds[moving[0]] is not _Ids.UNKNOWN:
-            return Pages(rows, moving[0])
+        kinds = {pick.axis.value.data: kind_of_ids(bounds, pick.ids, rows) for pick in picks}
+        moving = [axis for axis, kind in kinds.items() if kind is not Ids.SAME]
+        if len(kinds) == len(picks) and len(moving) == 1 and kinds[moving[0]] is not Ids.UNKNOWN:
+            step = step_of_ids(next(pick.ids for pick in picks if pick.axis.value.data == moving[0]), bounds, rows)
+            if step <= most_step and rows * step <= MOST_ELEMENTS:
+                return Pages(rows, moving[0], step)
     return None
-
-
-def _picks(memory: SSAValue) -> list[ops.PickOp]:
-    return [pick, *_picks(pick.memory)] if isinstance(pick := memory.owner, ops.PickOp) else []
-
-
-def _kind_of(bounds: Bounds, ids: SSAValue, rows: int) -> _Ids:
-    @cache
-    def kind_of(value: SSAValue) -> _Ids:
-        op = value.owner
-        if elements_of(value) == 1:
-            return _Ids.SAME
-        if isinstance(op, ops.IotaOp):
-            return _Ids.ALIGNED
-        if isinstance(op, ops.TransposeOp):
-            return kind_of(op.source)
-        if isinstance(op, ops.ElementwiseOp):
-            return _after(bounds, op, [kind_of(arg) for arg in op.args], rows)
-        if isinstance(op, ops.LoadOp):  # a table that is read at the same place
-            picks, walked = _picks(op.memory), op.lengths.index(max(op.lengths))
-            is_picked = any(pick.axis.value.data == walked for pick in picks)
-            return _Ids.SAME if is_picked and all(kind_of(pick.ids) is _Ids.SAME for pick in picks) else _Ids.UNKNOWN
-        return _Ids.UNKNOWN
-
-    return kind_of(ids)
-
-
-def _after(bounds: Bounds, op: ops.ElementwiseOp, kinds: list[_Ids], rows: int) -> _Ids:
-    fn, args, dtype = op.fn.data, list(op.args), dtype_of(op.result)
-    if all(kind is _Ids.SAME for kind in kinds):
-        return _Ids.SAME
-    if fn in ("add", "and") and kinds[0] is _Ids.SAME:
-        args, kinds = args[::-1], kinds[::-1]
-    if dtype.kind != "int" or dtype.bits < 32 or any(kind is not _Ids.SAME for kind in kinds[1:]):
-        return _Ids.UNKNOWN
-    if fn in ("add", "sub"):
-        return _Ids.RISING if kinds[0] is _Ids.ALIGNED and bounds.divisor(args[1]) % rows else kinds[0]
-    if kinds[0] is not _Ids.ALIGNED:
-        return _Ids.UNKNOWN
-    if fn in ("convert", "copy"):
-        return _Ids.ALIGNED
-    number = int(splat_of(args[-1]) or 0)
-    if fn in ("div", "rem") and number > 0 and number % rows == 0 and bounds.never_negative(args[0]):
-        return _Ids.SAME if fn == "div" else _Ids.ALIGNED
-    if fn == "shr" and rows.bit_length() - 1 <= number < dtype.bits:
-        return _Ids.SAME
-    return _Ids.ALIGNED if fn == "and" and number % rows == rows - 1 else _Ids.UNKNOWN

@@ -98,7 +98,7 @@ class Sim(_Host):
             if isinstance(slot, marshal.Input):
                 return struct.pack("<" + launches.formats[slot.position], inputs[slot.position])
             if isinstance(slot, marshal.Map):
-                layout = slot.sizes, slot.strides_bytes, slot.box, slot.swizzle_bytes
+                layout = slot.sizes, slot.strides_bytes, slot.box, slot.swizzle_bytes, slot.steps
                 return sim.TensorMap(inputs[slot.position], slot.dtype.name, *layout)
             return struct.pack("<Q", slot if isinstance(slot, int) else slot.value(inputs))
 

@@ -44,6 +44,7 @@ class Map(NamedTuple):
     strides_bytes: tuple[int, ...]  # of all axes but the first
     box: tuple[int, ...]
     swizzle_bytes: int
+    steps: tuple[int, ...]  # a box spans `box` positions, and takes one in so many
 
 
 Slot = Input | Computed | Map  # a `.param` that depends on the inputs
@@ -213,4 +214,6 @@ def _tensor_map(argument: Argument, tensor: Tensor, position: int) -> Map:
         for axis, size in zip(argument["axes"][1:], sizes[1:], strict=True)
     )
     dtype = U8 if tensor.dtype == BOOL else tensor.dtype  # the driver has no type for a `bool`
-    return Map(position, dtype, sizes, strides, tuple(argument["box"]), argument.get("swizzle_bytes", 0))
+    steps = tuple(argument.get("steps", [1] * len(sizes)))
+    box = tuple(count * step for count, step in zip(argument["box"], steps, strict=True))
+    return Map(position, dtype, sizes, strides, box, argument.get("swizzle_bytes", 0), steps)

@@ -44,7 +44,7 @@ class TensorMap:
                 (ctypes.c_uint64 * rank)(*slot.sizes),
                 (ctypes.c_uint64 * rank)(*slot.strides_bytes or (16,)),
                 (ctypes.c_uint32 * rank)(*slot.box),
-                (ctypes.c_uint32 * rank)(*[1] * rank),
+                (ctypes.c_uint32 * rank)(*slot.steps),
                 int(api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
                 int(getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
                 int(api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),

@@ -74,10 +74,9 @@ def _box(tensor: TensorMap, corner: list[int], storing: bool) -> Transfer:
     unit = size if ragged and not storing else CHUNK
     offsets = corner[0] * size + np.arange(0, tensor.row_bytes, unit)
     inside = (offsets >= 0) & (offsets < tensor.sizes[0] * size)
-    for start, count, extent, stride in zip(
-        corner[1:], tensor.box[1:], tensor.sizes[1:], tensor.strides_bytes, strict=True
-    ):
-        at = start + np.arange(count)[:, None]
+    outer_axes = zip(corner[1:], tensor.box[1:], tensor.steps[1:], tensor.sizes[1:], tensor.strides_bytes, strict=True)
+    for start, count, step, extent, stride in outer_axes:
+        at = start + np.arange(0, count, step)[:, None]
         offsets, inside = (at * stride + offsets).ravel(), ((at >= 0) & (at < extent) & inside).ravel()
     # A row narrower than the swizzle still takes the swizzle's width.
     rows, pitch = len(offsets) * unit // tensor.row_bytes, max(tensor.row_bytes, tensor.swizzle_bytes)
