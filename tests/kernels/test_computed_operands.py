@@ -210,14 +210,14 @@ kernel test(X: tensor<f16>[S, F], Mean: tensor<f32>[1, F], R: tensor<f32>[F, F])
     let left = where(s + iota(0) < S, X[s :+ 32, i :+ 128] - Mean[:, i :+ 128], 0.0)
     acc += dot(transpose(f16(left)), f16(X[s :+ 32, j :+ 64] - Mean[:, j :+ 64]))
   }
-  R[i :+ 128, j :+ 64] = acc
+  R[i :+ 128, j :+ 64] = acc / f32(S)
 }"""
 
 
 def test_prepasses_compute_both_operands_once(device):
     x, mean, r = whole((40, 136)), whole((1, 136), np.float32), blank((136, 136))
     plan = run(COVARIANCE, device, x, mean, r)
-    assert_same(r, (x - mean).T @ (x - mean))
+    assert_same(r, (x - mean).T @ (x - mean) / np.float32(40))
     assert "wgmma" not in plan.ptx or len(plan.contract["prepare"]) == 2
 
 
@@ -229,4 +229,4 @@ def test_a_plan_takes_a_larger_left_operand_than_it_was_prepared_for(device):
     if "preparing" not in plan.contract["optional"]:
         pytest.skip("only `wgmma` has its left operand prepared")
     plan(*(on_gpu := [torch.from_numpy(one).cuda() for one in large]))
-    assert_same(on_gpu[2].cpu().numpy(), (large[0] - large[1]).T @ (large[0] - large[1]))
+    assert_same(on_gpu[2].cpu().numpy(), (large[0] - large[1]).T @ (large[0] - large[1]) / np.float32(264))

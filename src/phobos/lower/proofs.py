@@ -48,7 +48,7 @@ def record_proofs(job: Job) -> None:
         # Else each element's position keeps a register. Beside a dot's accumulators, ptxas 13 spills with this form.
         if not has_dots and _compares_iota_with_scalar(op) and in_loop(op):
             flags.ON_POSITIONS.set(op)
-        if not has_dots and _shares_divisor(op):  # beside accumulators, there is no room for a batch of quotients
+        if not (has_dots and in_loop(op)) and _shares_divisor(op):  # a loop of dots has no room for a batch
             marks.SHARED_DIVISOR.set(op)
             marks.WHOLE_DIVIDEND.set(op, any(not dtype_of(x).is_float for x in operands_if(op.operands[0], "convert")))
         if not has_dots and isinstance(op, ops.ElementwiseOp):
