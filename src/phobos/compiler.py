@@ -33,6 +33,7 @@ from phobos.lower.eviction import hint_eviction
 from phobos.lower.finish import gpu_function
 from phobos.lower.gather_indices import lay_out_gather_indices
 from phobos.lower.grid_barriers import split_grid_barriers
+from phobos.lower.joined_elements import join_elements
 from phobos.lower.later_ctas import expand_prefetches, prefetch_for_later_ctas
 from phobos.lower.later_threads import expand_thread_prefetches, prefetch_for_later_threads
 from phobos.lower.layouts import assign_layouts
@@ -92,6 +93,7 @@ from phobos.transforms.scaled_dots import fit_scaled_dots
 from phobos.transforms.scaled_loops import join_scaled_loops
 from phobos.transforms.scores import fold_scales
 from phobos.transforms.selections import shorten_sorts
+from phobos.transforms.shared_halos import share_halos
 from phobos.transforms.shared_operands import share_operands
 from phobos.transforms.split_reduction import split_reduction
 from phobos.transforms.spreading import spread_over_cluster
@@ -147,6 +149,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     canonicalize,
     roll_loads,
     merge_overlapping_loads,
+    share_halos,
     shorten_roots,
     unroll_scalar_loads,
     unroll_strided_loops,
@@ -182,6 +185,7 @@ PLANNING: tuple[Pass, ...] = (
     prefetch_for_later_threads,
     stage_takes,
     plan_scratch,
+    join_elements,
     plan_threads,
     hand_over,
     overlap,

@@ -75,6 +75,7 @@ OPTIONAL_STEPS = {
     "flattening": "flatten_nests",
     "halos": "merge_overlapping_loads",
     "holding": "hold_rows",
+    "boxes": "share_halos",
     "splicing": "splice_shifted_loads",
     "spreading": "spread_over_cluster",
     "unrolling": "unroll_scalar_loads",

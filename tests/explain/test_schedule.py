@@ -63,6 +63,9 @@ PERSISTENT = """@persistent @launch(64) kernel test(W: tensor<f32>[N, 256], y: t
   grid_barrier()
   for n in range(ctx.block.x * 4, N, ctx.blocks.x * 4) { y[n :+ 4, :] = rowsum(W[n :+ 4, :]) }
 }"""
+BOXED = """kernel test(U: tensor<f32>[Z, Y, X], V: tensor<f32>[Z, Y, X]) {
+  for z in range(Z) { for<const> y in range(8) { V[z, 0 :+ 16, 0 :+ 64] += U[z, y :+ 16, 0 :+ 64] } }
+}"""
 PLAIN = "B[n :+ 128, k :+ 64]"
 # For each optional step, a kernel that takes it, and what else to decline so that it does.
 TAKERS = {
@@ -86,6 +89,7 @@ TAKERS = {
     "versions": (loop(PLAIN, start="at + k"), ()),
     "flattening": (NEST, ()),
     "halos": (stencil("X[m :+ 8, :] + X[m + 1 :+ 8, :]"), ()),
+    "boxes": ((BOXED, {}), ()),
     "splicing": (stencil("X[m :+ 8, :] + X[m :+ 8, 1 :+ extent(X, 1)]"), ()),
     "unrolling": (stencil("total", "var total = X[m :+ 8, :]; for j in range(M) { total += X[j, 0] }"), ()),
     "producer": (loop(PLAIN), ()),

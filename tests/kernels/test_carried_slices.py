@@ -24,7 +24,14 @@ def moments(start, more=""):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize(("start", "rows"), [("0.0", 21), ("X[0 :+ 3, :] + 1.0", 21), ("1.0", 0)])
+@pytest.mark.parametrize(
+    ("start", "rows"),
+    [
+        ("0.0", 21),
+        pytest.param("X[0 :+ 3, :] + 1.0", 21, marks=pytest.mark.thorough),
+        pytest.param("1.0", 0, marks=pytest.mark.thorough),
+    ],
+)
 def test_each_row_is_carried_by_itself(device, data, start, rows):
     x, w, y = data.whole((rows, 32), "f32"), data.whole((2, 32), "f32"), blank((3, 32), np.float32)
     launch(moments(start), device, x, w, y, grid=(1,))

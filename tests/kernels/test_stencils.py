@@ -13,7 +13,9 @@ def shifted(x, *starts):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize(("dtype", "columns"), [("f32", 520), ("bf16", 520), ("u8", 528)])
+@pytest.mark.parametrize(
+    ("dtype", "columns"), [("f32", 520), ("bf16", 520), pytest.param("u8", 528, marks=pytest.mark.thorough)]
+)
 def test_the_taps_of_a_filter_share_aligned_vectors(device, data, dtype, columns):
     source = f"""@launch(32) kernel test(X: tensor<{dtype}>[M, N], Y: tensor<f32>[M, N]) {{
       let (m, n) = (ctx.block.y, ctx.block.x * 512)
@@ -38,8 +40,8 @@ MARCH = """@launch(32) kernel test(U: tensor<f32>[Z, N], V: tensor<f32>[Z, N], l
     ("steps", "lo", "hi", "planes"),
     [
         ("range(lo, hi)", -1, 9, range(9)),
-        ("range(hi, lo, -2)", 0, 8, range(2, 9, 2)),
-        ("range(lo, hi)", 2**31 - 1, 0, []),
+        pytest.param("range(hi, lo, -2)", 0, 8, range(2, 9, 2), marks=pytest.mark.thorough),
+        pytest.param("range(lo, hi)", 2**31 - 1, 0, [], marks=pytest.mark.thorough),
     ],
 )
 def test_planes_roll_through_registers(device, data, steps, lo, hi, planes):
@@ -55,3 +57,16 @@ def test_a_tensor_that_the_loop_writes_is_loaded_each_time():
         MARCH.format(steps="range(lo, hi)").replace("V[z, 0", "U[z, 0").replace("U[z, 0 :+ 128] +", "U[z, 1 :+ 128] +")
     )
     assert not {"halos", "splicing"} & set(kernel_of(source).compile(chip="sm_80").contract["optional"])
+
+
+@pytest.mark.sampled
+def test_a_wide_stencil_passes_through_shared_memory(device, data):
+    taps = [(dy, 0) for dy in range(-4, 5)] + [(0, -3), (0, 2), (1, 5)]
+    total = " + ".join(f"{at + 1}.0 * U[z, {dy} :+ 16, {dx} :+ 64]" for at, (dy, dx) in enumerate(taps))
+    source = f"""@launch(128) kernel test(U: tensor<f32>[Z, Y, X], V: tensor<f32>[Z, Y, X]) {{
+      for z in range(Z) {{ V[z, 0 :+ 16, 0 :+ 64] = {total} }}
+    }}"""
+    u, v = data.whole((3, 14, 60), "f32"), blank((3, 14, 60), np.float32)
+    taken = launch(source, device, u, v, grid=(1,), declined=())
+    assert_same(v, sum((at + 1) * shifted(u, 0, dy, dx) for at, (dy, dx) in enumerate(taps)))
+    assert device == "cpu" or {"boxes", "splicing"} <= set(taken)

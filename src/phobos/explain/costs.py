@@ -14,11 +14,11 @@ from phobos.explain.effort import Effort
 from phobos.explain.facts import Fact, count, memory_name, tile_name
 from phobos.explain.listings import Place
 from phobos.frozen import frozen
-from phobos.ir.editing import Loop, find, in_loop
+from phobos.ir.editing import Loop, find, in_loop, users
 from phobos.ir.gpu import marks
-from phobos.ir.gpu.ops import ConvertLayoutOp, JoinOp, LocalAllocOp
+from phobos.ir.gpu.ops import ConvertLayoutOp, JoinOp, LocalAllocOp, SpliceOp
 from phobos.ir.gpu.pipelines import PipelinedLoadOp, StreamedLoadOp, pipeline_of
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.types import bytes_of, dtype_of, elements_of, is_tile, memory_of
 from phobos.ir.walking import enclosing
@@ -113,6 +113,7 @@ def _repeated_loads(effort: Effort, declined: Sequence[Fact]) -> Iterator[Cost]:
     """Slices that overlap, as a stencil's do, or that two loops both pass over."""
     kernel = effort.kernel
     loads = [op for op in effort.accesses if isinstance(op, ops.LoadOp | StreamedLoadOp)]
+    loads = [op for op in loads if not any(isinstance(user, SpliceOp) for user in users(op.results[0]))]
     overlapping, passes = dict[ops.SliceOp, ops.SliceOp](), dict[ops.SliceOp, ops.SliceOp]()
     for a, b in combinations(loads, 2):
         if a.memory is not b.memory or a.lengths != b.lengths:
@@ -197,6 +198,8 @@ def _trips_through_shared_memory(effort: Effort, facts: Sequence[Fact]) -> Itera
             moved_bytes = 2 * bytes_of(op.source)
             message, cure = _why_shared(effort, op, facts)
         elif isinstance(op, ops.SliceOp | ops.GatherOp) and memory_of(op.memory).space == "shared":
+            if isinstance(op.memory.owner, ops.AllocOp) and flags.SHARED_HALO.of(op.memory.owner):
+                continue  # it is the compiler's own, and spares larger loads
             tile = op.tile if isinstance(op, ops.SliceOp) else op.result
             barriers, moved_bytes = 1, bytes_of(tile)
             message = f"{tile_name(tile)} is indexed, so it passes through a tile in shared memory"

@@ -67,6 +67,7 @@ def taken_schedule(job: Job) -> Schedule:
         "halos": any(map(flags.WITH_HALO.of, everything)),
         "holding": is_held,
         "spreading": job.spread > 1 and not is_held,
+        "boxes": any(map(flags.SHARED_HALO.of, everything)),
         "splicing": any(isinstance(op, SpliceOp) for op in everything),
         "unrolling": any(map(flags.UNROLLED_FOR_LOADS.of, everything)),
         "producer": bool(job.producer_threads) and has_synchronous_dots(job),

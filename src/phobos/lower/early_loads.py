@@ -1,6 +1,7 @@
 """Starts the loads of constant tensors early, where each would otherwise wait for memory by itself, one after another.
 
 - An access to short rows tests whether they are packed, and so ends a basic block. ptxas moves no load above that.
+  An exact division in per-thread code does the same.
 - To save registers, ptxas moves a load down to its first use. After a reduction, the CTA then waits for memory a second
   time, with nothing else in flight. So such loads go to the top, with a fence after them that ptxas does not cross.
 
@@ -31,7 +32,7 @@ from phobos.ir.builder import Builder
 from phobos.ir.editing import Loop, block_axes, closure, find, in_loop, is_pure, move_before
 from phobos.ir.gpu.ops import ScheduleFenceOp
 from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelineOp
-from phobos.ir.tile import ops
+from phobos.ir.tile import flags, ops
 from phobos.ir.tile.folds import CombiningOp
 from phobos.ir.tile.threads import AssertOp
 from phobos.ir.types import bytes_of, dtype_of, is_tile, memory_of
@@ -49,13 +50,22 @@ def load_early(job: Job) -> None:
     for op in job.kernel.func.walk():
         if isinstance(op, ops.LoadOp | ops.StoreOp) and width_of(job, bounds, op).rows > 1:
             firsts.setdefault(op.parent, op)
-    for first in firsts.values():
+    divisions = {op.parent: op for op in reversed(find(job.kernel.func, ops.ElementwiseOp)) if _branches_in_thread(op)}
+    for first in [*firsts.values(), *divisions.values()]:
         _move_loads_before(job, first)
     if job.schedule.load_before_reductions and not firsts:
         _load_before_reductions(job)
     waits = [op for op in find(job.kernel.func, ConsumerWaitOp) if in_loop(op) or streams_tiles(job)]
     for block in {wait.parent: None for wait in waits}:
         _read_scalars_first(job, block)
+
+
+def _branches_in_thread(op: ops.ElementwiseOp) -> bool:
+    """Whether it is a correctly rounded division of a thread's own scalars, which has a slow path for rare operands."""
+    if op.fn.data != "div" or is_tile(op.result) or not dtype_of(op.result).is_float or flags.APPROXIMATE.of(op):
+        return False
+    contexts = [value.owner for value in closure(op.args) if isinstance(value.owner, ops.ContextOp)]
+    return any(context.field.data in ("thread", "lane") for context in contexts)
 
 
 def _read_scalars_first(job: Job, block: Block | None) -> None:

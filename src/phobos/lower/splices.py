@@ -7,7 +7,8 @@
 A thread would otherwise load the four one by one, and each such access passes through L1 as often as a vector does. The
 taps of a stencil or of a filter share their vectors, too.
 
-It is exact if the kernel never writes the tensor, since an element is masked by its own position in any slice.
+It is exact if the kernel never writes the tensor, since an element is masked by its own position in any slice. A
+tile in shared memory must have been written whole, and must hold the vectors.
 
 Needs: tiles have layouts.
 """
@@ -24,7 +25,7 @@ from phobos.analysis.access import picked_axes, widest_run, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.ir.builder import Builder, integer
-from phobos.ir.editing import find, replace
+from phobos.ir.editing import find, replace, users
 from phobos.ir.gpu.ops import SpliceOp
 from phobos.ir.tile import ops
 from phobos.ir.types import layout_of, memory_of
@@ -48,21 +49,31 @@ def _groups(job: Job, bounds: Bounds) -> dict[Any, dict[ops.LoadOp, int]]:
     """Loads that differ only by a constant along their contiguous axis, each with that constant."""
     groups: dict[Any, dict[ops.LoadOp, int]] = defaultdict(dict)
     for load in find(job.kernel.func, ops.LoadOp):
-        if memory_of(load.memory).space != "global" or picked_axes(load.memory):
-            continue
         width, forms = width_of(job, bounds, load), [bounds.modular(offset) for offset in load.offsets]
-        if width.axis is None or width.rows > 1:
+        if width.axis is None or width.rows > 1 or picked_axes(load.memory):
             continue
         walked = load.axes[width.axis]
         shift = forms[walked].constant
         forms[walked] -= shift
-        run = math.gcd(
-            layout_of(load.result).run(width.axis), bounds.divisor(forms[walked]), widest_run(job, load, walked)
-        )
-        if run > 1 and job.effects.read_only(load.memory):
+        run = math.gcd(layout_of(load.result).run(width.axis), widest_run(job, load, walked))
+        run = math.gcd(run, bounds.divisor(forms[walked]))
+        if run > 1 and _may_read_more(job, bounds, load, walked, -shift % run):
             place = [(frozenset(form.terms.items()), form.constant) for form in forms]
             groups[width.axis, run, load.parent, load.memory, load.axes, load.result.type, *place][load] = shift
     return groups
+
+
+def _may_read_more(job: Job, bounds: Bounds, load: ops.LoadOp, axis: int, beyond: int) -> bool:
+    """Whether the memory stays as it is through the block, and has so many elements after the slice."""
+    kind = memory_of(load.memory)
+    if kind.space == "global":
+        return job.effects.read_only(load.memory)
+    store, *others = [op for op in users(load.memory) if not isinstance(op, ops.LoadOp)] or [load]
+    is_whole = isinstance(store, ops.StoreOp) and not store.atomic and store.lengths == kind.shape
+    if others or not is_whole or not isinstance(load.memory.owner, ops.AllocOp) or store.parent is not load.parent:
+        return False
+    end = bounds.range(load.offsets[axis]).high + load.lengths[axis] + beyond
+    return store.is_before_in_block(load) and end <= int(kind.shape[axis])
 
 
 def _splice(job: Job, shifts: dict[ops.LoadOp, int], axis: int, run: int) -> None:

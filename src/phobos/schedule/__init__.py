@@ -42,6 +42,7 @@ class Schedule:
     version_on_alignment: bool = True
     flatten_nests: bool = True
     merge_overlapping_loads: bool = True
+    share_halos: bool = True
     unroll_scalar_loads: bool = True
     conditional_rescale: bool = True
 

@@ -25,6 +25,7 @@ SAME_IN_ALL_CTAS = Flag("tile.same_in_all_ctas", on=scf.IfOp)  # a launch takes 
 SWAPPED = Flag("tile.swapped", on=ops.DotOp)  # it computes the transpose of the author's dot
 JOINS_ROWS = Flag("tile.joins_rows", on=ops.PickOp)  # it stands for a reshape, on an axis that the author did not pick
 WITH_HALO = Flag("tile.with_halo", on=ops.LoadOp)  # it stands for several of the author's, which overlap
+SHARED_HALO = Flag("tile.shared_halo", on=ops.AllocOp)  # it holds a box, for slices of a tensor that overlap
 UNROLLED_FOR_LOADS = Flag("tile.unrolled_for_loads", on=scf.ForOp)  # its `unroll` is not the author's
 PAIRED = Flag("tile.paired", on=scf.ForOp)  # each of its iterations is two of the author's
 FLATTENED = Flag("tile.flattened", on=scf.ForOp)  # it stands for a nest of the author's loops
