@@ -15,9 +15,13 @@ ALIGNMENT = 256  # of the GPU's allocations
 
 
 def room_for(gpu: driver.Gpu, region: Region, call: Call) -> tuple[driver.Buffer, int, dict[str, int]]:
-    """A buffer for a copy of the region, where in it the copy starts, and the address there of each tensor."""
-    buffer = driver.Buffer(gpu, region.size_bytes + ALIGNMENT)
-    base = buffer.address + region.low % ALIGNMENT
+    """A buffer for a copy of the region, where in it the copy starts, and the address there of each tensor.
+
+    The buffer ends where the region does, so that compute-sanitizer sees an access just past it.
+    """
+    lead_bytes = region.low % ALIGNMENT
+    buffer = driver.Buffer(gpu, lead_bytes + region.size_bytes)
+    base = buffer.address + lead_bytes
     return buffer, base, {name: base + call.tensors[name].address - region.low for name in region.names}
 
 
