@@ -273,6 +273,7 @@ FAMILIES = {
           Y[l :+ 4, d :+ 4] = silu(acc)
         }""",
         ((11, 5), (3, 5)),
+        has=("dTapsParts3",),
     ),
     "max pooling over windows that overlap": Family(
         """kernel k(X: tensor<f32>[H, W, C], Y: tensor<f32>[H / 2, W / 2, C]) {

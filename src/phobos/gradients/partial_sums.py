@@ -13,10 +13,20 @@ from phobos.frozen import frozen
 from phobos.gradients import build
 from phobos.gradients.build import NONE, TRUE, ZERO
 from phobos.gradients.integers import poly
-from phobos.gradients.nodes import Node, Store, Symbol, walk
+from phobos.gradients.nodes import Node, Store, Symbol, contains, walk
 from phobos.gradients.owners import owned_by
-from phobos.gradients.ranges import counter_of, first_size, fits_a_grid, is_short, is_tiled, step_of, with_limits
+from phobos.gradients.ranges import (
+    MOST_SHORT,
+    counter_of,
+    first_size,
+    fits_a_grid,
+    is_short,
+    is_tiled,
+    step_of,
+    with_limits,
+)
 from phobos.gradients.reverse import Contribution, Job, Scope, summed_over
+from phobos.gradients.rewriting import Rewriter
 from phobos.gradients.rules import scalar_factor
 from phobos.gradients.shapes import ONE, long_axes
 from phobos.gradients.temporaries import lower_name, temporary
@@ -51,6 +61,25 @@ class PartialSums:
         if is_product and owners and all(map(self._has_few_tiles, others)):
             return False
         return tiles < (1 if is_product else 2) and all(map(fits_a_grid, part.scope))
+
+    def unrolled(self, part: Contribution) -> list[Contribution]:
+        """One for each step of the short loops that choose its slice, as a filter's taps do.
+
+        Their sums then stand side by side in one CTA, which reads the terms once. As owners, each would read them.
+        """
+        if not self.is_needed(part) or contains(part.value, "dot"):
+            return [part]
+        copies = [part]
+        for over in reversed(owned_by(part)):
+            counter, low, high, step = over.args[:4]
+            first, last = poly(low).constant, poly(high).constant
+            if first is None or last is None or step is not ONE or not 0 < len(copies) * (last - first) <= MOST_SHORT:
+                break
+            if over is not copies[0].scope[-1]:
+                break
+            steps = [Rewriter({counter: build.const(at)}) for at in range(first, last)]
+            copies = [Contribution(at(own.place), at(own.value), own.scope[:-1]) for own in copies for at in steps]
+        return copies
 
     def _has_few_tiles(self, over: Node) -> bool:
         """As a head's columns do, when the forward kernel shares them among CTAs."""
@@ -112,9 +141,7 @@ class PartialSums:
             if over is longest and len(long) < 2:
                 own = self.spread("part", extent, None)
             else:
-                own = build.loop_range(
-                    build.var(Symbol(counter_of(over).attr.name, "counter", True, below=extent)), ZERO, extent, ONE
-                )
+                own = self.one_by_one(counter_of(over), extent)
             cuts[axis] = build.span(counter_of(own), step_of(own))
             ranges.append(own)
         loaded, place = build.load(build.place(held.tensor, cuts)), build.place(part.place.attr, target)
@@ -128,6 +155,11 @@ class PartialSums:
             size = build.symbol(Symbol("", "size", True, size=build.const(SPREAD)))
             self.spreads[key] = build.loop_range(build.var(Symbol(name, "counter", True)), ZERO, extent, size)
         return self.spreads[key]
+
+    def one_by_one(self, like: Node, extent: Node) -> Node:
+        """Sums that shared a range get the same one again, and so share a loop."""
+        counter = build.var(Symbol(like.attr.name, "counter", True, below=extent))
+        return self.spreads.setdefault((like, poly(extent)), build.loop_range(counter, ZERO, extent, ONE))
 
     def strided(self, job: Job) -> Job:
         """A job of a scope that has a stride joins that loop."""

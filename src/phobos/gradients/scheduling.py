@@ -52,6 +52,7 @@ class Scheduler:
                 part.value
             )
         parts = [Contribution(place, build.total(values), scope) for (place, scope), values in alike.items()]
+        parts = [copy for part in parts for copy in self.partial_sums.unrolled(part)]
         looping = {part.scope for part in parts if _has_loop_of_dots(part.value)}
         for gradient in gradients.values():
             own = [self.prepared(part, part.scope in looping) for part in parts if part.place.attr is gradient]

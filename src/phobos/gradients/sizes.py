@@ -103,7 +103,9 @@ def _without_dots(
     """Long rows, and as many of them as make a tile of the usual size."""
     loops = [node for store in launch.stores for node in walk([store.value]) if node.op == "range"]
     if parts := [step_of(over) for over in loops if counter_of(over).attr.name == "part" and step_of(over) in free]:
-        return {size: (128,) if size in parts else (32,) for size in free}
+        # Many sums at once would spill, and where another loop stands around them there are few parts.
+        is_crowded = len(launch.stores) > 3 or len(set(loops)) > 1
+        return {size: (32,) if size not in parts else (16, 32, 128) if is_crowded else (128,) for size in free}
     values: dict[Node, tuple[int, ...]] = {size: (first_size(size, firsts),) for size in free}
     if _has_recurrence(launch):
         return values
