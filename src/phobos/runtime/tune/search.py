@@ -125,6 +125,9 @@ class Search:
         is_unbounded = not any(attribute.name == "launch" for attribute in self.variants.definition.attributes)
         if is_unbounded and (has_choices or is_in_step):
             best = self.challenge(best, [LaunchBounds(threads // 2)])
+            # A small tile leaves most of its threads idle, so it goes on for as long as it gains.
+            while has_choices and (won := best.launch_bounds.threads) and won < threads and won % 64 == 0:
+                threads, best = won, self.challenge(best, [LaunchBounds(won // 2)])
         if not has_choices:
             return best
         threads = best.launch_bounds.threads or threads
