@@ -21,7 +21,6 @@ Ensures: `job.spread` CTAs run each of the author's.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
@@ -45,12 +44,13 @@ from phobos.intmath import cdiv
 from phobos.ir.builder import Builder, constant_of
 from phobos.ir.editing import backward_slice, clone_ops, find, in_loop, replace, terminator
 from phobos.ir.tile import ops
-from phobos.ir.types import bytes_of, dtype_of, shape_of
+from phobos.ir.types import bytes_of, dtype_of, elements_of, shape_of
 from phobos.options import Split
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.cluster_steps import all_gather, enter_cluster, leave_to_first, merge_gathers
 
 MOST_OPS = 400  # in the bodies of the loops
+MOST_PACKING_THREADS, MOST_PACKED_REGISTERS = 512, 48  # so that two CTAs with packed rows fit an SM
 Values = dict[SSAValue, SSAValue]
 
 
@@ -85,14 +85,20 @@ def hold_rows(job: Job) -> None:
     if reread and job.target.clusters and isinstance(recurrences, Obstacle):
         message = f"a row that is too long for one CTA is read again: {recurrences}"
         job.remark(reread[0][-1], "passes", message, "declined", recurrences.cure)
-    # What is read again is held widened. What a reduction reads once is loaded early too, as it lies in memory.
-    held_bytes = sum(_widened_bytes(loads[0].result) for loads in reread or places)
+    # What is read again is held widened, unless `rematerialize` will keep it packed. What a reduction reads once is
+    # loaded early too, as it lies in memory.
+    tiles = [loads[0].result for loads in reread or places]
+    stays_packed = job.schedule.rematerialize and kernel.threads <= MOST_PACKING_THREADS and not kernel.min_blocks
+    stays_packed &= all(dtype_of(tile).bytes <= 2 and elements_of(tile) >= 8 * kernel.threads for tile in tiles)
+    has_only_the_row = sum(len(find(loop, ops.LoadOp)) for loop in loops) == sum(map(len, reread or places))
+    stays_packed &= has_only_the_row and all(elements_of(x) < kernel.threads for loop in loops for x in loop.results)
+    held_bytes = sum(elements_of(tile) * max(2 if stays_packed else 4, dtype_of(tile).bytes) for tile in tiles)
     once = [loads[0] for loads in places if reread and loads not in reread]
     held_bytes += sum(bytes_of(load.result) for load in once if any(_feeds_carried(loop, load) for loop in loops))
     job.passes = {
         "iterations": iterations,
         "registers": cdiv(held_bytes, 4 * kernel.threads),
-        "most_registers": registers(job).for_one_tile * 2 // 3,
+        "most_registers": MOST_PACKED_REGISTERS if stays_packed else registers(job).for_one_tile * 2 // 3,
         "rereads": bool(reread),
         "follows_grid": job.schedule.split_reduction,
         "spreads": job.target.clusters and not isinstance(recurrences, Obstacle),
@@ -101,10 +107,6 @@ def hold_rows(job: Job) -> None:
 
 def _feeds_carried(loop: scf.ForOp, load: ops.LoadOp) -> bool:
     return load in backward_slice(loop, terminator(loop.body.block).operands)
-
-
-def _widened_bytes(tile: SSAValue) -> int:
-    return math.prod(shape_of(tile)) * max(4, dtype_of(tile).bytes)
 
 
 def _hold(job: Job, split: Split, loops: Sequence[scf.ForOp], recurrences: dict[scf.ForOp, list[Recurrence]]) -> None:
