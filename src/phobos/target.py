@@ -11,6 +11,7 @@ from phobos.dtypes import F16, F32, DType
 from phobos.frozen import frozen
 
 KB = 1024
+MUCH_SHARED_BYTES = 64 * KB  # it leaves less of an SM's L1 than kernels need that stream through registers
 STATIC_SHARED_BYTES = 48 * KB
 REGISTERS_PER_SM = 65536
 MAX_THREADS = 1024

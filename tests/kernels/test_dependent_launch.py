@@ -159,3 +159,22 @@ def test_a_quantized_dot_waits_between_its_weights_and_its_activations(device, e
     graph()
     assert np.array_equal(y, (x * xs[:, :1]) @ w.T)
     assert not device.startswith("sim") or "WS" in {name for name, _ in early_reads}
+
+
+@pytest.mark.on("sim", "cuda")
+def test_the_second_launch_after_one_with_much_shared_memory_starts_afresh(device):
+    if not overlaps(device):
+        pytest.skip("launches do not overlap on this chip")
+    roomy = phobos.parse("""kernel roomy(x: tensor<f32>[1, 8], y: tensor<f32>[1, 8], at: i32) {
+      var rows: tile<f32>[2560, 8] = 0.0
+      rows[at, :] = x[:, :]
+      y[:, :] = rows[2 * at - 3, :]
+    }""").roomy
+    x, w, y = whole_numbers(1, 8), whole_numbers(8, 8, seed=1), np.zeros((1, 8), np.float32)
+    with phobos.Graph() as graph:
+        roomy[1](x, y, 3, device=device)
+        for _ in range(3):
+            y = K.matvec(y, w, 1.0, device=device)
+    graph()
+    assert np.array_equal(y, x @ w.T @ w.T @ w.T)
+    assert ["starts early" in line for line in graph.explain().splitlines()] == [False, True, False, True]

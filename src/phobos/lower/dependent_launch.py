@@ -37,10 +37,9 @@ from phobos.ir.types import memory_of, value_type
 from phobos.ir.walking import access_of, blocks_of, ops_after
 from phobos.lower.hoisting import hoist_reads
 from phobos.lower.pipeliner.first_stages import fill_first_stages
-from phobos.target import KB
+from phobos.target import MUCH_SHARED_BYTES
 
 TOPIC = "launch"
-MUCH_SHARED_BYTES = 64 * KB
 SMALL_REGISTERS = 4  # for the late loads that start straight after the wait
 
 

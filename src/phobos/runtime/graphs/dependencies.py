@@ -24,6 +24,7 @@ from phobos.runtime.compile import build
 from phobos.runtime.compile.build import Compiled
 from phobos.runtime.compile.variants import Variant
 from phobos.runtime.launch.recording import Recorded
+from phobos.target import MUCH_SHARED_BYTES
 
 
 @frozen
@@ -33,7 +34,7 @@ class Node:
     recorded: Recorded
     variant: Variant
     zeros: Sequence[Tensor]  # to clear before it
-    follows: bool  # the last thing before it on the stream is a launch of this graph, which it may overlap
+    follows: bool  # the last thing before it on the stream is a launch of this graph, which it overlaps
 
 
 class _Bytes:
@@ -60,12 +61,25 @@ def nodes_of(calls: Sequence[Recorded]) -> list[Node]:
         for name in recorded.cleared:
             (zeros if touched.meet(tensors[name]) else first_zeros).append(tensors[name])
         early = frozenset(name for name in recorded.read if not written.meet(tensors[name]))
-        follows = follows and not zeros
-        nodes.append(Node(recorded, _dependent(recorded, early, compiled), zeros, follows))
+        variant = _dependent(recorded, early, compiled)
+        follows = follows and not zeros and not _regains_l1([*(node.variant for node in nodes[-2:]), variant])
+        nodes.append(Node(recorded, variant, zeros, follows))
         follows |= 0 not in recorded.grid
         written.add(recorded.written)
         touched.add(tensors.values())
     return [replace(nodes[0], zeros=first_zeros), *nodes[1:]] if nodes else []
+
+
+def _regains_l1(last_three: Sequence[Variant]) -> bool:
+    """Whether the last of these is to wait until the SMs are empty.
+
+    An SM shares out its memory between L1 and shared memory anew only when it is empty, which it never is while
+    launches overlap. So after one launch with much shared memory, all that follow would have little L1 for their loads
+    in flight. The next one still overlaps with it, and the one after that starts afresh, if neither needs much.
+    """
+    contracts = [variant.compiled.contract for variant in last_three if variant.compiled]
+    sizes = [contract["static_shared_bytes"] + contract["dynamic_shared_bytes"] for contract in contracts]
+    return [size > MUCH_SHARED_BYTES for size in sizes] == [True, False, False]
 
 
 def describe(node: Node) -> str:
