@@ -70,8 +70,9 @@ kernel attend_prompt(Q: tensor<T>[M, H, D], Keys: tensor<T>[G, L, D], Values: te
 
 // One step of the online softmax, over the cached tokens from `t` on
 fn absorb(t) {
-  var keys = Keys[b, g, t :+ BC, :]
-  var values = Values[b, g, t :+ BC, :]
+  let first = where(t < position, t, L)  // past the cache's end, nothing is read
+  var keys = Keys[b, g, first :+ BC, :]
+  var values = Values[b, g, first :+ BC, :]
   var s = where(t + iota(-1) < position, dot_t(T(q), keys), -inf)
   online_softmax(acc, top, total, s, values)
 }

@@ -61,12 +61,18 @@ def products(kind):
         BN: int = 8,
         THREADS: int = 256,
     ) -> None:
-        """One row of activations, so reading W is all the cost. Each CTA repeats the norm, which saves a launch."""
+        """One row of activations, so reading W is all the cost.
+
+        Each CTA repeats the norm, which saves a launch. Its factor comes last, so that neither sum waits for the other.
+        """
         n, width = ph.ctx.block.x * BN, BN // 2 if EPILOGUE == SWIGLU else BN
         x = X[:, :].float()
+        squares = x * x
         if gain is not None:
-            ph.rms_norm(x, gain[:], eps)
+            x *= gain[:]
         product = ph.rowsum(weights(W, n, BN, 0, X.shape[1]) * x).T
+        if gain is not None:
+            product *= ph.rsqrt(ph.rowmean(squares) + eps)
         finish(Y[:, ph.ctx.block.x * width : +width], product, EPILOGUE)
 
     @ph.kernel

@@ -22,10 +22,17 @@ class Tiles:
         self.element_bytes = dtype.itemsize
 
     def matvec(self, count, depth):
-        """A CTA takes about 16384 weights, which its threads can hold while they wait for the activations."""
+        """A CTA takes about 16384 weights, which its threads can hold while they wait for the activations.
+
+        In a huge matrix the start hardly counts, and more rows share each read of the activations. A small one before
+        attention has small CTAs, which leave that the registers to start early.
+        """
         if self.is_numpy:
             return {"BN": 1 << (2**20 // depth).bit_length() >> 1}
-        return {"BN": max(2, 1 << (16384 // depth).bit_length() >> 1), "THREADS": 128 if depth <= 8192 else 512}
+        if not self.fuses_norm(count, depth) and 2048 < depth <= 4096:
+            return {"BN": 16, "THREADS": 256}
+        rows = max(2, 1 << (16384 // depth).bit_length() >> 1)
+        return {"BN": min(rows, 4) if depth < count <= 4096 else rows, "THREADS": 128 if depth <= 16384 else 512}
 
     def fuses_norm(self, count, depth):
         """In a large product, repeating the norm in every CTA costs more than a launch of its own."""
