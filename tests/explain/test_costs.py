@@ -28,6 +28,7 @@ CASES = {
     "arithmetic": (STEPS, "f32", 1320),
     "little prefetch": (RECURRENCE, "f32", 264),
     "narrow accesses": ("Y[m, 0 :+ 2048] = X[m, 0 :+ 2048 : 3]", "f16", 2640),
+    "padding": ("let x = X[m, 0 :+ 8192]\n  Y[m, 0 :+ 8192] = gelu(x) / rowsum(x)", "f32", 2640),
     "repeated loads": (f"Y[m * 8 :+ 8, 0 :+ 512] = {OVERLAPPING}", "f32", 2640),
     None: ("Y[m, 0 :+ 2048] = X[m, 0 :+ 2048] * 2.0", "f32", 2640),
 }
@@ -45,6 +46,14 @@ def test_the_first_cost_is_the_one_that_the_kernel_was_written_to_have(kind):
     else:
         assert kinds[:1] == ([kind] if kind else [])
     assert all(cost["help"] for cost in report["costs"])
+
+
+def test_a_thread_that_moves_single_halves_is_told_of_slices():
+    body = "for i in range(ctx.thread, N, ctx.threads) { Y[m, i] = X[m, i] }"
+    x, y = np.empty((2640, 2048), np.float16), np.empty((2640, 2048), np.float32)
+    plan = phobos.parse(ROWS.format("f16", body)).test.prepare(x, y, grid=len(x), device="sim:sm_90a")
+    (cost,) = json.loads(plan.explain(format="json"))["kernels"][0]["costs"]
+    assert cost["kind"] == "narrow accesses" and "one element of `X`, 2 bytes" in cost["message"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 report, gathering, facts   compile a kernel, and collect what is known of each line
 facts from the IR          tiles, transfers, sorting, schedule, shared_map, occupancy, pictures
 facts from the PTX         listings, addresses, banks, sectors
-what costs most            effort, costs, profile
+what costs most            effort, costs, waste, profile
 showing it                 text, page, notebook
 """
 

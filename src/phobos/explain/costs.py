@@ -10,9 +10,10 @@ from itertools import combinations
 
 from xdsl.ir import Operation
 
-from phobos.explain.effort import Effort
+from phobos.explain.effort import ACCESS_CYCLES, Effort
 from phobos.explain.facts import Fact, count, memory_name, tile_name
 from phobos.explain.listings import Place
+from phobos.explain.waste import padding, short_elements
 from phobos.frozen import frozen
 from phobos.ir.editing import Loop, find, in_loop, users
 from phobos.ir.gpu import marks
@@ -33,7 +34,6 @@ LEAST_SHARE = 0.08  # of the estimated time
 ENOUGH_BYTES = 32 * 1024  # under way in each SM, to keep device memory busy
 SHARED_BYTES_PER_CYCLE = 128
 BARRIER_CYCLES = 40
-ACCESS_CYCLES = 4  # for one warp's global load or store, with its address and its mask
 SLOW_CONVERSIONS_PER_CYCLE = 16
 _SLOW_CONVERSION = re.compile(r"cvt\..*(\.b?f\d+\.[su]\d+|\.[su]\d+\.b?f\d+|\.f64(\.f32)?)$")
 
@@ -52,6 +52,8 @@ def main_costs(effort: Effort, facts: Sequence[Fact], used: Resources | None) ->
     declined = [fact for fact in facts if fact.level in ("declined", "warning") and fact.help]
     found = [
         *_narrow_accesses(effort, declined),
+        *(Cost("narrow accesses", effort.kernel.place(one.op), *one[1:]) for one in short_elements(effort)),
+        *(Cost("padding", effort.kernel.place(one.op), *one[1:]) for one in padding(effort)),
         *_repeated_loads(effort, declined),
         *_trips_through_shared_memory(effort, facts),
         *_slow_conversions(effort),

@@ -29,6 +29,7 @@ from phobos.ir.walking import enclosing
 from phobos.options import Launch
 from phobos.schedule.splits import MEMORY_BYTES_PER_CYCLE, SM_BYTES_PER_CYCLE
 
+ACCESS_CYCLES = 4  # for one warp's global load or store, with its address and its mask
 OPEN_EXTENT = 4096
 OPEN_ITERATIONS = 16  # of a loop that cannot be counted
 ISSUED_PER_CYCLE = 2.5  # of the 4 instructions that an SM can start, after addresses, masks and stalls have had theirs
@@ -104,13 +105,13 @@ class Effort:
         return self.arithmetic(op for op in self.kernel.ops if not isinstance(op, ops.DotOp))
 
     @cached_property
-    def _moved_bytes(self) -> int:
+    def moved_bytes(self) -> int:
         return sum(self.runs(op) * bytes_of(op.tile) for op in self.accesses)
 
     @cached_property
     def memory(self) -> float:
         """Device memory moves each byte once. With no sizes, a dot's operands are taken to come from L2."""
-        moved_bytes = self._moved_bytes * self.ctas / max(1, self.ctas_in_sm * self.sms)
+        moved_bytes = self.moved_bytes * self.ctas / max(1, self.ctas_in_sm * self.sms)
         if self.launch:
             moved_bytes = min(moved_bytes, self.launch.tensor_bytes / self.sms)
         elif self.dots:
@@ -120,7 +121,7 @@ class Effort:
     @cached_property
     def busy(self) -> float:
         """What the busiest SM needs, whatever device memory can do."""
-        return max(self._moved_bytes / SM_BYTES_PER_CYCLE, self.dots)
+        return max(self.moved_bytes / SM_BYTES_PER_CYCLE, self.dots)
 
     @cached_property
     def least(self) -> float:
