@@ -259,3 +259,82 @@ kernel vision_attention(QKV: tensor<bf16>[B, S, 3, H, 72], O: tensor<bf16>[B, S,
   }
   O[b, m :+ BM, h, :] = acc / total
 }
+
+// A matmul as one writes it in Triton: a flat grid in groups, offsets that wrap, and masks on K
+@autotune(BM in [128], BN in [256, 128], BK in [64])
+kernel wrapped_offsets(A: tensor<f16>[M, K], B: tensor<f16>[K, N], C: tensor<f16>[M, N]) {
+  let pid = ctx.block.x
+  let in_group = 8 * cdiv(N, BN)
+  let first = pid / in_group * 8
+  let size = min(cdiv(M, BM) - first, 8)
+  let pid_m = first + pid % in_group % size
+  let pid_n = pid % in_group / size
+  let rows = (pid_m * BM + arange(BM)) % M
+  let cols = (pid_n * BN + arange(BN)) % N
+  var acc: tile<f32>[BM, BN] = 0.0
+  for k in range(cdiv(K, BK)) {
+    let a = where(iota(1) < K - k * BK, A[pick(rows), k * BK :+ BK], 0.0)
+    let b = where(iota(0) < K - k * BK, B[k * BK :+ BK, pick(cols)], 0.0)
+    acc += dot(a, b)
+  }
+  C[pid_m * BM :+ BM, pid_n * BN :+ BN] = f16(acc)
+}
+
+// Decoding for a few long sequences on pages of 64 tokens, with a CTA for each group of heads
+@launch(128)
+kernel long_decode(Q: tensor<bf16>[B, G, 8, 128], Kc: tensor<bf16>[P, G, 64, 128], Vc: tensor<bf16>[P, G, 64, 128],
+                   Table: tensor<i32>[B, W], Lengths: tensor<i32>[B], O: tensor<bf16>[B, G, 8, 128]) {
+  let (g, b) = (ctx.block.x, ctx.block.y)
+  let length = Lengths[b]
+  let q = Q[b, g, 0 :+ 16, :]
+  var top: tile<f32>[16, 1] = -inf
+  var total: tile<f32>[16, 1] = 0.0
+  var acc: tile<f32>[16, 128] = 0.0
+  for n in range(0, length, 64) {
+    let page = Table[b, n / 64]
+    let s = where(n + iota(1) < length, dot_t(q, Kc[page, g, :, :]) * 0.0883883, -inf)
+    let higher = max(top, rowmax(s))
+    let p = exp(s - higher)
+    let alpha = exp(top - higher)
+    total = total * alpha + rowsum(p)
+    acc = acc * alpha + dot(bf16(p), Vc[page, g, :, :])
+    top = higher
+  }
+  O[b, g, 0 :+ 16, :] = acc / total
+}
+
+// Penalties and a temperature, then the draw: the largest of logit minus log of exponential noise
+@autotune(BV in [8192, 4096])
+@launch(512)
+kernel penalized_draw(Logits: tensor<f32>[B, V], Counts: tensor<i32>[B, V], Noise: tensor<f32>[B, V], Knobs: tensor<f32>[B, 3], Token: tensor<i32>[B, 1]) {
+  let b = ctx.block.x
+  var best: tile<f32>[1, 1] = -inf
+  var token: tile<i32>[1, 1] = 0
+  for v in range(0, V, BV) {
+    var x = Logits[b, v :+ BV]
+    let count = Counts[b, v :+ BV]
+    x = where(count > 0, where(x > 0.0, x / Knobs[b, 0], x * Knobs[b, 0]), x) - Knobs[b, 1] * f32(count)
+    let score = where(v + iota(1) < V, x / Knobs[b, 2] - log(Noise[b, v :+ BV]), -inf)
+    let top = rowmax(score)
+    token = where(top > best, v + rowargmax(score), token)
+    best = max(best, top)
+  }
+  Token[b, :] = token
+}
+
+// RMSNorm of queries, with a CTA for each head of each token
+kernel head_norm(X: tensor<bf16>[T, H, 128], W: tensor<bf16>[128], Y: tensor<bf16>[T, H, 128]) {
+  let (t, h) = (ctx.block.x, ctx.block.y)
+  let x = f32(X[t, h, :])
+  Y[t, h, :] = x * rsqrt(rowsum(x * x) / 128.0 + 1e-6) * f32(W[:])
+}
+
+// Quantizing to fp8, with a CTA for each group of 128
+@launch(32)
+kernel group_quantize(X: tensor<bf16>[N], Q: tensor<f8e4m3>[N], S: tensor<f32>[N / 128]) {
+  let g = ctx.block.x
+  let y = f32(X[g * 128 :+ 128])
+  let scale = max(rowmax(abs(y)), 1e-10) / 448.0
+  Q[g * 128 :+ 128] = f8e4m3(clamp(y / scale, -448.0, 448.0))
+  S[g :+ 1] = scale
+}

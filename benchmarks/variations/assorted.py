@@ -5,6 +5,8 @@ from case import Case, normal
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from phobos import cdiv
+
 BF16, F32, F64 = torch.bfloat16, torch.float32, torch.float64
 
 
@@ -167,8 +169,51 @@ def vision_attention(n):
     return Case([qkv], answer, {name: sdpa_kernel(backend)(answer) for name, backend in backends.items()})
 
 
+def wrapped_offsets(n):
+    inputs = [normal(n - 96, n * 45 // 64 // 8 * 8), normal(n * 45 // 64 // 8 * 8, n * 5 // 4)]
+    return Case(inputs, torch.mm, torch.mm, lambda meta: (cdiv(meta["M"], meta["BM"]) * cdiv(meta["N"], meta["BN"]),))
+
+
+def long_decode(n):
+    def answer(q, k, v, *_):
+        k, v = (x[table].transpose(1, 2).flatten(2, 3) for x in (k, v))
+        return (q @ k.mT * 128**-0.5).softmax(-1) @ v
+
+    batch, groups, pages = 2, max(1, n // 512), n * n // 32768
+    table = torch.randperm(batch * pages).view(batch, pages)
+    inputs = [normal(batch, groups, 8, 128, dtype=BF16)]
+    inputs += [normal(batch * pages, groups, 64, 128, dtype=BF16) for _ in "kv"]
+    return Case([*inputs, table.int(), torch.full((batch,), pages * 64).int()], answer)
+
+
+def penalized_draw(n):
+    def answer(x, counts, noise, knobs):
+        a, b, c = knobs.T[..., None]
+        x = torch.where(counts > 0, torch.where(x > 0, x / a, x * a), x) - b * counts
+        return (x / c - noise.log()).argmax(1, keepdim=True)
+
+    shape = (n // 128, 151936 * n // 4096)
+    return Case(
+        [torch.randn(shape), (torch.rand(shape) > 0.99).int(), torch.rand(shape) + 1e-6, 1 + torch.rand(shape[0], 3)],
+        answer,
+    )
+
+
+def head_norm(n):
+    inputs = [normal(n * n // 2048, 32, 128, dtype=BF16), normal(128, dtype=BF16)]
+    return Case(inputs, lambda x, w: functional.rms_norm(x, w.shape, w, 1e-6))
+
+
+def group_quantize(n):
+    def answer(x):
+        scale = x.view(-1, 128).abs().amax(1, keepdim=True) / 448
+        return (x.view(-1, 128) / scale).flatten().to(torch.float8_e4m3fn).float(), scale.flatten()
+
+    return Case([normal(n * n // 4096 * 7168, dtype=BF16)], answer)
+
+
 CASES = [
     *(cross_entropy, swiglu_backward, state_update, merge_states, silu_quantize, upsample, lattice_boltzmann),
     *(ell_product, tridiagonal, retention, embedding_bag, expert_rows, newton_schulz, patch_embedding),
-    vision_attention,
+    *(vision_attention, wrapped_offsets, long_decode, penalized_draw, head_norm, group_quantize),
 ]
