@@ -43,13 +43,13 @@ class Split:
     whole: int = 0
     streams: bool = False  # or else, by stream-K, the kernel's own CTAs share the loops of its last two waves
     held: int = 0  # or else a cluster of `parts` CTAs runs each tile, and each holds so many iterations of its loops
-    coarsened: int = 0  # or else each CTA does the work of so many neighbours along `axis`
+    coarsened: int = 0  # each CTA does the work of so many neighbours along `axis`, whose rows it may also hold
 
     @property
     def form(self) -> tuple[int, ...]:
         """Equal for the splits that have the same code."""
         if self.coarsened:
-            return self.parts, self.axis, self.coarsened
+            return self.held, self.axis, self.coarsened
         return (self.parts, self.held) if self.held else (self.streams,)
 
     def tiles_of(self, grid: Sequence[int]) -> int:

@@ -12,7 +12,8 @@ from phobos.schedule.coarsening import choose_coarsening
 
 CENTRE = """kernel test(X: tensor<f32>[T, H, 40], Counts: tensor<i32>[1, 2]) {
   let (t, h) = (ctx.block.x, ctx.block.y)
-  X[t, h, :] -= rowsum(X[t, h, :])
+  let total = rowsum(X[t, h, :])[0, 0]
+  X[t, h, :] -= total
   atomic_add(Counts[:, :], where(arange(2) == 0, ctx.blocks.x, ctx.blocks.y))
 }"""
 
@@ -61,6 +62,27 @@ def test_a_plan_runs_grids_that_its_factor_does_not_divide(device, data):
         wanted = x + 1
         plan(x)
         assert_same(x, wanted)
+
+
+@on_one_chip
+def test_a_row_that_is_held_is_coarsened_too_while_it_fits(device, data):
+    kernel = kernel_of("""kernel test(X: tensor<f32>[M, N], Sums: tensor<f32>[M, 4]) {
+      let m = ctx.block.x
+      var sums: tile<f32>[1, 64] = 0.0
+      for n in range(0, N, 64) { sums += X[m, n :+ 64] }
+      let total = rowsum(sums)
+      for n in range(0, N, 64) { X[m, n :+ 64] -= total }
+      Sums[m, :] = total
+    }""")
+    with forced_coarsening():
+        plan = kernel.prepare(data.whole((4, 100)), blank((4, 4)), device=device, tune=False)
+    assert {"coarsening", "holding"} <= set(plan.contract["optional"])
+    for shape in (8, 100), (3, 100), (4, 132):
+        x, sums = guarded(data.whole(shape)), blank((shape[0], 4))
+        wanted = x - x.sum(1, keepdims=True), x.sum(1, keepdims=True).repeat(4, 1)
+        plan(x, sums)
+        assert_same(x, wanted[0])
+        assert_same(sums, wanted[1])
 
 
 def test_sums_keep_their_threads_where_splits_are_declined():

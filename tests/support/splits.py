@@ -26,10 +26,10 @@ def forced_split(split):
 def forced_coarsening(last_axis=False):
     """Meanwhile each launch that can be coarsened is, however small its grid."""
 
-    def choose(offer, grid, sms):
+    def choose(offer, grid, sms, held):
         axis = offer["axes"][-last_axis]
         factor = math.gcd(offer["most"], grid[axis])
-        return Split(1, axis, coarsened=factor) if factor > 1 else None
+        return Split(1, axis, held=held, coarsened=factor) if factor > 1 else None
 
     return mock.patch.object(forms, "choose_coarsening", choose)
 

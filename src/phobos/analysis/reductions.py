@@ -77,6 +77,10 @@ def _reduction(job: Job, loop: scf.ForOp) -> Reduction | Obstacle:
         return Obstacle("`@precise` keeps the order of its iterations", "remove `@precise`")
     if job.kernel.co_resident or job.effects.ctas_may_wait:
         return Obstacle("the kernel's CTAs may wait for each other", "split the loop over a grid axis yourself")
+    if not all(map(is_tile, loop.results)) and not flags.VARYING.of(loop):
+        return Obstacle(
+            "it carries scalars, and only tiles are merged", "carry `[1, 1]` tiles, and choose with `where`"
+        )
     if not all(map(only_reads, [*loop.walk(), *may_run_before([loop])])) or find(job.kernel.func, scf.WhileOp):
         reason = "the kernel has a `while`, or writes or synchronizes before this loop has ended"
         return Obstacle(reason, "use `for` loops alone, and write only after this one")

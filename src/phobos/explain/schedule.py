@@ -41,11 +41,11 @@ def schedule_rows(chosen: Chosen) -> Iterator[tuple[str, str]]:
         yield "split", "stream-K: in the last two waves, one CTA starts a tile's loop and the next finishes it"
     elif (split := schedule.split) and split.held:
         yield "passes", f"the loops are written out, and each CTA holds {split.held} of their iterations in registers"
-    elif split and split.coarsened:
-        yield "coarsened", f"each CTA does the work of {split.coarsened} neighbours along {'xyz'[split.axis]}"
-    elif split:
+    elif split and not split.coarsened:
         tiles = f"each tile from {split.whole} on along {'xyz'[split.axis]}" if split.whole else "each tile"
         yield "split", f"{split.parts} CTAs share the reduction of {tiles}, and a fix-up runs its epilogue"
+    if (split := schedule.split) and split.coarsened:
+        yield "coarsened", f"each CTA does the work of {split.coarsened} neighbours along {'xyz'[split.axis]}"
     if chosen.prepasses:
         yield "prepasses", listed(chosen.prepasses)
     if schedule.least_stages == 1:

@@ -24,12 +24,13 @@ class Coarsening(TypedDict):
     only: NotRequired[Split]  # in a plan, which compiles no other form
 
 
-def choose_coarsening(offer: Coarsening, grid: Sequence[int], sms: int) -> Split | None:
+def choose_coarsening(offer: Coarsening, grid: Sequence[int], sms: int, held: int = 0) -> Split | None:
+    """For the form of the kernel that holds so many iterations of its loops."""
     if only := offer.get("only"):
-        return only if grid[only.axis] % only.coarsened == 0 else None
+        return only if only.held == held and grid[only.axis] % only.coarsened == 0 else None
     most = offer["most"]
     while most > 1 and math.prod(grid) * offer["warps"] < most * LEAST_WARPS * sms:
         most //= 2
-    splits = [Split(1, axis, coarsened=math.gcd(most, grid[axis])) for axis in offer["axes"]]
+    splits = [Split(1, axis, held=held, coarsened=math.gcd(most, grid[axis])) for axis in offer["axes"]]
     best = max(splits, key=lambda split: split.coarsened)
     return best if best.coarsened > 1 else None

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
 from phobos.contract import Formula
@@ -28,6 +29,7 @@ from phobos.schedule.holding import Passes
 LAUNCH_CYCLES = 4000  # one more launch, with its ramp
 WAVE_CYCLES = 1500  # filling a CTA's pipeline, and its epilogue
 LOAD_CYCLES = 700  # a load that nothing hides
+MERGING_CYCLES = 1000  # of an iteration that waits for a maximum, and then for all that follows from it
 SM_BYTES_PER_CYCLE = 56  # what one SM can draw from L2
 SUM_BYTES_PER_CYCLE = 32  # the same for partial sums, which all SMs move at once, in a short burst
 MEMORY_BYTES_PER_CYCLE = 18  # from device memory, divided by the number of SMs
@@ -52,6 +54,7 @@ class Workload(TypedDict):
 
     reduces: bool  # whether they only reduce, so that split-K can run their parts side by side
     needs_few_tiles: bool  # whether its merge or its guessed length is worth it only if half the SMs would be idle
+    follows: bool  # whether it carries tiles that follow a maximum
     hands_over: bool  # whether stream-K can have one CTA start the loop and another finish it
     iterations: Formula
     busy_cycles: Formula  # in which its SM can do nothing else
@@ -144,13 +147,14 @@ def choose_split(
     if not 0 < tiles < (MOST_STREAM_K_WAVES if workload["hands_over"] else MOST_WAVES) * machine.sms:
         return None
     estimate = Estimate.of(workload, grid, machine, evaluate, tensor_bytes)
+    has_few_tiles = 2 * tiles <= machine.sms
+    if workload["follows"] and has_few_tiles:
+        estimate = replace(estimate, waiting_cycles=estimate.waiting_cycles + estimate.iterations * MERGING_CYCLES)
     plain = estimate.whole(tiles)
     if plain < LAUNCH_CYCLES + LEAST_SAVED_CYCLES:
         return None
     found: dict[Split, float] = {}
-    if workload["reduces"] and tiles < (
-        machine.sms // 2 + 1 if workload["needs_few_tiles"] else MOST_WAVES * machine.sms
-    ):
+    if workload["reduces"] and (has_few_tiles if workload["needs_few_tiles"] else tiles < MOST_WAVES * machine.sms):
         times = {split: estimate.split(split) for split in _candidates(estimate)}
         found = {split: cycles for split, cycles in times.items() if cycles < plain / LEAST_GAIN}
     if workload["hands_over"] and tiles > estimate.resident and estimate.streamed() < plain / LEAST_STREAM_K_GAIN:

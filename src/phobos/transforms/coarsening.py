@@ -33,16 +33,19 @@ from phobos.ir.builder import Builder
 from phobos.ir.editing import block_axes, closure, controls, definer_of, find, is_pure, terminator
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.folds import CombiningOp
-from phobos.ir.types import bytes_of, dtype_of, elements_of, is_tile
+from phobos.ir.tile.sorting import SortOp
+from phobos.ir.types import bytes_of, dtype_of, elements_of, is_tile, memory_of
 from phobos.ir.walking import access_of, accesses_in, blocks_of, ops_in
 from phobos.options import Split
 from phobos.target import GRID_LIMITS, VECTOR_BYTES
 from phobos.transforms.canonicalize import canonicalize
 from phobos.transforms.thread_count import knows_its_thread
 
-MOST_BYTES = 2048  # that a CTA loads, or stores. With more, it is large enough as it is.
+MOST_BYTES = 3584  # that a CTA loads and stores of its own. With 4 KB, memory is as busy as it can be.
+MOST_BUFFER_ELEMENTS = 64  # as `rowmax(x)[0, 0]` has one
 MOST_ELEMENTS = 1024  # of a tile
 MOST_OPS = 1200  # in all copies
+SORT_OPS = 400  # that a sort counts as
 MOST_COPIES = 8
 THREAD_BYTES = 128  # that a thread loads for all copies
 
@@ -53,7 +56,7 @@ _ALLOWED = ops.LoadOp | ops.StoreOp | ops.GetOp | ops.SetOp | ops.GatherOp | ops
 def coarsen(job: Job) -> None:
     """Tells the launcher what it may ask for, or does what it has asked."""
     kernel, split = job.kernel, job.schedule.split
-    if job.options.ahead_of_time or not job.schedule.coarsen_ctas or (split and not split.coarsened):
+    if job.options.ahead_of_time or not job.schedule.coarsen_ctas or (split and not split.coarsened and not split.held):
         return
     if job.prepasses or job.spread > 1 or kernel.folded_axes or kernel.co_resident:
         return
@@ -62,19 +65,22 @@ def coarsen(job: Job) -> None:
         return
     if not job.schedule.split_reduction and any(map(_rounds_by_order, body)):
         return  # declining `splitting` promises that a row's bits do not depend on the grid
-    tiles = [op.tile for op in find(kernel.func, ops.SliceOp)]
-    loaded = _own_bytes(job, ops.LoadOp)
+    slices = [op for op in find(kernel.func, ops.SliceOp) if memory_of(op.memory).space == "global"]
     largest = max((elements_of(value) for op in body for value in op.results if is_tile(value)), default=0)
-    if not tiles or largest > MOST_ELEMENTS or max(loaded, _own_bytes(job, ops.StoreOp)) > MOST_BYTES:
+    moved = {op: block_axes(closure([op.memory, *op.offsets])) for op in slices}
+    if not slices or largest > MOST_ELEMENTS or sum(bytes_of(op.tile) for op in slices if moved[op]) > MOST_BYTES:
         return
-    threads = min(kernel.threads, 32 * ceil_power_of_two(cdiv(max(map(bytes_of, tiles)), 32 * VECTOR_BYTES)))
-    if split:
+    threads = min(
+        kernel.threads, 32 * ceil_power_of_two(cdiv(max(bytes_of(op.tile) for op in slices), 32 * VECTOR_BYTES))
+    )
+    if split and split.coarsened:
         kernel.threads = threads
         _make_copies(job, split)
-        return
-    most = min(MOST_COPIES, MOST_OPS // len(body), THREAD_BYTES * threads // max(loaded, largest))
-    if most > 1 and (axes := _axes(job)):
-        job.coarsening = {"axes": axes, "most": floor_power_of_two(most), "warps": threads // 32}
+    elif axes := _axes(job):
+        loaded = sum(bytes_of(op.tile) for op in slices if op.results and axes[0] in moved[op])
+        size = len(body) + SORT_OPS * len(find(kernel.func, SortOp))
+        most = min(MOST_COPIES, MOST_OPS // size, THREAD_BYTES * threads // max(loaded, largest, 1))
+        job.coarsening = {"axes": axes, "most": floor_power_of_two(most), "warps": threads // 32} if most > 1 else None
 
 
 def _can_be_copied(op: Operation) -> bool:
@@ -82,18 +88,14 @@ def _can_be_copied(op: Operation) -> bool:
         return False
     if isinstance(op, scf.ForOp):  # what a loop loads outside any branch is loaded ahead, which keeps memory busy
         return not any(isinstance(inner, ops.LoadOp) for inner in op.body.block.ops)
+    if isinstance(op, ops.AllocOp):
+        return math.prod(map(int, memory_of(op.result).shape)) <= MOST_BUFFER_ELEMENTS
     return is_pure(op) or isinstance(op, _ALLOWED)
 
 
 def _rounds_by_order(op: Operation) -> bool:
     combines = isinstance(op, CombiningOp) or (isinstance(op, ops.ReduceOp) and op.kind.data in ("sum", "prod"))
     return combines and any(dtype_of(result).is_float for result in op.results)
-
-
-def _own_bytes(job: Job, kind: type[ops.SliceOp]) -> int:
-    """Without those of the slices that are the same in all CTAs."""
-    slices = [op for op in find(job.kernel.func, kind) if block_axes(closure([op.memory, *op.offsets]))]
-    return sum(bytes_of(op.tile) for op in slices)
 
 
 def _axes(job: Job) -> list[int]:

@@ -104,6 +104,7 @@ def _workload(job: Job, reductions: Sequence[Reduction], hands_over: bool) -> Wo
     return {
         "reduces": reduces,
         "needs_few_tiles": not reductions[0].is_plain,
+        "follows": any(reduction.followers for reduction in reductions),
         "hands_over": hands_over,
         "iterations": iterations,
         "busy_cycles": cost.busy_cycles,

@@ -23,7 +23,7 @@ from phobos.runtime.compile import build
 from phobos.runtime.compile.build import Compiled, Job
 from phobos.runtime.compile.variants import Variant
 from phobos.schedule import splits
-from phobos.schedule.coarsening import choose_coarsening
+from phobos.schedule.coarsening import Coarsening, choose_coarsening
 from phobos.schedule.holding import choose_holding
 from phobos.schedule.splits import FIRST_TILES, PARTS, Machine, Workloads
 
@@ -39,24 +39,36 @@ def split_variant(
     if not compiled or not (workload := compiled.workload):
         return variant
     split = _choose(workload, call, grid, machine)
-    if split is None:
-        return variant
-    job = replace(variant.job, options=replace(variant.job.options, split=split))
-    if split.form not in compiled.split_forms:
+    chosen = _in_form(variant, split, compile) if split else variant
+    held = split.held if split and chosen is not variant else 0
+    offer = workload["coarsening"]
+    if split and held and workload["passes"] and "only" not in workload["passes"]:
+        # A kernel whose loops are written out may turn out to be one of small CTAs.
+        form = compiled.split_forms[split.form]
+        offer = form.workload["coarsening"] if form and form.workload else None
+    if offer and (held or chosen is variant) and (coarse := choose_coarsening(offer, grid, machine.sms, held)):
+        coarsened = _in_form(variant, coarse, compile)
+        return chosen if coarsened is variant else coarsened
+    return chosen
+
+
+def _in_form(variant: Variant, split: Split, compile: Compile) -> Variant:
+    """Or as it is, if that form does not fit."""
+    assert variant.compiled
+    forms, job = variant.compiled.split_forms, replace(variant.job, options=replace(variant.job.options, split=split))
+    if split.form not in forms:
         try:
-            compiled.split_forms[split.form] = compile(job)
+            forms[split.form] = compile(job)
         except DoesNotFit:
-            compiled.split_forms[split.form] = None
-    if not (form := compiled.split_forms[split.form]) or (split.held and form.spills):
+            forms[split.form] = None
+    if not (form := forms[split.form]) or (split.held and form.spills):
         return variant
-    return replace(variant, job=job, compiled=form if split.streams or split.held else _with_numbers(form, split))
+    return replace(variant, job=job, compiled=form if split.streams else _with_numbers(form, split))
 
 
 def _choose(workloads: Workloads, call: Call, grid: Grid, machine: Machine) -> Split | None:
     """Reading a row once comes first. A single pass of plain sums is better split, as that fills all SMs."""
     reduction, passes = workloads["reduction"], workloads["passes"]
-    if (offer := workloads["coarsening"]) and (coarsened := choose_coarsening(offer, grid, machine.sms)):
-        return coarsened
     holding = choose_holding(passes, math.prod(grid), machine.sms, call.evaluate) if passes else None
     if not reduction or (holding and passes and (passes["rereads"] or reduction["needs_few_tiles"])):
         return holding
@@ -72,9 +84,14 @@ def kept_to(variant: Variant, prepared: Variant) -> Variant:
         return never_split(variant)
     workloads: Workloads = {**compiled.workload, "passes": None, "coarsening": None}
     if split.held and (passes := compiled.workload["passes"]):
-        workloads = {"reduction": None, "passes": {**passes, "only": split}, "coarsening": None}
-    if split.coarsened and (offer := compiled.workload["coarsening"]):
-        workloads = {"reduction": None, "passes": None, "coarsening": {**offer, "only": split}}
+        workloads = {
+            "reduction": None,
+            "passes": {**passes, "only": Split(split.parts, held=split.held)},
+            "coarsening": None,
+        }
+    if split.coarsened:
+        offer: Coarsening = {"axes": [split.axis], "most": split.coarsened, "warps": 1, "only": split}
+        workloads = {**workloads, "reduction": None, "coarsening": offer}
     return replace(variant, compiled=replace(compiled, workload=workloads))
 
 
@@ -90,6 +107,8 @@ def _with_numbers(compiled: Compiled, split: Split) -> Compiled:
     if split.coarsened:
         launch_grid = _substituted(compiled.contract["launch_grid"], along, ["div", along, split.coarsened])
         return replace(compiled, contract={**compiled.contract, "launch_grid": launch_grid})
+    if split.held:
+        return replace(compiled, workload=None)
     numbers = {PARTS: split.parts, **dict.fromkeys(FIRST_TILES, 0), FIRST_TILES[split.axis]: split.whole}
     contract: Any = compiled.contract
     for name, number in numbers.items():
