@@ -6,12 +6,14 @@ import traceback
 import warnings
 import zlib
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from fuzz.wild.intervals import Floats
 from fuzz.wild.model import allowed
+from fuzz.wild.parts import ModelOfParts
 from support.arrays import blank, wide
 from support.launching import launch
 from support.ptxas import assemble
@@ -166,8 +168,13 @@ def split_fault(kernel, case, device, judge):
         with forced, warnings.catch_warnings(action="ignore"):
             args = *arguments(case).values(), *case.scalars
             contract = kernel.prepare(*args, device=device, tune=False, grid=case.grid).contract
-            is_taken = contract and step in contract["optional"]
-            if is_taken and (fault := judge.fault(run(kernel, case, device)[0], f"wrong with {step}")):
+            if not contract or step not in contract["optional"]:
+                continue
+            got = run(kernel, case, device)[0]
+            fault = judge.fault(got, f"wrong with {step}")
+            if fault and step == "splitting" and case.family != "tame":  # a softmax's parts may round by themselves
+                fault = Judge(case, None, partial(ModelOfParts, split)).fault(got, "wrong with splitting")
+            if fault:
                 return fault
     return None
 
@@ -175,13 +182,13 @@ def split_fault(kernel, case, device, judge):
 class Judge:
     """Holds a tame program to the results of `cpu`, and a wild one to the model."""
 
-    def __init__(self, case, on_cpu):
-        self.case = case
+    def __init__(self, case, on_cpu, make_model=None):
+        self.case, self.make_model = case, make_model
         self.wanted = on_cpu if case.family == "tame" else None
 
     def fault(self, got, kind):
         if self.wanted is None or any(name.startswith("Seen") for name in got):
-            self.wanted = allowed(self.case, arguments(self.case), got)
+            self.wanted = allowed(self.case, arguments(self.case), got, self.make_model)
         for name, want in self.wanted.items():
             if isinstance(want, Floats):
                 is_wrong = ~want.allows(wide(got[name]))

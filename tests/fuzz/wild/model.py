@@ -34,13 +34,13 @@ STEPS = {"floor": np.floor, "ceil": np.ceil, "round": np.rint}
 FIELDS = ("low", "high", "can_be_nan", "has_sign")
 
 
-def allowed(case, before, after):
+def allowed(case, before, after, make_model=None):
     """For each tensor, `Floats`, or an array that is masked where any value will do."""
     kernel = parse_program(make_source(case.source, "test.ph")).kernels["test"]
     precise = set()
     with np.errstate(all="ignore"):
         while True:  # a quotient or an `exp` may take its rougher form until a run finds that this would show
-            model = Model(kernel, case, before, after, frozenset(precise))
+            model = (make_model or Model)(kernel, case, before, after, frozenset(precise))
             if model.on_show <= precise:
                 return model.tensors
             precise |= model.on_show
