@@ -8,7 +8,7 @@ def cdiv(a: int, b: int) -> int:
 
 def truncated_div(a: int, b: int) -> int:
     """`a / b`, rounded toward zero as a kernel's division is."""
-    return a // b if (a >= 0) == (b > 0) else cdiv(a, b)
+    return a // b if a * b >= 0 else cdiv(a, b)  # PyTorch cannot compare two tests of its symbolic sizes
 
 
 def round_up(a: int, b: int) -> int:
