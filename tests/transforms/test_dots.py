@@ -107,8 +107,13 @@ def test_a_mask_at_the_tensors_edge_and_a_barrier_beside_a_dot_go():
     after(remove_redundancies, masked("%K")).has("%a = tile.load", "tile.dot %a").lacks("select", "barrier")
 
 
-def test_a_mask_at_another_edge_stays():
-    after(remove_redundancies, masked("%n")).has("%a = tile.elementwise select", "tile.dot %a")
+def test_a_mask_at_another_edge_becomes_a_window():
+    after(remove_redundancies, masked("%n")).has(
+        "%end = tile.elementwise convert ..",
+        "%view = tile.window .. [i64(64), %end]",
+        "%a = tile.load %view",
+        "tile.dot %a",
+    )
 
 
 def softmax(last):
