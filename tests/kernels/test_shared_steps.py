@@ -7,10 +7,10 @@ from support.chips import on_one_chip
 from support.launching import kernel_of
 from support.passes import after, up_to
 
-from phobos.lower.later_ctas import prefetch_for_later_ctas
 from phobos.lower.later_threads import prefetch_for_later_threads
 from phobos.lower.narrow_scalars import narrow_scalars
 from phobos.lower.proofs import record_proofs
+from phobos.transforms.loops import normalize_loops
 from phobos.transforms.strided_loops import unroll_strided_loops
 
 
@@ -108,14 +108,14 @@ def test_only_reads_that_follow_the_thread_closely_are_prefetched(place, reads):
 
 
 @pytest.mark.parametrize(("other", "is_held"), [("m + 1", True), ("g", False)])
-def test_a_loop_that_reads_nothing_new_holds_its_slices_and_warms_a_later_ctas(other, is_held):
+def test_a_loop_that_reads_nothing_new_holds_its_slices(other, is_held):
     source = f"""@launch(128) kernel test(X: tensor<f32>[M, N], Y: tensor<f32>[M, N], G: tensor<f32>[M, 1]) {{
       let m = ctx.block.x
       let x = X[m, 0 :+ 2048]
       for g in range(M) {{ atomic_add(G[g, :], rowsum(where(x == f32(g), Y[{other}, 0 :+ 2048], 0.0))) }}
     }}"""
-    ir = after(up_to(prefetch_for_later_ctas), source, declined=frozenset(["batching"]))
-    assert ("ctas_ahead" in ir.text) == ("loaded once before the loop" in ir.remarks) == is_held
+    ir = after(up_to(normalize_loops), source)
+    assert ("loaded once before the loop" in ir.remarks) == is_held
 
 
 STRIDED = """

@@ -23,12 +23,11 @@ from phobos.analysis.job import Job
 from phobos.analysis.pressure import registers_of
 from phobos.dtypes import F32
 from phobos.ir.builder import Builder
-from phobos.ir.editing import backward_slice, block_axes, closure, definer_of, find, in_loop, is_pure
+from phobos.ir.editing import Loop, backward_slice, block_axes, closure, definer_of, find, is_pure
 from phobos.ir.gpu import marks
 from phobos.ir.gpu.ops import PrefetchOp, ScheduleFenceOp
 from phobos.ir.tile import flags, ops
 from phobos.ir.types import bytes_of, dtype_of, is_tile, layout_of, shape_of, value_type
-from phobos.ir.walking import access_of
 from phobos.layout.blocked import blocked
 from phobos.layout.registers import COL
 from phobos.target import SECTOR_BYTES
@@ -36,7 +35,6 @@ from phobos.target import SECTOR_BYTES
 AHEAD_BYTES = 4 << 20  # much more would be evicted before its use
 LEAST_REGISTERS = 32  # that a thread loads. With fewer, enough CTAs share an SM to keep memory busy.
 LEAST_STEPS = 6  # of arithmetic for each of those
-ITERATIONS = 8  # that a loop is taken to have
 
 
 def prefetch_for_later_ctas(job: Job) -> None:
@@ -46,13 +44,13 @@ def prefetch_for_later_ctas(job: Job) -> None:
         return
     if job.spread > 1:  # in a cluster it has measured slower
         return
-    if any(isinstance(op, ops.DotOp | ScheduleFenceOp) or _reads_in_loop(op) for op in func.walk()):
+    if any(isinstance(op, Loop | ops.DotOp | ScheduleFenceOp) for op in func.walk()):
         return
     bounds = Bounds(kernel, job.options)
     loads = [op for op in kernel.body.ops if isinstance(op, ops.LoadOp) and _is_predictable(job, bounds, op)]
     held = sum(registers_of(load.result) for load in loads)
     arithmetic = [op for op in find(func, ops.ElementwiseOp) if is_tile(op.result)]
-    steps = sum(layout_of(op.result).registers * (ITERATIONS if in_loop(op) else 1) for op in arithmetic)
+    steps = sum(layout_of(op.result).registers for op in arithmetic)
     if held < LEAST_REGISTERS or steps < LEAST_STEPS * held:
         return
     # Slices that mostly overlap are covered by one of them, together with the neighbouring CTAs'.
@@ -61,11 +59,6 @@ def prefetch_for_later_ctas(job: Job) -> None:
     for load in distinct:
         marks.CTAS_AHEAD.set(load, max(1, AHEAD_BYTES // cta_bytes))
         job.remark(load, "cache", "each CTA also prefetches this slice of a later CTA into L2")
-
-
-def _reads_in_loop(op: Operation) -> bool:
-    """Such a loop keeps memory busy by itself."""
-    return access_of(op) is not None and bool(op.results) and in_loop(op)
 
 
 def _is_predictable(job: Job, bounds: Bounds, load: ops.LoadOp) -> bool:

@@ -73,7 +73,8 @@ def _fields(positions: Sequence[SSAValue]) -> set[str]:
 def _is_predictable(job: Job, get: ops.GetOp) -> bool:
     def is_known(value: SSAValue) -> bool:
         if isinstance(value, BlockArgument):
-            return value.block is job.kernel.body or loop_of(value) is not None
+            loop = loop_of(value)  # in a thread's own loop, `strided_loops` does better alone
+            return value.block is job.kernel.body or (loop is not None and not flags.VARYING.of(loop))
         op = value.owner
         is_arithmetic = isinstance(op, ops.ElementwiseOp) and not op.fn.data.startswith(ASM)
         return is_arithmetic or isinstance(op, ops.GetOp | ops.ContextOp | ops.ExtentOp | arith.ConstantOp)
