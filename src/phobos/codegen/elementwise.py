@@ -16,6 +16,7 @@ from phobos.codegen.elementary import ACCURATE, accurately
 from phobos.codegen.emitter import Emitter, emits
 from phobos.codegen.halves import packed_fma
 from phobos.codegen.inline import emit_asm
+from phobos.codegen.integer_quotients import divide_by_multiplying
 from phobos.codegen.llvm import Value
 from phobos.codegen.quotients import divide_by_reciprocals
 from phobos.codegen.shared import SharedTile, moved
@@ -133,6 +134,8 @@ def _elementwise(e: Emitter, op: ops.ElementwiseOp) -> Any:
         results = [
             numbers.divide_approximately(a, b, flags.DIVISOR_AT_LEAST_ONE.of(op)) for a, b in zip(*args, strict=True)
         ]
+    elif marks.SHARED_DIVISOR.of(op) and not dtype.is_float:
+        results = [divide_by_multiplying(fn, a, b) for a, b in zip(*args, strict=True)]
     elif marks.SHARED_DIVISOR.of(op):
         results = divide_by_reciprocals(args[0], args[1], marks.WHOLE_DIVIDEND.of(op))
     elif flags.NEVER_SUBNORMAL.of(op):

@@ -85,10 +85,12 @@ def _alike_run(bounds: Bounds, op: ops.ElementwiseOp) -> int | None:
 
 
 def _shares_divisor(op: Operation) -> bool:
-    """Whether it is a correctly rounded division, of which each thread does several by one number."""
-    if not isinstance(op, ops.ElementwiseOp) or op.fn.data != "div" or flags.APPROXIMATE.of(op):
+    """Whether it is an exact division, of which each thread does several by one number."""
+    if not isinstance(op, ops.ElementwiseOp) or not is_tile(op.result) or flags.APPROXIMATE.of(op):
         return False
-    if not is_tile(op.result) or dtype_of(op.result) != F32:
+    if (op.fn.data, dtype_of(op.result)) not in (("div", F32), ("div", I32), ("rem", I32)):
+        return False
+    if dtype_of(op.result) == I32 and splat_of(op.args[1]) is not None:  # LLVM knows the reciprocal
         return False
     divisors = layout_of(op.args[1]).registers if is_tile(op.args[1]) else 1
     is_power_of_two = math.frexp(splat_of(op.args[1]) or 0)[0] in (0.5, -0.5)  # by which LLVM multiplies
