@@ -338,3 +338,37 @@ kernel group_quantize(X: tensor<bf16>[N], Q: tensor<f8e4m3>[N], S: tensor<f32>[N
   Q[g * 128 :+ 128] = f8e4m3(clamp(y / scale, -448.0, 448.0))
   S[g :+ 1] = scale
 }
+
+// How many edges lie below each value
+kernel bucketize(X: tensor<f32>[N], Edges: tensor<f32>[32], Y: tensor<i32>[N]) {
+  let at = ctx.block.x * 1024
+  let x = reshape(X[at :+ 1024], 1024, 1)
+  Y[at :+ 1024] = reshape(sum<axis 1>(where(Edges[:] < x, 1, 0)), 1024)
+}
+
+// The step of k-means that finds each point's nearest centre
+kernel assign_points(P: tensor<f32>[N, 4], C: tensor<f32>[16, 4], L: tensor<i32>[N, 1]) {
+  let n = ctx.block.x * 512
+  let d = reshape(P[n :+ 512, :], 512, 1, 4) - reshape(C[:, :], 1, 16, 4)
+  L[n :+ 512, :] = argmin<axis 1>(reshape(sum<axis 2>(d * d), 512, 16))
+}
+
+// A batch of 4 x 4 products
+kernel tiny_products(A: tensor<f32>[N, 4, 4], B: tensor<f32>[N, 4, 4], C: tensor<f32>[N, 4, 4]) {
+  let n = ctx.block.x * 256
+  C[n :+ 256, :, :] = dot(A[n :+ 256, :, :], B[n :+ 256, :, :])
+}
+
+// Normalizes each plane of an NCHW tensor
+kernel instance_norm(X: tensor<f16>[B, C, 28, 28], Y: tensor<f16>[B, C, 28, 28]) {
+  let (c, b) = (ctx.block.x * 8, ctx.block.y)
+  let x = f32(X[b, c :+ 8, :, :])
+  let d = x - sum<axis 2, axis 3>(x) / 784.0
+  Y[b, c :+ 8, :, :] = d * rsqrt(sum<axis 2, axis 3>(d * d) / 784.0 + 1.0e-5)
+}
+
+// Rotates and shifts points in space
+kernel transform_points(P: tensor<f32>[N, 3], R: tensor<f32>[3, 3], T: tensor<f32>[1, 3], Q: tensor<f32>[N, 3]) {
+  let n = ctx.block.x * 1024
+  Q[n :+ 1024, :] = dot_t(P[n :+ 1024, :], R[:, :]) + T[:, :]
+}

@@ -212,8 +212,34 @@ def group_quantize(n):
     return Case([normal(n * n // 4096 * 7168, dtype=BF16)], answer)
 
 
+def bucketize(n):
+    return Case([normal(2 * n * n, dtype=F32), normal(32, dtype=F32).sort().values], torch.bucketize)
+
+
+def assign_points(n):
+    def answer(points, centres):
+        return (points[:, None] - centres).square().sum(2).argmin(1, keepdim=True)
+
+    return Case([normal(n * n // 2, 4, dtype=F32), normal(16, 4, dtype=F32)], answer)
+
+
+def tiny_products(n):
+    inputs = [normal(n * n // 8, 4, 4, dtype=F32) for _ in range(2)]
+    return Case(inputs, lambda a, b: (a[..., None] * b[:, None]).sum(2))
+
+
+def instance_norm(n):
+    return Case([normal(n // 32, n // 8, 28, 28)], functional.instance_norm)
+
+
+def transform_points(n):
+    inputs = [normal(rows, 3, dtype=F32) for rows in (n * n, 3, 1)]
+    return Case(inputs, lambda points, rotation, shift: points @ rotation.T + shift)
+
+
 CASES = [
     *(cross_entropy, swiglu_backward, state_update, merge_states, silu_quantize, upsample, lattice_boltzmann),
     *(ell_product, tridiagonal, retention, embedding_bag, expert_rows, newton_schulz, patch_embedding),
     *(vision_attention, wrapped_offsets, long_decode, penalized_draw, head_norm, group_quantize),
+    *(bucketize, assign_points, tiny_products, instance_norm, transform_points),
 ]

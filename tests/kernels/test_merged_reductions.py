@@ -12,7 +12,7 @@ from phobos.lower.merged_reductions import merge_reductions
 
 @on_one_chip
 @pytest.mark.parametrize(
-    ("dtype", "rows", "cols", "axis"), [("f32", 1, 500, 1), ("i32", 12, 100, 1), ("f64", 3, 256, 1), ("f32", 70, 24, 0)]
+    ("dtype", "rows", "cols", "axis"), [("f32", 1, 500, 1), ("i32", 12, 100, 1), ("f64", 3, 256, 1), ("f32", 300, 4, 0)]
 )
 @pytest.mark.sampled
 def test_each_merged_reduction_gets_its_own_result(device, data, dtype, rows, cols, axis):

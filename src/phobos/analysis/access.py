@@ -104,6 +104,12 @@ def widest_run(job: Job, op: ops.SliceOp, unit: int) -> int:
 
 
 def _rows_in_vectors(facts: TensorClass, op: ops.SliceOp) -> int:
+    """As `rows_sharing_vectors`, or 1 if the tensor's strides rule that out."""
+    may_be_packed = op.lengths[-1] * memory_of(op.memory).dtype.bytes % facts.stride_multiple == 0
+    return rows_sharing_vectors(op) if may_be_packed and facts.unit_axis == len(op.offsets) - 1 else 1
+
+
+def rows_sharing_vectors(op: ops.SliceOp) -> int:
     """How many neighbouring rows together fill whole vectors, if the slice takes whole rows that are too short for one.
 
     Four rows of three `f32` are three vectors. For any other slice the answer is 1.
@@ -111,13 +117,12 @@ def _rows_in_vectors(facts: TensorClass, op: ops.SliceOp) -> int:
     kind, last = memory_of(op.memory), len(op.offsets) - 1
     memory, picked = picks_of(op.memory)
     is_plain = isinstance(memory, BlockArgument) and picked.keys().isdisjoint((last - 1, last))
-    if not is_plain or op.axes[ROW:] != (last - 1, last) or facts.unit_axis != last or kind.dtype.kind == "bool":
+    if not is_plain or op.axes[ROW:] != (last - 1, last) or kind.dtype.kind == "bool":
         return 1
     row_bytes = op.lengths[last] * kind.dtype.bytes
     is_whole = kind.shape[last] == op.lengths[last] and constant_of(op.offsets[last]) == 0
-    may_be_packed = row_bytes % facts.stride_multiple == 0
     run_bytes = math.lcm(row_bytes, VECTOR_BYTES)
-    if not (is_whole and may_be_packed) or run_bytes > MOST_RUN_BYTES:
+    if not is_whole or run_bytes > MOST_RUN_BYTES:
         return 1
     return math.gcd(run_bytes // row_bytes, op.lengths[last - 1])
 

@@ -158,6 +158,8 @@ def _why_narrow(kernel: Scheduled, op: ops.SliceOp, width_bytes: int) -> tuple[s
         return f"axis {unit}, the contiguous one, is picked", cure
     if width.axis is None:
         return f"the slice has length 1 on axis {unit}, the contiguous one", f"slice along axis {unit} too"
+    if op.lengths[unit] % whole and op.lengths[unit] == kind.shape[unit]:  # no other slice would do better
+        return f"its rows have {op.lengths[unit]} elements", f"pad them to a multiple of {whole}, and the slice too"
     if op.lengths[unit] % whole:
         return f"the slice's length is {op.lengths[unit]}", f"make it a multiple of {whole}"
     if kernel.bounds.divisor(op.offsets[unit]) % whole:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -26,27 +27,43 @@ def _blocked(shape: tuple[int, ...], warps: int, fast_axis: int, run: int, least
     return min(candidates(shape, warps, order, run, least_run), key=lambda layout: layout.registers)
 
 
-def candidates(shape: tuple[int, ...], warps: int, order: list[int], run: int, least_run: int = 1) -> list[Layout]:
-    """The ways to put runs on the first axis of `order`. The threads that are left go to the others, in that order."""
+def candidates(
+    shape: tuple[int, ...], warps: int, order: list[int], run: int, least_run: int = 1, by_warps: Sequence[int] = ()
+) -> list[Layout]:
+    """The ways to put runs on the first axis of `order`. The threads that are left go to the others, in that order.
+
+    `by_warps` is another order for the warps, with the same first axis.
+    """
     while run > least_run and (math.prod(shape) < 32 * warps * run or shape[order[0]] % run):
         run //= 2
     runs = shape[order[0]] // run
     # Fewer than eight lanes side by side would split cache lines.
     lane_counts = [lanes for lanes in (32, 16, 8, 4, 2, 1) if min(8, runs) <= lanes < 2 * runs]
-    return [_spread(shape, order, run, lanes, along, warps) for lanes in lane_counts for along in divisors(warps)]
+    shares = itertools.product(lane_counts, divisors(warps))
+    return [_spread(shape, order, list(by_warps or order), run, lanes, along, warps) for lanes, along in shares]
 
 
-def _spread(shape: tuple[int, ...], order: list[int], run: int, lanes: int, warps_along: int, warps: int) -> Layout:
-    """With `lanes` lanes and `warps_along` warps on the first axis of `order`, and the rest on the others."""
+def sparing(shape: tuple[int, ...], warps: int, fast_axis: int, run: int, spared: Collection[int]) -> list[Layout]:
+    """Ways to put runs on `fast_axis`, in which warps go to the `spared` axes last. In the first ways lanes do too."""
+    order = [fast_axis, *(axis for axis in range(-1, -len(shape) - 1, -1) if axis != fast_axis)]
+    sparing_order = [fast_axis, *sorted(order[1:], key=spared.__contains__)]
+    ways = [candidates(shape, warps, by_lanes, run, run, sparing_order) for by_lanes in (sparing_order, order)]
+    return list(dict.fromkeys(layout for way in ways for layout in way))
+
+
+def _spread(
+    shape: tuple[int, ...], order: list[int], warp_order: list[int], run: int, lanes: int, warps_along: int, warps: int
+) -> Layout:
+    """With `lanes` lanes and `warps_along` warps on the first axis of both orders, and the rest on the others."""
     covered = dict.fromkeys(order, 1)
 
     def mode(size: int, axis: int) -> Mode:
         covered[axis] *= size
         return Mode(size, axis, covered[axis] // size)
 
-    def share_out(first: int, total: int) -> tuple[Mode, ...]:
-        modes, left = [mode(first, order[0])], total // first
-        for axis in order[1:]:
+    def share_out(first: int, total: int, axes: list[int]) -> tuple[Mode, ...]:
+        modes, left = [mode(first, axes[0])], total // first
+        for axis in axes[1:]:
             need = cdiv(shape[axis], covered[axis])
             size = next((size for size in divisors(left) if size >= need), left)
             modes.append(mode(size, axis))
@@ -54,7 +71,7 @@ def _spread(shape: tuple[int, ...], order: list[int], run: int, lanes: int, warp
         return (*modes, Mode(left))
 
     inner = mode(run, order[0])
-    lane, warp = share_out(lanes, 32), share_out(warps_along, warps)
+    lane, warp = share_out(lanes, 32, order), share_out(warps_along, warps, warp_order)
     return Layout((inner, *(mode(cdiv(shape[axis], covered[axis]), axis) for axis in order)), lane, warp)
 
 

@@ -5,6 +5,7 @@ The first choice is the layout that suits memory. It gives way where the ops tha
 - Where a scan or a fold in order runs across the lines of memory, each thread takes neighbouring lines.
 - A load that is stored to shared memory along its other axis gives each thread a block: see `layout.transposing`.
 - Warps take different rows, unless they would repeat much work on a row that is broadcast: see `lower.thread_work`.
+- Threads keep off the axes that are reduced, if joining their results would cost more than shorter runs do.
 - A layout that stops at a reshape gives way to one that passes through it, in at most twice the registers.
 """
 
@@ -12,18 +13,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 from xdsl.ir import SSAValue
 
 from phobos.analysis.access import Width, memory_layout, width_of
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
-from phobos.ir.editing import Loop
+from phobos.intmath import divisors
+from phobos.ir.editing import Loop, closure, users
 from phobos.ir.gpu.layout_rules import Slice, in_registers, steps_of
 from phobos.ir.gpu.ops import LocalAllocOp, LocalLoadOp
 from phobos.ir.gpu.pipelines import StreamedLoadOp
 from phobos.ir.tile import ops
 from phobos.ir.tile.folds import CombiningOp
+from phobos.ir.tile.quantized import ScaledDotOp
 from phobos.ir.types import (
     dtype_of,
     elements_of,
@@ -34,7 +38,7 @@ from phobos.ir.types import (
 )
 from phobos.ir.walking import blocks_of, enclosing
 from phobos.layout.algebra import refinement, reshape, resize
-from phobos.layout.blocked import candidates, sliceable_layouts, unpadded
+from phobos.layout.blocked import candidates, sliceable_layouts, sparing, unpadded
 from phobos.layout.mma import FRAGMENT_LANES
 from phobos.layout.ordered import in_order, values_exchanged
 from phobos.layout.registers import COL, ROW, Layout
@@ -42,7 +46,8 @@ from phobos.layout.shared import SharedLayout
 from phobos.layout.transposing import in_blocks, load_passes
 from phobos.lower.layout_graph import LayoutGraph
 from phobos.lower.scratch import plan_staging
-from phobos.lower.thread_work import thread_work
+from phobos.lower.sums import running_sums
+from phobos.lower.thread_work import ACCESS, WORD_BYTES, conversion_work, repeats, thread_work, work_in_loops
 from phobos.target import SECTOR_BYTES, VECTOR_BYTES
 
 
@@ -53,7 +58,12 @@ class Anchors:
         self.widths = {op: width_of(job, bounds, op) for op in graph.ops if isinstance(op, ops.LoadOp | ops.StoreOp)}
         # The tiles of scans and of folds in order, each with the axis along which that order runs.
         combining = [op for op in graph.ops if isinstance(op, CombiningOp)]
+        self.has_dots = any(isinstance(op, ops.DotOp | ScaledDotOp) for op in graph.ops)
         self.ordered = [(tile, op.axis.value.data) for op in combining for tile in (*op.sources, *op.outs)]
+
+    @cached_property
+    def running_sums(self) -> set[ops.ReduceOp]:
+        return running_sums(self.job)
 
     def by_priority(self) -> list[tuple[SSAValue, Width]]:
         """Every tile in registers, with the width of its access. Those that cost most to convert come first."""
@@ -108,7 +118,7 @@ class Anchors:
         best = self._for_scans(anchor, width, memory_layout(self.job, width, shape))
         best = self._for_transposing(anchor, width, best)
         if best == memory_layout(self.job, width, shape):
-            best = self._for_broadcasts(anchor, width, best)
+            best = self._for_reductions(anchor, width, self._for_broadcasts(anchor, width, best))
         if self.graph.reaches_all(anchor, best):
             return best
         shapes = [shape_of(tile) for tile in self.graph.tied_to(anchor) if elements_of(tile) == math.prod(shape)]
@@ -131,6 +141,58 @@ class Anchors:
         work = {layout: thread_work(self.graph.spreading([(anchor, layout)])) for layout in (best, *others)}
         other = min(work, key=work.__getitem__)
         return other if 4 * work[other] <= 3 * work[best] else best
+
+    def _for_reductions(self, anchor: SSAValue, width: Width, best: Layout) -> Layout:
+        """With fewer threads along the axes that are reduced, if that spares each thread a third of its work.
+
+        In `sum<axis 1>(where(edges < x, 1, 0))`, of shape [1024, 32], lanes along the rows would shuffle five times for
+        each element. A thread that has whole rows never does. A tile that is not in memory may run along any axis,
+        and gives way for a tenth.
+        """
+        shape = shape_of(anchor)
+        reduced = self._reduced_axes(anchor, best)
+        if self.ordered or self.has_dots or not reduced:
+            return best
+        if width.axis is None:
+            vector = VECTOR_BYTES // dtype_of(anchor).bytes
+            axes = [axis for axis in range(-1, -len(shape) - 1, -1) if axis not in reduced and shape[axis] > 1]
+            starts = [(axis, run) for axis in axes for run in divisors(math.gcd(vector, shape[axis]))[::-1]]
+        elif any(mode.axis in reduced for mode in best.thread):
+            least = min(best.run(width.axis), max(1, WORD_BYTES // dtype_of(anchor).bytes))
+            starts = [(width.axis, run) for run in divisors(width.lines)[::-1] if run >= least]
+        else:
+            return best
+        others = [other for axis, run in starts for other in sparing(shape, self.job.warps, axis, run, reduced)]
+        others = [other for other in others if other.registers <= best.registers]
+        work = {layout: self._work(anchor, layout) for layout in dict.fromkeys((best, *others))}
+        other = min(work, key=work.__getitem__)
+        return other if work[other] < (2 / 3 if width.axis else 0.9) * work[best] else best
+
+    def _reduced_axes(self, anchor: SSAValue, layout: Layout) -> set[int]:
+        """Those along which the tiles that would share the anchor's layout are reduced, and then their results."""
+
+        def reductions(tile: SSAValue) -> list[SSAValue]:
+            return [user.result for user in users(tile) if isinstance(user, ops.ReduceOp)]
+
+        alike = [tile for tile, own in self.graph.reached(anchor, layout).items() if own == layout]
+        owners = [tile.owner for tile in closure(alike, reductions) if tile not in alike]
+        return {op.axis.value.data for op in owners if isinstance(op, ops.ReduceOp)}
+
+    def _work(self, anchor: SSAValue, layout: Layout) -> float:
+        """A thread's instructions, with those of its accesses, or of the conversions that these would need."""
+        if not self.graph.reaches_all(anchor, layout):
+            return math.inf
+        layouts = self.graph.spreading([(anchor, layout)])
+        accesses = [(op, layouts[op.tile]) for op in self.widths if op.tile in layouts]
+        moving = sum(self._access_work(op, own) * repeats(op) for op, own in accesses)
+        return work_in_loops(layouts, self.running_sums) + moving
+
+    def _access_work(self, op: ops.LoadOp | ops.StoreOp, own: Layout) -> float:
+        width = self.widths[op]
+        if self._scatters(op, own):
+            return conversion_work(own)
+        run = min(own.run(width.axis), width.lines) if width.axis else 1
+        return ACCESS * own.registers / (run * min(own.run(ROW), width.rows))
 
     def _for_transposing(self, anchor: SSAValue, width: Width, best: Layout) -> Layout:
         """Another layout, if a load goes on to shared memory, and the two together then take far fewer passes."""
@@ -196,30 +258,27 @@ class Anchors:
 
     def for_access(self, op: ops.LoadOp | ops.StoreOp) -> Layout:
         """The tile's own layout, unless that would scatter a warp's accesses."""
-        width, shape = self.widths[op], shape_of(op.tile)
-        best = memory_layout(self.job, width, shape)
+        best = memory_layout(self.job, self.widths[op], shape_of(op.tile))
         if op.tile in self.graph.cheap:
             return best
-        own, element_bytes = layout_of(op.tile), dtype_of(op.tile).bytes
-        if (
-            width.axis is None
-            or memory_of(op.memory).space == "shared"
-            or math.prod(shape) <= 2 * self.job.kernel.threads
-        ):
+        own = layout_of(op.tile)
+        if not self._scatters(op, own) or (isinstance(op, ops.StoreOp) and plan_staging(self.job, self.bounds, op)):
             return own
+        return best
+
+    def _scatters(self, op: ops.LoadOp | ops.StoreOp, own: Layout) -> bool:
+        """Whether a warp's accesses in this layout would fill only parts of their sectors, and are enough to matter."""
+        width, shape, element_bytes = self.widths[op], shape_of(op.tile), dtype_of(op.tile).bytes
+        is_small = math.prod(shape) <= 2 * self.job.kernel.threads
+        if width.axis is None or memory_of(op.memory).space == "shared" or is_small:
+            return False
         if width.rows > 1 and own.thread_period(COL) == 1 and own.warp_run(ROW) >= 32:
-            return own
+            return False
         if own.lane == FRAGMENT_LANES and width.axis == COL:
-            return own
-        if isinstance(op, ops.StoreOp) and plan_staging(self.job, self.bounds, op):
-            return own
+            return False
         if own.run(width.axis) * element_bytes > SECTOR_BYTES:  # each vector would fill part of a sector of its own
-            return best
-        return (
-            own
-            if own.warp_run(width.axis) * element_bytes >= min(SECTOR_BYTES, shape[width.axis] * element_bytes)
-            else best
-        )
+            return True
+        return own.warp_run(width.axis) * element_bytes < min(SECTOR_BYTES, shape[width.axis] * element_bytes)
 
 
 def _block(whole: tuple[int, ...], steps: dict[int, int]) -> tuple[int, ...]:

@@ -12,6 +12,9 @@ result waits with it:
 Several values also share their shuffles, as `layout/butterflies.py` shows. That pays for one reduction too, if each
 thread has several of its results. Only the order of a reduction's steps changes.
 
+A reduction over several axes is a chain. Each thread goes through all of it with its own elements, and only then do the
+threads join, with the few values that are left.
+
 Needs: tiles have layouts.
 """
 
@@ -51,12 +54,28 @@ def merge_reductions(job: Job) -> None:
     # Between MMAs, a join that waits would hold back the work that is to overlap them.
     if not job.schedule.merge_reductions or any(isinstance(op, ops.DotOp | ScaledDotOp) for op in everything):
         return
-    done: set[Operation] = set()
     for op in everything:
+        if isinstance(op, ops.ReduceOp) and _joins_threads(op):
+            _join_after_chain(op)
+    done: set[Operation] = set()
+    for op in list(job.kernel.func.walk()):
         if isinstance(op, Reduction) and op not in done and _joins_threads(op):
             group = _group_from(op)
             done.update(group.members)
             _merge(job, group)
+
+
+def _join_after_chain(first: ops.ReduceOp) -> None:
+    """Puts the join off until after the reductions of the same kind that follow, if they leave fewer values to join."""
+    last, (layout, axis) = first, _reduced(first)
+    while last.result.has_one_use() and isinstance(user := next(iter(last.result.uses)).operation, ops.ReduceOp):
+        if user.kind != first.kind or user.parent is not first.parent or user.axis == first.axis:
+            break
+        last, layout = user, layout.without([user.axis.value.data])
+    if layout_of(last.result).registers < layout_of(first.result).registers and not marks.UNJOINED.of(last):
+        join = Builder.after(last).insert(JoinOp.of([last.result], _kinds(first), layout, axis))
+        marks.UNJOINED.set(first)
+        last.result.replace_uses_with_if(join.joined[0], lambda use: use.operation is not join)
 
 
 def _reduced(op: Reduction) -> tuple[Layout, int]:

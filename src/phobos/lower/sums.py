@@ -51,6 +51,11 @@ def defer_sums(job: Job) -> None:
             _pass_through(result, JoinOp.of([result], ["sum"], layout_of(sums[0].source), sums[0].axis.value.data))
 
 
+def running_sums(job: Job) -> set[ops.ReduceOp]:
+    """The reductions for which the threads need not meet in their loop."""
+    return {op for _, sums in _running_sums(job) for op in sums}
+
+
 def _pass_through(result: OpResult, op: Operation) -> None:
     Builder.after(result.op).insert(op)
     result.replace_uses_with_if(op.results[0], lambda use: use.operation is not op)

@@ -14,7 +14,8 @@ Where it stops, as at a sum over the batch, the matrices are sliced from a whole
 
 All warps work on each dot, which suits no tiny matrix. If the right side is the same for the whole batch, short left
 sides are stacked instead, as the rows of one dot, and likewise small right sides as its columns.
-Many tiny dots become one multiplication and one sum.
+Many tiny dots become one multiplication and one sum. So does a single dot with a tiny side, such as points times a
+rotation, which would otherwise pass its long side through shared memory.
 
 Ensures: every `tile.dot` has two axes.
 """
@@ -37,6 +38,7 @@ from phobos.ir.editing import (
     closure,
     find,
     flows,
+    in_loop,
     operands_if,
     rebranch,
     recarry,
@@ -55,6 +57,7 @@ from phobos.transforms.legalize_dots import round_to_tf32
 
 WARPGROUP_ROWS = 64  # a shorter left side leaves tensor cores idle
 TINY_DOT = 8 * 8 * 8  # multiplications: a quarter of the smallest MMA's
+TINY_SIDE = 32  # elements
 FEW = 8  # matrices
 MMA_ELEMENTS = 16 * 16  # of the result, in the smallest tile that a warp takes
 
@@ -62,7 +65,11 @@ Index = tuple[int, ...]  # a position in a batch
 
 
 def split_batches(job: Job) -> None:
-    if not _batched_dots(job):
+    slender = [dot for dot in find(job.kernel.func, ops.DotOp) if _has_tiny_side(job, dot)]
+    for dot in slender:
+        job.remark(dot, "dot", "one side is tiny, so each thread multiplies it with its own part of the other")
+        _multiply_and_sum(dot)
+    if not slender and not _batched_dots(job):
         return
     for dot in _batched_dots(job):
         (rows, depth), count = shape_of(dot.a)[ROW:], len(_indices(dot.result))
@@ -94,6 +101,14 @@ def _batched_dots(job: Job) -> list[ops.DotOp]:
 
 def _indices(value: SSAValue) -> list[Index]:
     return list(np.ndindex(*shape_of(value)[:ROW]))
+
+
+def _has_tiny_side(job: Job, dot: ops.DotOp) -> bool:
+    """Whether it is for the FMA units, each thread can hold one operand whole, and the other has lines for all."""
+    if dot.wants_tensor_cores or _is_batch(dot.result) or in_loop(dot):
+        return False
+    short, long = sorted(shape_of(dot.result))
+    return short * shape_of(dot.a)[COL] <= TINY_SIDE and long >= job.kernel.threads
 
 
 def _stack_rows(dot: ops.DotOp) -> None:

@@ -9,20 +9,23 @@ from __future__ import annotations
 from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
+from phobos.analysis.access import rows_sharing_vectors
 from phobos.analysis.bounds import Bounds
 from phobos.analysis.job import Job
 from phobos.dtypes import F8E5M2, F8E8M0
 from phobos.ir.builder import Builder, constant_of, integers
-from phobos.ir.editing import is_zero, move_before, operands_if, replace, splat_of, terminator
+from phobos.ir.editing import in_loop, is_zero, move_before, operands_if, replace, splat_of, terminator
 from phobos.ir.tile import ops
 from phobos.ir.tile.shapes import FlipOp
 from phobos.ir.types import Shape, dtype_of, is_tile, shape_of
 from phobos.ir.walking import blocks_of
+from phobos.layout.registers import COL, ROW
 from phobos.transforms.cleanup import clean_up
 from phobos.transforms.narrowing import narrow
 
 # A round trip through a wider float can change these: infinity saturates, and `f16` has too few exponents.
 _NOT_KEPT = (F8E5M2, F8E8M0)
+MANY_ROWS = 512  # so that a thread has several
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
@@ -135,13 +138,28 @@ def _transpose_inward(op: ops.TransposeOp) -> SSAValue | None:
         return Builder.before(op).permute(inner.source, [inner.order[axis] for axis in op.order])
     if isinstance(inner, ops.LoadOp) and op.source.has_one_use():
         axes = [inner.axes[axis] for axis in op.order]
-        return Builder.before(inner).load(inner.memory, inner.offsets, inner.lengths, axes)
+        return _load_with_axes(inner, axes)
     if isinstance(inner, ops.ElementwiseOp) and len(inner.args) == 1 and op.source.has_one_use():
         builder, arg = Builder.before(inner), inner.args[0]
         if is_tile(arg):
             arg = builder.transpose(arg) if len(op.order) == 2 else builder.permute(arg, op.order)
         return builder.elementwise(inner.fn.data, arg, dtype=dtype_of(op.result), shape=shape_of(op.result))
     return None
+
+
+def _load_with_axes(load: ops.LoadOp, axes: list[int]) -> SSAValue | None:
+    """None where that would narrow it: short rows share vectors only as the last two axes of a tile.
+
+    In a loop it matters more that the load is the operand itself, which lets it run ahead.
+    """
+    keeps_rows = tuple(axes[ROW:]) == load.axes[ROW:]
+    if not keeps_rows and _has_many_short_rows(load) and not in_loop(load):
+        return None
+    return Builder.before(load).load(load.memory, load.offsets, load.lengths, axes)
+
+
+def _has_many_short_rows(load: ops.LoadOp) -> bool:
+    return rows_sharing_vectors(load) > 1 and load.lengths[COL] > 1 and load.lengths[ROW] >= MANY_ROWS
 
 
 def _moved_axes(axes: tuple[int, ...], old: Shape, new: Shape) -> list[int] | None:
@@ -157,7 +175,7 @@ def _reshape_inward(op: ops.ReshapeOp) -> SSAValue | None:
     if isinstance(inner, ops.ReshapeOp):
         return Builder.before(op).reshape(inner.source, shape)
     if isinstance(inner, ops.LoadOp) and (axes := _moved_axes(inner.axes, shape_of(op.source), shape)):
-        return Builder.before(inner).load(inner.memory, inner.offsets, inner.lengths, axes)
+        return _load_with_axes(inner, axes)
     moved = _moved_axes(tuple(range(-len(shape_of(op.source)), 0)), shape_of(op.source), shape)
     if isinstance(inner, ops.IotaOp) and moved:
         return Builder.before(op).iota(shape.index(max(shape)) - len(shape), max(shape))

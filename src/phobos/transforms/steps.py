@@ -77,9 +77,13 @@ class _Stepped:
         return [self.op.lengths[axis] * (phases if axis == self.axis else 1) if axis >= 0 else 1 for axis in self.axes]
 
     def split(self, phases: int) -> tuple[list[int], list[int]]:
-        """The shape in which the phases have an axis of their own, and where this access's phase starts in that."""
-        shape, at = self.shape(), len(self.axes) + self.walker + 1
-        return [*shape[:at], phases, *shape[at:]], [0] * at + [self.phase] + [0] * (len(shape) - at)
+        """The shape in which the phases have an axis of their own, and where this access's phase starts in that.
+
+        The phases of a single column have one already. The dense slice so keeps its rows, which may share vectors.
+        """
+        shape, at = self.shape(), len(self.axes) + self.walker
+        before, after = shape[: at + (self.positions.count > 1)], shape[at + 1 :]
+        return [*before, phases, *after], [0] * len(before) + [self.phase] + [0] * len(after)
 
 
 def widen_steps(job: Job) -> None:
