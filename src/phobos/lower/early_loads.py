@@ -29,18 +29,14 @@ from phobos.analysis.job import Job
 from phobos.analysis.pressure import registers_of
 from phobos.analysis.resources import registers
 from phobos.ir.builder import Builder
-from phobos.ir.editing import Loop, block_axes, closure, find, in_loop, is_pure, move_before
+from phobos.ir.editing import Loop, block_axes, closure, find, is_pure, move_before
 from phobos.ir.gpu.ops import ScheduleFenceOp
-from phobos.ir.gpu.pipelines import ConsumerWaitOp, PipelineOp
 from phobos.ir.tile import flags, ops
 from phobos.ir.tile.folds import CombiningOp
-from phobos.ir.tile.threads import AssertOp
 from phobos.ir.types import bytes_of, dtype_of, is_tile, memory_of
 from phobos.ir.walking import ops_after, post_order
-from phobos.transforms.swap import streams_tiles
 
 MOST_REGISTERS = 48  # for the tiles that are loaded early
-MOST_SCALARS = 4  # that are read at the top of a block with dots
 LEAST_SHARE = 1 / 16  # of the bytes that a first reduction takes, for later loads to be worth a fence
 
 
@@ -55,9 +51,6 @@ def load_early(job: Job) -> None:
         _move_loads_before(job, first)
     if job.schedule.load_before_reductions and not firsts:
         _load_before_reductions(job)
-    waits = [op for op in find(job.kernel.func, ConsumerWaitOp) if in_loop(op) or streams_tiles(job)]
-    for block in {wait.parent: None for wait in waits}:
-        _read_scalars_first(job, block)
 
 
 def _branches_in_thread(op: ops.ElementwiseOp) -> bool:
@@ -66,24 +59,6 @@ def _branches_in_thread(op: ops.ElementwiseOp) -> bool:
         return False
     contexts = [value.owner for value in closure(op.args) if isinstance(value.owner, ops.ContextOp)]
     return any(context.field.data in ("thread", "lane") for context in contexts)
-
-
-def _read_scalars_first(job: Job, block: Block | None) -> None:
-    """Each wait for a stage ends a basic block too. At the top, a factor arrives while the MMAs before its use run."""
-    assert block
-    work = [op for op in block.ops if not isinstance(op, PipelineOp)]
-    run = list(takewhile(lambda op: not any(isinstance(inner, AssertOp) for inner in op.walk()), work))
-    reads = [op for op in run if isinstance(op, ops.GetOp) and job.effects.read_only(op.memory)]
-
-    def sources(op: Operation) -> list[Operation]:
-        return [value.owner for value in op.operands if isinstance(value.owner, Operation) and value.owner in run]
-
-    for read in [read for read in reads if dtype_of(read.result).is_float][:MOST_SCALARS]:
-        *steps, _ = needed = post_order(list[Operation]([read]), sources)
-        if all(is_pure(step) and not any(map(is_tile, step.results)) for step in steps):
-            run = [op for op in run if op not in needed]
-            for step in needed if run else ():
-                move_before(step, run[0])
 
 
 def _load_before_reductions(job: Job) -> None:
