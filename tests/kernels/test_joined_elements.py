@@ -57,7 +57,9 @@ def test_ids_that_count_up_move_as_vectors(device, data, size, start):
     plan = kernel_of(source).prepare(x, start, y, grid=(3,), device=device, tune=False)
     plan(x, start, y)
     assert_same(y, ((padded[i] + padded[i ^ 32] + padded[i + 1]) * (start <= 0)).astype(x.dtype))
-    assert device == "cpu" or len(re.findall(r"global(\.nc)?\.v4", plan.ptx)) == (6 if size == 1000 else 0)
+    if device != "cpu":  # a length that no vector divides keeps single elements for its end
+        assert len(re.findall(r"global(\.nc)?\.v4", plan.ptx)) == (8 if size == 1000 else 6)
+        assert bool(re.search(r"global(\.nc)?\.u16", plan.ptx)) == (size == 1001)
 
 
 def test_a_thread_reads_before_its_exact_divisions():
