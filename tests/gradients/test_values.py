@@ -20,6 +20,8 @@ FUNCTIONS = {
     "log_sigmoid(x)": F.logsigmoid,
     "gelu_tanh(x)": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu(x)": lambda x: x * torch.sigmoid(1.702 * x),
+    "1 / (1 + exp(-x))": torch.sigmoid,
+    "x / (exp(-x) + 1)": F.silu,
     "squared_relu(x)": lambda x: F.relu(x) ** 2,
     "leaky_relu(x, 0.1)": lambda x: F.leaky_relu(x, 0.1),
     "elu(x, 0.7)": lambda x: F.elu(x, 0.7),
