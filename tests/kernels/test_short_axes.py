@@ -87,3 +87,13 @@ def test_quotients_and_remainders_by_a_shared_divisor_are_exact(device):
     rest = np.fmod(x, d)
     ptx = run(source, device, [x.astype(np.int32), d.astype(np.int32)], np.stack([(x - rest) // d, rest]), "i32")
     assert "div.s32" not in ptx and "rem.s32" not in ptx
+
+
+@on_one_chip
+def test_odd_rows_are_masked_in_the_tiles_at_their_edges(device, data):
+    source = """kernel test(X: tensor<f16>[M, N], Y: tensor<f16>[4, N + 7]) {
+      let (n, m) = (ctx.block.x * 301, ctx.block.y * 2)
+      Y[m :+ 2, n :+ 301] = X[m :+ 2, n - 3 :+ 301]
+    }"""
+    x = data.whole((3, 1001), "f16")
+    run(source, device, [x], np.pad(x, ((0, 1), (3, 4))), "f16")

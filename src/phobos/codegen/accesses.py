@@ -56,14 +56,21 @@ def _load(e: Emitter, op: ops.LoadOp) -> list[Value]:
     points = layout.offsets(len(part.shape))
     order = sorted(range(len(points)), key=points.__getitem__ if part.access.width.rows > 1 else None)
 
-    def load(runs: Vectors) -> list[Value]:
+    def load(runs: Vectors, inside: Callable[[Point], Guard] = part.inside) -> list[Value]:
         found: dict[int, Value] = {}
         for point, registers in runs:
-            loaded = ptx.load(part.address(point), type, len(registers), part.inside(point), read_only, evict_first)
+            loaded = ptx.load(part.address(point), type, len(registers), inside(point), read_only, evict_first)
             found.update(zip(registers, loaded, strict=True))
-        return pack([found[register] for register in order])
+        return [found[register] for register in order]
 
-    values = dict(zip(order, unpack(_widest_first(e, part, layout, load), type, layout.registers), strict=True))
+    # Single elements do not arrive as words, so packing them would wait for the loads too.
+    if marks.ONE_BY_ONE.of(op) and (is_inside := part.is_all_inside()) is not None:
+        singles = list(vectors(layout, len(part.shape), part.access.width.axis, 1))
+        within = e.within(layout, part.shape, range(-len(part.shape), 0))
+        loaded = e.f.branch(is_inside, lambda: load(singles, within), lambda: load(singles))
+    else:
+        loaded = unpack(_widest_first(e, part, layout, lambda runs: pack(load(runs))), type, layout.registers)
+    values = dict(zip(order, loaded, strict=True))
     return [values[register] for register in range(layout.registers)]
 
 

@@ -201,6 +201,14 @@ class Slice:
         picked = (self._is_picked(axis, position) for axis, position in self._ids(point).items())
         return all_of([self._exists, self._within(point), *tests, *picked])
 
+    def is_all_inside(self) -> Value | None:
+        """Whether no element is masked. None if the elements have no masks of their own, or if ids decide that."""
+        if self.memory.picks or not (self.highs or self.lows):
+            return None
+        tests = [high.equals(self.op.lengths[axis]) for axis, high in self.highs.items()]
+        tests += [low.equals(0) for low in self.lows.values()]
+        return self.e.f.of(all_of([self._exists, *tests]), "i1")
+
     def has_packed_rows(self, rows: int, vector_bytes: int) -> Value:
         """Whether each run of so many rows is contiguous, starts a vector, and is all inside or all outside."""
         *outer, pitch, element_bytes = (self.e.f.of(stride, "i64") for stride in self.memory.strides_bytes)

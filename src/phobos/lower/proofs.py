@@ -25,6 +25,7 @@ from phobos.ir.types import dtype_of, is_tile, layout_of
 from phobos.ir.walking import enclosing, root_of
 from phobos.layout.registers import COL
 
+MANY_MASKS = 8  # in a thread, which cost more than one test for the whole slice
 LEAST_SHARERS = 4  # of one divisor, for its reciprocal to pay
 
 
@@ -35,6 +36,8 @@ def record_proofs(job: Job) -> None:
         if isinstance(op, ops.SliceOp):
             access = access_to(job, bounds, op)
             marks.ACCESS.set(op, access if has_dots else replace(access, near_axes=_near_axes(bounds, op, access)))
+            if isinstance(op, ops.LoadOp) and not has_dots:  # among MMAs, a branch might serialize them
+                marks.ONE_BY_ONE.set(op, _loads_one_by_one(op, access))
         if isinstance(op, marks.READ_ONLY.on):
             # ptxas 13.0 moves an `ld.nc` down to its first use, which would undo the head start of a pair's scalars.
             is_early = isinstance(op, ops.GetOp) and any(map(flags.PAIRED.of, enclosing(op)))
@@ -62,6 +65,12 @@ def _near_axes(bounds: Bounds, op: ops.SliceOp, access: SliceAccess) -> tuple[in
     is_window = isinstance(op.memory.owner, ops.ViewOp)
     clipped = [axis for axis, mask in enumerate(access.masks) if is_window or mask in ("start", "end", "both")]
     return tuple(axis for axis in clipped if distances_fit(bounds, op, axis, I32))
+
+
+def _loads_one_by_one(op: ops.LoadOp, access: SliceAccess) -> bool:
+    """Whether a thread takes many single elements along lines of memory, as it must from rows of an odd length."""
+    width = access.width
+    return width.axis is not None and width.lines == width.rows == 1 and layout_of(op.result).registers >= MANY_MASKS
 
 
 def _alike_run(bounds: Bounds, op: ops.ElementwiseOp) -> int | None:

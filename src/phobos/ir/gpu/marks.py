@@ -34,6 +34,7 @@ NO_WRAP = Flag("pgpu.no_wrap", on=scf.ForOp | ops.ElementwiseOp)  # stepping thi
 STAGE_HELD = Flag("pgpu.stage_held", on=gpu.LocalLoadOp)  # to the end of the block, so it may be read again
 UNROLLED_NO_WRAP = Flag("pgpu.unrolled_no_wrap", on=scf.ForOp)  # stepping it by all the unrolled copies at once
 ALIKE_RUN = Mark("pgpu.alike_run", int, on=ops.ElementwiseOp)  # so many neighbours in a row have one result
+ONE_BY_ONE = Flag("pgpu.one_by_one", on=ops.LoadOp)  # it has so many masks that it first tests the whole slice
 SHARED_DIVISOR = Flag("pgpu.shared_divisor", on=ops.ElementwiseOp)  # this `div` or `rem` takes one reciprocal
 WHOLE_DIVIDEND = Flag("pgpu.whole_dividend", on=ops.ElementwiseOp)  # and it divides integers of at most 64 bits
 
