@@ -10,7 +10,7 @@ import torch
 import phobos
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "i8": torch.int8, "i32": torch.int32}
-TYPES |= {"f64": torch.float64, "f8e4m3": torch.float8_e4m3fn}
+TYPES |= {"f64": torch.float64, "f8e4m3": torch.float8_e4m3fn, "i16": torch.int16}
 TOLERANCE = 1e-2
 
 

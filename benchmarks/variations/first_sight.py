@@ -1,175 +1,205 @@
-"""The cases of first_sight.ph. The peer is the fastest form in PyTorch without compiling, or else a copy."""
+"""The cases of first_sight.ph. The peer is the same job's fastest form in PyTorch without compiling, or a copy."""
+
+import functools
+import math
 
 import torch
-from case import Case, normal
+from case import Case, normal, whole
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from phobos import cdiv
 
 BF16 = torch.bfloat16
 
 
-def nf4_linear(n):
-    """The peer is the bare product, on weights that are already decoded."""
-    outputs = n * n * 7 // 8192
-    table = torch.linspace(-1, 1, 16).tan() / 1.56  # like NF4's, it is densest near 0
-    codes, scales = torch.randint(16, (outputs, n)), (1 + torch.rand(outputs, n // 64)) / 32
-    w = (table[codes] * scales.repeat_interleave(64, 1)).to(BF16)
-    packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8)
-    inputs = [normal(n // 8, n, dtype=BF16), packed, scales, table]
-    return Case(inputs, lambda x, *_: x @ w.float().T, lambda x, *_: functional.linear(x, w))
+def channels_first(x):
+    return x.permute(0, 3, 1, 2)
 
 
-def indexer(n):
-    """The peer is a plain product of as many operations."""
+def tree_attention(n):
+    def answer(q, k, v, _):
+        return (q @ k.mT * 128**-0.5 + mask).softmax(-1) @ v
 
-    def answer(q, keys, weights):
-        return sum((q[:, h] @ keys.T).relu() * weights[:, h, None] for h in range(heads))
+    def peer(backend, q, k, v, _):
+        with sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(q, k, v, mask)
 
-    tokens, heads = n // 4, n // 64
-    inputs = [normal(tokens, heads, 128, dtype=BF16), normal(n, 128, dtype=BF16), torch.randn(tokens, heads)]
-    wide_keys = normal(n, heads * 128, dtype=BF16)
-    return Case(inputs, answer, lambda q, *_: functional.linear(q.flatten(1), wide_keys))
-
-
-def delta_step(n):
-    def answer(q, k, v, gate, beta, state):
-        state = state * gate.exp()[..., None, None]
-        delta = (v - (state * k[..., None]).sum(2)) * beta[..., None]
-        state = state + k[..., None] * delta[:, :, None]
-        return state, (state * q[..., None]).sum(2)
-
-    shape = (max(2, n * n // 131072), n // 128)
-    vectors = [normal(*shape, 128, dtype=BF16, scale=scale) for scale in (0.09, 0.09, 1)]
-    return Case([*vectors, -torch.rand(shape), torch.rand(shape), torch.randn(*shape, 128, 128)], answer)
+    batch, heads, prefix = n // 256, n // 128, n // 2
+    # Node i of a binary tree is numbered i + 1, so that a shift gives an ancestor.
+    nodes = torch.arange(1, 65)
+    tree = torch.stack([nodes[:, None] >> up == nodes for up in range(7)]).any(0)
+    mask = functional.pad(torch.where(tree, 0.0, -math.inf), (prefix, 0)).to(BF16)[None, None]
+    inputs = [normal(batch, heads, length, 128, dtype=BF16) for length in (64, prefix + 64, prefix + 64)]
+    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "PyTorch": SDPBackend.EFFICIENT_ATTENTION}
+    peers = {name: functools.partial(peer, backend) for name, backend in backends.items()}
+    return Case([*inputs, tree.to(torch.int8)], answer, peers)
 
 
-def min_p(n):
-    def answer(logits, counts, temperature, least):
-        p = ((logits - 0.1 * counts - 0.5 * (counts > 0)) / temperature[:, None]).softmax(1)
-        p = p * (p >= least[:, None] * p.amax(1, keepdim=True))
-        return p / p.sum(1, keepdim=True)
+def absorb_queries(n):
+    def peer(q, w):
+        return torch.bmm(q.transpose(0, 1), w, out=out.transpose(0, 1)).transpose(0, 1)
 
-    rows, words = max(2, n * n // 65536), n * 125 // 4
-    counts = (torch.randint(200, (rows, words)) - 196).clamp(min=0).int()
-    return Case([3 * torch.randn(rows, words), counts, 0.7 + torch.rand(rows), 0.02 + torch.rand(rows) / 10], answer)
-
-
-def expert_combine(n):
-    def answer(rows, slots, gates, shared):
-        return shared + (rows[slots.long()] * gates[..., None]).sum(1)
-
-    tokens, width = n * n // 4096, n * 7 // 4
-    slots = torch.randperm(8 * tokens).view(tokens, 8).int()
-    rows, shared = normal(8 * tokens, width, dtype=BF16), normal(tokens, width, dtype=BF16)
-    return Case([rows, slots, torch.rand(tokens, 8), shared], answer)
+    tokens, heads = n // 4, max(2, n * n // 131072)
+    out = torch.empty(tokens, heads, 512, dtype=BF16)
+    inputs = [normal(tokens, heads, 128, dtype=BF16), normal(heads, 128, 512, dtype=BF16, scale=0.1)]
+    return Case(inputs, lambda q, w: torch.einsum("thd,hdn->thn", q, w), peer)
 
 
-def window_attention(n):
-    def answer(qkv, bias):
-        q, k, v = qkv.permute(2, 0, 3, 1, 4)
-        return ((q @ k.mT * 32**-0.5 + bias).softmax(-1) @ v).transpose(1, 2)
-
-    return Case([normal(n**3 // 2**23, 49, 3, 4, 32), normal(4, 49, 49)], answer)
-
-
-def chunk_states(n):
-    def answer(x, keys, dt, decay):
-        dt, decay = dt.unflatten(2, (-1, 256)), decay.unflatten(2, (-1, 256))
-        scale = ((decay[..., -1:] - decay).exp() * dt).permute(0, 2, 3, 1)
-        x = x.unflatten(1, (-1, 256)) * scale[..., None]
-        return torch.einsum("bclhp,bcln->bchpn", x, keys.unflatten(1, (-1, 256)))
-
-    batch, heads = max(1, n // 512), n // 64
-    dt = torch.rand(batch, heads, n) / 10
-    decay = (-dt * torch.rand(heads, 1)).unflatten(2, (-1, 256)).cumsum(3).flatten(2)
-    return Case([normal(batch, n, heads, 64, dtype=BF16), normal(batch, n, 128, dtype=BF16), dt, decay], answer)
+def ternary_linear(n):
+    """The peers have their weights decoded already, and the one in bf16 its activations too."""
+    tokens, width, outputs = n // 2, n * 5 // 8, n * n * 27 // 32768
+    codes = torch.randint(3, (outputs, width))
+    packed = sum(codes[:, i::4] << 2 * i for i in range(4)).to(torch.uint8)
+    x, scales, w = whole(tokens, width), (1 + torch.rand(tokens, 1)) / 4096, (codes - 1).to(torch.int8)
+    wide_x, wide_w, out = (x * scales).to(BF16), w.to(BF16), torch.empty(tokens, outputs, dtype=BF16)
+    peers = {
+        "cuBLAS in i8": lambda *_: torch.mul(torch._int_mm(x, w.T), scales, out=out),
+        "cuBLAS in bf16": lambda *_: functional.linear(wide_x, wide_w),
+    }
+    return Case([x, packed, scales], lambda x, _, scales: x @ w.float().T * scales, peers)
 
 
-def distillation(n):
-    def answer(student, teacher):
-        student, teacher = (student / 2).log_softmax(1), (teacher / 2).log_softmax(1)
-        return (teacher.exp() * (teacher - student)).sum(1, keepdim=True)
+def page_bounds(n):
+    def answer(q, least, greatest):
+        return torch.maximum(q[:, :, None] * least, q[:, :, None] * greatest).sum(3)
 
-    return Case([normal(max(2, n**3 // 2**24), n * 125 // 16, dtype=BF16, scale=3) for _ in range(2)], answer)
+    batch, heads, pages = max(1, n // 512), n // 128, n // 2
+    least, greatest = (sign * normal(batch, heads, pages, 128).abs() for sign in (-1, 1))
+    return Case([normal(batch, heads, 128), least, greatest], answer)
 
 
-def flow_warp(n):
-    def answer(frames, flow):
-        x = (torch.arange(width) + flow[:, 0]) / (width - 1)
-        y = (torch.arange(height)[:, None] + flow[:, 1]) / (height - 1)
-        return functional.grid_sample(frames, torch.stack([x, y], 3) * 2 - 1, padding_mode="border", align_corners=True)
+def mean_pool(n):
+    def answer(hidden, mask):
+        return functional.normalize((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+    texts, tokens = max(2, n * n // 65536), n // 8
+    mask = torch.arange(tokens) < torch.randint(tokens // 2, tokens + 1, (texts, 1))
+    return Case([normal(texts, tokens, n // 4, dtype=BF16), mask.int()], answer)
+
+
+def filter_gradient(n):
+    def peer(x, dy):
+        operands = channels_first(dy), channels_first(x), channels_first(weights[x.dtype])
+        options = None, (1, 1), (1, 1), (1, 1), False, (0, 0), 1, (False, True, False)
+        return torch.ops.aten.convolution_backward(*operands, *options)[1].permute(0, 2, 3, 1)
 
     def grid(meta):
-        return cdiv(width, meta["THREADS"]), height, batch
+        return cdiv(channels, meta["BF"]), cdiv(channels, meta["BC"]), 9
 
-    batch, height, width = max(1, n // 512), n * n * 1080 // 4096**2, n * 1920 // 4096
-    flow = functional.interpolate(8 * torch.randn(batch, 2, 9, 16), (height, width), mode="bilinear")
-    return Case([torch.randn(batch, 3, height, width), flow], answer, grid=grid)
-
-
-def normalize_images(n):
-    pixels = torch.randint(256, (max(2, n**3 // 2**26), min(224, n // 7) ** 2, 3), dtype=torch.uint8)
-    inputs = [pixels, torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])]
-    return Case(inputs, lambda pixels, mean, deviation: ((pixels / 255 - mean) / deviation).mT)
+    batch, side, channels = n // 128, max(12, n // 128), n // 8
+    weights = {dtype: torch.zeros(channels, 3, 3, channels, dtype=dtype) for dtype in (BF16, torch.float32)}
+    return Case([normal(batch, side, side, channels, dtype=BF16) for _ in range(2)], peer, peer, grid)
 
 
-def black_scholes(n):
-    def answer(spot, strike, years, sigma):
-        spread, discounted = sigma * years.sqrt(), strike * (-0.02 * years).exp()
-        d1 = (spot / discounted).log() / spread + spread / 2
-        cdf = torch.special.ndtr
-        return spot * cdf(d1) - discounted * cdf(d1 - spread), discounted * cdf(spread - d1) - spot * cdf(-d1)
+def pairwise_sigmoid_loss(n):
+    """The peer takes several launches, and writes the logits."""
 
-    ranges = (5, 30), (1, 100), (0.25, 10), (0.1, 0.5)
-    return Case([low + (high - low) * torch.rand(n**3 // 4096) for low, high in ranges], answer)
-
-
-def cholesky(n):
-    def peer(a):
-        return torch.linalg.cholesky_ex(a).L
-
-    root = torch.randn(n**3 // 2**22, 32, 32)
-    return Case([root @ root.mT + 8 * torch.eye(32)], peer, peer)
-
-
-def correlation(n):
-    """The peer is the bare product, on columns that are not standardized."""
-
-    def answer(x, mean, inverse_deviation):
-        z = (x - mean) * inverse_deviation
-        return z.T @ z / len(z)
-
-    features = n * n // 4096
-    x = (torch.randn(n, features) * (0.5 + torch.rand(features)) + torch.randn(features)).half()
-    deviation, mean = torch.std_mean(x.float(), 0, correction=0, keepdim=True)
-    return Case([x, mean, 1 / deviation], answer, lambda x, *_: x.T @ x)
-
-
-def group_totals(n):
-    def answer(day, flag, status, quantity, price, discount, tax, totals):
-        net = price * (1 - discount)
-        columns = torch.stack([quantity, price, net, net * (1 + tax), torch.ones_like(net)])
-        groups = torch.where(day <= 2400, flag * 2 + status, -1)
-        return totals + torch.stack([(columns * (groups == group)).sum(1) for group in range(6)])
-
-    rows = n**3 // 2048
-    keys = [torch.randint(2526, (rows,)).int(), *(torch.randint(count, (rows,), dtype=torch.int8) for count in (3, 2))]
-    return Case([*keys, *(most * torch.rand(rows) for most in (5, 10, 0.1, 0.08)), torch.zeros(6, 5)], answer)
-
-
-def binary_search(n):
-    def peer(keys, values):
-        return torch.searchsorted(keys, values, out_int32=True)
+    def peer(images, texts, scale, bias, _):
+        logits = torch.addmm(biases.to(images.dtype), images, texts.T, alpha=scale)
+        logits.diagonal().neg_()
+        return functional.softplus(logits).sum(1, keepdim=True, dtype=torch.float32)
 
     def grid(meta):
-        return (cdiv(meta["N"], meta["THREADS"]),)
+        return cdiv(pairs, meta["BM"]), cdiv(pairs, meta["BN"])
 
-    return Case([torch.randn(n * n // 16).sort().values, torch.randn(n**3 // 16384)], peer, peer, grid)
+    pairs, width = n * 2 if n > 256 else 200, n * 9 // 32
+    biases = torch.full((pairs,), -10.0, dtype=BF16)
+    images = functional.normalize(torch.randn(pairs, width))
+    texts = functional.normalize(images + 8 * functional.normalize(torch.randn(pairs, width)))
+    return Case([images.to(BF16), texts.to(BF16), 64.0, -10.0, torch.zeros(pairs, 1)], peer, peer, grid)
+
+
+def softmax_backward(n):
+    def answer(p, dp, scale):
+        return scale * p * (dp - (p * dp).sum(1, keepdim=True))
+
+    rows, keys = n**3 // 2**21, n // 2
+    return Case([(2 * torch.randn(rows, keys)).softmax(1).to(BF16), normal(rows, keys, dtype=BF16), 0.125], answer)
+
+
+def factored_moments(n):
+    def answer(g, weight, rows, columns):
+        squares = weight * g * g
+        return rows + squares.mean(1, keepdim=True), columns + squares.mean(0, keepdim=True)
+
+    height, width = n, n * n * 7 // 8192
+    return Case([torch.randn(height, width), 0.2, torch.rand(height, 1) / 10, torch.rand(1, width) / 10], answer)
+
+
+def lion(n):
+    """The answer is not rounded. The random rounding is well within the tolerance, and a step is far beyond it."""
+
+    def answer(g, rate, decay, _, p, momentum):
+        return p * (1 - rate * decay) - rate * (0.9 * momentum + 0.1 * g).sign(), 0.99 * momentum + 0.01 * g
+
+    size = n**3 * 7 // 8192
+    g, p = normal(size, dtype=BF16), normal(size, dtype=BF16, scale=0.02)
+    return Case([g, 0.003, 0.1, 12345, p, torch.randn(size) / 10], answer)
+
+
+def up_convolution(n):
+    def peer(x, k, bias):
+        return functional.conv_transpose2d(channels_first(x), channels_first(k), bias, stride=2).permute(0, 2, 3, 1)
+
+    def grid(meta):
+        return 4 * cdiv(filters, meta["BF"]), cdiv(side, meta["TH"]) * cdiv(side, 16), batch
+
+    batch, side, channels, filters = n // 256, max(12, n // 64), n // 8, n // 16
+    inputs = [normal(batch, side, side, channels), normal(channels, 2, 2, filters, scale=0.05), normal(filters)]
+    return Case(inputs, peer, peer, grid)
+
+
+def distances(n):
+    """Both peers take several launches."""
+
+    def by_product(x, y):
+        squares = torch.addmm((y * y).sum(1), x, y.T, alpha=-2)
+        return squares.add_((x * x).sum(1, keepdim=True)).clamp_(min=0).sqrt_()
+
+    inputs = [torch.randn(rows, 128) for rows in (n * n // 2048, n)]
+    return Case(inputs, torch.cdist, {"torch.cdist": torch.cdist, "torch.addmm": by_product})
+
+
+def gaussian_blur(n):
+    def answer(x, taps):
+        x = functional.pad(x, (3, 3, 3, 3))
+        across = sum(taps[i] * x[:, :, i : i + width] for i in range(7))
+        return sum(taps[i] * across[:, i : i + height] for i in range(7))
+
+    planes, height, width = max(1, n * 3 // 512), n * 1080 // 4096, n * 1920 // 4096
+    return Case([torch.randn(planes, height, width), (-(torch.arange(-3, 4) ** 2) / 4.5).softmax(0)], answer)
+
+
+def box_iou(n):
+    def answer(a, b):
+        sides = torch.minimum(a[:, None, 2:], b[:, 2:]) - torch.maximum(a[:, None, :2], b[:, :2])
+        shared = sides.clamp(min=0).prod(2)
+        return shared / ((a[:, 2:] - a[:, :2]).prod(1)[:, None] + (b[:, 2:] - b[:, :2]).prod(1) - shared)
+
+    def boxes(count):
+        corner = 800 * torch.rand(count, 2)
+        return torch.cat([corner, corner + 16 + 300 * torch.rand(count, 2)], 1)
+
+    return Case([boxes(n * n // 2048), boxes(n * 2)], answer)
+
+
+def jpeg_blocks(n):
+    """The image is the luma of some frames of 3840 x 2160, one below another."""
+
+    def answer(pixels, basis, steps):
+        blocks = (pixels - 128).view(height // 8, 8, width // 8, 8)
+        return (torch.einsum("ui,ricj,vj->rcuv", basis, blocks, basis) / steps).round()
+
+    height, width = max(16, n**3 * 8 * 2160 // 4096**3), n * 3840 // 4096
+    i = torch.arange(8.0)
+    basis = torch.cos((2 * i + 1) * i[:, None] * math.pi / 16) / 2
+    basis[0] /= math.sqrt(2)
+    return Case([torch.randint(256, (height, width), dtype=torch.uint8), basis, 4 + 3 * (i + i[:, None])], answer)
 
 
 CASES = [
-    *(nf4_linear, indexer, delta_step, min_p, expert_combine),
-    *(window_attention, chunk_states, distillation, flow_warp, normalize_images),
-    *(black_scholes, cholesky, correlation, group_totals, binary_search),
+    *(tree_attention, absorb_queries, ternary_linear, page_bounds, mean_pool),
+    *(filter_gradient, pairwise_sigmoid_loss, softmax_backward, factored_moments, lion),
+    *(up_convolution, distances, gaussian_blur, box_iou, jpeg_blocks),
 ]

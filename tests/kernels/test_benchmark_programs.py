@@ -10,9 +10,12 @@ import pytest
 torch = pytest.importorskip("torch")
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "variations"))
 common, programs = importlib.import_module("case"), importlib.import_module("program")
-FAMILIES = "assorted", "first_sight", "inference", "science", "training"
+FAMILIES = "assorted", "inference", "science", "training"
+SAMPLED = "first_sight", "practice", "second_sight"
 CASES = [(family, name) for family in FAMILIES for name in programs.cases_of(family)]
-CASES += [pytest.param("practice", name, marks=pytest.mark.sampled) for name in programs.cases_of("practice")]
+CASES += [
+    pytest.param(family, name, marks=pytest.mark.sampled) for family in SAMPLED for name in programs.cases_of(family)
+]
 sys.path.pop(0)
 
 
