@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 from enum import Enum
-from functools import cache
 
 from xdsl.ir import SSAValue
 
@@ -18,6 +17,7 @@ from phobos.analysis.bounds import Bounds
 from phobos.ir.editing import operands_if, splat_of
 from phobos.ir.tile import ops
 from phobos.ir.types import dtype_of, elements_of
+from phobos.ir.walking import post_order
 
 
 class Ids(Enum):
@@ -44,24 +44,36 @@ def picks_behind(memory: SSAValue) -> list[ops.PickOp]:
 
 
 def kind_of_ids(bounds: Bounds, ids: SSAValue, length: int) -> Ids:
-    @cache
-    def kind_of(value: SSAValue) -> Ids:
-        op = value.owner
-        if elements_of(value) == 1:
-            return Ids.SAME
-        if isinstance(op, ops.IotaOp):
-            return Ids.ALIGNED
-        if isinstance(op, ops.TransposeOp):
-            return kind_of(op.source)
-        if isinstance(op, ops.ElementwiseOp):
-            return _after(bounds, op, [kind_of(arg) for arg in op.args], length)
-        if isinstance(op, ops.LoadOp):  # a table that is read at the same place
-            picks, walked = picks_behind(op.memory), op.lengths.index(max(op.lengths))
-            is_picked = any(pick.axis.value.data == walked for pick in picks)
-            return Ids.SAME if is_picked and all(kind_of(pick.ids) is Ids.SAME for pick in picks) else Ids.UNKNOWN
-        return Ids.UNKNOWN
+    kinds: dict[SSAValue, Ids] = {}
+    for value in post_order([ids], _sources):
+        kinds[value] = _kind(bounds, value, [kinds[source] for source in _sources(value)], length)
+    return kinds[ids]
 
-    return kind_of(ids)
+
+def _sources(value: SSAValue) -> list[SSAValue]:
+    op = value.owner
+    if elements_of(value) == 1:
+        return []
+    if isinstance(op, ops.LoadOp):
+        return [pick.ids for pick in picks_behind(op.memory)]
+    return list(op.operands) if isinstance(op, ops.ElementwiseOp | ops.TransposeOp) else []
+
+
+def _kind(bounds: Bounds, value: SSAValue, of_sources: list[Ids], length: int) -> Ids:
+    op = value.owner
+    if elements_of(value) == 1:
+        return Ids.SAME
+    if isinstance(op, ops.IotaOp):
+        return Ids.ALIGNED
+    if isinstance(op, ops.TransposeOp):
+        return of_sources[0]
+    if isinstance(op, ops.ElementwiseOp):
+        return _after(bounds, op, of_sources, length)
+    if isinstance(op, ops.LoadOp):  # a table that is read at the same place
+        walked = op.lengths.index(max(op.lengths))
+        is_picked = any(pick.axis.value.data == walked for pick in picks_behind(op.memory))
+        return Ids.SAME if is_picked and all(kind is Ids.SAME for kind in of_sources) else Ids.UNKNOWN
+    return Ids.UNKNOWN
 
 
 def _after(bounds: Bounds, op: ops.ElementwiseOp, kinds: list[Ids], length: int) -> Ids:
