@@ -26,7 +26,7 @@ kernel test(A: tensor<f16>[P, R, L, 16], B: tensor<f16>[P, R, L, 16], C: tensor<
 def test_groups_of_uneven_tiles_reach_across_planes(device, monkeypatch, planes, rows, cols):
     if device == "sim:sm_75":
         pytest.skip("its CTAs run in the order of the grid")
-    monkeypatch.setattr(generated, "LEAST_SORTED_TILES", 6)
+    monkeypatch.setattr(generated, "ROUND_TILES", 3)
     monkeypatch.setattr(planned, "GROUP_ITERATION_BYTES", 1)
     a, b = (np.random.default_rng(seed).integers(-2, 3, (planes, rows, cols * 64, 16)).astype("f2") for seed in (0, 1))
     blocks, out = (planes, rows, cols, 64, 16), np.zeros(a.shape, np.float32)

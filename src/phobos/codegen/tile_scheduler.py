@@ -15,7 +15,7 @@ from phobos.ir.gpu.attributes import TileOrder
 from phobos.ir.gpu.entry import Entry
 from phobos.ir.gpu.roles import ForEachTileOp
 
-LEAST_SORTED_TILES = 384  # in a group that runs longest first: about three rounds of a large GPU
+ROUND_TILES = 128  # about as many as a large GPU runs at once
 
 
 def logical_grid(entry: Entry) -> list[Formula]:
@@ -123,7 +123,7 @@ Walk = Callable[[Value], Sequence[Value]]  # from the number of a tile to its po
 def _positions(order: TileOrder, grid: Sequence[Value]) -> Callable[[Value], list[Value]]:
     """Gives the position of the tile that runs as the `number`th."""
     rows, cols, planes = (grid[axis] for axis in order.axes)
-    walk = (_longest_first if order.longest_first else _plane_by_plane)(rows, cols, planes, order.group)
+    walk = _longest_first(rows, cols, planes, order) if order.longest_first else _plane_by_plane(rows, cols, order)
 
     def position(number: Value) -> list[Value]:
         found = dict(zip(order.axes, walk(number), strict=True))
@@ -132,9 +132,13 @@ def _positions(order: TileOrder, grid: Sequence[Value]) -> Callable[[Value], lis
     return position
 
 
-def _plane_by_plane(rows: Value, cols: Value, planes: Value, group_rows: int | None) -> Walk:
+def _group_rows(rows: Value, order: TileOrder) -> Value:
+    return rows.f.clamp(rows, 1, order.group) if order.group else rows
+
+
+def _plane_by_plane(rows: Value, cols: Value, order: TileOrder) -> Walk:
     plane_tiles = _Divisor(rows * cols)
-    groups = _Groups(rows, cols, rows.f.clamp(rows, 1, group_rows) if group_rows else rows)
+    groups = _Groups(rows, cols, _group_rows(rows, order))
 
     def walk(number: Value) -> Sequence[Value]:
         plane, number = plane_tiles.divide(number)
@@ -144,7 +148,7 @@ def _plane_by_plane(rows: Value, cols: Value, planes: Value, group_rows: int | N
     return walk
 
 
-def _longest_first(rows: Value, cols: Value, planes: Value, group_rows: int | None) -> Walk:
+def _longest_first(rows: Value, cols: Value, planes: Value, order: TileOrder) -> Walk:
     r"""For tiles that get shorter with each column. The rows of all planes form groups of nearly one size.
 
     Persistent CTAs take their tiles back and forth, which evens out their loads as long as the lengths change steadily.
@@ -156,13 +160,17 @@ def _longest_first(rows: Value, cols: Value, planes: Value, group_rows: int | No
                     \  /    \
                      \/      \
         group       0   1   2
+
+    A low group shares more in L2, so it grows past a plane only until it fills a few rounds. Persistent CTAs need more
+    of them than those that the hardware deals out.
     """
     f, all_rows, plane_rows = rows.f, rows * planes, _Divisor(rows)
 
     def cdiv(a: Value, b: Value) -> Value:
         return (f.clamp(a, 1, 2**31 - 1) - 1) // f.clamp(b, 1, 2**31 - 1) + 1
 
-    most_rows = f.unsigned("max", cdiv(f.of(LEAST_SORTED_TILES), cols), group_rows or all_rows)
+    least_tiles = (3 if order.persistent else 2) * ROUND_TILES
+    most_rows = f.unsigned("max", cdiv(f.of(least_tiles), cols), _group_rows(rows, order))
     full = cdiv(all_rows, cdiv(all_rows, most_rows))
     groups, last_group = _Groups(all_rows, cols, full), cdiv(all_rows, full) - 1
 
