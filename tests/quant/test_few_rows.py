@@ -70,10 +70,9 @@ def test_spellings_get_one_loop():
         arguments = np.empty((16, 2048), np.float16), np.empty((64, 1680), np.uint8), np.empty((16, 64), np.float32)
         kernel = kernel_of(linear("Q6_K", spelling, "f16", 16, 64, 256))
         ptx = kernel.prepare(*arguments, grid=(1,), device="sim:sm_90a", declined=["splitting"]).ptx
-        up_to_last_mma = ptx[: ptx.rindex("mma.sync")]
         assert "cp.async" in ptx
-        assert not re.search(r"st\.shared|ld\.global", up_to_last_mma)
-        return sorted(re.findall(r"ld\.shared\S+|mma\S+|prmt", up_to_last_mma))
+        assert re.findall(r"st\.shared\S+|ld\.global", ptx) == ["st.shared.f32"] * 8  # a thread's share of the result
+        return sorted(re.findall(r"ld\.shared\S+|mma\S+|prmt", ptx))
 
     assert loop_of("dot_t") == loop_of("weights first")
 

@@ -116,7 +116,7 @@ def test_a_known_layout_gets_fresh_outputs_unless_they_need_a_gradient(gpu, stre
             second = kernel(x)
     assert second.shape == (8, 32) and second.data_ptr() != first.data_ptr() and not second.requires_grad
     assert second.data_ptr().to_bytes(8, "little") in gpu.launches[1].arguments
-    monkeypatch.setattr("phobos.runtime.gradients.autograd.record", lambda *args: "recorded")
+    monkeypatch.setattr("phobos.runtime.launch.differentiated.record", lambda *args: "recorded")
     assert kernel(x) == kernel(x[:7]) == "recorded"
 
 

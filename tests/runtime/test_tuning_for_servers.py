@@ -138,6 +138,7 @@ def test_tuning_goes_only_by_extents(name):
 
 
 def test_under_nearest_a_call_never_searches(gpu, monkeypatch):
+    monkeypatch.setattr("phobos.schedule.coarsening.LEAST_WARPS", 10**9)  # so that the grid tells the rows of a CTA
     monkeypatch.setenv("PHOBOS_AUTOTUNE", "nearest")
     gpu.simulate, kernel = False, double()
 
