@@ -9,9 +9,13 @@ from support.passes import after, up_to
 from support.ptxas import assemble
 
 from phobos.codegen import translate
-from phobos.compiler import compile_gpu_ir
+from phobos.compiler import compile_gpu_ir, schedule
 from phobos.diagnostics import Source
+from phobos.ir.editing import find
 from phobos.ir.text import module_text
+from phobos.ir.tile.ops import LoadOp
+from phobos.ir.types import memory_of
+from phobos.runtime.plan import job_of
 from phobos.transforms.spreading import spread_over_cluster
 
 pytestmark = [pytest.mark.on("sim", "cuda"), pytest.mark.sanitized]
@@ -43,7 +47,9 @@ def test_softmax_with_extreme_rows(device, data, length, ctas):
     plan = run_spread(SOFTMAX.replace("(64)", f"({32 if ctas == 2 else 128})"), device, x, y, ctas=ctas)
     e = np.exp(wide(x) - wide(x).max(1, keepdims=True))
     assert_close(y, e / e.sum(1, keepdims=True), 1e-4)
-    assert plan.ptx.count("ld.global") <= plan.ptx.count("st.global")  # the row is read once
+    job = job_of(plan)
+    lowered = schedule(job.checked(), job.options, job.target).kernel
+    assert sum(memory_of(op.memory).space == "global" for op in find(lowered.func, LoadOp)) == 1  # the row is read once
 
 
 def test_padding_stays_inside_a_slice_that_is_changed_in_place(device, data):

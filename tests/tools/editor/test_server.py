@@ -3,8 +3,10 @@
 import asyncio
 import sys
 
-from lsprotocol import types as lsp
-from pygls.lsp.client import LanguageClient
+import pytest
+
+lsp = pytest.importorskip("lsprotocol.types")
+LanguageClient = pytest.importorskip("pygls.lsp.client").LanguageClient
 
 URI = "file:///kernels/product.ph"
 FILE = lsp.TextDocumentIdentifier(URI)
