@@ -68,6 +68,18 @@ def test_json_and_one_kernel(file, capsys):
     assert printed["version"] == 1 and [line["line"] for line in printed["kernels"][0]["lines"]] == [9, 10, 11]
 
 
+def test_one_kernel_needs_no_constants_of_the_others(tmp_path, capsys):
+    path = tmp_path / "two.ph"
+    path.write_text(
+        "kernel rows(X: tensor<f32>[M, N]) {\n  var total: tile<f32>[1, N] = 0.0\n  X[0, :] = total\n}\n"
+        "kernel ones(X: tensor<f32>[N]) {\n  X[0 :+ 32] = 1.0\n}\n"
+    )
+    assert main(["explain", str(path), "--kernel", "ones"]) == 0
+    assert capsys.readouterr().out.startswith("ones")
+    assert main(["explain", str(path)]) == 1
+    assert "`N` is needed as a constant" in capsys.readouterr().err
+
+
 def test_a_line_picks_its_kernel(file, capsys):
     assert main(["explain", file(), "--line", "10", "--full"]) == 0
     out = capsys.readouterr().out

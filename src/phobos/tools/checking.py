@@ -42,8 +42,8 @@ def load_reporting_all(path: str, options: argparse.Namespace) -> Module:
         raise
 
 
-def check_all(module: Module, path: str, options: argparse.Namespace) -> list[Kernel] | None:
-    """None if there were errors, which it reports."""
+def check_all(module: Module, path: str, options: argparse.Namespace, only: str | None = None) -> list[Kernel] | None:
+    """All kernels, or `only` one. None if there were errors, which it reports."""
     if not len(module):
         raise CompileError(None, f"{path} has no kernel")
     library = library_of(options)
@@ -61,6 +61,8 @@ def check_all(module: Module, path: str, options: argparse.Namespace) -> list[Ke
     for unit in units.values():
         bits = max(bits, unit.index_bits(constants, requested))
     for unit, name in kernels:
+        if only not in (None, name):
+            continue
         try:
             checked.append(unit.check(name, unit.with_sizes(name, constants), bits))
         except CompileError as error:

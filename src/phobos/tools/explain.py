@@ -81,20 +81,20 @@ def _of_source(options: argparse.Namespace, with_sass: bool) -> list[Report] | N
     from phobos.tools.checking import check_all, load_reporting_all, target_of
 
     target, module = target_of(options), load_reporting_all(options.file, options)
+    name = None
     if options.kernel is not None:
         try:
             name = module[options.kernel].name
         except LookupError as error:
             raise UsageError(str(error)) from None
-    kernels = check_all(module, options.file, options)
+    kernels = check_all(module, options.file, options, only=name)
     if kernels is None:
         return None
     reports = []
     for kernel in kernels:
-        if options.kernel is None or kernel.name == name:
-            assumed = ahead_of_time(kernel.parameters, target, options.any_layout)
-            assumed = as_launched(kernel.parameters, target) if options.launched else assumed
-            reports.append(report_on(kernel, replace(assumed, declined=frozenset(options.decline)), target, with_sass))
+        assumed = ahead_of_time(kernel.parameters, target, options.any_layout)
+        assumed = as_launched(kernel.parameters, target) if options.launched else assumed
+        reports.append(report_on(kernel, replace(assumed, declined=frozenset(options.decline)), target, with_sass))
     return reports
 
 
